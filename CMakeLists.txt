@@ -1,0 +1,51 @@
+cmake_minimum_required(VERSION 3.26)
+project(rlx_run LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(NATIVE rlx_run/native)
+
+add_library(kernels STATIC
+  ${NATIVE}/attention.cpp ${NATIVE}/detect.cpp ${NATIVE}/pool.cpp ${NATIVE}/program.cpp
+  ${NATIVE}/tiers/portable.cpp)
+target_include_directories(kernels PUBLIC ${NATIVE})
+find_package(Threads REQUIRED)
+target_link_libraries(kernels PUBLIC Threads::Threads)
+
+# Same bits: the compiler may not fuse or reorder float operations.
+if(MSVC)
+  target_compile_options(kernels PUBLIC /fp:precise /W3)
+else()
+  target_compile_options(kernels PUBLIC -ffp-contract=off -fno-math-errno -fno-strict-aliasing
+                                        -Wall -Wextra)
+endif()
+
+# Only a tier's own file is compiled for its instructions; the rest runs on any processor.
+function(add_tier name flags msvc_flags)
+  if(MSVC)
+    set(flags ${msvc_flags})
+  endif()
+  target_sources(kernels PRIVATE ${NATIVE}/tiers/${name}.cpp)
+  set_source_files_properties(${NATIVE}/tiers/${name}.cpp PROPERTIES COMPILE_OPTIONS "${flags}")
+endfunction()
+
+set(PROCESSOR ${CMAKE_SYSTEM_PROCESSOR})
+if(CMAKE_OSX_ARCHITECTURES)
+  set(PROCESSOR ${CMAKE_OSX_ARCHITECTURES})
+endif()
+if(PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  target_compile_definitions(kernels PRIVATE RLX_X86)
+  add_tier(avx2 "-mavx2;-mfma;-mf16c" /arch:AVX2)
+  add_tier(avx512 "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vnni;-mfma;-mf16c" /arch:AVX512)
+elseif(PROCESSOR MATCHES "^(aarch64|arm64)$" AND NOT MSVC)
+  target_compile_definitions(kernels PRIVATE RLX_NEON)
+  add_tier(neon "-march=armv8.2-a+dotprod" "")
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+find_package(nanobind CONFIG REQUIRED)
+nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS ${NATIVE}/module.cpp)
+target_link_libraries(_core PRIVATE kernels)
+install(TARGETS _core LIBRARY DESTINATION ${NATIVE})

@@ -1,0 +1,36 @@
+"""Run Llama-family language models. The names in `__all__` are the public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from rlx_run.errors import HubUnreachableError, RlxError, UsageError
+
+if TYPE_CHECKING:
+    from rlx_run.api import *  # noqa: F403
+
+__version__ = "0.1.0"
+__all__ = [  # noqa: F405
+    "BonsaiRunner",
+    "BonsaiRunnerBuilder",
+    "Generation",
+    "HubUnreachableError",
+    "Llama2Runner",
+    "Llama2RunnerBuilder",
+    "Llama32Runner",
+    "Llama32RunnerBuilder",
+    "LlamaBaseConfig",
+    "LlamaBaseRunner",
+    "LlamaBaseRunnerBuilder",
+    "RlxError",
+    "RopeConfig",
+    "Stream",
+    "UsageError",
+    "load",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports numpy and the rest on first use, so that `rlx-run --help` does without them."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("rlx_run.api"), name)

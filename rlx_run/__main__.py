@@ -1,0 +1,3 @@
+from rlx_run.cli.main import main
+
+main()

@@ -1,0 +1,15 @@
+"""Where the names that the package exports lazily come from."""
+
+from rlx_run.families.any import LlamaBaseRunnerBuilder as LlamaBaseRunnerBuilder
+from rlx_run.families.any import load as load
+from rlx_run.families.bonsai import BonsaiRunner as BonsaiRunner
+from rlx_run.families.bonsai import BonsaiRunnerBuilder as BonsaiRunnerBuilder
+from rlx_run.families.llama2 import Llama2Runner as Llama2Runner
+from rlx_run.families.llama2 import Llama2RunnerBuilder as Llama2RunnerBuilder
+from rlx_run.families.llama32 import Llama32Runner as Llama32Runner
+from rlx_run.families.llama32 import Llama32RunnerBuilder as Llama32RunnerBuilder
+from rlx_run.model.config import LlamaBaseConfig as LlamaBaseConfig
+from rlx_run.model.rope import RopeConfig as RopeConfig
+from rlx_run.runner.base import LlamaBaseRunner as LlamaBaseRunner
+from rlx_run.runner.results import Generation as Generation
+from rlx_run.runner.results import Stream as Stream

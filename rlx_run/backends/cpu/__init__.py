@@ -1,0 +1,1 @@
+"""The backend that runs on the native SIMD kernels."""

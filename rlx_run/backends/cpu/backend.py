@@ -1,0 +1,58 @@
+"""One native call a step, over sequences kept in pages."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from rlx_run.backends.base import Span, not_finite
+from rlx_run.backends.cpu.lowering import Lowering
+from rlx_run.backends.cpu.memory import allocate
+from rlx_run.backends.cpu.packing import pack
+from rlx_run.checkpoint.blocks import Floats
+from rlx_run.errors import RlxError
+from rlx_run.model.ops import Op
+from rlx_run.native import chosen_tier, core, usable_cores
+from rlx_run.progress import Progress
+
+
+class CpuBackend:
+    def __init__(
+        self, program: list[Op], packed: bool, threads: int | None, progress: Progress
+    ) -> None:
+        tier = chosen_tier()
+        self.name = f"cpu-{tier}"
+        self._threads = threads or usable_cores()
+        self._start_pool()
+        tensors = dict.fromkeys(matrix for op in program for matrix in op.matrices)
+        self._lowered = Lowering(program, pack(tensors, packed, tier, self._pool, progress), tier)
+        self._vocab_size = program[-1].matrices[0].rows
+
+    def new_sequence(self) -> list[core.Page]:
+        return []
+
+    def step(self, spans: Sequence[Span]) -> Floats:
+        if self._pool_process != os.getpid():  # threads do not survive a fork
+            self._start_pool()
+        program = self._lowered.program
+        for pages, tokens, start, _ in spans:
+            while len(pages) * core.PAGE_TOKENS < start + len(tokens):
+                pages.append(core.Page(allocate(program.page_bytes)))
+        logits = np.empty((sum(span.wanted for span in spans), self._vocab_size), np.float32)
+        parts = [(span.tokens, span.start, span.wanted, span.memory) for span in spans]
+        if not program.run(self._pool, parts, self._lowered.result, logits):
+            raise not_finite()
+        return logits
+
+    def seconds_by_op(self) -> dict[str, float]:
+        totals: dict[str, float] = defaultdict(float)
+        for label, seconds in zip(self._lowered.labels, self._lowered.program.seconds, strict=True):
+            totals[label] += seconds
+        return dict(totals)
+
+    def _start_pool(self) -> None:
+        try:
+            self._pool, self._pool_process = core.Pool(self._threads), os.getpid()
+        except RuntimeError as error:
+            raise RlxError(f"cannot start {self._threads} threads: {error}") from None

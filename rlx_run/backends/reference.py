@@ -1,0 +1,113 @@
+"""The specification of every operation, in numpy.
+
+It agrees with the CPU backend within rounding, and does not promise the same bits.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlx_run.backends.base import Span, not_finite
+from rlx_run.checkpoint.blocks import Floats
+from rlx_run.checkpoint.tensor import Tensor
+from rlx_run.model import ops
+from rlx_run.model.rope import Rotation
+
+Memory = dict[ops.Op, NDArray[np.float16]]  # for each attention: [position, key or value, width]
+
+
+class ReferenceBackend:
+    name = "reference"
+
+    def __init__(self, program: list[ops.Op], packed: bool) -> None:
+        self._program, self._packed = program, packed
+        matrices = {matrix for op in program for matrix in op.matrices}
+        self._weights = {matrix: matrix.floats() for matrix in matrices}
+        self._seconds: dict[str, float] = defaultdict(float)
+
+    def new_sequence(self) -> Memory:
+        return {}
+
+    def seconds_by_op(self) -> dict[str, float]:
+        return dict(self._seconds)
+
+    @np.errstate(all="ignore")
+    def step(self, spans: Sequence[Span]) -> Floats:
+        return np.concatenate([self._run(span) for span in spans])
+
+    def _run(self, span: Span) -> Floats:
+        results: dict[ops.Op, Floats] = {}
+        for op in self._program:
+            started = time.perf_counter()
+            results[op] = self._compute(op, span, *(results[x] for x in op.inputs))
+            self._seconds[type(op).__name__.lower()] += time.perf_counter() - started
+            if not np.isfinite(results[op]).all():
+                raise not_finite()
+        return results[self._program[-1]]
+
+    def _compute(self, op: ops.Op, span: Span, *inputs: Floats) -> Floats:
+        if isinstance(op, ops.Embed):
+            return self._weights[op.table][list(span.tokens)]
+        x, end = inputs[0], span.start + len(span.tokens)
+        positions = np.arange(end - len(x), end)  # x has all of the rows, or only the last ones
+        match op:
+            case ops.Wanted():
+                return x[len(x) - span.wanted :]
+            case ops.Norm():
+                return rms_norm(x, op.weight.floats(), op.epsilon)
+            case ops.Rope():
+                return rotate(x, positions, op.rotation)
+            case ops.Linear():
+                y = self._multiply(x, op.weight) + (op.bias.floats() if op.bias else 0)
+                if op.gate:
+                    gate = self._multiply(x, op.gate)
+                    y *= gate / (1 + np.exp(-gate))
+                return y + inputs[1] if op.residual else y
+            case ops.Attention():
+                new = np.stack(inputs[1:], axis=1).clip(-65504, 65504).astype(np.float16)
+                old = span.memory.get(op, new)[: span.start]
+                span.memory[op] = stored = np.concatenate([old, new])
+                return attend(x, positions, stored.astype(np.float32), op.head_dim)
+        raise TypeError(op)
+
+    def _multiply(self, x: Floats, matrix: Tensor) -> Floats:
+        if self._packed and matrix.type.weights > 1:
+            x = round_to_int8(x, group=256 if matrix.type.weights == 256 else 32)
+        return x @ self._weights[matrix].T
+
+
+def round_to_int8(x: Floats, group: int) -> Floats:
+    groups = x.reshape(-1, group)
+    scale = np.abs(groups).max(axis=1, keepdims=True) / 127
+    return np.where(scale > 0, np.rint(groups / scale) * scale, 0).reshape(x.shape)
+
+
+def rms_norm(x: Floats, weight: Floats, epsilon: float) -> Floats:
+    runs = x.reshape(-1, len(weight))
+    normed: Floats = runs / np.sqrt((runs * runs).mean(axis=1, keepdims=True) + epsilon) * weight
+    return normed.reshape(x.shape)
+
+
+def rotate(x: Floats, positions: NDArray[np.int_], rotation: Rotation) -> Floats:
+    pairs = len(rotation.turns)
+    heads = x.reshape(len(x), x.shape[1] // (2 * pairs), 2 * pairs).copy()
+    first, second = (np.s_[::2], np.s_[1::2]) if rotation.interleaved else np.s_[:pairs, pairs:]
+    turn = np.exp(2j * np.pi * np.outer(positions, rotation.turns))[:, None]
+    turned = (heads[..., first] + 1j * heads[..., second]) * turn * rotation.magnitude
+    heads[..., first], heads[..., second] = turned.real, turned.imag
+    return heads.reshape(x.shape)
+
+
+def attend(x: Floats, positions: NDArray[np.int_], stored: Floats, head_dim: int) -> Floats:
+    # keys and values are [kv head, 1, position, dim]; queries are [kv head, sharer, token, dim].
+    keys, values = stored.reshape(len(stored), 2, -1, 1, head_dim).transpose(1, 2, 3, 0, 4)
+    sharers = x.shape[1] // stored.shape[2]
+    queries = x.reshape(len(x), len(keys), sharers, head_dim).transpose(1, 2, 0, 3)
+    scores = queries @ keys.swapaxes(2, 3) / head_dim**0.5
+    scores[..., np.arange(len(stored)) > positions[:, None]] = -np.inf
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    mixed: Floats = weights / weights.sum(axis=-1, keepdims=True) @ values
+    return mixed.transpose(2, 0, 1, 3).reshape(x.shape)

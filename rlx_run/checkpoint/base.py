@@ -1,0 +1,73 @@
+"""What every format is read into."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from rlx_run.checkpoint.tensor import Tensor
+from rlx_run.errors import RlxError
+from rlx_run.native import core
+
+T = TypeVar("T")
+_EXPECTED = {int: "a whole number", float: "a number", str: "text", bool: "true or false"}
+
+
+def string_table(strings: Iterable[str]) -> core.StringTable:
+    encoded = [text.encode() for text in strings]
+    data = b"".join(len(text).to_bytes(8, "little") + text for text in encoded)
+    return core.StringTable(np.frombuffer(data, np.uint8), len(encoded))
+
+
+class Metadata(dict[str, Any]):
+    """Keys and values from a file that is not trusted to have the right types."""
+
+    def __init__(self, source: Path, values: dict[str, Any] | None = None) -> None:
+        super().__init__(values or {})
+        self.source = source
+
+    def optional(self, key: str, kind: type[T]) -> T | None:
+        value = self.get(key)
+        if isinstance(value, np.generic):
+            value = value.item()
+        if kind is float and type(value) is int and abs(value) < 2**63:
+            value = float(value)
+        if value is None:
+            return None
+        if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
+            expected = _EXPECTED.get(kind, f"a {kind.__name__}")
+            raise RlxError(f"{self.source}: {key} should be {expected}, not {value!r:.60}")
+        return value
+
+    def value(self, key: str, kind: type[T], default: T | None = None) -> T:
+        value = self.optional(key, kind)
+        if value is None and (value := default) is None:
+            raise RlxError(f"{self.source} does not give {key}")
+        return value
+
+    def section(self, key: str) -> "Metadata":
+        """A nested JSON object, empty if it is absent."""
+        return Metadata(self.source, self.value(key, dict, {}))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    format: str
+    metadata: Metadata
+    # Read on demand, so that a model can be refused from its header alone.
+    shapes: Callable[[], dict[str, tuple[int, ...]]]
+    read_tensors: Callable[[], dict[str, Tensor]]
+    read_vocabulary: Callable[[], Metadata]  # GGUF's `tokenizer.*` keys
+
+    @property
+    def architecture(self) -> str:
+        if self.metadata.get("general.type") == "adapter":
+            raise RlxError(f"{self.path} is a LoRA adapter; merge it into its base model first")
+        name = self.metadata.value("general.architecture", str)
+        if name == "clip":
+            raise RlxError(f"{self.path} is an mmproj (vision) file; use the language model's file")
+        return name

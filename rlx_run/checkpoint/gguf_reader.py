@@ -1,0 +1,143 @@
+"""Reads a GGUF header. `gguf.GGUFReader` takes seconds on a vocabulary, and trusts its counts."""
+
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlx_run.checkpoint import blocks
+from rlx_run.checkpoint.base import Checkpoint, Metadata
+from rlx_run.checkpoint.blocks import BlockType, Bytes
+from rlx_run.checkpoint.mapped import MappedFile
+from rlx_run.checkpoint.tensor import Tensor
+from rlx_run.errors import RlxError
+from rlx_run.native import core
+
+MAGIC = b"GGUF"
+NUMBER_TYPES = {
+    0: "u1", 1: "i1", 2: "<u2", 3: "<i2", 4: "<u4", 5: "<i4", 6: "<f4", 7: "?",
+    10: "<u8", 11: "<i8", 12: "<f8",
+}  # fmt: skip
+STRING, ARRAY = 8, 9
+MAX_ENTRIES = 1 << 16  # of keys, and of tensors
+MAX_DIMENSIONS = 4
+
+
+class Entry(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    type_id: int
+    offset: int
+
+
+class Header:
+    def __init__(self, file: MappedFile) -> None:
+        self.file = file
+        self.at = 0
+
+    def take(self, size: int) -> Bytes:
+        self.at += size
+        return self.file.span(self.at - size, size, "the header")
+
+    def integer(self, size: int) -> int:
+        return int.from_bytes(self.take(size).data, "little")
+
+    def text(self) -> str:
+        return str(self.take(self.integer(8)).data, "utf-8", "replace")
+
+    def numbers(self, type_id: int, count: int) -> np.ndarray:
+        if type_id not in NUMBER_TYPES:
+            raise self.file.damaged(f"a metadata value has the unknown type {type_id}")
+        dtype = np.dtype(NUMBER_TYPES[type_id])
+        return self.take(count * dtype.itemsize).view(dtype)
+
+    def value(self) -> Any:
+        """Numbers keep their numpy types, so that they can be written again as they were."""
+        type_id = self.integer(4)
+        if type_id != ARRAY:
+            return self.text() if type_id == STRING else self.numbers(type_id, 1)[0]
+        type_id, count = self.integer(4), self.integer(8)
+        if type_id != STRING:
+            return self.numbers(type_id, count)
+        try:
+            strings = core.StringTable(self.file.bytes[self.at :], count)
+        except IndexError:
+            raise self.file.truncated("the header") from None
+        self.at += strings.nbytes
+        return strings
+
+    def entry(self) -> Entry:
+        name, dimensions = self.text(), self.integer(4)
+        if dimensions > MAX_DIMENSIONS:
+            raise self.file.damaged(f"tensor {name} has {dimensions} dimensions")
+        shape = tuple(self.integer(8) for _ in range(dimensions))[::-1]
+        return Entry(name, shape, self.integer(4), self.integer(8))
+
+
+def read_gguf(path: Path) -> Checkpoint:
+    file = MappedFile(path)
+    header = Header(file)
+    if header.take(4).tobytes() != MAGIC:
+        raise RlxError(f"{path} is not a GGUF file")
+    if (version := header.integer(4)) not in (2, 3):
+        raise RlxError(f"{path} is GGUF version {version}; little-endian versions 2 and 3 are read")
+    tensor_count, key_count = header.integer(8), header.integer(8)
+    if max(tensor_count, key_count) > MAX_ENTRIES:
+        raise file.damaged(f"it claims {tensor_count} tensors and {key_count} keys")
+    metadata = Metadata(path, {header.text(): header.value() for _ in range(key_count)})
+    if metadata.value("split.count", int, 1) > 1:
+        raise RlxError(
+            f"{path} is one part of a split GGUF, which is not supported; "
+            "join the parts with `llama-gguf-split --merge`"
+        )
+    entries = [header.entry() for _ in range(tensor_count)]
+    alignment = metadata.value("general.alignment", int, 32)
+    if alignment < 1 or alignment.bit_count() != 1:
+        raise file.damaged(f"its alignment is {alignment}")
+    data_start = header.at + -header.at % alignment
+    return Checkpoint(
+        path,
+        "gguf",
+        metadata,
+        lambda: {entry.name: entry.shape for entry in entries},
+        lambda: _tensors(file, entries, data_start, alignment),
+        lambda: metadata,
+    )
+
+
+def _tensors(
+    file: MappedFile, entries: list[Entry], data_start: int, alignment: int
+) -> dict[str, Tensor]:
+    entries = sorted(entries, key=lambda entry: entry.offset)
+    ends = [entry.offset for entry in entries[1:]] + [len(file.bytes) - data_start]
+    rooms = {entry: end - entry.offset for entry, end in zip(entries, ends, strict=False)}
+    two_bit = _two_bit_type(rooms, alignment)
+    tensors: dict[str, Tensor] = {}
+    for entry in entries:
+        name, shape, type_id, offset = entry
+        kind = two_bit if type_id == blocks.Q2_0.gguf_id else blocks.type_with_id(type_id)
+        if kind is None:
+            raise RlxError(f"{file.path}: tensor {name} has type {type_id}, which is not supported")
+        if name in tensors:
+            raise file.damaged(f"it has two tensors named {name}")
+        tensors[name] = file.tensor(name, kind, shape, data_start + offset)
+        if tensors[name].nbytes > rooms[entry]:
+            raise file.damaged(f"tensor {name} overlaps the next one")
+    return tensors
+
+
+def _two_bit_type(rooms: dict[Entry, int], alignment: int) -> BlockType:
+    """Type 42 has had two group sizes. Only the room that its tensors take tells them apart."""
+    sizes = [
+        (math.prod(entry.shape), room)
+        for entry, room in rooms.items()
+        if entry.type_id == blocks.Q2_0.gguf_id
+    ]
+    # The last tensor's room is what the file has left, which says nothing if the file was cut.
+    sizes = sizes[:-1] or sizes
+
+    def fits(kind: BlockType) -> bool:
+        return all(0 <= room - kind.bytes_for(weights) < alignment for weights, room in sizes)
+
+    return blocks.Q2_0_G128 if fits(blocks.Q2_0_G128) and not fits(blocks.Q2_0) else blocks.Q2_0

@@ -1,0 +1,120 @@
+"""Fetches `owner/name[@revision][:TYPE or file]` from the Hugging Face hub, once."""
+
+import glob
+import io
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+from rlx_run.checkpoint.hf_tokenizer import SETTINGS_FILES, TOKENIZER_FILES
+from rlx_run.checkpoint.safetensors_reader import INDEX
+from rlx_run.errors import HubUnreachableError, RlxError, log
+from rlx_run.progress import Progress
+
+# Among several GGUFs, with no :TYPE given, the first of these that the repository has.
+DEFAULT_TYPES = ("Q4_K_M", "Q4_0", "Q8_0", "Q1_0", "Q2_0", "BF16", "F16")
+SIDE_FILES = ("config.json", INDEX, *TOKENIZER_FILES, *SETTINGS_FILES)
+
+
+def fetch(repo: str, revision: str | None, selector: str | None, progress: Progress) -> Path:
+    """The local GGUF file, or folder of safetensors. The network is used only for what is absent."""
+    try:
+        with suppress(errors.LocalEntryNotFoundError, NoChoiceError):
+            return _from_cache(repo, revision, selector)
+        if hub.constants.HF_HUB_OFFLINE:
+            raise RlxError(f"{repo} is not in the cache, and HF_HUB_OFFLINE forbids downloading it")
+        files = choose_files(repo, hub.list_repo_files(repo, revision=revision), selector)
+        log.info("downloading from %s: %s", repo, ", ".join(files))
+        folder = _snapshot(repo, revision, files, tqdm_class=_progress_bar(progress))
+        return _entry_point(folder, files)
+    except errors.GatedRepoError:
+        raise RlxError(f"{repo} is gated: accept its terms on the hub, and set HF_TOKEN") from None
+    except errors.RevisionNotFoundError:
+        raise RlxError(f"{repo} has no revision {revision}") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise _not_found(repo, "it has no such model, or the model is private") from None
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        if status < 500 and status not in (408, 429):
+            raise _not_found(repo, f"it answered HTTP {status}") from None
+        raise _unreachable(repo, f"HTTP {status}") from None
+    except (errors.HTTPError, errors.LocalEntryNotFoundError, ConnectionError) as error:  # type: ignore[attr-defined]
+        raise _unreachable(repo, str(error)) from None
+    except OSError as error:
+        raise RlxError(f"cannot download {repo}: {error}") from None
+
+
+class NoChoiceError(RlxError):
+    """No file of a listing answers the request."""
+
+
+def choose_files(repo: str, listing: Iterable[str], selector: str | None) -> list[str]:
+    """The files that are needed, the weights first."""
+    names = sorted(listing)
+    shards = [name for name in names if re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", name)]
+    side = [name for name in SIDE_FILES if name in names]
+    if shards and selector in (None, *shards):
+        return shards + side
+    ggufs = [name for name in names if re.fullmatch(r"(?!.*(mmproj|dspark)).*\.gguf", name, re.I)]
+    for wanted in [selector] if selector else DEFAULT_TYPES:
+        pattern = rf"(.*[-./])?{re.escape(wanted)}(-00001-of-\d+)?(\.gguf)?"
+        if matches := [name for name in ggufs if re.fullmatch(pattern, name, re.I)]:
+            ggufs = matches
+            break
+    if len(ggufs) == 1 and (matches or not selector):
+        return ggufs
+    if not ggufs:
+        raise NoChoiceError(
+            f"{repo} has no GGUF for :{selector}; leave that out, and use --quantize"
+            if shards
+            else f"{repo} has no GGUF or safetensors weights"
+        )
+    offered = ", ".join(PurePosixPath(name).name for name in ggufs)
+    raise NoChoiceError(f"choose one file of {repo}, by adding :TYPE or :FILE from: {offered}")
+
+
+def _from_cache(repo: str, revision: str | None, selector: str | None) -> Path:
+    try:
+        listing = [file.path for file in hub.get_cached_repo_tree(repo, revision=revision)]
+    except errors.CachedRepoTreeNotFoundError:  # another client filled the cache, file by file
+        folder = Path(hub.snapshot_download(repo, revision=revision, local_files_only=True))
+        listing = [file.relative_to(folder).as_posix() for file in folder.rglob("*")]
+    files = choose_files(repo, listing, selector)
+    return _entry_point(_snapshot(repo, revision, files, local_files_only=True), files)
+
+
+def _snapshot(repo: str, revision: str | None, files: list[str], **settings: Any) -> Path:
+    patterns = [glob.escape(name) for name in files]
+    return Path(hub.snapshot_download(repo, revision=revision, allow_patterns=patterns, **settings))
+
+
+def _entry_point(folder: Path, files: list[str]) -> Path:
+    return folder / files[0] if files[0].lower().endswith(".gguf") else folder
+
+
+def _progress_bar(progress: Progress) -> type:
+    """A tqdm class that draws nothing, and passes on the count of bytes."""
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[misc]
+        def __init__(self, *args: Any, **settings: Any) -> None:
+            super().__init__(*args, **settings | {"file": io.StringIO(), "disable": False})
+
+        def display(self, *args: Any, **settings: Any) -> None:
+            if self.unit == "B" and self.total and self.n:
+                progress("Downloading", int(min(self.n, self.total)), int(self.total))
+
+    return Bar
+
+
+def _not_found(repo: str, why: str) -> RlxError:
+    return RlxError(f"{repo} is no local file, and the hub does not offer it: {why}")
+
+
+def _unreachable(repo: str, why: str) -> RlxError:
+    return HubUnreachableError(f"could not reach the hub for {repo} ({why}); try again")

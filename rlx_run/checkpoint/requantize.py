@@ -1,0 +1,32 @@
+"""Changing the type of a model's matrices, for `--quantize` and `convert`."""
+
+from rlx_run.checkpoint import blocks
+from rlx_run.checkpoint.blocks import BlockType
+from rlx_run.checkpoint.tensor import Tensor
+from rlx_run.errors import log
+
+# llama.cpp's `general.file_type` for each.
+FILE_TYPES = {"F16": 1, "Q4_0": 2, "Q8_0": 7}
+
+
+def requantize(tensors: dict[str, Tensor], type_name: str | None) -> dict[str, Tensor]:
+    """Matrices take the type, if one is given. Vectors become F32, as GGUF has them."""
+    head = "output.weight" if "output.weight" in tensors else "token_embd.weight"
+
+    def new_type(tensor: Tensor) -> BlockType:
+        if len(tensor.shape) == 1:
+            return blocks.F32
+        wanted = blocks.TYPES[type_name] if type_name else tensor.type
+        if tensor.shape[-1] % wanted.weights:
+            return blocks.F16
+        # Rounding in the output matrix lands directly on the logits.
+        keep_precise = tensor.name == head and type_name == "Q4_0" and tensor.type != wanted
+        return blocks.Q8_0 if keep_precise else wanted
+
+    changed = {name: tensor.as_type(new_type(tensor)) for name, tensor in tensors.items()}
+    matrices = [(old, changed[name]) for name, old in tensors.items() if len(old.shape) > 1]
+    if any(old is not new and min(old.type.weights, new.type.weights) > 1 for old, new in matrices):
+        log.warning("these weights are quantized already; quantizing them again loses quality")
+    if type_name not in (None, "F16") and any(new.type == blocks.F16 for _, new in matrices):
+        log.warning("matrices whose rows do not divide into %s blocks are kept as F16", type_name)
+    return changed

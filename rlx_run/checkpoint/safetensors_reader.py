@@ -1,0 +1,92 @@
+"""Reads Hugging Face safetensors weights: one file, or shards with an index."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from rlx_run.checkpoint import blocks
+from rlx_run.checkpoint.base import Metadata
+from rlx_run.checkpoint.mapped import MappedFile
+from rlx_run.checkpoint.tensor import Tensor
+from rlx_run.errors import RlxError
+from rlx_run.files import MAX_TEXT_BYTES, parse_json, read_json_object
+
+INDEX = "model.safetensors.index.json"
+DTYPES = {"F32": blocks.F32, "F16": blocks.F16, "BF16": blocks.BF16}
+GGUF_NAMES = {
+    "model.embed_tokens": "token_embd",
+    "model.norm": "output_norm",
+    "lm_head": "output",
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+}
+
+
+def shards_of(index: Path) -> list[Path]:
+    names = Metadata(index, read_json_object(index)).section("weight_map")
+    shards = sorted({index.with_name(Path(names.value(key, str)).name) for key in names})
+    for shard in shards:
+        if not shard.is_file():
+            raise RlxError(f"the shard {shard} is missing, though {index.name} lists it")
+    return shards
+
+
+def read_safetensors(files: list[Path]) -> dict[str, Tensor]:
+    """Tensors under GGUF's names. An unknown name is kept, for the model to refuse."""
+    tensors = [tensor for path in files for tensor in _read_file(MappedFile(path))]
+    # Older checkpoints store the RoPE frequencies, which follow from the config.
+    return {t.name: t for t in tensors if not t.name.endswith("rotary_emb.inv_freq")}
+
+
+def _read_file(file: MappedFile) -> list[Tensor]:
+    size = int.from_bytes(file.span(0, 8, "the header").data, "little")
+    if size > MAX_TEXT_BYTES:
+        raise RlxError(f"{file.path} is not a safetensors file")
+    header = parse_json(file.span(8, size, "the header").tobytes(), f"the header of {file.path}")
+    if not isinstance(header, dict):
+        raise file.damaged("its header is not a JSON object")
+    header.pop("__metadata__", None)
+    entries = Metadata(file.path, header)
+    tensors = []
+    for name in entries:
+        entry = entries.section(name)
+        dtype = entry.value("dtype", str)
+        shape, offsets = entry.value("shape", list), entry.value("data_offsets", list)
+        if dtype not in DTYPES:
+            raise RlxError(f"{file.path}: tensor {name} has type {dtype}, which is not supported")
+        if len(offsets) != 2 or not all(type(n) is int and n >= 0 for n in shape + offsets):
+            raise file.damaged(f"tensor {name} has a malformed shape or offsets")
+        tensor = file.tensor(_gguf_name(name), DTYPES[dtype], tuple(shape), 8 + size + offsets[0])
+        if tensor.nbytes != offsets[1] - offsets[0]:
+            raise file.damaged(f"the size of tensor {name} contradicts its shape")
+        tensors.append(tensor)
+    return tensors
+
+
+def _gguf_name(name: str) -> str:
+    match = re.fullmatch(r"(?:model\.layers\.(\d+)\.)?(.+)\.(weight|bias)", name)
+    if not match or match[2] not in GGUF_NAMES:
+        return name
+    return f"{f'blk.{match[1]}.' if match[1] else ''}{GGUF_NAMES[match[2]]}.{match[3]}"
+
+
+def interleave_halves(tensor: Tensor, head_dim: int) -> Tensor:
+    """Puts each head's outputs i and i + head_dim/2 side by side, as GGUF's `llama` has them."""
+    outputs = tensor.shape[0]
+    if head_dim < 2 or head_dim % 2 or outputs % head_dim:
+        return tensor  # the model refuses this shape
+    order = np.arange(outputs).reshape(-1, 2, head_dim // 2).swapaxes(1, 2).ravel()
+    if len(tensor.shape) == 1:
+        return Tensor.of_floats(tensor.name, tensor.floats()[order])
+    return replace(tensor, read=lambda start, stop: tensor.read(0, outputs)[order[start:stop]])

@@ -1,0 +1,63 @@
+"""A named array that is read, a slab of rows at a time, only when it is needed."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from rlx_run.checkpoint import blocks
+from rlx_run.checkpoint.blocks import BlockType, Bytes, Floats
+from rlx_run.errors import RlxError
+
+# Slabs are this small so that loading and converting need little memory beside their result.
+SLAB_WEIGHTS = 1 << 22
+SLAB_ROW_MULTIPLE = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    name: str
+    type: BlockType
+    shape: tuple[int, ...]  # [out, in] for a matrix
+    read: Callable[[int, int], Bytes]  # rows [start, stop) as [rows, bytes]
+    release: Callable[[], None] = lambda: None  # gives back the memory that reading took
+
+    @classmethod
+    def of_floats(cls, name: str, values: Floats) -> Self:
+        rows = blocks.encode(blocks.F32, values.reshape(-1, values.shape[-1]))
+        return cls(name, blocks.F32, values.shape, lambda start, stop: rows[start:stop])
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def nbytes(self) -> int:
+        return self.type.bytes_for(math.prod(self.shape))
+
+    def slabs(self) -> Iterator[tuple[int, Bytes]]:
+        """Each slab's first row, and its bytes."""
+        step = max(1, SLAB_WEIGHTS // self.shape[-1] // SLAB_ROW_MULTIPLE) * SLAB_ROW_MULTIPLE
+        for start in range(0, self.rows, step):
+            yield start, self.read(start, min(start + step, self.rows))
+        self.release()
+
+    def floats(self) -> Floats:
+        return self._decode(0, self.rows).reshape(self.shape)
+
+    def as_type(self, kind: BlockType) -> Self:
+        def read(start: int, stop: int) -> Bytes:
+            return blocks.encode(kind, self._decode(start, stop))
+
+        return self if kind == self.type else replace(self, type=kind, read=read)
+
+    def _decode(self, start: int, stop: int) -> Floats:
+        values = blocks.decode(self.type, self.read(start, stop))
+        if not np.isfinite(values).all():
+            raise self.not_finite()
+        return values
+
+    def not_finite(self) -> RlxError:
+        return RlxError(f"tensor {self.name} holds NaN or infinity; the weights are damaged")

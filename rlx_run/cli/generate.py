@@ -1,0 +1,116 @@
+"""`llama2`, `llama32`, `bonsai` and `run`."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from rlx_run.cli import terminal
+from rlx_run.cli.flags import ReportOptions
+from rlx_run.cli.inputs import PromptOptions, warn_of_unread_stdin
+from rlx_run.errors import RlxError, UsageError, log
+from rlx_run.families import Family
+from rlx_run.options import FLAG, GenerationOptions, ModelOptions, option
+
+if TYPE_CHECKING:
+    from rlx_run.runner.results import Generation, Stream
+    from rlx_run.text.prompt import Prompt
+    from rlx_run.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class OutputOptions(ReportOptions):
+    stream: bool = option(True, FLAG, "Print text as it comes, or all at the end.")
+
+
+def generate(
+    family: Family,
+    model: ModelOptions,
+    given: PromptOptions,
+    options: GenerationOptions,
+    output: OutputOptions,
+) -> None:
+    model.required_weights()
+    if options.logprobs is not None and not output.json:
+        raise UsageError("--logprobs needs --json, which is where they are printed")
+    content = _read(given)
+    builder = family.builder(**vars(model))
+    source = builder.progress(terminal.progress)._open()
+    prompt = _prompt(source.tokenizer, content, given, options)
+    if given.show_prompt:
+        text = prompt.text or source.tokenizer.decode(prompt.ids, special=True)
+        if output.json:
+            terminal.write_json({"prompt": text, "prompt_token_ids": prompt.ids})
+        else:
+            terminal.write(text + "\n")
+        warn_of_unread_stdin()
+        return
+
+    with builder.runner_type(source, model, terminal.progress) as runner:
+        warn_of_unread_stdin()
+        result = _print(runner._start(prompt, options), output)
+    if result.finish_reason == "length" and len(result.token_ids) < options.max_tokens:
+        log.warning("the reply was cut short: the context is full, at %d tokens", runner.max_seq)
+    log.info("%s", _summary(result))
+
+
+def _read(given: PromptOptions) -> Any:
+    """Ids, messages or text. Read before the model, so that a mistake shows at once."""
+    from rlx_run.text.messages import clean_messages
+
+    if given.prompt_ids is not None:
+        return given.prompt_ids
+    if given.messages is not None:
+        return clean_messages(given.read_messages())
+    if not (text := given.read()) and not given.raw:
+        raise UsageError("the prompt is empty")
+    return text
+
+
+def _prompt(
+    tokenizer: "Tokenizer", content: Any, given: PromptOptions, options: GenerationOptions
+) -> "Prompt":
+    from rlx_run.text.prompt import make_prompt
+
+    if isinstance(content, str) and not given.raw:
+        if not (tokenizer.chat_template or options.chat_template or given.system is not None):
+            return make_prompt(tokenizer, content, options, special=False)
+        content = [{"role": "user", "content": content}]
+    if given.system is not None:
+        if content[0]["role"] == "system":
+            raise RlxError(f"{given.messages} has a system message already; leave out --system")
+        content = [{"role": "system", "content": given.system}, *content]
+    return make_prompt(tokenizer, content, options)
+
+
+def _print(stream: "Stream", output: OutputOptions) -> "Generation":
+    if output.json:
+        terminal.write_json((result := stream.result()).to_dict())
+        return result
+    mid_line = False
+    try:
+        for token in stream.tokens():
+            text, reasoning = token.piece
+            if reasoning and not output.quiet:
+                terminal.write_aside(reasoning)
+            if text and output.stream:
+                terminal.write(text)
+                mid_line = True
+    except (RlxError, KeyboardInterrupt):
+        if mid_line:
+            terminal.write("\n")
+        raise
+    result = stream.result()
+    terminal.write(("" if output.stream else result.text) + "\n")
+    return result
+
+
+def _summary(result: "Generation") -> str:
+    timings, prompt, new = result.timings, len(result.prompt_token_ids), len(result.token_ids)
+    parts = [
+        f"loaded in {timings.load_s:.2f} s",
+        f"{prompt} prompt tokens" + (f" at {prompt / timings.prefill_s:,.0f}/s" if new else ""),
+        f"{new} new" + (f" at {(new - 1) / timings.decode_s:,.1f}/s" if new > 1 else ""),
+        f"finish: {result.finish_reason}",
+        *([] if result.seed is None else [f"seed {result.seed}"]),
+        result.backend,
+    ]
+    return ", ".join(parts)

@@ -1,0 +1,49 @@
+"""`inspect`."""
+
+from typing import Any
+
+from rlx_run.cli import terminal
+from rlx_run.cli.flags import ReportOptions
+from rlx_run.options import ModelOptions
+
+
+def inspect(model: ModelOptions, output: ReportOptions) -> None:
+    """Show a model's config, tensor types, memory needs, and the commands that run it."""
+    from rlx_run.jobs.describe import describe
+
+    report = describe(model, terminal.progress)
+    if output.json:
+        terminal.write_json(report)
+    else:
+        terminal.write_table(_rows(report))
+
+
+def _rows(report: dict[str, Any]) -> list[tuple[str, object]]:
+    rows: list[tuple[str, object]] = [
+        (key, report[key]) for key in ("path", "format", "architecture")
+    ]
+    for name, value in (report["config"] or {}).items():
+        if name != "arch":
+            rows.append((name, _listed(value) if isinstance(value, dict) else value))
+    if report["tokenizer"]:
+        rows.append(("tokenizer", _listed(report["tokenizer"])))
+    if report["tensor_types"]:
+        rows.append(("parameters", f"{report['parameters']:,}"))
+        for name, totals in report["tensor_types"].items():
+            rows.append((f"{name} tensors", f"{totals['tensors']}, {_size(totals['bytes'])}"))
+    if memory := report["memory"]:
+        kv = f"{_size(memory['kv_bytes_per_token'])} for each token in use"
+        full = f"{_size(memory['kv_bytes_at_full_context'])} at {memory['context']:,}"
+        rows.append(("memory", f"{_size(memory['weights_bytes'])} of weights, and {kv} ({full})"))
+    if report["problem"]:
+        return [*rows, ("cannot run", report["problem"])]
+    return [*rows, ("runs with", ", ".join(f"rlx-run {name}" for name in report["commands"]))]
+
+
+def _listed(values: dict[str, Any]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in values.items())
+
+
+def _size(size: int) -> str:
+    unit, scale = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
+    return f"{size / scale:,.1f} {unit}"

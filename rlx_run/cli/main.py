@@ -1,0 +1,73 @@
+"""The `rlx-run` command: its subcommands, and how each kind of failure ends it."""
+
+import os
+import sys
+from functools import partial
+from typing import Annotated, NoReturn
+
+import typer
+
+from rlx_run import __version__
+from rlx_run.cli import bench, convert, generate, inspect, pull, terminal, tokenize
+from rlx_run.cli.flags import as_command
+from rlx_run.errors import RlxError, UsageError
+from rlx_run.families import FAMILIES
+
+INTERRUPTED = 130
+TOOLS = (pull.pull, inspect.inspect, tokenize.tokenize, convert.convert, bench.bench)
+
+
+def _top_level(
+    context: typer.Context,
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the release, arithmetic version and CPU tier.")
+    ] = False,
+) -> None:
+    """Run Llama-family language models: fast on a CPU, with the same bits everywhere."""
+    if version:
+        from rlx_run.native import ARITHMETIC_VERSION, chosen_tier
+
+        terminal.write(f"rlx-run {__version__}, arithmetic {ARITHMETIC_VERSION}, {chosen_tier()}\n")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        terminal.write_aside(context.get_help() + "\n", style=None)
+        raise typer.Exit(UsageError.exit_status)
+
+
+def make_app() -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback(invoke_without_command=True)(_top_level)
+    for name, family in FAMILIES.items():
+        summary = f"Generate text with {family.summary} ({', '.join(family.architectures)})."
+        app.command(name, help=summary)(as_command(partial(generate.generate, family)))
+    for tool in TOOLS:
+        app.command(tool.__name__, help=tool.__doc__)(as_command(tool))
+    return app
+
+
+def run(arguments: list[str]) -> int:
+    """The exit status."""
+    try:
+        return make_app()(arguments, prog_name="rlx-run", standalone_mode=False) or 0
+    except RlxError as error:
+        message, status = str(error), error.exit_status
+    except typer.TyperException as error:
+        message, status = error.format_message(), error.exit_code
+    except MemoryError:
+        message, status = "out of memory; try a smaller model, prompt or --prefill-chunk", 1
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    terminal.write_error(message)
+    return status
+
+
+def main() -> NoReturn:
+    # numpy's BLAS would start threads that nothing here uses, and that spin on our cores.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    sys.exit(run(sys.argv[1:]))

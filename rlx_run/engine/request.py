@@ -1,0 +1,65 @@
+"""One generation in progress."""
+
+import time
+from collections import deque
+from typing import Literal, NamedTuple
+
+from rlx_run.checkpoint.blocks import Floats
+from rlx_run.engine.sampling import Sampler, TokenLogprob, token_logprob
+from rlx_run.options import GenerationOptions
+from rlx_run.text.prompt import Prompt
+from rlx_run.text.reply import Piece, Reply
+from rlx_run.text.tokenizer import Tokenizer
+
+FinishReason = Literal["stop", "length"]
+
+
+class Token(NamedTuple):
+    id: int
+    piece: Piece
+    logprob: TokenLogprob | None
+
+
+class Request:
+    def __init__(
+        self, prompt: Prompt, options: GenerationOptions, tokenizer: Tokenizer, max_seq: int
+    ) -> None:
+        self.prompt = prompt
+        self.tokens = list(prompt.ids)  # and then those generated
+        self.computed = 0  # how many of them the backend has seen
+        self.sampler = Sampler(options, prompt.ids)
+        # The last token is never fed back, and so needs no place in the context.
+        self.room = min(options.max_tokens, max_seq + 1 - len(prompt.ids))
+        self._top_logprobs = options.logprobs
+        self._end_ids = frozenset() if options.ignore_eos else tokenizer.end_ids
+        self._reply = Reply(tokenizer, prompt, options)
+
+        # Whichever thread runs a step fills these, for the request's own thread to read.
+        self.output: deque[Token] = deque()
+        self.finish_reason: FinishReason | None = None if self.room else "length"
+        self.error: Exception | None = None
+        self.first_token_at = self.last_token_at = self.started_at = time.perf_counter()
+
+    @property
+    def done(self) -> bool:
+        return self.finish_reason is not None or self.error is not None
+
+    def advance(self, logits: Floats) -> int:
+        """Chooses the next token, from the logits that follow the last one."""
+        token_id = self.sampler.sample(logits)
+        self.tokens.append(token_id)
+        self.room -= 1
+        is_end = token_id in self._end_ids
+        piece = self._reply.push(token_id, is_end, last=is_end or not self.room)
+        top = self._top_logprobs
+        logprob = None if top is None else token_logprob(logits, token_id, top)
+
+        self.last_token_at = time.perf_counter()
+        if len(self.tokens) == len(self.prompt.ids) + 1:
+            self.first_token_at = self.last_token_at
+        self.output.append(Token(token_id, piece, logprob))
+        if is_end or self._reply.stopped:
+            self.finish_reason = "stop"
+        elif not self.room:
+            self.finish_reason = "length"
+        return token_id

@@ -1,0 +1,120 @@
+"""Choosing a token from logits, with the same result on every CPU.
+
+numpy is used only where IEEE arithmetic fixes its result: elementwise operations, `cumsum`,
+`argmax` and `searchsorted`.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlx_run.checkpoint.blocks import Floats
+from rlx_run.errors import log
+from rlx_run.native import core, softmax_weights
+from rlx_run.options import GenerationOptions
+
+FIRST_NUCLEUS_GUESS = 64
+
+
+@dataclass(frozen=True)
+class Candidate:
+    id: int
+    logprob: float
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    id: int
+    logprob: float
+    top: list[Candidate]
+
+
+def log_normalizer(logits: Floats) -> float:
+    """What to subtract from a logit for its log-probability."""
+    return float(logits.max()) + core.log(softmax_weights(logits)[1])
+
+
+def token_logprob(logits: Floats, token_id: int, top: int) -> TokenLogprob:
+    normalizer = log_normalizer(logits)
+    likeliest = [Candidate(i, float(logits[i]) - normalizer) for i in core.top_k(logits, top)]
+    return TokenLogprob(token_id, float(logits[token_id]) - normalizer, likeliest)
+
+
+def uniform(seed: int, position: int) -> float:
+    """In [0, 1): output `position` of SplitMix64, from a state that is the scrambled seed."""
+
+    def scramble(x: int) -> int:
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            x = (x ^ x >> shift) * factor % 2**64
+        return x ^ x >> 31
+
+    state = (scramble(seed) + (position + 1) * 0x9E3779B97F4A7C15) % 2**64
+    return (scramble(state) >> 11) / 2**53
+
+
+class Sampler:
+    """Penalties, temperature, top-k, top-p and min-p, in that order."""
+
+    def __init__(self, options: GenerationOptions, prompt: Sequence[int]) -> None:
+        self._options = options
+        self._position = len(prompt)
+        self._seen = set(prompt)
+        self._generated: Counter[int] = Counter()
+        self.seed: int | None = None
+        if options.temperature > 0:
+            self.seed = int.from_bytes(os.urandom(4)) if options.seed is None else options.seed
+        elif flags := options.changed("top_k", "top_p", "min_p", "seed"):
+            log.warning("%s: no effect at --temperature 0, which is greedy", ", ".join(flags))
+
+    def sample(self, logits: Floats) -> int:
+        """The next token of the sequence."""
+        logits = self._penalized(logits)
+        if self.seed is None:
+            token_id = int(logits.argmax())
+        else:
+            token_id = self._draw(logits, uniform(self.seed, self._position))
+        self._position += 1
+        self._seen.add(token_id)
+        self._generated[token_id] += 1
+        return token_id
+
+    def _penalized(self, logits: Floats) -> Floats:
+        options = self._options
+        if options.repeat_penalty != 1:
+            logits, seen, penalty = logits.copy(), list(self._seen), options.repeat_penalty
+            old = logits[seen]
+            logits[seen] = np.where(old > 0, old / penalty, old * penalty)
+        if options.presence_penalty or options.frequency_penalty:
+            logits, counts = logits.copy(), np.array(list(self._generated.values()))
+            penalties = options.presence_penalty + options.frequency_penalty * counts
+            logits[list(self._generated)] -= penalties
+        return logits
+
+    def _draw(self, logits: Floats, coin: float) -> int:
+        options = self._options
+        ids = np.arange(len(logits))
+        if 0 < options.top_k < len(logits):
+            ids = np.array(core.top_k(logits, options.top_k))
+            logits = logits[ids]
+        weights, total = softmax_weights(logits, min(1 / options.temperature, 1e30))
+        if options.top_p < 1:
+            kept = _nucleus(logits, weights, options.top_p * total)
+            ids, weights = ids[kept], weights[kept]
+        if options.min_p > 0:
+            weights = weights * (weights >= options.min_p)  # the likeliest token weighs 1
+        cumulative = weights.cumsum(dtype=np.float64)
+        return int(ids[cumulative.searchsorted(coin * cumulative[-1], side="right")])
+
+
+def _nucleus(logits: Floats, weights: Floats, mass: float) -> list[int]:
+    """The fewest likeliest places whose weights reach `mass`, found without sorting them all."""
+    guess = FIRST_NUCLEUS_GUESS
+    while True:
+        places = core.top_k(logits, guess)
+        needed = int(weights[places].cumsum(dtype=np.float64).searchsorted(mass)) + 1
+        if needed <= len(places) or guess >= len(logits):
+            return places[:needed]
+        guess *= 8

@@ -1,0 +1,1 @@
+"""Whole tasks other than generating: describing, converting, scoring and timing a model."""

@@ -1,0 +1,131 @@
+"""Times prefill and decode on this machine."""
+
+import statistics
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rlx_run.backends.base import Span
+from rlx_run.backends.choose import load_backend
+from rlx_run.backends.cpu.memory import allocate
+from rlx_run.backends.cpu.packing import in_memory
+from rlx_run.errors import RlxError
+from rlx_run.model.ops import Linear
+from rlx_run.native import chosen_tier, core, usable_cores
+from rlx_run.options import BenchOptions, ModelOptions
+from rlx_run.progress import Progress
+from rlx_run.runner.source import ModelSource
+
+BANDWIDTH_BYTES = 512 << 20  # well past any cache
+BANDWIDTH_PASSES = 5
+
+
+class Workload:
+    """Sequences of random tokens. Each phase starts from `depth` tokens of context."""
+
+    def __init__(self, model: ModelOptions, shape: BenchOptions, progress: Progress) -> None:
+        self.source, self._shape = ModelSource(model, progress), shape
+        longest = shape.depth + max(shape.prompt_tokens, shape.decode_tokens)
+        if longest > (context := self.source.context_limit(model.max_seq)):
+            raise RlxError(
+                f"this benchmark needs {longest} tokens, but the context holds {context}; "
+                "lower --depth, --prompt-tokens or --decode-tokens"
+            )
+        self.backend = load_backend(self.source.program, model, progress)
+        self._chunk = model.prefill_chunk
+        size = (shape.parallel, longest)
+        self._tokens = np.random.default_rng(0).integers(self.source.config.vocab_size, size=size)
+        self._sequences = [self.backend.new_sequence() for _ in range(shape.parallel)]
+        for index in range(shape.parallel):
+            self._prefill(index, 0, max(shape.depth, 1))  # which also warms up
+
+    def prefill(self) -> int:
+        """Each phase returns the number of tokens that it ran."""
+        depth, count = self._shape.depth, self._shape.prompt_tokens
+        self._prefill(0, depth, depth + count)
+        return count
+
+    def decode(self) -> int:
+        shape, tokens = self._shape, self._tokens[:, -1].tolist()
+        for position in range(shape.depth, shape.depth + shape.decode_tokens):
+            spans = [
+                Span(s, [t], position, 1) for s, t in zip(self._sequences, tokens, strict=True)
+            ]
+            tokens = self.backend.step(spans).argmax(axis=1).tolist()
+        return shape.decode_tokens * shape.parallel
+
+    def _prefill(self, index: int, start: int, end: int) -> None:
+        for at in range(start, end, self._chunk):
+            chunk = self._tokens[index, at : min(at + self._chunk, end)].tolist()
+            self.backend.step(
+                [Span(self._sequences[index], chunk, at, int(at + len(chunk) == end))]
+            )
+
+
+def bench(model: ModelOptions, shape: BenchOptions, progress: Progress) -> dict[str, Any]:
+    work, threads = Workload(model, shape, progress), model.threads or usable_cores()
+    phases: dict[str, Callable[[], int]] = {"prefill": work.prefill, "decode": work.decode}
+    rates: dict[str, list[float]] = {name: [] for name in phases}
+    profile: dict[str, Counter[str]] = {name: Counter() for name in phases}
+    for repeat in range(shape.repeats):
+        for name, phase in phases.items():
+            profile[name].subtract(work.backend.seconds_by_op())  # type: ignore[arg-type]
+            started = time.perf_counter()
+            rates[name].append(phase() / (time.perf_counter() - started))
+            profile[name].update(work.backend.seconds_by_op())  # type: ignore[arg-type]
+        progress("Timing", repeat + 1, shape.repeats)
+
+    prefill, decode = (statistics.median(rates[name]) for name in phases)
+    report = {
+        "backend": work.backend.name,
+        "threads": threads,
+        "prompt_tokens": shape.prompt_tokens,
+        "decode_tokens": shape.decode_tokens,
+        "depth": shape.depth,
+        "parallel": shape.parallel,
+        "prefill_tok_s": prefill,
+        "decode_tok_s": decode,
+        "decode_gb_s": _bytes_per_step(work.source, model, shape) * decode / shape.parallel / 1e9,
+        "peak_memory_bytes": peak_memory(),
+    }
+    del work, phases, phase  # so that measuring the bandwidth takes the model's place in memory
+    report["read_gb_s"] = read_bandwidth(threads) / 1e9
+    if shape.profile:
+        report["profile"] = {
+            name: {op: seconds / shape.repeats for op, seconds in totals.most_common()}
+            for name, totals in profile.items()
+        }
+    return report
+
+
+def _bytes_per_step(source: ModelSource, model: ModelOptions, shape: BenchOptions) -> float:
+    """What a step of decoding must read: each multiplied matrix, and each sequence's KV."""
+    matrices = [m for op in source.program if isinstance(op, Linear) for m in op.matrices]
+    positions = shape.parallel * (shape.depth + shape.decode_tokens / 2)
+    weights = sum(in_memory(matrix, model.packed).nbytes for matrix in matrices)
+    return weights + positions * source.config.kv_bytes_per_token
+
+
+def read_bandwidth(threads: int) -> float:
+    """Bytes a second, for the median of several plain reads of memory."""
+    memory, pool, rates = allocate(BANDWIDTH_BYTES), core.Pool(threads), []
+    memory.fill(1)
+    for _ in range(BANDWIDTH_PASSES):
+        started = time.perf_counter()
+        core.read_through(chosen_tier(), pool, memory)
+        rates.append(len(memory) / (time.perf_counter() - started))
+    return statistics.median(rates)
+
+
+def peak_memory() -> int | None:
+    """The most that this process has had resident, in bytes, where the system tells."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024

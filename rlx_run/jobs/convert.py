@@ -1,0 +1,30 @@
+"""Writes any checkpoint as a GGUF."""
+
+from pathlib import Path
+
+from rlx_run.checkpoint.gguf_writer import write_gguf
+from rlx_run.checkpoint.requantize import FILE_TYPES
+from rlx_run.errors import RlxError, log
+from rlx_run.options import WeightTypeOptions
+from rlx_run.progress import Progress
+from rlx_run.runner.source import ModelSource
+
+
+def convert(options: WeightTypeOptions, output: Path, overwrite: bool, progress: Progress) -> None:
+    if output.is_dir():
+        raise RlxError(f"{output} is a folder; give --output the name of a file")
+    if output.exists() and not (overwrite and output.is_file()):
+        raise RlxError(f"{output} exists already; choose another name, or pass --overwrite")
+    source = ModelSource(options, progress)
+    _ = source.program  # refuses a model that would not run
+    if len(source.tokenizer) == 0:
+        log.warning("these weights have no tokenizer, so the GGUF will have none; see --tokenizer")
+    checkpoint = source.checkpoint
+    metadata = {k: v for k, v in checkpoint.metadata.items() if not k.startswith("tokenizer.")}
+    metadata |= {
+        k: v for k, v in checkpoint.read_vocabulary().items() if k.startswith("tokenizer.")
+    }
+    if options.quantize:
+        metadata["general.file_type"] = FILE_TYPES[options.quantize]
+        metadata["general.quantization_version"] = 2
+    write_gguf(output, metadata, list(source.tensors.values()), progress)

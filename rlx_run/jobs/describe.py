@@ -1,0 +1,71 @@
+"""What `inspect` reports of a model, without reading its weights."""
+
+from dataclasses import asdict
+from typing import Any
+
+from rlx_run.backends.cpu.packing import in_memory, tiled_bytes
+from rlx_run.errors import RlxError
+from rlx_run.families import commands_for
+from rlx_run.options import ModelOptions
+from rlx_run.progress import Progress
+from rlx_run.runner.source import ModelSource
+
+
+def describe(options: ModelOptions, progress: Progress) -> dict[str, Any]:
+    """A model that cannot run is described as far as it can be, with the reason as `problem`."""
+    source = ModelSource(options, progress)
+    checkpoint = source.checkpoint
+    report: dict[str, Any] = {
+        "path": str(checkpoint.path),
+        "format": checkpoint.format,
+        "architecture": checkpoint.architecture,
+        "parameters": None,
+        "tensor_types": None,
+        "config": None,
+        "memory": None,
+        "tokenizer": None,
+        "commands": [],
+        "problem": None,
+    }
+    try:
+        report["config"] = asdict(source.config)
+    except RlxError as error:
+        return report | {"problem": str(error)}
+    report |= _tensors(source)  # a file that is damaged, and not just unsupported, fails here
+    try:
+        report["tokenizer"] = _tokenizer(source)
+        report["memory"] = _memory(source, options)
+    except RlxError as error:
+        return report | {"problem": str(error)}
+    return report | {"commands": commands_for(checkpoint.architecture)}
+
+
+def _tensors(source: ModelSource) -> dict[str, Any]:
+    types: dict[str, dict[str, int]] = {}
+    for tensor in source.tensors.values():
+        totals = types.setdefault(tensor.type.name, {"tensors": 0, "bytes": 0})
+        totals["tensors"] += 1
+        totals["bytes"] += tensor.nbytes
+    parameters = sum(tensor.rows * tensor.shape[-1] for tensor in source.tensors.values())
+    return {"parameters": parameters, "tensor_types": types}
+
+
+def _tokenizer(source: ModelSource) -> dict[str, Any]:
+    tokenizer = source.tokenizer
+    return {
+        "tokens": len(tokenizer),
+        "bos_id": tokenizer.bos_id if tokenizer.adds_bos else None,
+        "end_ids": sorted(tokenizer.end_ids),
+        "chat_template": bool(tokenizer.chat_template),
+    }
+
+
+def _memory(source: ModelSource, options: ModelOptions) -> dict[str, int]:
+    matrices = {matrix for op in source.program for matrix in op.matrices}
+    context, per_token = source.context_limit(options.max_seq), source.config.kv_bytes_per_token
+    return {
+        "weights_bytes": sum(tiled_bytes(in_memory(m, options.packed)) for m in matrices),
+        "kv_bytes_per_token": per_token,
+        "context": context,
+        "kv_bytes_at_full_context": per_token * context,
+    }

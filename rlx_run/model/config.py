@@ -1,0 +1,137 @@
+"""The dimensions and settings that the Llama-like architectures share."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from rlx_run.checkpoint.base import Checkpoint, Metadata
+from rlx_run.checkpoint.gguf_reader import read_gguf
+from rlx_run.checkpoint.hf_config import MAX_HEAD_DIM
+from rlx_run.errors import RlxError
+from rlx_run.model.rope import SCALINGS, RopeConfig
+from rlx_run.native import core
+
+ARCHITECTURES = ("llama", "qwen2", "qwen3")
+_SIZES = (
+    "num_layers", "hidden_size", "intermediate_size", "num_heads", "num_kv_heads", "head_dim",
+    "vocab_size", "context_length",
+)  # fmt: skip
+
+
+def why_unsupported(checkpoint: Checkpoint) -> str | None:
+    """What keeps any command from running this model, as far as its header tells."""
+    arch, metadata = checkpoint.architecture, checkpoint.metadata
+    if any(key.startswith("prism.hadamard.") for key in metadata):
+        return f"Hadamard-rotated {arch} weights (Bonsai 2), which are not supported yet"
+    if arch == "qwen35":
+        return "the hybrid architecture qwen35 (Bonsai 27B), which is not supported yet"
+    if arch not in ARCHITECTURES:
+        return f"the architecture {arch}, which is not supported"
+    if metadata.value(f"{arch}.expert_count", int, 0) > 0:
+        return "a mixture of experts, which is not supported"
+    if not metadata.value(f"{arch}.attention.causal", bool, True):
+        return "attention that is not causal; it is an embedding model, and cannot generate"
+    return None
+
+
+@dataclass(frozen=True)
+class LlamaBaseConfig:
+    arch: str
+    num_layers: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    vocab_size: int
+    context_length: int
+    rms_norm_eps: float
+    tied_embeddings: bool
+    rope: RopeConfig = field(default_factory=RopeConfig)
+
+    def __post_init__(self) -> None:
+        for name in _SIZES:
+            if not 0 < getattr(self, name) < 2**31:
+                raise RlxError(
+                    f"the model's {name} is {getattr(self, name)}, which is out of range"
+                )
+        rope = self.rope
+        if self.num_heads % self.num_kv_heads:
+            raise RlxError(f"{self.num_heads} heads cannot share {self.num_kv_heads} KV heads")
+        if self.head_dim % 2 or self.head_dim > MAX_HEAD_DIM:
+            raise RlxError(f"the head size is {self.head_dim}; it must be even, and at most 1024")
+        if not 0 <= self.rms_norm_eps < 1:
+            raise RlxError(f"the model's RMS epsilon is {self.rms_norm_eps}, which is out of range")
+        if rope.scaling not in SCALINGS:
+            raise RlxError(f"the RoPE scaling {rope.scaling!r} is not one of {', '.join(SCALINGS)}")
+        unusable_yarn = rope.scaling == "yarn" and rope.original_context < 1
+        if not (1 < rope.base < 1e30 and 1e-3 < rope.factor < 1e30) or unusable_yarn:
+            raise RlxError(f"the model's RoPE settings are out of range: {rope}")
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return 2 * self.num_layers * self.num_kv_heads * self.head_dim * np.float16().itemsize
+
+    @classmethod
+    def from_gguf_path(cls, path: str | os.PathLike[str]) -> Self:
+        """Reads the header only."""
+        return cls.from_checkpoint(read_gguf(Path(path)))
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
+        if reason := why_unsupported(checkpoint):
+            raise RlxError(f"{checkpoint.path} has {reason}")
+        arch, metadata, tensors = checkpoint.architecture, checkpoint.metadata, checkpoint.shapes()
+
+        def size(key: str, default: int | None = None) -> int:
+            return metadata.value(f"{arch}.{key}", int, default)
+
+        hidden, heads = size("embedding_length"), size("attention.head_count")
+        head_dim = size("attention.key_length", hidden // max(heads, 1))
+        for key in ("attention.value_length", "rope.dimension_count"):
+            if size(key, head_dim) != head_dim:
+                raise RlxError(
+                    f"{metadata.source}: {key} is {size(key)} for heads of {head_dim}, "
+                    "which is not supported"
+                )
+        embedding = tensors.get("token_embd.weight")
+        listed = len(metadata.optional("tokenizer.ggml.tokens", core.StringTable) or ()) or None
+        return cls(
+            arch=arch,
+            num_layers=size("block_count"),
+            hidden_size=hidden,
+            intermediate_size=size("feed_forward_length"),
+            num_heads=heads,
+            num_kv_heads=size("attention.head_count_kv", heads),
+            head_dim=head_dim,
+            vocab_size=embedding[0] if embedding else size("vocab_size", listed),
+            context_length=size("context_length"),
+            rms_norm_eps=_single(metadata, f"{arch}.attention.layer_norm_rms_epsilon"),
+            tied_embeddings="output.weight" not in tensors,
+            rope=_rope(metadata, arch, size("context_length"), "rope_freqs.weight" in tensors),
+        )
+
+
+def _single(metadata: Metadata, key: str, default: float | None = None) -> float:
+    """Rounded as GGUF stores it, so that converting a model does not change its output."""
+    with np.errstate(over="ignore"):
+        return float(str(np.float32(metadata.value(key, float, default))))
+
+
+def _rope(metadata: Metadata, arch: str, context: int, has_divisors: bool) -> RopeConfig:
+    prefix = f"{arch}.rope"
+    older_factor = _single(metadata, f"{prefix}.scale_linear", 1.0)
+    factor = _single(metadata, f"{prefix}.scaling.factor", older_factor) or 1.0
+    scaling = metadata.value(f"{prefix}.scaling.type", str, "linear")
+    if scaling == "none" or (scaling == "linear" and factor == 1):
+        scaling, factor = "llama3" if has_divisors else "none", 1.0
+    return RopeConfig(
+        base=_single(metadata, f"{prefix}.freq_base", 10000.0),
+        scaling=scaling,
+        factor=factor,
+        original_context=metadata.value(f"{prefix}.scaling.original_context_length", int, context),
+        attention_factor=_single(metadata, f"{prefix}.scaling.attn_factor", 1.0),
+    )

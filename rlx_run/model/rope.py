@@ -1,0 +1,56 @@
+"""Rotary position embeddings, with linear, Llama 3 and YaRN scaling."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+
+from rlx_run.checkpoint.rope_math import TAU, fixed_precision, plain_turns
+
+SCALINGS = ("none", "linear", "llama3", "yarn")
+# YaRN keeps pairs that turn more often than this in the original context, and fully slows those
+# that turn less often than that.
+YARN_FAST_TURNS, YARN_SLOW_TURNS = 32, 1
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """At position p, pair i of each head turns by p * turns[i] whole turns, and is then scaled."""
+
+    turns: tuple[float, ...]
+    magnitude: float
+    interleaved: bool  # pair i is (2i, 2i + 1), and otherwise (i, i + head_dim / 2)
+
+
+@dataclass(frozen=True)
+class RopeConfig:
+    base: float = 10000.0
+    scaling: str = "none"  # "llama3" is a tensor of divisors, and has no factor of its own
+    factor: float = 1.0
+    original_context: int = 0
+    attention_factor: float = 1.0
+
+    def rotation(self, head_dim: int, divisors: Sequence[float], interleaved: bool) -> Rotation:
+        with fixed_precision():
+            turns = [float(turn) for turn in plain_turns(self.base, head_dim)]
+            kept, magnitude = [0.0] * len(turns), self.attention_factor
+            if self.scaling == "yarn":
+                kept = self._yarn_shares(head_dim)
+                magnitude *= 1 + 0.1 * max(0.0, float(Decimal(self.factor).ln()))
+        scaled = (
+            turn / divisor * (share + (1 - share) / self.factor)
+            for turn, divisor, share in zip(turns, divisors, kept, strict=True)
+        )
+        return Rotation(tuple(scaled), magnitude, interleaved)
+
+    def _yarn_shares(self, head_dim: int) -> list[float]:
+        """How much of each pair's frequency is left unscaled."""
+
+        def pair_that_turns(times: int) -> Decimal:
+            periods = self.original_context / (TAU * times)
+            return head_dim * periods.ln() / (2 * Decimal(self.base).ln())
+
+        low = max(0, math.floor(pair_that_turns(YARN_FAST_TURNS)))
+        high = min(head_dim - 1, math.ceil(pair_that_turns(YARN_SLOW_TURNS)))
+        ramps = ((pair - low) / max(0.001, high - low) for pair in range(head_dim // 2))
+        return [1 - min(max(ramp, 0.0), 1.0) for ramp in ramps]

@@ -1,0 +1,96 @@
+// The attention operation: stores this step's keys and values in their pages, then shares out the
+// queries. kernels/attention.h describes a page.
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "program.h"
+
+namespace rlx {
+namespace {
+
+constexpr int MAX_HEAD_DIM = 1024;
+
+size_t key_bytes(int dims) { return sizeof(uint16_t) * PAGE_TOKENS * dims; }
+size_t head_bytes(int dims) { return key_bytes(dims) + key_bytes(tiles_for(dims) * TILE_ROWS); }
+
+// Queries that share a key/value head are numbered token by token, and head by head within one.
+struct QueryRun {
+    int first, count;
+};
+
+}  // namespace
+
+void Program::store_head(const float* key, const float* value, int dims, const Token& token,
+                         size_t at) {
+    uint8_t* head = token.span->pages[token.position / PAGE_TOKENS] + at;
+    const int slot = token.position % PAGE_TOKENS;
+    uint16_t halves[MAX_HEAD_DIM];
+    check(tier_.to_halves(key, dims, halves));
+    uint16_t* keys = reinterpret_cast<uint16_t*>(head) + slot;
+    for (int dim = 0; dim < dims; ++dim) keys[dim * PAGE_TOKENS] = halves[dim];
+
+    uint16_t* values = reinterpret_cast<uint16_t*>(head + key_bytes(dims)) + slot * TILE_ROWS;
+    for (int dim = 0; dim < dims; dim += TILE_ROWS) {
+        const int some = std::min(TILE_ROWS, dims - dim);
+        check(tier_.to_halves(value + dim, some, values + dim * PAGE_TOKENS));
+    }
+}
+
+Value Program::attention(int slot, Value queries, Value keys, Value values, int dims) {
+    require(!queries.quantized_for && !keys.quantized_for && !values.quantized_for &&
+                !keys.wanted_only && !values.wanted_only,
+            "attention takes floats, with a key and a value for every token");
+    require(dims > 0 && dims <= MAX_HEAD_DIM && keys.width % dims == 0 &&
+                keys.width == values.width && queries.width % keys.width == 0,
+            "bad head sizes for attention");
+    const int kv_heads = keys.width / dims, sharing = queries.width / keys.width;
+    const size_t base = page_bytes_;
+    page_bytes_ += kv_heads * head_bytes(dims);
+    const Value out{slot, queries.width, queries.wanted_only};
+
+    return append(out, [=, this] {
+        const std::vector<Token>&all = tokens(keys), &asking = tokens(out);
+        pool_->run(kv_heads, 1, [&](int head, int) {
+            for (const Token& token : all) {
+                store_head(row(keys, token.row) + head * dims, row(values, token.row) + head * dims,
+                           dims, token, base + head * head_bytes(dims));
+            }
+        });
+
+        // With threads to spare, each takes fewer queries, at the price of reading the pages again.
+        const int total = int(asking.size()) * sharing;
+        const int most = std::clamp(total * kv_heads / pool_->threads(), 1, QUERY_BLOCK);
+        std::vector<QueryRun> runs;
+        int longest = 0;
+        for (int query = 0; query < total; ++query) {
+            const Token& token = asking[query / sharing];
+            if (runs.empty() || runs.back().count == most ||
+                asking[runs.back().first / sharing].span != token.span)
+                runs.push_back({query, 0});
+            ++runs.back().count;
+            longest = std::max(longest, token.position + 1);
+        }
+        reserve_scratch(sizeof(float) * most * (2 * dims + size_t(longest) + 4 * TILE_ROWS));
+
+        pool_->run(kv_heads * int(runs.size()), 1, [&](int index, int worker) {
+            const int head = index / int(runs.size());
+            // The longest runs go first, so that threads finish together.
+            const QueryRun run = runs[runs.size() - 1 - index % runs.size()];
+            AttentionTask task;
+            task.count = run.count, task.head_dim = dims, task.scale = 1 / std::sqrt(float(dims));
+            task.pages = asking[run.first / sharing].span->pages.data();
+            task.keys = base + head * head_bytes(dims), task.values = task.keys + key_bytes(dims);
+            for (int i = 0; i < run.count; ++i) {
+                const int token = (run.first + i) / sharing;
+                const int at = (head * sharing + (run.first + i) % sharing) * dims;
+                task.queries[i] = row(queries, token) + at;
+                task.outputs[i] = row(out, token) + at;
+                task.lengths[i] = asking[token].position + 1;
+            }
+            tier_.attend(task, reinterpret_cast<float*>(scratch_[worker].data()));
+        });
+    });
+}
+
+}  // namespace rlx

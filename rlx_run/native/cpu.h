@@ -1,0 +1,48 @@
+// The processor as the kernels use it: a tier of instructions, and a pool of threads.
+#pragma once
+
+#include <cfenv>
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "tier.h"
+
+namespace rlx {
+
+// The tiers that this processor can run, fastest first.
+const std::vector<const Tier*>& usable_tiers();
+const Tier& tier_named(const std::string& name);
+
+// Rounds to nearest and keeps denormals while in scope, whatever other libraries have set.
+class StandardFloats {
+  public:
+    StandardFloats() { std::fegetenv(&saved_), std::fesetenv(FE_DFL_ENV); }
+    ~StandardFloats() { std::fesetenv(&saved_); }
+
+  private:
+    std::fenv_t saved_;
+};
+
+// The calling thread is worker 0. One caller at a time.
+class Pool {
+  public:
+    using Body = std::function<void(int index, int worker)>;
+
+    explicit Pool(int threads);
+    Pool(const Pool&) = delete;
+    ~Pool();
+
+    int threads() const { return threads_; }
+    // Runs body for each index below `count`. Workers take at least `grain` neighbours at a time.
+    void run(int count, int grain, const Body& body);
+
+  private:
+    struct Shared;
+    int threads_;
+    std::shared_ptr<Shared> shared_;
+};
+
+}  // namespace rlx

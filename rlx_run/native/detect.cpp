@@ -1,0 +1,82 @@
+// Which tiers this processor and operating system support.
+#include <stdexcept>
+
+#include "cpu.h"
+
+#if defined(RLX_X86) && defined(_MSC_VER)
+#include <intrin.h>
+#elif defined(RLX_X86)
+#include <cpuid.h>
+#elif defined(RLX_NEON) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+namespace rlx {
+namespace {
+
+#ifdef RLX_X86
+struct Registers {
+    unsigned eax, ebx, ecx, edx;
+};
+
+Registers cpuid(unsigned leaf) {
+    Registers r{};
+#ifdef _MSC_VER
+    __cpuidex(reinterpret_cast<int*>(&r), int(leaf), 0);
+#else
+    __cpuid_count(leaf, 0, r.eax, r.ebx, r.ecx, r.edx);
+#endif
+    return r;
+}
+
+// The kinds of register that the operating system saves for each thread.
+unsigned saved_registers() {
+#ifdef _MSC_VER
+    return unsigned(_xgetbv(0));
+#else
+    unsigned low, high;
+    asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return low;
+#endif
+}
+
+bool has(unsigned flags, unsigned wanted) { return (flags & wanted) == wanted; }
+#endif
+
+std::vector<const Tier*> detect() {
+    std::vector<const Tier*> tiers;
+#ifdef RLX_X86
+    constexpr unsigned FMA_XSAVE_AVX_F16C = 1u << 12 | 1u << 27 | 1u << 28 | 1u << 29;
+    constexpr unsigned AVX2 = 1u << 5, F_DQ_BW_VL = 1u << 16 | 1u << 17 | 1u << 30 | 1u << 31;
+    constexpr unsigned VNNI = 1u << 11, YMM_STATE = 0x06, ZMM_STATE = 0xe6;
+    if (cpuid(0).eax >= 7 && has(cpuid(1).ecx, FMA_XSAVE_AVX_F16C)) {
+        const Registers features = cpuid(7);
+        if (has(saved_registers(), ZMM_STATE) && has(features.ebx, F_DQ_BW_VL) &&
+            has(features.ecx, VNNI))
+            tiers.push_back(&AVX512_TIER);
+        if (has(saved_registers(), YMM_STATE) && has(features.ebx, AVX2))
+            tiers.push_back(&AVX2_TIER);
+    }
+#elif defined(RLX_NEON) && defined(__linux__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) tiers.push_back(&NEON_TIER);
+#elif defined(RLX_NEON) && defined(__APPLE__)
+    tiers.push_back(&NEON_TIER);  // every ARM Mac has the dot product
+#endif
+    tiers.push_back(&PORTABLE_TIER);
+    return tiers;
+}
+
+}  // namespace
+
+const std::vector<const Tier*>& usable_tiers() {
+    static const std::vector<const Tier*> tiers = detect();
+    return tiers;
+}
+
+const Tier& tier_named(const std::string& name) {
+    for (const Tier* tier : usable_tiers())
+        if (name == tier->name) return *tier;
+    throw std::invalid_argument("this processor has no tier " + name);
+}
+
+}  // namespace rlx

@@ -1,0 +1,38 @@
+// Cutting tokens and rows into pieces that fit the registers. No piece changes a result: each
+// output is one chain of operations in one lane.
+#pragma once
+
+namespace rlx {
+namespace {
+
+constexpr int CACHE_LINE = 64;
+// How far ahead of their use weights are asked for, in bytes.
+constexpr int PREFETCH_DISTANCE = 4096;
+
+template <int N>
+struct Count {
+    static constexpr int value = N;
+};
+
+// Calls body(Count<n>, first) for runs of n tokens: as many of Most as fit, then ever fewer.
+template <int Most, class Body>
+INLINE void for_token_runs(int first, int end, Body body) {
+    for (; first + Most <= end; first += Most) body(Count<Most>{}, first);
+    if constexpr (Most > 1) for_token_runs<(Most > 4 ? 4 : Most - 1)>(first, end, body);
+}
+
+// Fewer tokens leave registers for more rows, and so for reading a tile in a single pass.
+constexpr int vectors_for(Blocking blocking, int tokens) {
+    int vectors = blocking.vectors;
+    while (vectors * LANES < TILE_ROWS &&
+           2 * vectors * tokens <= blocking.vectors * blocking.tokens)
+        vectors *= 2;
+    return vectors;
+}
+
+INLINE void prefetch_range(const uint8_t* from, int bytes) {
+    UNROLL for (int at = 0; at < bytes; at += CACHE_LINE) prefetch(from + at);
+}
+
+}  // namespace
+}  // namespace rlx

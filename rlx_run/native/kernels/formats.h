@@ -1,0 +1,127 @@
+// Weight formats. Each decodes one block for a vector of rows, by the byte offsets of the file.
+#pragma once
+
+namespace rlx {
+namespace {
+
+// One block of LANES rows in a tile. A tile is the file's blocks transposed field by field: the
+// field at byte `offset` of every row lies side by side at `offset * TILE_ROWS`.
+struct Block {
+    const uint8_t* data;
+    int row;
+
+    INLINE const uint8_t* field(int offset, int size) const {
+        return data + offset * TILE_ROWS + row * size;
+    }
+    INLINE I32 word(int offset) const { return load_words(field(offset, 4)); }
+    INLINE F32 half(int offset) const { return load_halves(field(offset, 2)); }
+};
+
+// From each byte of `word`, the `count` bits that start at bit `from`, moved to bit `to`.
+INLINE I32 bits(I32 word, int from, int count, int to = 0) {
+    const I32 moved = from >= to ? word >> (from - to) : word << (to - from);
+    return moved & splat(int32_t(0x01010101u * ((1u << count) - 1) << to));
+}
+
+INLINE I32 byte_at(I32 word, int index) { return (word >> 8 * index) & splat(0xff); }
+
+// weight = (code - BIAS) * scale - offset. A quad is the four codes that one lane holds.
+template <int Weights, int Bytes, int MaxCode, int Bias>
+struct Quantized {
+    static constexpr int WEIGHTS = Weights, BYTES = Bytes, MAX_CODE = MaxCode, BIAS = Bias;
+    static constexpr int HALVES_AT = 0, HALVES = 1;  // the F16 fields; the rest is 4-byte words
+    static constexpr int GROUP = 32;                 // weights in one integer dot product
+    // K-quants have a weight scale for each group and an activation scale for the block. The other
+    // formats have it the other way round.
+    static constexpr bool K_QUANT = false;
+    static constexpr bool HAS_OFFSET = false;
+
+    // Which weight of its group the code at this place is. Activations are put in the same order.
+    static constexpr int weight_at(int place) { return place; }
+    static INLINE F32 scale(Block block, int) { return block.half(0); }
+    static INLINE F32 offset(Block, int) { return splat(0.0f); }
+};
+
+struct Q1_0 : Quantized<128, 18, 2, 1> {
+    static constexpr int weight_at(int place) { return place % 4 * 8 + place / 4; }
+    static INLINE I32 codes(Block block, int quad) {
+        return bits(block.word(2 + quad / 8 * 4), quad % 8, 1, 1);
+    }
+};
+
+template <int Weights>
+struct Q2_0 : Quantized<Weights, 2 + Weights / 4, 3, 1> {
+    static constexpr int weight_at(int place) {
+        return place / 16 * 16 + place % 4 * 4 + place / 4 % 4;
+    }
+    static INLINE I32 codes(Block block, int quad) {
+        return bits(block.word(2 + quad / 4 * 4), quad % 4 * 2, 2);
+    }
+};
+
+struct Q4_0 : Quantized<32, 18, 15, 8> {
+    static INLINE I32 codes(Block block, int quad) {
+        return bits(block.word(2 + quad % 4 * 4), quad / 4 * 4, 4);
+    }
+};
+
+struct Q8_0 : Quantized<32, 34, FULL_BYTE, BYTE_BIAS> {
+    static INLINE I32 codes(Block block, int quad) {
+        return block.word(2 + quad * 4) ^ splat(int32_t(0x01010101u * BYTE_BIAS));
+    }
+};
+
+struct Q4_K : Quantized<256, 144, 15, 0> {
+    static constexpr int HALVES = 2;
+    static constexpr bool K_QUANT = true, HAS_OFFSET = true;
+
+    static INLINE I32 codes(Block block, int quad) {
+        return bits(block.word(16 + quad / 16 * 32 + quad % 8 * 4), quad / 8 % 2 * 4, 4);
+    }
+    // Twelve bytes hold eight 6-bit scales (kind 0) and eight 6-bit minimums (kind 1).
+    static INLINE F32 factor(Block block, int group, int kind) {
+        const I32 head = block.word(4 + 4 * kind);
+        const I32 four =
+            group < 4 ? bits(head, 0, 6) : bits(block.word(12), 4 * kind, 4) | bits(head, 6, 2, 4);
+        return block.half(2 * kind) * to_float(byte_at(four, group % 4));
+    }
+    static INLINE F32 scale(Block block, int group) { return factor(block, group, 0); }
+    static INLINE F32 offset(Block block, int group) { return factor(block, group, 1); }
+};
+
+struct Q6_K : Quantized<256, 210, 63, 32> {
+    static constexpr int HALVES_AT = 208, GROUP = 16;
+    static constexpr bool K_QUANT = true;
+
+    static INLINE I32 codes(Block block, int quad) {
+        const I32 low = block.word(quad / 32 * 64 + quad % 16 * 4);
+        const I32 high = block.word(128 + quad / 32 * 32 + quad % 8 * 4);
+        return bits(low, quad / 16 % 2 * 4, 4) | bits(high, quad / 8 % 4 * 2, 2, 4);
+    }
+    static INLINE F32 scale(Block block, int group) {
+        const I32 biased = block.word(192 + group / 4 * 4) ^ splat(int32_t(0x80808080));
+        return block.half(208) * to_float(byte_at(biased, group % 4) + splat(-128));
+    }
+};
+
+// A float format's block is one weight.
+template <int Bytes, uint32_t Exponent>
+struct Floats {
+    static constexpr int WEIGHTS = 1, BYTES = Bytes;
+    static constexpr uint32_t EXPONENT = Exponent;
+};
+
+struct Half : Floats<2, 0x7c00> {
+    static INLINE F32 value(Block block) { return block.half(0); }
+};
+
+struct BrainFloat : Floats<2, 0x7f80> {
+    static INLINE F32 value(Block block) { return as_float(load_shorts(block.field(0, 2)) << 16); }
+};
+
+struct Single : Floats<4, 0x7f800000> {
+    static INLINE F32 value(Block block) { return as_float(block.word(0)); }
+};
+
+}  // namespace
+}  // namespace rlx

@@ -1,0 +1,141 @@
+// Quantized weights times int8 activations: one kernel for every format and number of tokens.
+#pragma once
+
+#include "blocking.h"
+#include "formats.h"
+#include "quantize.h"
+
+namespace rlx {
+namespace {
+
+// A tile of format F decoded into bytes and floats, for when many tokens will use it.
+template <class F>
+struct Panel : F {
+    static constexpr int SCALES = F::K_QUANT ? F::WEIGHTS / F::GROUP : 1;
+    static constexpr int SCALES_AT = F::WEIGHTS, OFFSETS_AT = SCALES_AT + 4 * SCALES;
+    static constexpr int BYTES = OFFSETS_AT + (F::HAS_OFFSET ? 4 * SCALES : 0);
+
+    static INLINE I32 codes(Block block, int quad) { return block.word(4 * quad); }
+    static INLINE F32 scale(Block block, int group) {
+        return as_float(block.word(SCALES_AT + 4 * group));
+    }
+    static INLINE F32 offset(Block block, int group) {
+        return as_float(block.word(OFFSETS_AT + 4 * group));
+    }
+
+    static void decode(const uint8_t* tile, size_t blocks, uint8_t* panel) {
+        for (; blocks > 0; --blocks, tile += F::BYTES * TILE_ROWS, panel += BYTES * TILE_ROWS) {
+            prefetch_range(tile + PREFETCH_DISTANCE, F::BYTES * TILE_ROWS);
+        NO_UNROLL for (int row = 0; row < TILE_ROWS; row += LANES) {
+                const Block block{tile, row};
+                const auto put = [&](int at, I32 x) { store_words(panel + at * TILE_ROWS + 4 * row, x); };
+                UNROLL for (int quad = 0; quad < F::WEIGHTS / 4; quad += 2) {
+                    put(4 * quad, F::codes(block, quad));
+                    put(4 * quad + 4, F::codes(block, quad + 1));
+                }
+                UNROLL for (int group = 0; group < SCALES; ++group) {
+                    put(SCALES_AT + 4 * group, as_int(F::scale(block, group)));
+                    if (F::HAS_OFFSET) put(OFFSETS_AT + 4 * group, as_int(F::offset(block, group)));
+                }
+            }
+        }
+    }
+};
+
+// Adds one group of weights, times T tokens, to the sums of R vectors of rows. The order of the
+// float operations here and in `multiply_rows` is part of the arithmetic contract.
+template <class F, class Source, int R, int T>
+INLINE void add_group(Block first, int group, const uint8_t* x, size_t stride, F32 (&sums)[R][T]) {
+    constexpr int QUADS = F::GROUP / 4;
+    const auto token = [&](int t) { return (const Activations<F>*)(x + t * stride) + group; };
+    const auto block = [&](int r) { return Block{first.data, first.row + r * LANES}; };
+
+    Dot<F::MAX_CODE> dots[R][T];
+    UNROLL for (int t = 0; t < T; ++t) {
+        UNROLL for (int r = 0; r < R; ++r) dots[r][t].start(F::BIAS ? token(t)->start : 0);
+    }
+    UNROLL for (int quad = 0; quad < QUADS; ++quad) {
+        I32 codes[R];
+        UNROLL for (int r = 0; r < R; ++r) codes[r] = Source::codes(block(r), group * QUADS + quad);
+        UNROLL for (int t = 0; t < T; ++t) {
+            const I32 activations = splat(read<int32_t>(token(t)->codes + 4 * quad));
+            UNROLL for (int r = 0; r < R; ++r) dots[r][t].add(codes[r], activations);
+        }
+    }
+    UNROLL for (int r = 0; r < R; ++r) {
+        UNROLL for (int t = 0; t < T; ++t) {
+            F32 scale = F::K_QUANT ? Source::scale(block(r), group) : splat(token(t)->scale);
+            if constexpr (F::WEIGHTS == F::GROUP) scale = scale * Source::scale(block(r), 0);
+            sums[r][t] = fma(to_float(dots[r][t].total()), scale, sums[r][t]);
+            if constexpr (F::HAS_OFFSET) {
+                const F32 offset = Source::offset(block(r), group);
+                sums[r][t] = fma(offset, splat(token(t)->negated_sum), sums[r][t]);
+            }
+        }
+    }
+}
+
+// R vectors of rows times T tokens. `Source` reads the weights: F itself, or its Panel.
+template <class F, class Source, int R, int T>
+void multiply_rows(Block weights, size_t blocks, const uint8_t* x, size_t stride, float* out) {
+    constexpr int GROUPS = F::WEIGHTS / F::GROUP, BLOCK_BYTES = Source::BYTES * TILE_ROWS;
+    const auto result = [&](int r, int t) { return out + t * TILE_ROWS + weights.row + r * LANES; };
+    const auto for_each = [](auto body) {
+        UNROLL for (int t = 0; t < T; ++t) {
+            UNROLL for (int r = 0; r < R; ++r) body(r, t);
+        }
+    };
+
+    F32 sums[R][T];
+    for_each([&](int r, int t) { store(result(r, t), sums[r][t] = splat(0.0f)); });
+    for (; blocks > 0; --blocks, weights.data += BLOCK_BYTES, x += GROUPS * sizeof(Activations<F>)) {
+        if constexpr (Source::BYTES == F::BYTES) {
+            // Unrolled, so that the format's shifts and offsets are constants.
+            UNROLL for (int group = 0; group < GROUPS; ++group) {
+                constexpr int SHARE = BLOCK_BYTES / GROUPS;
+                prefetch_range(weights.data + PREFETCH_DISTANCE + group * SHARE, SHARE);
+                add_group<F, Source>(weights, group, x, stride, sums);
+            }
+        } else {
+            NO_UNROLL for (int group = 0; group < GROUPS; ++group)
+                add_group<F, Source>(weights, group, x, stride, sums);
+        }
+        if constexpr (GROUPS > 1) {  // the scale that the block's groups share is applied once
+            for_each([&](int r, int t) {
+                const F32 scale = F::K_QUANT
+                                      ? splat(((const Activations<F>*)(x + t * stride))->scale)
+                                      : Source::scale({weights.data, weights.row + r * LANES}, 0);
+                store(result(r, t), fma(sums[r][t], scale, load(result(r, t))));
+                sums[r][t] = splat(0.0f);
+            });
+        }
+    }
+    if constexpr (GROUPS == 1) for_each([&](int r, int t) { store(result(r, t), sums[r][t]); });
+}
+
+template <class F, class Source, int T>
+INLINE void multiply_run(const uint8_t* weights, size_t blocks, Rows x, int first, float* out) {
+    constexpr int R = T == 1 ? vectors_for(INTEGER_BLOCKING, 2) : INTEGER_BLOCKING.vectors;
+    for (int row = 0; row < TILE_ROWS; row += R * LANES) {
+        multiply_rows<F, Source, R, T>({weights, row}, blocks, x.data + first * x.stride, x.stride,
+                                       out + first * TILE_ROWS);
+    }
+}
+
+template <class F>
+void multiply_integers(const uint8_t* tile, size_t blocks, Rows x, int tokens, uint8_t* panel,
+                       float* out) {
+    constexpr int T = INTEGER_BLOCKING.tokens;
+    int first = 0;
+    if (tokens >= 3 * T) {  // enough to repay decoding
+        Panel<F>::decode(tile, blocks, panel);
+        for (; first + T <= tokens; first += T)
+            multiply_run<F, Panel<F>, T>(panel, blocks, x, first, out);
+    }
+    for_token_runs<(T < 4 ? T : 4)>(first, tokens, [&](auto count, int at) {
+        multiply_run<F, F, decltype(count)::value>(tile, blocks, x, at, out);
+    });
+}
+
+}  // namespace
+}  // namespace rlx

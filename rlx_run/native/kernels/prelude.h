@@ -1,0 +1,38 @@
+// What a tier needs before it declares its vector layer. portable.cpp documents that layer.
+#pragma once
+
+#include <math.h>
+#include <string.h>
+
+#include "../tier.h"
+
+#ifdef _MSC_VER
+#define INLINE __forceinline
+#define UNROLL
+#define NO_UNROLL
+#else
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+#define NO_UNROLL _Pragma("GCC unroll 1")
+#endif
+
+namespace rlx {
+namespace {
+
+template <class T>
+INLINE T read(const void* from) {
+    T value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+// How many vectors of rows, and how many tokens, a kernel keeps in registers.
+struct Blocking {
+    int vectors, tokens;
+};
+
+// The largest code of a format whose codes fill their bytes.
+constexpr int FULL_BYTE = 255;
+
+}  // namespace
+}  // namespace rlx

@@ -1,0 +1,54 @@
+// Rounding one token's activations to int8, in the groups and the order of a weight format.
+#pragma once
+
+namespace rlx {
+namespace {
+
+constexpr int32_t INFINITY_BITS = 0x7f800000;
+// Smaller activations become zeros, which keeps 127 / amax finite.
+constexpr float TINY_ACTIVATION = 1e-30f;
+
+// As integers, magnitudes order alike on every instruction set, with NaN above infinity.
+INLINE I32 magnitude_bits(F32 x) { return as_int(x) & splat(INT32_MAX); }
+
+template <class F>
+struct Activations {
+    int8_t codes[F::GROUP];
+    int32_t start;  // of the dot product: it cancels the bias of the weight codes
+    float scale;
+    float negated_sum;  // of the codes: what a weight offset multiplies
+};
+
+template <class F>
+bool quantize(const float* x, size_t blocks, uint8_t* out) {
+    constexpr int SPAN = F::K_QUANT ? F::WEIGHTS : F::GROUP;
+    auto* group = (Activations<F>*)out;
+    for (const float* end = x + blocks * F::WEIGHTS; x < end;) {
+        I32 largest = splat(0);
+        for (int i = 0; i < SPAN; i += LANES) largest = max(largest, magnitude_bits(load(x + i)));
+        const int32_t amax_bits = largest_lane(largest);
+        if (amax_bits >= INFINITY_BITS) return false;
+        const float amax = read<float>(&amax_bits);
+        const float scale = amax < TINY_ACTIVATION ? 0.0f : amax / 127;
+        const F32 inverse = splat(amax < TINY_ACTIVATION ? 0.0f : 127 / amax);
+
+        for (int done = 0; done < SPAN; done += F::GROUP, x += F::GROUP, ++group) {
+            int8_t codes[F::GROUP];
+            I32 sums = splat(0);
+            for (int i = 0; i < F::GROUP; i += LANES) {
+                const I32 rounded = round_to_int(load(x + i) * inverse);
+                store_bytes(codes + i, rounded);
+                sums = sums + rounded;
+            }
+    UNROLL for (int i = 0; i < F::GROUP; ++i) group->codes[i] = codes[F::weight_at(i)];
+            const int32_t sum = sum_lanes(sums);
+            group->start = -F::BIAS * sum;
+            group->scale = scale;
+            group->negated_sum = float(-sum);
+        }
+    }
+    return true;
+}
+
+}  // namespace
+}  // namespace rlx

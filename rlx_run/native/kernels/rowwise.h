@@ -1,0 +1,100 @@
+// Kernels over one row of floats.
+#pragma once
+
+#include "quantize.h"
+
+namespace rlx {
+namespace {
+
+// Every sum along a row runs in 16 interleaved chains that a fixed tree then joins, however wide
+// the vectors are. step(i, sum) adds the LANES elements from i on.
+constexpr int CHAINS = 16;
+
+template <class Step>
+INLINE float sum_in_chains(int size, Step step) {
+    F32 sums[CHAINS / LANES];
+    for (F32& sum : sums) sum = splat(0.0f);
+    for (int i = 0; i < size; i += CHAINS) {
+    UNROLL for (int v = 0; v < CHAINS / LANES; ++v) sums[v] = step(i + v * LANES, sums[v]);
+    }
+    float chains[CHAINS];
+    for (int v = 0; v < CHAINS / LANES; ++v) store(chains + v * LANES, sums[v]);
+    UNROLL for (int width = CHAINS / 2; width > 0; width /= 2) {
+        UNROLL for (int i = 0; i < width; ++i) chains[i] += chains[i + width];
+    }
+    return chains[0];
+}
+
+// The elements of x from i on, with zeros in place of those at `size` and beyond.
+INLINE F32 load_within(const float* x, int i, int size) {
+    if (i + LANES <= size) return load(x + i);
+    float lanes[LANES] = {};
+    for (int lane = 0; i + lane < size; ++lane) lanes[lane] = x[i + lane];
+    return load(lanes);
+}
+
+// Below this exp is 0, and above its negation exp is not called: results stay normal floats.
+constexpr float EXP_CUTOFF = -87.0f;
+
+INLINE F32 exp(F32 x) {
+    const F32 rounder = splat(0x1.8p23f);  // adding it leaves an integer in the low bits
+    const F32 shifted = fma(x, splat(1.44269504f), rounder), twos = shifted - rounder;
+    const F32 rest = fma(twos, splat(2.12194440e-4f), fma(twos, splat(-0.693359375f), x));
+    constexpr float TAYLOR[] = {1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 0.5f, 1, 1};
+    F32 series = splat(1 / 5040.0f);
+    UNROLL for (float coefficient : TAYLOR) series = fma(series, rest, splat(coefficient));
+    const F32 power_of_two = as_float((as_int(shifted) + splat(127)) << 23);
+    return zero_where_less(x, splat(EXP_CUTOFF), series * power_of_two);
+}
+
+float exponentiate(float* x, int size, float scale) {
+    for (int i = size; i % TILE_ROWS; ++i) x[i] = -INFINITY;
+    F32 peaks = load(x);
+    for (int i = 0; i < size; i += TILE_ROWS) {
+        F32 some = load(x + i);
+        UNROLL for (int v = LANES; v < TILE_ROWS; v += LANES) some = max(some, load(x + i + v));
+        peaks = max(peaks, some);
+    }
+    float lanes[LANES];
+    store(lanes, peaks);
+    float peak = lanes[0];
+    for (float lane : lanes) peak = lane > peak ? lane : peak;
+    return sum_in_chains(size, [&](int i, F32 sum) {
+        const F32 weight = exp((load(x + i) - splat(peak)) * splat(scale));
+        store(x + i, weight);
+        return sum + weight;
+    });
+}
+
+bool norm(const float* x, const float* weight, int size, float epsilon, float* out) {
+    const float squares = sum_in_chains(size, [&](int i, F32 sum) {
+        const F32 value = load_within(x, i, size);
+        return fma(value, value, sum);
+    });
+    const float scale = 1 / sqrtf(squares / float(size) + epsilon);
+    int i = 0;
+    for (; i + LANES <= size; i += LANES)
+        store(out + i, load(x + i) * splat(scale) * load(weight + i));
+    for (; i < size; ++i) out[i] = x[i] * scale * weight[i];
+    return squares < INFINITY;
+}
+
+bool to_halves(const float* x, int size, uint16_t* out) {
+    I32 largest = splat(0);
+    for (int i = 0; i < size; i += LANES) {
+        const F32 value = load_within(x, i, size);
+        largest = max(largest, magnitude_bits(value));
+        store_halves(out + i, min(max(value, splat(-65504.0f)), splat(65504.0f)));
+    }
+    return largest_lane(largest) < INFINITY_BITS;
+}
+
+void apply_gate(const float* gate, size_t size, float* x) {
+    for (size_t i = 0; i < size; i += LANES) {
+        const F32 g = load(gate + i), decay = exp(min(splat(0.0f) - g, splat(-EXP_CUTOFF)));
+        store(x + i, g / (splat(1.0f) + decay) * load(x + i));
+    }
+}
+
+}  // namespace
+}  // namespace rlx

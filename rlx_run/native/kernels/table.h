@@ -1,0 +1,50 @@
+// Compiles every kernel for the vector layer of the tier that includes this file.
+#pragma once
+
+#include "attention.h"
+#include "float_matmul.h"
+#include "integer_matmul.h"
+#include "rowwise.h"
+#include "tiles.h"
+
+namespace rlx {
+namespace {
+
+int32_t read_through(const uint8_t* data, size_t size) {
+    constexpr int STRIDE = 4 * CACHE_LINE;
+    I32 sum = splat(0);
+    for (; size >= STRIDE; size -= STRIDE, data += STRIDE) {
+        prefetch_range(data + PREFETCH_DISTANCE, STRIDE);
+    UNROLL for (int at = 0; at < STRIDE; at += 4 * LANES) sum = sum + load_words(data + at);
+    }
+    return sum_lanes(sum);
+}
+
+template <class F>
+constexpr FormatKernels format(const char* name) {
+    FormatKernels kernels{name, F::WEIGHTS, F::BYTES, 0, 0, repack<F>, read_row<F>, nullptr, nullptr};
+    if constexpr (F::WEIGHTS == 1) {
+        kernels.multiply = multiply_floats<F>;
+    } else {
+        kernels.activation_bytes = F::WEIGHTS / F::GROUP * sizeof(Activations<F>);
+        kernels.panel_bytes = Panel<F>::BYTES * TILE_ROWS;
+        kernels.quantize = quantize<F>;
+        kernels.multiply = multiply_integers<F>;
+    }
+    return kernels;
+}
+
+constexpr FormatKernels FORMATS[] = {
+    format<Single>("F32"),    format<Half>("F16"),            format<BrainFloat>("BF16"),
+    format<Q1_0>("Q1_0"),     format<Q2_0<64>>("Q2_0"),       format<Q2_0<128>>("Q2_0_g128"),
+    format<Q4_0>("Q4_0"),     format<Q8_0>("Q8_0"),           format<Q4_K>("Q4_K"),
+    format<Q6_K>("Q6_K"),
+};
+
+constexpr Tier make_tier(const char* name) {
+    constexpr int COUNT = sizeof FORMATS / sizeof FORMATS[0];
+    return {name, FORMATS, COUNT, norm, to_halves, apply_gate, attend, exponentiate, read_through};
+}
+
+}  // namespace
+}  // namespace rlx

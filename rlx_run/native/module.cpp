@@ -1,0 +1,164 @@
+// The doorway from Python. _core.pyi gives the signatures. Python owns all large memory, and every
+// size is checked here or one call further in.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "portable_math.h"
+#include "program.h"
+#include "string_table.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace rlx;
+
+namespace {
+
+template <class T, size_t Dimensions = 1>
+using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+std::vector<float> copy(const Array<const float>& x) { return {x.data(), x.data() + x.size()}; }
+
+// A page's memory, unwrapped once and not at every step.
+struct Page {
+    Array<uint8_t> memory;
+};
+
+bool run(Program& program, Pool& pool,
+         const std::vector<std::tuple<std::vector<int32_t>, int, int, std::vector<Page*>>>& parts,
+         Value result, Array<float, 2> out) {
+    std::vector<Span> spans;
+    for (const auto& [tokens, start, wanted, pages] : parts) {
+        spans.push_back({tokens, start, wanted, {}});
+        for (const Page* page : pages) {
+            require(page && page->memory.size() >= program.page_bytes(), "a page is too small");
+            spans.back().pages.push_back(page->memory.data());
+        }
+    }
+    const nb::gil_scoped_release released;
+    return program.run(pool, spans, result, out.data(), out.size());
+}
+
+void bind_program(nb::module_& m) {
+    m.attr("TILE_ROWS") = TILE_ROWS;
+    m.attr("PAGE_TOKENS") = PAGE_TOKENS;
+    m.def("usable_tiers", [] {
+        std::vector<std::string> names;
+        for (const Tier* tier : usable_tiers()) names.push_back(tier->name);
+        return names;
+    });
+    m.def("packed_formats", [] {
+        std::vector<std::string> names;
+        for (int i = 0; i < PORTABLE_TIER.format_count; ++i)
+            names.push_back(PORTABLE_TIER.formats[i].name);
+        return names;
+    });
+
+    m.def("read_through", [](const std::string& name, Pool& pool, Array<const uint8_t> memory) {
+        constexpr size_t SHARE = 1 << 20;
+        const Tier& tier = tier_named(name);
+        pool.run(int(memory.size() / SHARE), 1,
+                 [&](int index, int) { tier.read_through(memory.data() + index * SHARE, SHARE); });
+    });
+
+    nb::class_<Pool>(m, "Pool").def(nb::init<int>());
+    nb::class_<Page>(m, "Page").def(nb::init<Array<uint8_t>>(), "memory"_a.noconvert());
+    nb::class_<Value>(m, "Value").def_ro("slot", &Value::slot);
+    nb::class_<Projection>(m, "Projection").def(nb::init<Value, Matrix>());
+
+    nb::class_<Matrix>(m, "Matrix")
+        .def(
+            "__init__",
+            [](Matrix* self, const std::string& tier, const std::string& type, int rows,
+               int columns, Array<uint8_t> memory) {
+                new (self)
+                    Matrix(tier_named(tier), type, rows, columns, memory.data(), memory.size());
+            },
+            "tier"_a, "type"_a, "rows"_a, "columns"_a, "memory"_a.noconvert(),
+            nb::keep_alive<1, 6>())
+        .def_prop_ro("quantized", [](const Matrix& self) { return bool(self.format->quantize); })
+        .def(
+            "fill",
+            [](const Matrix& self, Pool& pool, int first, const Array<const uint8_t, 2>& rows) {
+                return self.fill(pool, first, int(rows.shape(0)), rows.data(), rows.size());
+            },
+            WithoutGil());
+
+    nb::class_<Program>(m, "Program")
+        .def("__init__",
+             [](Program* self, const std::string& tier) { new (self) Program(tier_named(tier)); })
+        .def_prop_ro("page_bytes", &Program::page_bytes)
+        .def_prop_ro("seconds", &Program::seconds)
+        .def("embed", &Program::embed)
+        .def("select", &Program::select)
+        .def("norm", [](Program& self, int slot, Value x, Array<const float> weight,
+                        float epsilon) { return self.norm(slot, x, copy(weight), epsilon); })
+        .def("quantize", &Program::quantize)
+        .def("matmul", &Program::matmul, "slot"_a, "product"_a, "gate"_a.none(), "bias"_a,
+             "residual"_a.none())
+        .def("rope", &Program::rope)
+        .def("attention", &Program::attention)
+        .def("run", &run, "pool"_a, "spans"_a, "result"_a, "out"_a.noconvert());
+}
+
+void bind_math(nb::module_& m) {
+    m.def("log", &portable_log);
+    m.def("top_k", [](Array<const float> values, int32_t k) {
+        return top_k(values.data(), int32_t(values.size()), k);
+    });
+    m.def(
+        "exponentiate",
+        [](const std::string& tier, Array<float> x, int size, float scale) {
+            require(size > 0 && size_t(tiles_for(size)) * TILE_ROWS <= x.size(), "no room to pad");
+            const StandardFloats floats;
+            return tier_named(tier).exponentiate(x.data(), size, scale);
+        },
+        "tier"_a, "x"_a.noconvert(), "size"_a, "scale"_a);
+}
+
+void bind_strings(nb::module_& m) {
+    nb::class_<StringTable>(m, "StringTable")
+        .def(
+            "__init__",
+            [](StringTable* self, Array<const uint8_t> data, size_t count) {
+                new (self)
+                    StringTable(reinterpret_cast<const char*>(data.data()), data.size(), count);
+            },
+            "data"_a.noconvert(), "count"_a, nb::keep_alive<1, 2>())
+        .def_prop_ro("nbytes", &StringTable::bytes)
+        .def("__len__", &StringTable::size)
+        .def("__getitem__",
+             [](const StringTable& self, int32_t index) {
+                 if (index < 0 || index >= self.size()) throw nb::index_error();
+                 return nb::bytes(self[index].data(), self[index].size());
+             })
+        .def("find", &StringTable::find);
+
+    m.def("merge_pairs", [](const std::vector<std::string_view>& words, StringTable& tokens,
+                            StringTable& merges, bool whole_words_first) {
+        std::vector<int32_t> ids;
+        for (std::string_view word : words) {
+            const int32_t whole = whole_words_first ? tokens.find(word) : StringTable::ABSENT;
+            if (whole == StringTable::ABSENT) {
+                merge_pairs(word, tokens, merges, ids);
+            } else {
+                ids.push_back(whole);
+            }
+        }
+        return ids;
+    });
+}
+
+}  // namespace
+
+NB_MODULE(_core, m) {
+    nb::set_leak_warnings(false);  // a runner that is still open at exit is no fault
+    bind_program(m);
+    bind_math(m);
+    bind_strings(m);
+}

@@ -1,0 +1,115 @@
+// A list of operations, built once, that runs a ragged batch of tokens in one call.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "matrix.h"
+
+namespace rlx {
+
+// Consecutive tokens of one sequence. Logits are wanted for the last `wanted` of them.
+struct Span {
+    std::vector<int32_t> tokens;
+    int start, wanted;
+    std::vector<uint8_t*> pages;
+};
+
+// An activation: a row for each token of a step, or only for each wanted one. Values that are not
+// live together may share a slot.
+struct Value {
+    int slot, width;
+    bool wanted_only;
+    const FormatKernels* quantized_for = nullptr;
+};
+
+struct Projection {
+    Value x;
+    Matrix weight;
+};
+
+// Memory that starts on a cache line, only grows, and forgets its contents when it does.
+class Buffer {
+  public:
+    uint8_t* data() const { return memory_.get() + -uintptr_t(memory_.get()) % 64; }
+    void reserve(size_t size) {
+        if (size <= size_) return;
+        memory_.reset(), size_ = 0;
+        memory_.reset(new uint8_t[size + size / 8 + 64]), size_ = size + size / 8;
+    }
+
+  private:
+    std::unique_ptr<uint8_t[]> memory_;
+    size_t size_ = 0;
+};
+
+// Each method that returns a Value appends an operation, which writes to the slot given.
+class Program {
+  public:
+    explicit Program(const Tier& tier) : tier_(tier) {}
+    Program(const Program&) = delete;
+
+    const Tier& tier() const { return tier_; }
+    size_t page_bytes() const { return page_bytes_; }
+    // The time spent in each operation so far.
+    const std::vector<double>& seconds() const { return seconds_; }
+
+    Value embed(int slot, Matrix table);
+    Value select(int slot, Value x);
+    // Normalizes each run of weight.size() elements.
+    Value norm(int slot, Value x, std::vector<float> weight, float epsilon);
+    Value quantize(int slot, Value x, Matrix weight);
+    // silu(gate) * (product + bias) + residual, with whichever parts are given.
+    Value matmul(int slot, Projection product, std::optional<Projection> gate,
+                 std::vector<float> bias, std::optional<Value> residual);
+    // `turns` is how far each pair of a head turns from one position to the next.
+    Value rope(int slot, Value x, std::vector<double> turns, double magnitude, bool interleaved);
+    Value attention(int slot, Value queries, Value keys, Value values, int head_dim);
+
+    // Writes the wanted rows of `result` to `out`. False if a value was not finite on the way.
+    bool run(Pool& pool, const std::vector<Span>& spans, Value result, float* out, size_t size);
+
+  private:
+    struct Token {
+        const Span* span;
+        int position;
+        int row;  // among all tokens
+    };
+    // The cosines and then the sines for each token of this step, made by the first rope to ask.
+    struct RotationTable {
+        std::vector<double> turns;
+        double magnitude;
+        std::vector<float> rows;
+    };
+
+    Value append(Value out, std::function<void()> operation);
+    const std::vector<Token>& tokens(Value value) const { return tokens_[value.wanted_only]; }
+    Rows rows(Value value) const;
+    float* row(Value value, size_t index) const;
+    void for_each_token(Value value, const std::function<void(int)>& body);
+    void reserve_scratch(size_t size);
+    void check(bool finite) {
+        if (!finite) finite_ = false;
+    }
+    void fill(RotationTable& table);
+    void store_head(const float* key, const float* value, int dims, const Token& token, size_t at);
+
+    const Tier& tier_;
+    std::vector<std::function<void()>> operations_;
+    std::vector<Value> outputs_;
+    std::vector<double> seconds_;
+    std::deque<RotationTable> rotations_;
+    size_t page_bytes_ = 0;
+    int vocabulary_ = INT32_MAX;
+
+    // The step that is running.
+    Pool* pool_ = nullptr;
+    std::vector<Token> tokens_[2];  // all of them, and the wanted ones
+    std::vector<Buffer> slots_, scratch_;
+    std::atomic<bool> finite_ = true;
+};
+
+}  // namespace rlx

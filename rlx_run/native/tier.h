@@ -1,0 +1,73 @@
+// The table of kernels that each instruction set exports. Plain data only: this header is compiled
+// with every tier's flags, so inline code here could leak one tier's instructions into another.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+namespace rlx {
+
+// Matrices are cut into tiles of this many rows, stored with the rows side by side in vector lanes.
+constexpr int TILE_ROWS = 32;
+// A page of keys is one F16 tile, so attention runs on the kernel that multiplies float weights.
+constexpr int PAGE_TOKENS = TILE_ROWS;
+// The most queries in one attention task. They share each key and value that it reads.
+constexpr int QUERY_BLOCK = 24;
+
+// Rows of floats, or of quantized activations.
+struct Rows {
+    uint8_t* data;
+    size_t stride;  // in bytes
+};
+
+struct FormatKernels {
+    const char* name;
+    int block_weights;
+    int block_bytes;
+    int activation_bytes;  // for each block of one token; 0 when activations stay floats
+    int panel_bytes;       // of scratch that `multiply` needs for each block
+
+    // Lays out `count` rows of a file as one tile. False if a scale is not finite.
+    bool (*repack)(const uint8_t* rows, int count, size_t blocks, uint8_t* tile);
+    void (*read_row)(const uint8_t* tile, int row, size_t blocks, float* out);
+    // False if an activation is not finite.
+    bool (*quantize)(const float* x, size_t blocks, uint8_t* out);
+    // Writes out[token][TILE_ROWS].
+    void (*multiply)(const uint8_t* tile, size_t blocks, Rows x, int tokens, uint8_t* panel,
+                     float* out);
+};
+
+// Some queries of one sequence that read the same key/value head.
+struct AttentionTask {
+    int count;
+    int head_dim;
+    float scale;
+    const float* queries[QUERY_BLOCK];
+    float* outputs[QUERY_BLOCK];
+    int lengths[QUERY_BLOCK];  // positions that each query sees, in rising order
+    uint8_t* const* pages;
+    size_t keys, values;  // byte offsets into each page
+};
+
+// Float rows given to these kernels are readable and writable up to a multiple of TILE_ROWS.
+struct Tier {
+    const char* name;
+    const FormatKernels* formats;
+    int format_count;
+
+    // `norm` and `to_halves` return false on a value that is not finite.
+    bool (*norm)(const float* x, const float* weight, int size, float epsilon, float* out);
+    bool (*to_halves)(const float* x, int size, uint16_t* out);
+    // x *= silu(gate)
+    void (*apply_gate)(const float* gate, size_t size, float* x);
+    // `scratch` holds count * (2 * head_dim + the longest length + 4 * TILE_ROWS) floats.
+    void (*attend)(const AttentionTask& task, float* scratch);
+    // Replaces x with exp((x - max(x)) * scale), and returns the sum.
+    float (*exponentiate)(float* x, int size, float scale);
+    // Reads memory as fast as it can be read. The result only keeps the loads from being dropped.
+    int32_t (*read_through)(const uint8_t* data, size_t size);
+};
+
+extern const Tier PORTABLE_TIER, AVX2_TIER, AVX512_TIER, NEON_TIER;
+
+}  // namespace rlx

@@ -1,0 +1,89 @@
+// The vector layer for AVX-512 F, BW, DQ, VL and VNNI. portable.cpp documents each operation.
+#if defined(__GNUC__) && !defined(__clang__) && __GNUC__ < 13
+// GCC 12 warns of the undefined vectors in its own header.
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#endif
+#include <immintrin.h>
+
+#include "../kernels/prelude.h"
+
+namespace rlx {
+namespace {
+
+constexpr int LANES = 16;
+constexpr Blocking INTEGER_BLOCKING{2, 6}, FLOAT_BLOCKING{2, 12};
+constexpr int BYTE_BIAS = 128;
+
+struct F32 {
+    __m512 v;
+};
+struct I32 {
+    __m512i v;
+};
+
+INLINE F32 splat(float x) { return {_mm512_set1_ps(x)}; }
+INLINE I32 splat(int32_t x) { return {_mm512_set1_epi32(x)}; }
+INLINE F32 load(const float* from) { return {_mm512_loadu_ps(from)}; }
+INLINE I32 load_words(const void* from) { return {_mm512_loadu_si512(from)}; }
+INLINE __m256i load_256(const void* from) { return _mm256_loadu_si256((const __m256i*)from); }
+INLINE I32 load_shorts(const void* from) { return {_mm512_cvtepu16_epi32(load_256(from))}; }
+INLINE F32 load_halves(const void* from) { return {_mm512_cvtph_ps(load_256(from))}; }
+INLINE void store(float* to, F32 x) { _mm512_storeu_ps(to, x.v); }
+INLINE void store_words(void* to, I32 x) { _mm512_storeu_si512(to, x.v); }
+INLINE void store_bytes(int8_t* to, I32 x) {
+    _mm_storeu_si128((__m128i*)to, _mm512_cvtepi32_epi8(x.v));
+}
+INLINE void store_halves(uint16_t* to, F32 x) {
+    _mm256_storeu_si256((__m256i*)to, _mm512_cvtps_ph(x.v, _MM_FROUND_TO_NEAREST_INT));
+}
+INLINE void prefetch(const void* at) { _mm_prefetch((const char*)at, _MM_HINT_T0); }
+
+INLINE F32 operator+(F32 a, F32 b) { return {_mm512_add_ps(a.v, b.v)}; }
+INLINE F32 operator-(F32 a, F32 b) { return {_mm512_sub_ps(a.v, b.v)}; }
+INLINE F32 operator*(F32 a, F32 b) { return {_mm512_mul_ps(a.v, b.v)}; }
+INLINE F32 operator/(F32 a, F32 b) { return {_mm512_div_ps(a.v, b.v)}; }
+INLINE I32 operator+(I32 a, I32 b) { return {_mm512_add_epi32(a.v, b.v)}; }
+INLINE I32 operator&(I32 a, I32 b) { return {_mm512_and_si512(a.v, b.v)}; }
+INLINE I32 operator|(I32 a, I32 b) { return {_mm512_or_si512(a.v, b.v)}; }
+INLINE I32 operator^(I32 a, I32 b) { return {_mm512_xor_si512(a.v, b.v)}; }
+INLINE I32 operator<<(I32 a, int bits) { return {_mm512_slli_epi32(a.v, unsigned(bits))}; }
+INLINE I32 operator>>(I32 a, int bits) { return {_mm512_srli_epi32(a.v, unsigned(bits))}; }
+
+INLINE F32 fma(F32 a, F32 b, F32 c) { return {_mm512_fmadd_ps(a.v, b.v, c.v)}; }
+INLINE F32 min(F32 a, F32 b) { return {_mm512_min_ps(a.v, b.v)}; }
+INLINE F32 max(F32 a, F32 b) { return {_mm512_max_ps(a.v, b.v)}; }
+INLINE I32 max(I32 a, I32 b) { return {_mm512_max_epi32(a.v, b.v)}; }
+INLINE F32 zero_where_less(F32 a, F32 b, F32 value) {
+    return {_mm512_maskz_mov_ps(_mm512_cmp_ps_mask(a.v, b.v, _CMP_NLT_UQ), value.v)};
+}
+INLINE int32_t largest_lane(I32 x) { return _mm512_reduce_max_epi32(x.v); }
+INLINE int32_t sum_lanes(I32 x) { return _mm512_reduce_add_epi32(x.v); }
+
+INLINE F32 as_float(I32 x) { return {_mm512_castsi512_ps(x.v)}; }
+INLINE I32 as_int(F32 x) { return {_mm512_castps_si512(x.v)}; }
+INLINE F32 to_float(I32 x) { return {_mm512_cvtepi32_ps(x.v)}; }
+INLINE I32 round_to_int(F32 x) { return {_mm512_cvtps_epi32(x.v)}; }
+
+template <int MaxCode>
+struct Dot {
+    __m512i sum;
+
+    INLINE void start(int32_t value) { sum = splat(value).v; }
+    INLINE void add(I32 codes, I32 activations) {
+#if defined(__GNUC__) && !defined(__clang__)
+        // Given the intrinsic, GCC copies the sum to another register and back around each use.
+        asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes.v), "v"(activations.v));
+#else
+        sum = _mm512_dpbusd_epi32(sum, codes.v, activations.v);
+#endif
+    }
+    INLINE I32 total() const { return {sum}; }
+};
+
+}  // namespace
+}  // namespace rlx
+
+#include "../kernels/table.h"
+
+constinit const rlx::Tier rlx::AVX512_TIER = rlx::make_tier("avx512");

@@ -1,0 +1,65 @@
+// The vector layer for NEON with the dot-product extension. portable.cpp documents each operation.
+#include <arm_neon.h>
+
+#include "../kernels/prelude.h"
+
+namespace rlx {
+namespace {
+
+constexpr int LANES = 4;
+constexpr Blocking INTEGER_BLOCKING{4, 3}, FLOAT_BLOCKING{4, 6};
+constexpr int BYTE_BIAS = 0;
+
+// GCC and Clang give these types the arithmetic, bitwise and shift operators.
+using F32 = float32x4_t;
+using I32 = uint32x4_t;
+
+INLINE F32 splat(float x) { return vdupq_n_f32(x); }
+INLINE I32 splat(int32_t x) { return vdupq_n_u32(uint32_t(x)); }
+INLINE F32 load(const float* from) { return vld1q_f32(from); }
+INLINE I32 load_words(const void* from) { return read<I32>(from); }
+INLINE I32 load_shorts(const void* from) { return vmovl_u16(read<uint16x4_t>(from)); }
+INLINE F32 load_halves(const void* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
+INLINE void store(float* to, F32 x) { vst1q_f32(to, x); }
+INLINE void store_words(void* to, I32 x) { memcpy(to, &x, sizeof x); }
+INLINE void store_bytes(int8_t* to, I32 x) {
+    const uint8x8_t bytes = vmovn_u16(vcombine_u16(vmovn_u32(x), vmovn_u32(x)));
+    memcpy(to, &bytes, LANES);
+}
+INLINE void store_halves(uint16_t* to, F32 x) {
+    vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(x)));
+}
+INLINE void prefetch(const void* at) { __builtin_prefetch(at); }
+
+INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
+INLINE F32 min(F32 a, F32 b) { return vminq_f32(a, b); }
+INLINE F32 max(F32 a, F32 b) { return vmaxq_f32(a, b); }
+INLINE I32 max(I32 a, I32 b) { return vmaxq_u32(a, b); }
+INLINE F32 zero_where_less(F32 a, F32 b, F32 value) {
+    return vbslq_f32(vcltq_f32(a, b), splat(0.0f), value);
+}
+INLINE int32_t largest_lane(I32 x) { return int32_t(vmaxvq_u32(x)); }
+INLINE int32_t sum_lanes(I32 x) { return int32_t(vaddvq_u32(x)); }
+
+INLINE F32 as_float(I32 x) { return vreinterpretq_f32_u32(x); }
+INLINE I32 as_int(F32 x) { return vreinterpretq_u32_f32(x); }
+INLINE F32 to_float(I32 x) { return vcvtq_f32_s32(vreinterpretq_s32_u32(x)); }
+INLINE I32 round_to_int(F32 x) { return vreinterpretq_u32_s32(vcvtnq_s32_f32(x)); }
+
+template <int MaxCode>
+struct Dot {
+    int32x4_t sum;
+
+    INLINE void start(int32_t value) { sum = vdupq_n_s32(value); }
+    INLINE void add(I32 codes, I32 activations) {
+        sum = vdotq_s32(sum, vreinterpretq_s8_u32(codes), vreinterpretq_s8_u32(activations));
+    }
+    INLINE I32 total() const { return vreinterpretq_u32_s32(sum); }
+};
+
+}  // namespace
+}  // namespace rlx
+
+#include "../kernels/table.h"
+
+constinit const rlx::Tier rlx::NEON_TIER = rlx::make_tier("neon");

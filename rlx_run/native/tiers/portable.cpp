@@ -1,0 +1,76 @@
+// The vector layer with one lane: runs anywhere, and defines what every other tier must compute.
+#include "../kernels/prelude.h"
+
+// Unrolled scalar kernels take long to compile and run no faster.
+#undef UNROLL
+#define UNROLL
+
+namespace rlx {
+namespace {
+
+constexpr int LANES = 1;
+constexpr Blocking INTEGER_BLOCKING{4, 4}, FLOAT_BLOCKING{4, 2};
+// Added to 8-bit weights on a tier whose dot product takes them unsigned.
+constexpr int BYTE_BIAS = 0;
+
+using F32 = float;
+using I32 = uint32_t;  // so that >> shifts in zeros
+
+INLINE F32 splat(float x) { return x; }
+INLINE I32 splat(int32_t x) { return I32(x); }
+INLINE F32 load(const float* from) { return *from; }
+INLINE I32 load_words(const void* from) { return read<I32>(from); }
+INLINE I32 load_shorts(const void* from) { return read<uint16_t>(from); }
+INLINE void store(float* to, F32 x) { *to = x; }
+INLINE void store_words(void* to, I32 x) { memcpy(to, &x, sizeof x); }
+INLINE void store_bytes(int8_t* to, I32 x) { *to = int8_t(x); }
+INLINE void prefetch(const void*) {}
+
+INLINE F32 fma(F32 a, F32 b, F32 c) { return fmaf(a, b, c); }
+INLINE F32 min(F32 a, F32 b) { return a < b ? a : b; }
+INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
+INLINE I32 max(I32 a, I32 b) { return a > b ? a : b; }
+INLINE F32 zero_where_less(F32 a, F32 b, F32 value) { return a < b ? 0.0f : value; }
+INLINE int32_t largest_lane(I32 x) { return int32_t(x); }
+INLINE int32_t sum_lanes(I32 x) { return int32_t(x); }
+
+INLINE F32 as_float(I32 x) { return read<F32>(&x); }
+INLINE I32 as_int(F32 x) { return read<I32>(&x); }
+INLINE F32 to_float(I32 x) { return float(int32_t(x)); }
+INLINE I32 round_to_int(F32 x) { return I32(lrintf(x)); }
+
+INLINE F32 load_halves(const void* from) {
+    const I32 half = load_shorts(from), sign = (half & 0x8000) << 16, magnitude = half & 0x7fff;
+    const I32 subnormal = as_int(float(magnitude) * 0x1p-24f);
+    return as_float(sign | (magnitude < 0x400 ? subnormal : (magnitude << 13) + (112 << 23)));
+}
+
+// Rounds to even. x is within the range of F16.
+INLINE void store_halves(uint16_t* to, F32 x) {
+    const I32 sign = as_int(x) >> 16 & 0x8000, bits = as_int(fabsf(x));
+    const I32 normal = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+    *to = uint16_t(sign | (fabsf(x) < 0x1p-14f ? round_to_int(fabsf(x) * 0x1p24f) : normal));
+}
+
+// An exact sum of products: each `add` takes four weight codes and four activations in each lane,
+// at most eight times.
+template <int MaxCode>
+struct Dot {
+    int32_t sum;
+
+    INLINE void start(int32_t value) { sum = value; }
+    INLINE void add(I32 codes, I32 activations) {
+        const auto product = [&](int at) {
+            return int8_t(codes >> at) * int8_t(activations >> at);
+        };
+        sum += product(0) + product(8) + product(16) + product(24);
+    }
+    INLINE I32 total() const { return I32(sum); }
+};
+
+}  // namespace
+}  // namespace rlx
+
+#include "../kernels/table.h"
+
+constinit const rlx::Tier rlx::PORTABLE_TIER = rlx::make_tier("portable");

@@ -1,0 +1,1 @@
+"""The runner that every family shares, and its builder."""

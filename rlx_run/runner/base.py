@@ -1,0 +1,124 @@
+"""The runner that every family shares."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
+
+from rlx_run.backends.base import Span
+from rlx_run.backends.choose import load_backend
+from rlx_run.checkpoint.blocks import Floats
+from rlx_run.engine.engine import Engine
+from rlx_run.engine.request import Request
+from rlx_run.errors import RlxError, UsageError
+from rlx_run.options import GenerationOptions, ModelOptions
+from rlx_run.progress import Progress
+from rlx_run.runner.driver import Driver
+from rlx_run.runner.results import Generation, Stream
+from rlx_run.runner.source import ModelSource
+from rlx_run.text.messages import Message, clean_messages
+from rlx_run.text.prompt import Prompt, PromptInput, make_prompt, token_ids
+
+
+class LlamaBaseRunner:
+    """A loaded model. Threads may share one, and their requests then share steps.
+
+    Get one from `load`, or from a family's builder. The keyword options of its methods are the
+    generation flags, in snake case.
+    """
+
+    FAMILY: ClassVar[str] = "run"
+
+    def __init__(self, source: ModelSource, options: ModelOptions, progress: Progress) -> None:
+        self.config = source.config
+        self.tokenizer = source.tokenizer
+        self.max_seq = source.context_limit(options.max_seq)
+        backend = load_backend(source.program, options, progress)
+        self.backend = backend.name
+        self._driver = Driver(Engine(backend, options.prefill_chunk))
+        self._progress = progress
+        self._by_hand: Span | None = None  # the last that `prefill` or `decode` ran
+        self._load_s = time.perf_counter() - source.opened_at
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Frees the weights and the threads."""
+        self._driver.close()
+        self._by_hand = None
+
+    @property
+    def inner(self) -> "LlamaBaseRunner":
+        """The shared runner, which a family's runner is."""
+        return self
+
+    def generate(self, prompt: PromptInput, **options: Any) -> Generation:
+        """Continues raw text or token ids, or answers a list of messages."""
+        return self.stream(prompt, **options).result()
+
+    def chat(self, messages: Sequence[Message], **options: Any) -> Generation:
+        """Answers a conversation, through the chat template."""
+        return self.generate(clean_messages(messages), **options)
+
+    def stream(self, prompt: PromptInput, **options: Any) -> Stream:
+        """As `generate`, a piece of text at a time."""
+        checked = GenerationOptions.from_keywords(options)
+        return self._start(make_prompt(self.tokenizer, prompt, checked), checked)
+
+    def generate_packed(
+        self,
+        prompt_ids: Sequence[int],
+        max_tokens: int,
+        on_token: Callable[[int], object] | None = None,
+    ) -> list[int]:
+        """Greedy ids, up to and with an end token. `on_token` sees each as it is made."""
+        with self.stream(token_ids(prompt_ids), max_tokens=max_tokens) as stream:
+            for token in stream.tokens():
+                if on_token:
+                    on_token(token.id)
+            return stream.result().token_ids
+
+    def prefill(self, prompt_ids: Sequence[int]) -> Floats:
+        """Starts the runner's own sequence anew, and returns the logits that follow it."""
+        return self._extend(token_ids(prompt_ids), anew=True)
+
+    def decode(self, token_id: int) -> Floats:
+        """Adds a token to the sequence that `prefill` began, and returns the next logits."""
+        return self._extend(token_ids([token_id]), anew=False)
+
+    def _start(self, prompt: Prompt, options: GenerationOptions) -> Stream:
+        self._check(prompt.ids)
+        request = Request(prompt, options, self.tokenizer, self.max_seq)
+        tokens = self._driver.run(request, self._progress)
+        return Stream(request, tokens, options.logprobs is not None, self.backend, self._load_s)
+
+    def _extend(self, ids: list[int], anew: bool) -> Floats:
+        with self._driver.turn() as engine:
+            assert engine
+            last = Span(engine.backend.new_sequence(), [], 0, 0) if anew else self._by_hand
+            if last is None:
+                raise UsageError("decode continues a sequence; call prefill first")
+            start = last.start + len(last.tokens)
+            self._check(ids, start)
+            for at in range(0, len(ids), engine.prefill_chunk):
+                chunk = ids[at : at + engine.prefill_chunk]
+                last = Span(last.memory, chunk, start + at, int(at + len(chunk) == len(ids)))
+                logits: Floats = engine.backend.step([last])
+            self._by_hand = last
+            return logits.ravel()
+
+    def _check(self, ids: list[int], start: int = 0) -> None:
+        if not ids:
+            raise UsageError("the prompt is empty")
+        size = self.config.vocab_size
+        if (bad := next((i for i in ids if not 0 <= i < size), None)) is not None:
+            raise RlxError(f"token id {bad} is out of range; this model's are 0 to {size - 1}")
+        if start + len(ids) > self.max_seq:
+            own = self.max_seq >= self.config.context_length
+            raise RlxError(
+                f"the prompt has {start + len(ids)} tokens, but the context holds {self.max_seq}; "
+                f"shorten it{'' if own else ', or raise --max-seq'}"
+            )

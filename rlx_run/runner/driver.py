@@ -1,0 +1,73 @@
+"""Lets any number of threads share one engine. Whichever needs a token runs a step for all."""
+
+import os
+import threading
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+
+from rlx_run.engine.engine import Engine
+from rlx_run.engine.request import Request, Token
+from rlx_run.errors import RlxError
+from rlx_run.progress import Progress
+
+
+class Driver:
+    def __init__(self, engine: Engine) -> None:
+        self._engine: Engine | None = engine
+        self._start_in_this_process()
+
+    def run(self, request: Request, progress: Progress) -> Generator[Token, None, None]:
+        """The request's tokens. Closing or dropping the generator frees its memory."""
+        self._open_engine().add(request)
+        try:
+            prompt_length, reported = len(request.prompt.ids), 0
+            while not request.done or request.output:
+                if request.output:
+                    yield request.output.popleft()
+                    continue
+                with self.turn(request) as engine:
+                    if engine:
+                        engine.step()
+                if reported < (reported := min(request.computed, prompt_length)):
+                    progress("Reading the prompt", reported, prompt_length)
+            if request.error:
+                raise request.error
+        finally:
+            if self._engine:
+                self._engine.remove(request)
+
+    @contextmanager
+    def turn(self, request: Request | None = None) -> Iterator[Engine | None]:
+        """Waits for sole use of the engine, or (None) for another thread to serve `request`."""
+
+        def served() -> bool:
+            return request is not None and (request.done or bool(request.output))
+
+        engine, mine = self._open_engine(), False
+        try:
+            with self._changed:
+                self._changed.wait_for(lambda: served() or not self._busy)
+                if not served():
+                    self._busy = mine = True
+            yield engine if mine else None
+        finally:
+            if mine:
+                with self._changed:
+                    self._busy = False
+                    self._changed.notify_all()
+
+    def close(self) -> None:
+        engine, self._engine = self._engine, None
+        if engine:
+            engine.fail_all(RlxError("this runner has been closed"))
+
+    def _open_engine(self) -> Engine:
+        if (engine := self._engine) is None:
+            raise RlxError("this runner has been closed")
+        if self._process != os.getpid():  # the threads that held the lock are gone
+            self._start_in_this_process()
+            engine.fail_all(RlxError("a generation cannot continue across a fork"))
+        return engine
+
+    def _start_in_this_process(self) -> None:
+        self._changed, self._busy, self._process = threading.Condition(), False, os.getpid()

@@ -1,0 +1,67 @@
+"""A model as its files describe it. Each part is read, and checked, when it is first asked for."""
+
+import os
+import time
+from functools import cached_property
+
+from rlx_run.checkpoint.locate import open_checkpoint
+from rlx_run.checkpoint.requantize import requantize
+from rlx_run.checkpoint.tensor import Tensor
+from rlx_run.errors import RlxError, UsageError, log
+from rlx_run.model.config import LlamaBaseConfig
+from rlx_run.model.llama import forward
+from rlx_run.model.ops import Op
+from rlx_run.model.weights import Weights
+from rlx_run.options import SourceOptions
+from rlx_run.progress import Progress, silent
+from rlx_run.text.loading import load_tokenizer
+from rlx_run.text.tokenizer import Tokenizer
+
+# Embeddings have some spare rows. With more than this share of them, the tokenizer is suspect.
+MOST_SPARE_ROWS = 0.1
+
+
+class ModelSource:
+    def __init__(self, options: SourceOptions, progress: Progress = silent) -> None:
+        if not isinstance(options.config, str | os.PathLike | LlamaBaseConfig | None):
+            raise UsageError(f"config must be a path or a LlamaBaseConfig, not {options.config!r}")
+        self._options = options
+        self.opened_at = time.perf_counter()
+        self.checkpoint = open_checkpoint(options, progress)
+
+    @cached_property
+    def config(self) -> LlamaBaseConfig:
+        given, checkpoint = self._options.config, self.checkpoint
+        if not isinstance(given, LlamaBaseConfig):
+            return LlamaBaseConfig.from_checkpoint(checkpoint)
+        if given.arch != checkpoint.architecture:
+            raise RlxError(
+                f"the config is for {given.arch}, but {checkpoint.path} is {checkpoint.architecture}"
+            )
+        return given
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        return requantize(self.checkpoint.read_tensors(), getattr(self._options, "quantize", None))
+
+    @cached_property
+    def program(self) -> list[Op]:
+        return forward(self.config, Weights(self.checkpoint.path, self.tensors))
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        tokenizer, rows = load_tokenizer(self.checkpoint.read_vocabulary()), self.config.vocab_size
+        mismatch = f"the tokenizer has {len(tokenizer):,} tokens, and the model {rows:,}"
+        if len(tokenizer) > rows:
+            raise RlxError(f"{mismatch}; they do not belong together")
+        if max(tokenizer.end_ids, default=0) >= rows:
+            raise RlxError(f"the end token {max(tokenizer.end_ids)} is not among {rows:,} tokens")
+        if 0 < len(tokenizer) < rows * (1 - MOST_SPARE_ROWS):
+            log.warning("%s; they may not belong together", mismatch)
+        return tokenizer
+
+    def context_limit(self, max_seq: int | None) -> int:
+        own = self.config.context_length
+        if max_seq and max_seq > own:
+            log.warning("--max-seq is past the model's own %d tokens, where text degrades", own)
+        return max_seq or own

@@ -1,0 +1,58 @@
+"""Byte-level BPE, as in Llama 3, Qwen and SmolLM2."""
+
+import unicodedata
+from functools import cached_property
+
+import regex
+
+from rlx_run.checkpoint.base import Metadata
+from rlx_run.checkpoint.vocabulary import PRE_TOKENIZERS
+from rlx_run.errors import RlxError, log
+from rlx_run.native import core
+from rlx_run.text.tokenizer import Tokenizer
+
+# Vocabularies spell each byte as a visible letter: itself if it can be, or else one from 256 up.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_INVISIBLE = sorted(set(range(256)) - set(_VISIBLE))
+LETTERS = {b: chr(b) for b in _VISIBLE} | {b: chr(256 + i) for i, b in enumerate(_INVISIBLE)}
+_BYTES = {letter: bytes([byte]) for byte, letter in LETTERS.items()}
+
+
+class ByteBpeTokenizer(Tokenizer):
+    def __init__(self, vocabulary: Metadata) -> None:
+        name = vocabulary.value("tokenizer.ggml.pre", str, "default")
+        if name not in PRE_TOKENIZERS:
+            raise RlxError(
+                f"{vocabulary.source} has the pre-tokenizer {name!r}; "
+                f"those supported are {', '.join(PRE_TOKENIZERS)}"
+            )
+        self._pre = PRE_TOKENIZERS[name]
+        super().__init__(vocabulary, self._pre.adds_bos)
+        self._merges = vocabulary.value("tokenizer.ggml.merges", core.StringTable)
+        self._composes = vocabulary.value("tokenizer.rlx.nfc", bool, False)
+        self._whole_words_first = vocabulary.value(
+            "tokenizer.rlx.ignore_merges", bool, self._pre.whole_words_first
+        )
+        self._missing = {byte for byte, letter in LETTERS.items() if self.id_of(letter) is None}
+        self._letters = {b: None if b in self._missing else x for b, x in LETTERS.items()}
+
+    @cached_property
+    def _splitters(self) -> list[regex.Pattern[str]]:
+        return [regex.compile(f"({pattern})") for pattern in self._pre.patterns]
+
+    def _encode_plain(self, text: str) -> list[int]:
+        words = [unicodedata.normalize("NFC", text) if self._composes else text]
+        for splitter in self._splitters:
+            words = [piece for word in words for piece in splitter.split(word) if piece]
+        if lost := self._missing.intersection(text.encode()):
+            log.warning(
+                "this vocabulary has no token for the byte %#04x; it is left out", min(lost)
+            )
+        spelled = [word.encode().decode("latin-1").translate(self._letters) for word in words]
+        ids = core.merge_pairs(spelled, self._tokens, self._merges, self._whole_words_first)
+        if -1 in ids:
+            raise self._damaged("one of its merges makes a token that it lacks")
+        return ids
+
+    def _plain_bytes(self, token_id: int) -> bytes:
+        return b"".join(_BYTES.get(letter) or letter.encode() for letter in self.spelling(token_id))

@@ -1,0 +1,75 @@
+"""Turns generated tokens into text as they come, holding back whatever may still change."""
+
+import codecs
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rlx_run.options import GenerationOptions
+from rlx_run.text.prompt import Prompt
+from rlx_run.text.tokenizer import Tokenizer
+
+
+class Piece(NamedTuple):
+    text: str = ""
+    reasoning: str = ""
+
+
+class StopStrings:
+    """Lets text through up to the first stop string, and never a part of one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.hit = False
+
+    def push(self, text: str, last: bool) -> str:
+        text = self._held + text
+        # The stop string that is complete first wins, however the text was cut into tokens.
+        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found:
+            self.hit = True
+            return text[: min(found)[1]]
+        open_ended = (i for i in range(len(text)) if self._begins_one(text[i:]))
+        safe = len(text) if last else next(open_ended, len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def _begins_one(self, text: str) -> bool:
+        return any(stop.startswith(text) for stop in self._stops)
+
+
+class Reply:
+    def __init__(self, tokenizer: Tokenizer, prompt: Prompt, options: GenerationOptions) -> None:
+        self._tokenizer, self._keeps_control = tokenizer, options.special
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._stops = StopStrings(options.stop)
+        # The space that a tokenizer adds is dropped where the text of the sequence begins.
+        self._drops_space = tokenizer.adds_space and all(map(tokenizer.is_control, prompt.ids))
+
+        # Reasoning opens a chat reply, and some templates write its opening tag themselves.
+        self._think, self._end_think = map(tokenizer.id_of, ("<think>", "</think>"))
+        self._may_think = prompt.is_chat and self._end_think is not None and not options.special
+        self._thinking = self._may_think and (prompt.text or "").rstrip().endswith("<think>")
+        self._drops_newlines = self._thinking
+
+    @property
+    def stopped(self) -> bool:
+        return self._stops.hit
+
+    def push(self, token_id: int, is_end: bool, last: bool) -> Piece:
+        """What is newly certain. With the last token, that is all that was held back."""
+        thinking = self._thinking
+        opens = self._may_think and token_id == self._think
+        is_tag = opens or (thinking and token_id == self._end_think)
+        hidden = (is_end or self._tokenizer.is_control(token_id)) and not self._keeps_control
+        data = b"" if is_tag or hidden else self._tokenizer.token_bytes(token_id)
+        if self._drops_space and data and not self._tokenizer.is_control(token_id):
+            data, self._drops_space = data.removeprefix(b" "), False
+        text = self._utf8.decode(data, final=last or is_tag)
+        if self._drops_newlines:
+            text = text.lstrip("\n")
+        self._drops_newlines = is_tag or (self._drops_newlines and not text)
+        self._may_think = self._may_think and not is_tag and not text.strip()
+        self._thinking = opens if is_tag else thinking
+        answer = self._stops.push("" if thinking else text, last)
+        return Piece(answer, text if thinking else "")

@@ -1,0 +1,136 @@
+"""What all tokenizers share: special tokens, the start and end tokens, and decoding."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+
+from rlx_run.checkpoint.base import Metadata, string_table
+from rlx_run.checkpoint.vocabulary import TokenType
+from rlx_run.errors import RlxError
+from rlx_run.native import core
+
+MAX_TEXT_LENGTH = 8_000_000  # characters: sixty for each token of a 131,072-token context
+# Files often declare only one of their end tokens.
+END_SPELLINGS = (
+    "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>",
+    "<end_of_turn>", "</s>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>",
+)  # fmt: skip
+HIDDEN_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
+
+
+class Tokenizer(ABC):
+    # Whether encoding puts a space before the text, which decoding then drops.
+    adds_space = False
+
+    def __init__(
+        self, vocabulary: Metadata, adds_bos: bool, bos: int | None = None, eos: int | None = None
+    ) -> None:
+        """The arguments after the first are defaults, for keys that the vocabulary lacks."""
+        self._vocabulary = vocabulary
+        self._tokens = vocabulary.value("tokenizer.ggml.tokens", core.StringTable, string_table([]))
+        self._types = self._per_token("tokenizer.ggml.token_type", TokenType.NORMAL)
+        self.chat_template = vocabulary.optional("tokenizer.chat_template", str)
+        self.adds_bos = vocabulary.value("tokenizer.ggml.add_bos_token", bool, adds_bos)
+        self.bos_id, self.eos_id = self._declared("bos", bos), self._declared("eos", eos)
+        listed = vocabulary.value("tokenizer.ggml.eos_token_ids", np.ndarray, np.array([]))
+        named = {self.id_of(spelling) for spelling in END_SPELLINGS}
+        ends = {self.eos_id, self._declared("eot"), self._declared("eom"), *listed.tolist(), *named}
+        self.end_ids = frozenset(self._checked(i, "end") for i in ends if i is not None)
+        self._types[[i for i in named if i is not None]] = TokenType.CONTROL
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def encode(self, text: str, special: bool = False) -> list[int]:
+        """The ids of the text alone. Spellings of control tokens stay text unless `special`."""
+        return self.encode_parts(self.split(text, special))
+
+    def decode(self, ids: Iterable[int], special: bool = False) -> str:
+        """The text of a whole sequence. Control tokens are left out unless `special`."""
+        data = b"".join(self.token_bytes(i) for i in ids if special or not self.is_control(i))
+        return data.removeprefix(b" " if self.adds_space else b"").decode(errors="replace")
+
+    def split(self, text: str, special: bool) -> list[str | int]:
+        """Plain text, and between it the ids of added tokens, which are never cut up."""
+        if len(text) > MAX_TEXT_LENGTH:
+            raise RlxError(
+                f"the text has {len(text):,} characters; the limit is {MAX_TEXT_LENGTH:,}"
+            )
+        if lone := re.search("[\ud800-\udfff]", text):
+            raise RlxError(f"the text is not valid UTF-8, at character {lone.start()}")
+        added = self._user_defined | self.control_ids if special else self._user_defined
+        present = sorted((name for name in added if name in text), key=len, reverse=True)
+        parts = re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
+        return [added[part] if i % 2 else part for i, part in enumerate(parts) if part]
+
+    def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
+        ids = []
+        for part in parts:
+            ids += [part] if isinstance(part, int) else self._encode_plain(part)
+        return ids
+
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """Starts with the start token, once, if this model wants one."""
+        wanted = self.adds_bos and ids[:1] != [self.bos_id]
+        return [self.bos_id, *ids] if wanted and self.bos_id is not None else ids
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds to the text. It may be part of a character."""
+        if not 0 <= token_id < len(self) or self._types[token_id] == TokenType.UNUSED:
+            return b""  # embeddings often have spare rows
+        if self._types[token_id] in (*HIDDEN_TYPES, TokenType.USER_DEFINED):
+            return self._tokens[token_id]
+        return self._plain_bytes(token_id)
+
+    def is_control(self, token_id: int) -> bool:
+        return 0 <= token_id < len(self) and self._types[token_id] in HIDDEN_TYPES
+
+    def spelling(self, token_id: int | None) -> str:
+        """A token as the vocabulary writes it."""
+        return "" if token_id is None else self._tokens[token_id].decode(errors="replace")
+
+    def id_of(self, spelling: str) -> int | None:
+        found = self._tokens.find(spelling)
+        return found if found >= 0 else None
+
+    @cached_property
+    def control_ids(self) -> dict[str, int]:
+        return self._with_types(*HIDDEN_TYPES)
+
+    @cached_property
+    def _user_defined(self) -> dict[str, int]:
+        return self._with_types(TokenType.USER_DEFINED)
+
+    @abstractmethod
+    def _encode_plain(self, text: str) -> list[int]: ...
+
+    @abstractmethod
+    def _plain_bytes(self, token_id: int) -> bytes: ...
+
+    def _with_types(self, *kinds: TokenType) -> dict[str, int]:
+        ids = np.flatnonzero(np.any([self._types == kind for kind in kinds], axis=0)).tolist()
+        return {spelling: i for i in ids if (spelling := self.spelling(i))}
+
+    def _per_token(self, key: str, default: float) -> np.ndarray:
+        values = self._vocabulary.value(key, np.ndarray, np.full(len(self), default))
+        if len(values) != len(self):
+            raise self._damaged(f"it has {len(self)} tokens, but {len(values)} of {key}")
+        return values.copy()
+
+    def _declared(self, role: str, default: int | None = None) -> int | None:
+        found = self._vocabulary.optional(f"tokenizer.ggml.{role}_token_id", int)
+        token_id = default if found is None else found
+        return None if token_id is None else self._checked(token_id, role)
+
+    def _checked(self, token_id: int, role: str) -> int:
+        if type(token_id) is not int or token_id < 0 or token_id >= len(self) > 0:
+            raise self._damaged(
+                f"its {role} token, {token_id}, is not among its {len(self)} tokens"
+            )
+        return token_id
+
+    def _damaged(self, why: str) -> RlxError:
+        return RlxError(f"the vocabulary of {self._vocabulary.source} is damaged: {why}")
