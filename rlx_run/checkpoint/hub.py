@@ -18,17 +18,19 @@ from rlx_run.progress import Progress
 
 # Among several GGUFs, with no :TYPE given, the first of these that the repository has.
 DEFAULT_TYPES = ("Q4_K_M", "Q4_0", "Q8_0", "Q1_0", "Q2_0", "BF16", "F16")
+TIMEOUT_S = 30
 SIDE_FILES = ("config.json", INDEX, *TOKENIZER_FILES, *SETTINGS_FILES)
 
 
 def fetch(repo: str, revision: str | None, selector: str | None, progress: Progress) -> Path:
-    """The local GGUF file, or folder of safetensors. The network is used only for what is absent."""
+    """The local GGUF, or folder of safetensors. The network is used only for what is absent."""
     try:
         with suppress(errors.LocalEntryNotFoundError, NoChoiceError):
             return _from_cache(repo, revision, selector)
         if hub.constants.HF_HUB_OFFLINE:
             raise RlxError(f"{repo} is not in the cache, and HF_HUB_OFFLINE forbids downloading it")
-        files = choose_files(repo, hub.list_repo_files(repo, revision=revision), selector)
+        listing = hub.model_info(repo, revision=revision, timeout=TIMEOUT_S).siblings or []
+        files = choose_files(repo, (file.rfilename for file in listing), selector)
         log.info("downloading from %s: %s", repo, ", ".join(files))
         folder = _snapshot(repo, revision, files, tqdm_class=_progress_bar(progress))
         return _entry_point(folder, files)
@@ -101,7 +103,7 @@ def _progress_bar(progress: Progress) -> type:
     """A tqdm class that draws nothing, and passes on the count of bytes."""
     from tqdm import tqdm
 
-    class Bar(tqdm):  # type: ignore[misc]
+    class Bar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **settings: Any) -> None:
             super().__init__(*args, **settings | {"file": io.StringIO(), "disable": False})
 

@@ -47,10 +47,9 @@ def _parameter(declared: Field[Any]) -> inspect.Parameter:
     flag = flag_name(declared.name)
     if kind is FLAG and default is not False:
         flag += f"/{flag_name(f'no_{declared.name}')}"
+    shown = ",".join(default) if isinstance(default, tuple) else default
     if kind is FLAG:
-        shown = declared.name if default else ""
-    else:
-        shown = ",".join(default) if isinstance(default, tuple) else default
+        shown = declared.name if default else None
     info = typer.Option(
         None,
         *filter(None, (flag, short)),

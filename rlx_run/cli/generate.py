@@ -31,10 +31,13 @@ def generate(
     model.required_weights()
     if options.logprobs is not None and not output.json:
         raise UsageError("--logprobs needs --json, which is where they are printed")
+    from rlx_run.runner.source import check_prompt
+
     content = _read(given)
     builder = family.builder(**vars(model))
     source = builder.progress(terminal.progress)._open()
     prompt = _prompt(source.tokenizer, content, given, options)
+    check_prompt(prompt.ids, source.config, model.max_seq or source.config.context_length)
     if given.show_prompt:
         text = prompt.text or source.tokenizer.decode(prompt.ids, special=True)
         if output.json:

@@ -73,10 +73,10 @@ def bench(model: ModelOptions, shape: BenchOptions, progress: Progress) -> dict[
     profile: dict[str, Counter[str]] = {name: Counter() for name in phases}
     for repeat in range(shape.repeats):
         for name, phase in phases.items():
-            profile[name].subtract(work.backend.seconds_by_op())  # type: ignore[arg-type]
+            profile[name].subtract(work.backend.seconds_by_op())
             started = time.perf_counter()
             rates[name].append(phase() / (time.perf_counter() - started))
-            profile[name].update(work.backend.seconds_by_op())  # type: ignore[arg-type]
+            profile[name].update(work.backend.seconds_by_op())
         progress("Timing", repeat + 1, shape.repeats)
 
     prefill, decode = (statistics.median(rates[name]) for name in phases)

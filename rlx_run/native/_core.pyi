@@ -20,6 +20,8 @@ class Page:
 class Value:
     @property
     def slot(self) -> int: ...
+    @property
+    def width(self) -> int: ...
 
 class Matrix:
     def __init__(

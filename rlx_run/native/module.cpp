@@ -68,7 +68,7 @@ void bind_program(nb::module_& m) {
 
     nb::class_<Pool>(m, "Pool").def(nb::init<int>());
     nb::class_<Page>(m, "Page").def(nb::init<Array<uint8_t>>(), "memory"_a.noconvert());
-    nb::class_<Value>(m, "Value").def_ro("slot", &Value::slot);
+    nb::class_<Value>(m, "Value").def_ro("slot", &Value::slot).def_ro("width", &Value::width);
     nb::class_<Projection>(m, "Projection").def(nb::init<Value, Matrix>());
 
     nb::class_<Matrix>(m, "Matrix")

@@ -54,7 +54,8 @@ bool Program::run(Pool& pool, const std::vector<Span>& spans, Value result, floa
     for (auto& some : tokens_) some.clear();
     for (const Span& span : spans) {
         const int count = int(span.tokens.size());
-        require(span.start >= 0 && span.start + size_t(count) <= span.pages.size() * PAGE_TOKENS,
+        require(span.start >= 0 && (page_bytes_ == 0 ||
+                                    span.start + size_t(count) <= span.pages.size() * PAGE_TOKENS),
                 "a span lies outside its pages");
         for (int i = 0; i < count; ++i) {
             require(span.tokens[i] >= 0 && span.tokens[i] < vocabulary_, "token id out of range");

@@ -9,12 +9,12 @@ from rlx_run.backends.choose import load_backend
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.engine.engine import Engine
 from rlx_run.engine.request import Request
-from rlx_run.errors import RlxError, UsageError
+from rlx_run.errors import UsageError
 from rlx_run.options import GenerationOptions, ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.driver import Driver
 from rlx_run.runner.results import Generation, Stream
-from rlx_run.runner.source import ModelSource
+from rlx_run.runner.source import ModelSource, check_prompt
 from rlx_run.text.messages import Message, clean_messages
 from rlx_run.text.prompt import Prompt, PromptInput, make_prompt, token_ids
 
@@ -90,7 +90,7 @@ class LlamaBaseRunner:
         return self._extend(token_ids([token_id]), anew=False)
 
     def _start(self, prompt: Prompt, options: GenerationOptions) -> Stream:
-        self._check(prompt.ids)
+        check_prompt(prompt.ids, self.config, self.max_seq)
         request = Request(prompt, options, self.tokenizer, self.max_seq)
         tokens = self._driver.run(request, self._progress)
         return Stream(request, tokens, options.logprobs is not None, self.backend, self._load_s)
@@ -102,23 +102,10 @@ class LlamaBaseRunner:
             if last is None:
                 raise UsageError("decode continues a sequence; call prefill first")
             start = last.start + len(last.tokens)
-            self._check(ids, start)
+            check_prompt(ids, self.config, self.max_seq, start)
             for at in range(0, len(ids), engine.prefill_chunk):
                 chunk = ids[at : at + engine.prefill_chunk]
                 last = Span(last.memory, chunk, start + at, int(at + len(chunk) == len(ids)))
                 logits: Floats = engine.backend.step([last])
             self._by_hand = last
             return logits.ravel()
-
-    def _check(self, ids: list[int], start: int = 0) -> None:
-        if not ids:
-            raise UsageError("the prompt is empty")
-        size = self.config.vocab_size
-        if (bad := next((i for i in ids if not 0 <= i < size), None)) is not None:
-            raise RlxError(f"token id {bad} is out of range; this model's are 0 to {size - 1}")
-        if start + len(ids) > self.max_seq:
-            own = self.max_seq >= self.config.context_length
-            raise RlxError(
-                f"the prompt has {start + len(ids)} tokens, but the context holds {self.max_seq}; "
-                f"shorten it{'' if own else ', or raise --max-seq'}"
-            )

@@ -36,7 +36,7 @@ class ModelSource:
             return LlamaBaseConfig.from_checkpoint(checkpoint)
         if given.arch != checkpoint.architecture:
             raise RlxError(
-                f"the config is for {given.arch}, but {checkpoint.path} is {checkpoint.architecture}"
+                f"the config is for {given.arch}; {checkpoint.path} is {checkpoint.architecture}"
             )
         return given
 
@@ -65,3 +65,16 @@ class ModelSource:
         if max_seq and max_seq > own:
             log.warning("--max-seq is past the model's own %d tokens, where text degrades", own)
         return max_seq or own
+
+
+def check_prompt(ids: list[int], config: LlamaBaseConfig, max_seq: int, start: int = 0) -> None:
+    if not ids:
+        raise UsageError("the prompt is empty")
+    size = config.vocab_size
+    if (bad := next((i for i in ids if not 0 <= i < size), None)) is not None:
+        raise RlxError(f"token id {bad} is out of range; this model's are 0 to {size - 1}")
+    if start + len(ids) > max_seq:
+        remedy = "shorten it" + (", or raise --max-seq" if max_seq < config.context_length else "")
+        raise RlxError(
+            f"the prompt has {start + len(ids)} tokens, but the context holds {max_seq}; {remedy}"
+        )

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -30,8 +31,8 @@ def render(source: str, date: str, **context: Any) -> str:
     """Renders as Transformers does."""
 
     def strftime_now(pattern: str) -> str:
-        if len(pattern) > MAX_FORMAT_LENGTH:
-            _raise_exception("a date format is too long")
+        if len(pattern) > MAX_FORMAT_LENGTH or re.search(r"%\D?\d", pattern):
+            raise ValueError("a date format is too long, or gives a width")
         return datetime.datetime.fromisoformat(date).strftime(pattern)
 
     environment = minijinja.Environment(

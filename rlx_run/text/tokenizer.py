@@ -31,7 +31,7 @@ class Tokenizer(ABC):
         """The arguments after the first are defaults, for keys that the vocabulary lacks."""
         self._vocabulary = vocabulary
         self._tokens = vocabulary.value("tokenizer.ggml.tokens", core.StringTable, string_table([]))
-        self._types = self._per_token("tokenizer.ggml.token_type", TokenType.NORMAL)
+        self._types = self._per_token("tokenizer.ggml.token_type", TokenType.NORMAL.value)
         self.chat_template = vocabulary.optional("tokenizer.chat_template", str)
         self.adds_bos = vocabulary.value("tokenizer.ggml.add_bos_token", bool, adds_bos)
         self.bos_id, self.eos_id = self._declared("bos", bos), self._declared("eos", eos)
@@ -79,14 +79,17 @@ class Tokenizer(ABC):
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to the text. It may be part of a character."""
-        if not 0 <= token_id < len(self) or self._types[token_id] == TokenType.UNUSED:
+        if (
+            not 0 <= token_id < len(self)
+            or (kind := self._types.item(token_id)) == TokenType.UNUSED
+        ):
             return b""  # embeddings often have spare rows
-        if self._types[token_id] in (*HIDDEN_TYPES, TokenType.USER_DEFINED):
+        if kind in (*HIDDEN_TYPES, TokenType.USER_DEFINED):
             return self._tokens[token_id]
         return self._plain_bytes(token_id)
 
     def is_control(self, token_id: int) -> bool:
-        return 0 <= token_id < len(self) and self._types[token_id] in HIDDEN_TYPES
+        return 0 <= token_id < len(self) and self._types.item(token_id) in HIDDEN_TYPES
 
     def spelling(self, token_id: int | None) -> str:
         """A token as the vocabulary writes it."""
@@ -111,7 +114,7 @@ class Tokenizer(ABC):
     def _plain_bytes(self, token_id: int) -> bytes: ...
 
     def _with_types(self, *kinds: TokenType) -> dict[str, int]:
-        ids = np.flatnonzero(np.any([self._types == kind for kind in kinds], axis=0)).tolist()
+        ids = np.flatnonzero(np.any([self._types == kind.value for kind in kinds], axis=0)).tolist()
         return {spelling: i for i in ids if (spelling := self.spelling(i))}
 
     def _per_token(self, key: str, default: float) -> np.ndarray:

@@ -27,7 +27,6 @@ class CpuBackend:
         self._start_pool()
         tensors = dict.fromkeys(matrix for op in program for matrix in op.matrices)
         self._lowered = Lowering(program, pack(tensors, packed, tier, self._pool, progress), tier)
-        self._vocab_size = program[-1].matrices[0].rows
 
     def new_sequence(self) -> list[core.Page]:
         return []
@@ -37,9 +36,11 @@ class CpuBackend:
             self._start_pool()
         program = self._lowered.program
         for pages, tokens, start, _ in spans:
-            while len(pages) * core.PAGE_TOKENS < start + len(tokens):
+            while program.page_bytes and len(pages) * core.PAGE_TOKENS < start + len(tokens):
                 pages.append(core.Page(allocate(program.page_bytes)))
-        logits = np.empty((sum(span.wanted for span in spans), self._vocab_size), np.float32)
+        logits = np.empty(
+            (sum(span.wanted for span in spans), self._lowered.result.width), np.float32
+        )
         parts = [(span.tokens, span.start, span.wanted, span.memory) for span in spans]
         if not program.run(self._pool, parts, self._lowered.result, logits):
             raise not_finite()

@@ -1,0 +1,81 @@
+import io
+import json
+import os
+import shutil
+import sys
+from dataclasses import dataclass, replace
+
+import pytest
+from support import QWEN2, SHARED, SMOLLM2
+
+import rlx_run
+from rlx_run.checkpoint.locate import locate
+from rlx_run.cli.main import run
+
+
+@dataclass
+class Ran:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+    def refused(self, status, *words):
+        """One `error:` line with these words, and nothing on stdout."""
+        assert (self.status, self.out) == (status, ""), self.err
+        assert self.err.startswith("error: ")
+        assert self.err.count("\n") == 1
+        for word in words:
+            assert str(word) in self.err
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("RLX_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs the command in this process, which is much quicker than starting one."""
+
+    def call(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        capsys.readouterr()
+        status = run([str(argument) for argument in arguments])
+        return Ran(status, *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A Hugging Face folder that a test may change."""
+    return shutil.copytree(QWEN2, tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    try:
+        return locate(SMOLLM2)
+    except rlx_run.RlxError as error:
+        pytest.skip(f"needs the network: {error}")
+
+
+@pytest.fixture(scope="session")
+def shaped_model():
+    """Makes a file with a published model's shape and vocabulary, and few layers."""
+    if not SHARED.is_dir():
+        pytest.skip("needs ../shared")
+    sys.path.insert(0, str(SHARED / "tools"))
+    import make_model
+
+    def make(path, shape, recipe, layers=2):
+        make_model.write(path, shape, replace(make_model.SHAPES[shape], layers=layers), recipe, 0)
+        return path
+
+    return make

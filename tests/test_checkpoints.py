@@ -1,0 +1,266 @@
+"""Files that must open, files that must be refused, and `convert`."""
+
+import json
+import random
+import struct
+from dataclasses import replace
+
+import gguf
+import numpy as np
+import pytest
+import safetensors
+from support import (
+    BONSAI,
+    LLAMA2,
+    LLAMA32,
+    QWEN2,
+    edit_json,
+    outcome,
+    rewrite,
+    tensor_of,
+    write_model,
+)
+
+from rlx_run import LlamaBaseConfig, RlxError, load
+from rlx_run.checkpoint import blocks, gguf_writer
+from rlx_run.checkpoint.gguf_reader import read_gguf
+from rlx_run.checkpoint.tensor import Tensor
+
+PROMPT = list(range(40, 90))
+HEADER = b"GGUF" + struct.pack("<IQQ", 3, 0, 1)
+
+
+def logits(weights, **options):
+    return load(weights, **options).prefill(PROMPT)
+
+
+def vector(*values):
+    return Tensor.of_floats("v", np.array(values, np.float32))
+
+
+def test_the_header_is_read_as_the_gguf_package_reads_it():
+    ours, theirs = read_gguf(LLAMA2), gguf.GGUFReader(LLAMA2)
+    for key, value in ours.metadata.items():
+        expected = theirs.fields[key].contents()
+        if key == "tokenizer.ggml.tokens":
+            value = [token.decode() for token in value]
+        assert np.array_equal(value, expected), key
+    for tensor in theirs.tensors:
+        assert np.array_equal(ours.read_tensors()[tensor.name].floats(), tensor.data)
+
+
+@pytest.mark.parametrize(("type_name", "type_id"), [("Q2_0", 42), ("Q2_0_g128", 42)])
+def test_two_bit_groups_are_told_apart_by_their_extents(tmp_path, type_name, type_id):
+    original = write_model(tmp_path / "a.gguf", type_name)
+    tensors = read_gguf(original).read_tensors()
+    relabelled = {
+        name: replace(tensor, type=replace(tensor.type, gguf_id=type_id))
+        for name, tensor in tensors.items()
+        if tensor.type.name == type_name
+    }
+    path = rewrite(original, tmp_path / "Q2_0_g64.gguf", tensors=relabelled)
+    assert read_gguf(path).read_tensors()["output.weight"].type.name == type_name
+    assert np.array_equal(logits(path), logits(original))
+
+
+def test_a_type_without_a_kernel_is_expanded_with_a_warning(cli, tmp_path):
+    name, kind = "blk.0.ffn_up.weight", gguf.GGMLQuantizationType.Q5_1
+    weights = read_gguf(LLAMA2).read_tensors()[name].floats()
+    data = gguf.quants.quantize(weights, kind)
+    rare = tensor_of(name, blocks.type_with_id(kind), weights.shape, data)
+    plain = Tensor.of_floats(name, gguf.quants.dequantize(data, kind))
+    path = rewrite(LLAMA2, tmp_path / "a.gguf", tensors={name: rare})
+    twin = rewrite(LLAMA2, tmp_path / "b.gguf", tensors={name: plain})
+    assert np.array_equal(logits(path), logits(twin))
+    assert "no packed kernel for Q5_1" in cli("run", "-w", path, "-p", "x", "-n", 1).err
+
+
+@pytest.mark.parametrize(
+    ("content", "why"),
+    [
+        (b"", "empty"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b"\n<!DOCTYPE html><html>", "HTML page"),
+        (b"PK\x03\x04" + bytes(99), "pickle"),
+        (b"just some text here", "neither a GGUF nor"),
+        (b"GGUF" + struct.pack("<IQQ", 1, 0, 0), "version 1"),
+        (b"GGUF" + struct.pack("<IQQ", 3, 2**60, 0), "damaged"),
+        (HEADER + struct.pack("<Q", 2**48), "truncated"),
+        (HEADER + struct.pack("<QcIIQ", 1, b"k", 9, 4, 2**60), "truncated"),
+        (HEADER + struct.pack("<QcIIQ", 1, b"k", 9, 8, 2**60), "truncated"),
+        (HEADER + struct.pack("<Q17sII", 17, b"general.alignment", 4, 0), "alignment"),
+        (BONSAI.read_bytes()[:3000], "truncated"),
+        (BONSAI.read_bytes()[:40000], "truncated"),
+        (BONSAI.read_bytes()[:-40], "truncated"),
+    ],
+    ids=range(14),
+)
+def test_files_that_are_no_model(cli, tmp_path, content, why):
+    (path := tmp_path / "m.gguf").write_bytes(content)
+    cli("run", "-w", path, "-p", "x").refused(1, path, why)
+
+
+@pytest.mark.parametrize(
+    ("keys", "tensors", "why"),
+    [
+        ({"general.architecture": "qwen35"}, {}, "qwen35 (Bonsai 27B)"),
+        ({"general.architecture": "gemma3"}, {}, "gemma3"),
+        ({"general.architecture": "clip"}, {}, "mmproj"),
+        ({"general.type": "adapter"}, {}, "LoRA"),
+        ({"prism.hadamard.version": 1}, {}, "Hadamard"),
+        ({"split.count": 2}, {}, "split"),
+        ({"qwen3.expert_count": 8}, {}, "experts"),
+        ({"qwen3.rope.scaling.type": "longrope"}, {}, "longrope"),
+        ({"qwen3.rope.dimension_count": 32}, {}, "rope.dimension_count"),
+        ({"qwen3.rope.freq_base": 0.0}, {}, "RoPE"),
+        ({"qwen3.block_count": None}, {}, "block_count"),
+        ({"qwen3.block_count": "two"}, {}, "whole number"),
+        ({"qwen3.block_count": 2**31 - 1}, {}, "lacks the tensor blk.2"),
+        ({"qwen3.block_count": 1}, {}, "does not use"),
+        ({"qwen3.attention.head_count": 0}, {}, "num_heads"),
+        ({"qwen3.feed_forward_length": 512}, {}, "config implies [512, 128]"),
+        ({"tokenizer.ggml.pre": "tekken"}, {}, "tekken"),
+        ({"tokenizer.ggml.model": "bert"}, {}, "bert"),
+        ({"tokenizer.ggml.eos_token_id": 99999}, {}, "99999"),
+        ({}, {"blk.0.attn_q.scales": vector(1, 2)}, "attn_q.scales"),
+        ({}, {"blk.1.attn_k_norm.weight": None}, "attn_k_norm"),
+        ({}, {"output_norm.weight": vector(*[np.nan] * 128)}, "NaN"),
+        ({}, {"output_norm.weight": vector(*[3e38] * 128)}, "NaN"),
+    ],
+)
+def test_models_that_would_babble(cli, tmp_path, keys, tensors, why):
+    path = rewrite(BONSAI, tmp_path / "m.gguf", keys, tensors)
+    cli("run", "-w", path, "-p", "x").refused(1, why)
+
+
+@pytest.mark.parametrize("mode", [[], ["--no-packed"], ["--device", "reference"]])
+@pytest.mark.parametrize("model", [BONSAI, LLAMA2])
+def test_a_nan_scale_or_weight_is_named(cli, tmp_path, model, mode):
+    tensor = read_gguf(model).read_tensors()["blk.1.ffn_down.weight"]
+    data = tensor.read(0, tensor.rows).copy()
+    data[-1, :2] = 0xFF
+    damaged = tensor_of(tensor.name, tensor.type, tensor.shape, data)
+    path = rewrite(model, tmp_path / "m.gguf", tensors={tensor.name: damaged})
+    cli("run", "-w", path, "-p", "x", *mode).refused(1, tensor.name, "NaN")
+
+
+@pytest.mark.parametrize("model", [BONSAI, LLAMA2])
+def test_a_damaged_header_runs_or_is_refused(tmp_path, model):
+    rng, original, refused = random.Random(0), model.read_bytes(), 0
+    tensors_at = original.index(b"token_embd.weight")
+    for trial in range(300):
+        data = bytearray(original)
+        data[rng.choice([rng.randrange(900), tensors_at + rng.randrange(-400, 1200)])] = (
+            rng.randrange(256)
+        )
+        (path := tmp_path / f"{trial}.gguf").write_bytes(data)
+        try:
+            load(path, threads=1).generate("Once upon", max_tokens=1)
+        except RlxError:
+            refused += 1
+    assert 100 < refused < 300
+
+
+def shard(folder):
+    """Splits the weights in two, as the safetensors library reads them."""
+    single = folder / "model.safetensors"
+    tensors, index = sorted(safetensors.deserialize(single.read_bytes())), {}
+    for number in (1, 2):
+        name, header, data = f"model-0000{number}-of-00002.safetensors", {}, b""
+        for key, tensor in tensors[number - 1 :: 2]:
+            offsets = [len(data), len(data := data + tensor.pop("data"))]
+            header[key], index[key] = tensor | {"data_offsets": offsets}, name
+        text = json.dumps(header).encode()
+        (folder / name).write_bytes(struct.pack("<Q", len(text)) + text + data)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    single.unlink()
+    return folder / name
+
+
+def test_a_file_a_folder_and_shards_are_one_model(cli, folder):
+    expected = logits(QWEN2)
+    assert np.array_equal(logits(folder / "model.safetensors"), expected)
+    last = shard(folder)
+    for weights in (folder, last, folder / "model.safetensors.index.json"):
+        assert np.array_equal(logits(weights), expected)
+    last.unlink()
+    cli("run", "-w", folder, "-p", "x").refused(1, last.name, "missing")
+
+
+def test_both_spellings_of_the_rope_config(folder):
+    older = {"rope_scaling": {"type": "linear", "factor": 2}, "rope_theta": 10000}
+    edit_json(folder / "config.json", rope_parameters=None, **older)
+    assert np.array_equal(logits(folder), logits(QWEN2))
+
+
+@pytest.mark.parametrize(
+    ("changes", "why"),
+    [
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"quantization_config": {}}, "GPTQ"),
+        ({"tie_word_embeddings": False}, "lm_head"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2, "beta_fast": 9}}, "beta_fast"),
+    ],
+)
+def test_configs_that_are_refused(cli, folder, changes, why):
+    edit_json(folder / "config.json", **changes)
+    cli("run", "-w", folder, "-p", "x").refused(1, why)
+
+
+def test_overrides(cli, folder, tmp_path):
+    request = ["run", "-p", "the time", "-n", 5, "--json", "--logprobs", 1]
+    expected = outcome(cli(*request, "-w", folder).json)
+    (apart := tmp_path / "apart").mkdir()
+    weights = (folder / "model.safetensors").rename(apart / "weights")
+    cli(*request, "-w", weights).refused(1, "--config")
+    request += ["-w", weights, "--config", folder / "config.json"]
+    cli(*request).refused(1, "--tokenizer")
+    cli(*request, "--tokenizer", LLAMA2).refused(1, "do not belong together")
+    request += ["--tokenizer", folder / "tokenizer.json"]
+    cli(*request, "--format", "gguf").refused(1, "not a GGUF")
+    assert outcome(cli(*request, "--format", "SafeTensors").json) == expected
+
+
+def test_a_config_object_overrides_the_files():
+    config = LlamaBaseConfig.from_gguf_path(LLAMA32)
+    assert np.array_equal(logits(LLAMA32, config=config), logits(LLAMA32))
+    other = replace(config, rope=replace(config.rope, base=100.0))
+    assert not np.allclose(logits(LLAMA32, config=other), logits(LLAMA32), atol=0.5)
+
+
+def test_weights_without_a_vocabulary_take_ids(cli, tmp_path):
+    keys = {key: None for key in read_gguf(BONSAI).metadata if key.startswith("tokenizer.")}
+    path = rewrite(BONSAI, tmp_path / "m.gguf", keys)
+    result = cli("run", "-w", path, "--prompt-ids", "1,2", "-n", 3, "--json").json
+    assert result["text"] == "".join(f"<{i}>" for i in load(BONSAI).generate_packed([1, 2], 3))
+
+
+@pytest.mark.parametrize("type_name", ["F16", "Q8_0", "Q4_0"])
+def test_convert_equals_quantizing_in_memory(cli, tmp_path, type_name):
+    path = tmp_path / "out.gguf"
+    assert cli("convert", "-w", QWEN2, "--quantize", type_name.lower(), "-o", path).status == 0
+    types = {t.name: t.tensor_type.name for t in gguf.GGUFReader(path).tensors}
+    assert (types["blk.0.ffn_up.weight"], types["blk.0.attn_q.bias"]) == (type_name, "F32")
+    request = ["run", "-p", "the time", "-n", 9, "--json", "--logprobs", 2]
+    in_memory = cli(*request, "-w", QWEN2, "--quantize", type_name).json
+    assert outcome(cli(*request, "-w", path).json) == outcome(in_memory)
+    assert np.corrcoef(logits(path), logits(QWEN2))[0, 1] > 0.8
+
+
+def test_convert_harms_no_file(cli, tmp_path, monkeypatch):
+    (path := tmp_path / "out.gguf").write_bytes(b"precious")
+    cli("convert", "-w", LLAMA2, "-o", path).refused(1, "--overwrite")
+    cli("convert", "-w", LLAMA2, "-o", tmp_path / "no" / "out.gguf").refused(1, "cannot write")
+
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(gguf_writer.os, "fsync", full_disk)
+        cli("convert", "-w", LLAMA2, "-o", path, "--overwrite").refused(1, "No space")
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"precious"]
+    assert cli("convert", "-w", LLAMA2, "-o", path, "--overwrite").status == 0
+    assert np.array_equal(logits(path), logits(LLAMA2))

@@ -1,0 +1,230 @@
+"""The command line as scripts meet it: flags, streams and exit statuses."""
+
+import os
+import re
+import signal
+import subprocess
+
+import pytest
+from support import BONSAI, COMMAND, LLAMA2, LLAMA32, QWEN2, TIERS, posix_only, rewrite, run_process
+
+from rlx_run import __version__, load
+from rlx_run.cli.terminal import harmless
+
+RUN = ["run", "-w", BONSAI]
+ENDLESS = [*COMMAND, "run", "-w", str(LLAMA32), "-p", "x", "-n", "100000", "--ignore-eos"]
+ENDLESS += ["--temperature", "2", "--seed", "1"]
+
+
+@pytest.mark.parametrize(
+    ("command", "model"),
+    [("llama2", LLAMA2), ("llama32", LLAMA32), ("bonsai", BONSAI), ("run", QWEN2)],
+)
+def test_stdout_is_the_text_and_a_newline(cli, command, model):
+    request = [command, "--weights", model, "--raw", "--prompt", "Once upon", "-n", 20]
+    expected = load(model).generate("Once upon", max_tokens=20).text + "\n"
+    streamed = cli(*request)
+    assert (streamed.status, streamed.out) == (0, expected)
+    assert re.fullmatch(r"loaded in .* cpu-\w+\n", streamed.err)
+    assert vars(cli(*request, "--no-stream", "--quiet")) == {
+        "status": 0,
+        "out": expected,
+        "err": "",
+    }
+
+
+def test_the_json_object(cli):
+    result = cli(*RUN, "--prompt-ids", "1, 2,3", "-n", 2, "--json", "--logprobs", 3).json
+    assert list(result) == [
+        *("text", "reasoning", "tool_calls", "token_ids", "prompt_token_ids", "finish_reason"),
+        *("seed", "cached_tokens", "backend", "logprobs", "timings"),
+    ]
+    assert (result["prompt_token_ids"], result["finish_reason"]) == ([1, 2, 3], "length")
+    assert list(result["timings"]) == ["load_s", "prefill_s", "decode_s"]
+    for token, entry in zip(result["token_ids"], result["logprobs"], strict=True):
+        assert len(entry["top"]) == 3
+        assert entry["top"][0] == {"id": token, "logprob": entry["logprob"]}
+    assert cli(*RUN, "-p", "x", "-n", 1, "--json").json["logprobs"] is None
+
+
+def test_log_probabilities_come_from_the_raw_distribution(cli):
+    request = [*RUN, "-p", "x", "-n", 1, "--json", "--logprobs", 5]
+    warped = cli(*request, "--temperature", 3, "--top-k", 2, "--repeat-penalty", 5).json
+    assert warped["logprobs"][0]["top"] == cli(*request).json["logprobs"][0]["top"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "prompt"),
+    [
+        ([], b"piped\n", "piped"),
+        ([], b"\xef\xbb\xbfa\r\nb\r\n\r\n", "a\nb\n"),
+        (["-p", r"a\nb"], b"", r"a\nb"),
+        (["-p", "Summarise", "--prompt-file", "-"], b"diff\n", "Summarise\n\ndiff"),
+    ],
+)
+def test_where_the_prompt_comes_from(cli, arguments, stdin, prompt):
+    assert cli(*RUN, "--raw", "--show-prompt", *arguments, stdin=stdin).out == prompt + "\n"
+
+
+def test_prompt_and_message_files(cli, tmp_path):
+    show, file = [*RUN, "--show-prompt"], tmp_path / "in"
+    expected = cli(*show, "--system", "S", "-p", "é\nb").out
+    assert expected.startswith("<|im_start|>system\nS<|im_end|>\n<|im_start|>user\né\nb<|im_end|>")
+    file.write_bytes("é\r\nb\r\n".encode("utf-8-sig"))
+    assert cli(*show, "--system", "S", "--prompt-file", file).out == expected
+    file.write_bytes('[\r\n{"role": "user", "content": "é\\nb"}]\r\n'.encode("utf-8-sig"))
+    assert cli(*show, "--system", "S", "--messages", file).out == expected
+    file.write_bytes("é".encode("utf-16"))
+    cli(*show, "--prompt-file", file).refused(1, file, "not UTF-8")
+    file.write_text("[" * 100_000)
+    cli(*show, "--messages", file).refused(1, file, "not valid JSON")
+
+
+def test_only_raw_reads_control_tokens(cli):
+    def ids(*flags):
+        result = cli("run", "-w", LLAMA2, "-p", "<s>a</s>", "-n", 0, "--json", *flags).json
+        return [i for i in result["prompt_token_ids"] if i < 3]
+
+    assert (ids(), ids("--raw")) == ([1], [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "word"),
+    [
+        (["run", "-p", "x"], "--weights"),
+        (RUN, "no prompt"),
+        ([*RUN, "-p", ""], "empty"),
+        (["fly"], "fly"),
+        (["convert", "-w", BONSAI], "--output"),
+        ([*RUN, "--prompt-ids", "1,x"], "--prompt-ids"),
+        ([*RUN, "--prompt-ids", "1,,2"], "--prompt-ids"),
+        *(
+            ([*RUN, "-p", "x", *flags.split()], flags.split()[0])
+            for flags in [
+                *("--threads 0", "--threads many", "--max-tokens -1", "--temperature -1"),
+                *("--temperature nan", "--top-p 0", "--top-p 1.5", "--top-k -1", "--min-p 2"),
+                *("--repeat-penalty 0", "--seed -1", "--max-seq 0", "--prefill-chunk 0"),
+                *("--quantize Q3", "--device tpu", "--format zip", "--date soon", "--colour"),
+                *("--logprobs 5", "--prompt-ids 1", "--system s --raw", "--think --raw"),
+            ]
+        ),
+    ],
+)
+def test_wrong_usage(cli, arguments, word):
+    cli(*arguments).refused(2, word)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["run", "-w", "absent.gguf", "-p", "x"], ["absent.gguf"]),
+        (["llama32", "-w", BONSAI, "-p", "x"], [BONSAI, "qwen3", "llama", "rlx-run bonsai"]),
+        ([*RUN, "--prompt-ids", "1,9999"], ["9999"]),
+        ([*RUN, "--prompt-ids", "1,9999", "--show-prompt"], ["9999"]),
+        ([*RUN, "--prompt-ids", "1,2,3", "--max-seq", 2], ["3 tokens", "holds 2"]),
+        ([*RUN, "--prompt-file", "absent.txt"], ["absent.txt"]),
+        ([*RUN, "-p", "x", "--device", "gpu"], ["gpu"]),
+        ([*RUN, "-p", "x", "--chat-template", "vicuna"], ["vicuna", "chatml"]),
+        (["run", "-w", LLAMA2, "-p", "x", "--system", "s"], ["no chat template"]),
+    ],
+)
+def test_refusals(cli, arguments, words):
+    cli(*arguments).refused(1, *words)
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        (["--top-p", 0.5], "--top-p: no effect"),
+        (["--date", "today"], "--date has no effect"),
+        (["--max-seq", 5000], "past the model's own 4096"),
+        (["--max-seq", 30, "--ignore-eos"], "context is full"),
+        (["--device", "gpu,reference"], "trying the next"),
+    ],
+)
+def test_nothing_is_ignored_in_silence(cli, flags, warning):
+    result = cli(*RUN, "-p", "x", "-n", 30, *flags)
+    assert result.status == 0
+    assert re.search(f"^warning: .*{warning}", result.err)
+
+
+def test_the_environment(cli, monkeypatch):
+    monkeypatch.setenv("RLX_WEIGHTS", str(BONSAI))
+    monkeypatch.setenv("RLX_DEVICE", "reference")
+    request = ["bonsai", "-p", "x", "-n", 1, "--json"]
+    assert cli(*request).json["backend"] == "reference"
+    request += ["--device", "auto"]
+    assert cli(*request).json["backend"] == f"cpu-{TIERS[0]}"
+    assert cli("--version").out == f"rlx-run {__version__}, arithmetic 1, {TIERS[0]}\n"
+    monkeypatch.setenv("RLX_ISA", "avx2" if "neon" in TIERS else "neon")
+    cli(*request).refused(1, "lacks")
+    monkeypatch.setenv("RLX_ISA", "mmx")
+    cli(*request).refused(2, "RLX_ISA")
+    monkeypatch.setenv("RLX_THREADS", "0")
+    cli(*request).refused(2, "threads")
+
+
+def test_inspect(cli, tmp_path):
+    report = cli("inspect", "-w", BONSAI, "--json").json
+    assert (report["commands"], report["config"]["rope"]["scaling"]) == (["bonsai", "run"], "yarn")
+    assert report["tensor_types"]["Q1_0"]["tensors"] == 1 + 2 * 7
+    assert report["memory"]["kv_bytes_per_token"] == 2 * 2 * 2 * 64 * 2
+    unpacked = cli("inspect", "-w", BONSAI, "--json", "--no-packed").json["memory"]
+    assert unpacked["weights_bytes"] * 18 == report["memory"]["weights_bytes"] * 128 * 4
+    assert "rlx-run llama32" in cli("inspect", "-w", LLAMA32).out
+    hybrid = rewrite(BONSAI, tmp_path / "m.gguf", {"general.architecture": "qwen35"})
+    assert re.search("cannot run .*Bonsai 27B", cli("inspect", "-w", hybrid).out)
+
+
+def test_bench(cli):
+    request = ["bench", "-w", BONSAI, "--prompt-tokens", 40, "-n", 4, "--repeats", 1, "--profile"]
+    report = cli(*request, "--depth", 33, "--parallel", 2, "--json").json
+    assert min(report[key] for key in ("prefill_tok_s", "decode_tok_s", "read_gb_s")) > 0
+    assert sum(report["profile"]["prefill"].values()) <= 40 / report["prefill_tok_s"]
+    assert "decode attention" in cli(*request).out
+    cli(*request, "--depth", 4090).refused(1, "4130", "4096")
+
+
+def test_text_from_a_file_cannot_drive_the_terminal(cli, tmp_path):
+    assert harmless("a\x1b[2J\x9b\tb\n") == "a\\x1b[2J\\x9b\tb\n"
+    path = rewrite(BONSAI, tmp_path / "m.gguf", {"general.architecture": "\x1b]0;x\x07\nmore"})
+    cli("run", "-w", path, "-p", "x").refused(1, "\\x1b]0;x\\x07 more")
+
+
+def test_help_imports_nothing_heavy():
+    result = run_process("--help", env={"PYTHONPROFILEIMPORTTIME": "1"}, text=True)
+    assert (result.returncode, "bonsai" in result.stdout) == (0, True)
+    assert not re.search(r"\| +(numpy|rich|pydantic|gguf|huggingface_hub)$", result.stderr, re.M)
+
+
+def test_output_is_utf8_whatever_the_locale():
+    env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONIOENCODING": "ascii"}
+    result = run_process(*RUN, "--raw", "--show-prompt", input="é😀".encode(), env=env)
+    assert result.stdout == "é😀\n".encode()
+
+
+@posix_only
+@pytest.mark.parametrize("waiting", [b"", b"a diff"])
+def test_an_open_pipe_is_not_waited_for_nor_dropped_in_silence(waiting):
+    reader, writer = os.pipe()
+    os.write(writer, waiting)
+    result = run_process(*RUN, "-p", "hi", "-n", 2, stdin=reader)
+    os.close(reader)
+    os.close(writer)
+    assert result.returncode == 0
+    assert (b"--prompt-file -" in result.stderr) == bool(waiting)
+    assert b"\x1b" not in result.stderr
+
+
+@posix_only
+@pytest.mark.parametrize("status", [130, 141])
+def test_an_interrupt_or_a_reader_that_leaves(status):
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+
+    def default_interrupt():  # a shell has background jobs ignore it
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    with subprocess.Popen(ENDLESS, preexec_fn=default_interrupt, **pipes) as process:
+        process.stdout.read(1)
+        process.send_signal(signal.SIGINT) if status == 130 else process.stdout.close()
+        assert (process.wait(60), process.stderr.read()) == (status, b"")

@@ -1,0 +1,128 @@
+"""Downloading, from a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from support import BONSAI, LLAMA2, QWEN2, run_process
+
+from rlx_run import RlxError
+from rlx_run.checkpoint.hub import choose_files
+
+COMMIT = "c" * 40
+REPOSITORIES = {
+    "acme/gguf": {"m-Q4_K_M.gguf": BONSAI, "m-F16.gguf": LLAMA2, "mmproj-F16.gguf": LLAMA2},
+    "acme/folder": {file.name: file for file in QWEN2.iterdir()} | {"model.onnx": LLAMA2},
+}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append(f"{self.command} {self.path}")
+        match = re.match(r"(/api/models)?/(acme/\w+)/?(\w*)/?\w*/?([^?]*)", self.path)
+        files = REPOSITORIES.get(match[2]) if match else None
+        if self.server.status != 200 or files is None:
+            return self.answer(
+                self.server.status if files else 404, b"", "RepoNotFound" * (not files)
+            )
+        if match[3] == "resolve":
+            return self.answer(200, files[match[4]].read_bytes())
+        listing = [
+            {
+                "type": "file",
+                "path": name,
+                "size": file.stat().st_size,
+                "oid": digest(file.read_bytes()),
+            }
+            for name, file in files.items()
+        ]
+        model = {"id": match[2], "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+        body = listing if match[3] == "tree" else model
+        return self.answer(200, json.dumps(body).encode())
+
+    do_HEAD = do_GET  # noqa: N815
+
+    def answer(self, status, body, error=""):
+        self.send_response(status)
+        headers = {"Content-Length": len(body), "ETag": digest(body), "X-Repo-Commit": COMMIT}
+        for name, value in (headers | {"X-Error-Code": error}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *arguments):
+        pass
+
+
+def digest(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.requests, server.status = [], 200
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
+        env |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
+        server.run = lambda *a, **more: run_process(*a, env=env | more, text=True)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def downloads(hub):
+    return {line.rsplit("/")[-1] for line in hub.requests if re.match("GET .*/resolve/", line)}
+
+
+def test_only_what_is_needed_is_downloaded_and_only_once(hub):
+    first = hub.run("run", "-w", "acme/folder", "-p", "hi", "-n", 4)
+    assert first.returncode == 0, first.stderr
+    assert downloads(hub) == {file.name for file in QWEN2.iterdir()}
+    hub.requests.clear()
+    assert hub.run("run", "-w", "acme/folder", "-p", "hi", "-n", 4).stdout == first.stdout
+    assert hub.requests == []
+
+
+def test_the_default_file_does_not_depend_on_what_is_cached(hub):
+    for name, expected in (("acme/gguf:f16", LLAMA2), ("acme/gguf", BONSAI)):
+        pulled = hub.run("pull", "-w", name, "--quiet")
+        assert (pulled.returncode, pulled.stderr) == (0, "")
+        assert Path(pulled.stdout.strip()).read_bytes() == expected.read_bytes()
+    assert downloads(hub) == {"m-F16.gguf", "m-Q4_K_M.gguf"}
+
+
+def test_failures(hub):
+    def failure(name, **env):
+        result = hub.run("pull", "-w", name, **env)
+        assert re.fullmatch("error: .*\n", result.stderr)
+        return result.returncode
+
+    assert failure("acme/gguf", HF_HUB_OFFLINE="1") == 1
+    assert failure("acme/missing.gguf") == 1
+    assert failure(f"{QWEN2.parent}/missing") == 1
+    assert hub.requests == []
+    assert failure("acme/missing") == 1
+    assert failure("acme/gguf:Q9_9") == 1
+    hub.status = 503
+    assert failure("acme/gguf") == 3
+    hub.shutdown()
+    hub.socket.close()
+    assert failure("acme/gguf") == 3
+
+
+@pytest.mark.parametrize(
+    ("selector", "expected"),
+    [("Q2_0", "B-Q2_0.gguf"), ("q2_0_g64", "B-Q2_0_g64.gguf"), ("B-PQ2_0.gguf", "B-PQ2_0.gguf")],
+)
+def test_a_type_names_one_file(selector, expected):
+    listing = ["B-Q2_0.gguf", "B-Q2_0_g64.gguf", "B-PQ2_0.gguf", "B-mmproj-Q2_0.gguf"]
+    assert choose_files("o/n", listing, selector) == [expected]
+
+
+def test_an_ambiguous_repository_lists_the_choices():
+    with pytest.raises(RlxError, match=r"a-Q8_0\.gguf, b-Q8_0\.gguf"):
+        choose_files("o/n", ["a-Q8_0.gguf", "b-Q8_0.gguf"], None)

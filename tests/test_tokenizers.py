@@ -1,0 +1,121 @@
+"""Tokenizers, against llama.cpp's published cases and the libraries that made the vocabularies."""
+
+import random
+
+import pytest
+from support import BONSAI, LLAMA2, LLAMA32, QWEN2, SHARED, needs_shared
+
+from rlx_run import RlxError
+from rlx_run.checkpoint.locate import open_checkpoint
+from rlx_run.options import SourceOptions
+from rlx_run.text.loading import load_tokenizer
+
+ALPHABET = [
+    *"aeT'sd 0129.,-\n\r\t\x1c\x85\xa0é\u0301ß中²٣😀\u2028\u3000",
+    "  ",
+    " the",
+    "'LL",
+    "123",
+]
+
+
+def tokenizer_of(weights, tokenizer=None):
+    options = SourceOptions(weights=weights, tokenizer=tokenizer)
+    return load_tokenizer(open_checkpoint(options).read_vocabulary())
+
+
+def random_texts(count):
+    rng = random.Random(0)
+    return ["".join(rng.choices(ALPHABET, k=rng.randrange(30))) for _ in range(count)]
+
+
+def published_cases(name):
+    stem = SHARED / "vocab" / f"ggml-vocab-{name}.gguf"
+    texts = stem.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    lines = stem.with_suffix(".gguf.out").read_text().splitlines()
+    assert len(lines) > 40
+    return zip(texts[:-1], ([int(i) for i in line.split()] for line in lines), strict=True)
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [
+        ("llama-spm", "ggml-vocab-llama-spm.gguf"),
+        ("llama-spm", "llama2-tokenizer.model"),
+        ("llama-bpe", "llama32-1b"),
+        ("qwen2", "bonsai-1.7b"),
+    ],
+)
+def test_published_cases(tmp_path, shaped_model, name, source):
+    path = SHARED / "vocab" / source
+    if not path.exists():
+        path = shaped_model(tmp_path / "m.gguf", source, "Q1_0", layers=0)
+    tokenizer = tokenizer_of(LLAMA2, path)
+    for text, ids in published_cases(name):
+        assert tokenizer.encode(text) == ids, text
+        assert tokenizer.decode(ids) == text
+
+
+@needs_shared
+def test_the_command_reads_a_vocabulary_only_file(cli):
+    path = SHARED / "vocab" / "ggml-vocab-llama-spm.gguf"
+    result = cli("tokenize", "-w", path, "-p", "Hello world", "--json").json
+    assert result == {"token_ids": [15043, 3186], "pieces": [" Hello", " world"]}
+
+
+@needs_shared
+def test_sentencepiece_from_metadata_equals_the_original_model():
+    import sentencepiece
+
+    original = sentencepiece.SentencePieceProcessor(str(SHARED / "vocab/llama2-tokenizer.model"))
+    tokenizer = tokenizer_of(SHARED / "vocab/ggml-vocab-llama-spm.gguf")
+    for text in random_texts(500):
+        assert tokenizer.encode(text) == original.encode(text), text
+
+
+@needs_shared
+def test_sentencepiece_from_tokenizer_json(tmp_path):
+    transformers = pytest.importorskip("transformers", reason="needs the peers extra")
+    (tmp_path / "tokenizer.model").symlink_to(SHARED / "vocab/llama2-tokenizer.model")
+    transformers.LlamaTokenizer.from_pretrained(tmp_path).save_pretrained(tmp_path / "json")
+    tokenizer = tokenizer_of(LLAMA2, tmp_path / "json/tokenizer.json")
+    for text, ids in published_cases("llama-spm"):
+        assert tokenizer.encode(text) == ids, text
+
+
+def test_smollm2_equals_transformers(smollm2, caplog):
+    transformers = pytest.importorskip("transformers", reason="needs the peers extra")
+    theirs = transformers.PreTrainedTokenizerFast(tokenizer_file=str(smollm2 / "tokenizer.json"))
+    ours = tokenizer_of(smollm2)
+    for text in [*random_texts(3000), "a\x04b"]:
+        assert ours.encode(text) == theirs.encode(text), text
+    assert "no token for the byte 0x04" in caplog.text
+
+
+@pytest.mark.parametrize("model", [LLAMA2, LLAMA32, BONSAI, QWEN2])
+def test_round_trips(model):
+    tokenizer = tokenizer_of(model)
+    for text in [*random_texts(200), "  x", "\0", "a" * 1_000_000, " " * 1_000_000 + "x"]:
+        assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+def test_control_tokens_are_read_only_when_asked_for():
+    tokenizer = tokenizer_of(BONSAI)
+    end, think = tokenizer.id_of("<|im_end|>"), tokenizer.id_of("<think>")
+    assert tokenizer.encode("<think><|im_end|>", special=True) == [think, end]
+    assert tokenizer.encode("<think><|im_end|>") == [think, *b"<|im_end|>"]
+
+
+def test_all_end_tokens_count_though_the_file_declares_one():
+    tokenizer = tokenizer_of(LLAMA32)
+    assert {tokenizer.spelling(i) for i in tokenizer.end_ids} == {"<|eot_id|>", "<|end_of_text|>"}
+
+
+@pytest.mark.parametrize(
+    ("text", "why"), [("a\udcffb", "UTF-8"), ("a" * 8_000_001, "limit")], ids=["surrogate", "long"]
+)
+@pytest.mark.parametrize("model", [LLAMA2, BONSAI])
+def test_bad_text(model, text, why):
+    with pytest.raises(RlxError, match=why):
+        tokenizer_of(model).encode(text)
