@@ -22,6 +22,9 @@ else()
                                         -Wall -Wextra)
 endif()
 
+# GCC's scheduler gathers the prefetches that kernels spread out on purpose.
+target_compile_options(kernels PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns -fno-schedule-insns2>)
+
 # Only a tier's own file is compiled for its instructions; the rest runs on any processor.
 function(add_tier name flags msvc_flags)
   if(MSVC)

@@ -75,8 +75,7 @@ Value Program::attention(int slot, Value queries, Value keys, Value values, int 
 
         pool_->run(kv_heads * int(runs.size()), 1, [&](int index, int worker) {
             const int head = index / int(runs.size());
-            // The longest runs go first, so that threads finish together.
-            const QueryRun run = runs[runs.size() - 1 - index % runs.size()];
+            const QueryRun run = runs[index % runs.size()];
             AttentionTask task;
             task.count = run.count, task.head_dim = dims, task.scale = 1 / std::sqrt(float(dims));
             task.pages = asking[run.first / sharing].span->pages.data();

@@ -36,7 +36,7 @@ class Pool {
     ~Pool();
 
     int threads() const { return threads_; }
-    // Runs body for each index below `count`. Workers take at least `grain` neighbours at a time.
+    // Runs body for each index below `count`. Workers take `grain` neighbours at a time.
     void run(int count, int grain, const Body& body);
 
   private:

@@ -35,52 +35,72 @@ bool spin_until(Condition ready) {
 
 }  // namespace
 
+// Each worker starts with an equal run of tasks and takes them from the front, which keeps its
+// reads in one stream and its data in its own cache. One that runs out takes from the back of
+// another's.
 struct Pool::Shared {
-    static constexpr int STOP = -1;
-    alignas(64) std::atomic<int> unclaimed{0};
+    struct alignas(8) Range {
+        int32_t begin, end;
+    };
+    struct alignas(64) Queue {
+        std::atomic<Range> range{Range{0, 0}};
+    };
+
+    explicit Shared(int threads) : queues(threads) {}
+
+    std::vector<Queue> queues;
+    alignas(64) std::atomic<uint32_t> jobs{0};
+    std::atomic<bool> stopped{false};
     std::atomic<int> grain{1};
-    // These hold still for whoever has claimed a task that is not finished.
-    const Body* body = nullptr;
-    int count = 0;
+    const Body* body = nullptr;  // holds still for whoever has claimed a task
     alignas(64) std::atomic<int> unfinished{0};
 
-    // Shares shrink as the job runs out: long runs for the prefetcher, and an even finish.
-    void work(int worker, int threads) {
-        for (int left = unclaimed.load(); left > 0;) {
-            const int share = std::min(left, std::max(grain.load(), left / (2 * threads)));
-            if (!unclaimed.compare_exchange_weak(left, left - share)) continue;
-            for (int i = 0; i < share; ++i) (*body)(count - left + i, worker);
-            unfinished -= share;
-            left = unclaimed.load();
+    Range claim(Queue& queue, bool front) {
+        for (Range left = queue.range.load(); left.begin < left.end;) {
+            const int share = std::min(grain.load(), left.end - left.begin);
+            const int cut = front ? left.begin + share : left.end - share;
+            const Range head{left.begin, cut}, tail{cut, left.end};
+            if (queue.range.compare_exchange_weak(left, front ? tail : head))
+                return front ? head : tail;
+        }
+        return {0, 0};
+    }
+
+    void work(int worker) {
+        int done = 0;
+        for (size_t i = 0; i < queues.size(); ++i) {
+            Queue& queue = queues[(worker + i) % queues.size()];
+            for (Range some; some = claim(queue, i == 0), some.begin < some.end;)
+                for (; some.begin < some.end; ++some.begin, ++done) (*body)(some.begin, worker);
+        }
+        if (done > 0) unfinished -= done;
+    }
+
+    void serve(int worker) {
+        const StandardFloats floats;
+        for (uint32_t seen = jobs.load(); !stopped.load(); seen = jobs.load()) {
+            work(worker);
+            const auto bedtime = Clock::now() + STAY_AWAKE;
+            while (!spin_until([&] { return jobs.load() != seen; }))
+                if (Clock::now() > bedtime) jobs.wait(seen);
         }
     }
 
-    void serve(int worker, int threads) {
-        const StandardFloats floats;
-        while (unclaimed.load() != STOP) {
-            work(worker, threads);
-            const auto bedtime = Clock::now() + STAY_AWAKE;
-            while (!spin_until([&] { return unclaimed.load() != 0; }))
-                if (Clock::now() > bedtime) unclaimed.wait(0);
-        }
-    }
+    void announce() { ++jobs, jobs.notify_all(); }
+    void stop() { stopped = true, announce(); }
 };
 
-Pool::Pool(int threads) : threads_(1), shared_(std::make_shared<Shared>()) {
+Pool::Pool(int threads) : threads_(threads), shared_(std::make_shared<Shared>(threads)) {
     try {
-        for (; threads_ < threads; ++threads_)
-            std::thread(&Shared::serve, shared_, threads_, threads).detach();
+        for (int worker = 1; worker < threads; ++worker)
+            std::thread(&Shared::serve, shared_, worker).detach();
     } catch (...) {
-        shared_->unclaimed = Shared::STOP;
-        shared_->unclaimed.notify_all();
+        shared_->stop();
         throw;
     }
 }
 
-Pool::~Pool() {
-    shared_->unclaimed = Shared::STOP;
-    shared_->unclaimed.notify_all();
-}
+Pool::~Pool() { shared_->stop(); }
 
 void Pool::run(int count, int grain, const Body& body) {
     if (threads_ == 1 || count <= grain) {
@@ -88,12 +108,14 @@ void Pool::run(int count, int grain, const Body& body) {
         return;
     }
     Shared& job = *shared_;
-    job.body = &body, job.count = count;
-    job.grain.store(std::max(grain, 1), std::memory_order_relaxed);
+    job.body = &body;
+    job.grain.store(grain, std::memory_order_relaxed);
     job.unfinished.store(count, std::memory_order_relaxed);
-    job.unclaimed = count;
-    job.unclaimed.notify_all();
-    job.work(0, threads_);
+    const auto boundary = [&](int64_t worker) { return int32_t(worker * count / threads_); };
+    for (int i = 0; i < threads_; ++i)
+        job.queues[i].range.store({boundary(i), boundary(i + 1)}, std::memory_order_release);
+    job.announce();
+    job.work(0);
     while (!spin_until([&] { return job.unfinished.load() == 0; })) {
     }
 }

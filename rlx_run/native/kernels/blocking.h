@@ -6,8 +6,9 @@ namespace rlx {
 namespace {
 
 constexpr int CACHE_LINE = 64;
-// How far ahead of their use weights are asked for, in bytes.
-constexpr int PREFETCH_DISTANCE = 4096;
+// How far ahead of their use weights are asked for, in bytes. The processor's own prefetcher runs
+// some blocks ahead in scattered order, and halves the bandwidth unless this stays ahead of it.
+constexpr int prefetch_distance(int block_bytes) { return 2048 + 6 * block_bytes * TILE_ROWS; }
 
 template <int N>
 struct Count {

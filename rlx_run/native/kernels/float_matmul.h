@@ -22,7 +22,7 @@ template <class F, int T>
 void multiply_float_run(const uint8_t* tile, size_t columns, FloatRows x, FloatRows out, bool add,
                         const uint8_t* upcoming) {
     constexpr int R = vectors_for(FLOAT_BLOCKING, T), COLUMN_BYTES = F::BYTES * TILE_ROWS;
-    NO_UNROLL for (int row = 0; row < TILE_ROWS; row += R * LANES) {
+    NO_UNROLL for (size_t row = 0; row < TILE_ROWS; row += R * LANES) {
         F32 sums[R][T];
         UNROLL for (int t = 0; t < T; ++t) {
             UNROLL for (int r = 0; r < R; ++r)
@@ -57,7 +57,7 @@ INLINE void multiply_float_tile(const uint8_t* tile, size_t columns, FloatRows x
 template <class F>
 void multiply_floats(const uint8_t* tile, size_t columns, Rows x, int tokens, uint8_t*, float* out) {
     multiply_float_tile<F>(tile, columns, {(float*)x.data, x.stride / sizeof(float)}, tokens,
-                           {out, TILE_ROWS}, false, tile + PREFETCH_DISTANCE);
+                           {out, TILE_ROWS}, false, tile + prefetch_distance(F::BYTES));
 }
 
 }  // namespace

@@ -8,9 +8,9 @@ namespace {
 // field at byte `offset` of every row lies side by side at `offset * TILE_ROWS`.
 struct Block {
     const uint8_t* data;
-    int row;
+    size_t row;
 
-    INLINE const uint8_t* field(int offset, int size) const {
+    INLINE const uint8_t* field(size_t offset, size_t size) const {
         return data + offset * TILE_ROWS + row * size;
     }
     INLINE I32 word(int offset) const { return load_words(field(offset, 4)); }

@@ -25,8 +25,8 @@ struct Panel : F {
 
     static void decode(const uint8_t* tile, size_t blocks, uint8_t* panel) {
         for (; blocks > 0; --blocks, tile += F::BYTES * TILE_ROWS, panel += BYTES * TILE_ROWS) {
-            prefetch_range(tile + PREFETCH_DISTANCE, F::BYTES * TILE_ROWS);
-        NO_UNROLL for (int row = 0; row < TILE_ROWS; row += LANES) {
+            prefetch_range(tile + prefetch_distance(F::BYTES), F::BYTES * TILE_ROWS);
+        NO_UNROLL for (size_t row = 0; row < TILE_ROWS; row += LANES) {
                 const Block block{tile, row};
                 const auto put = [&](int at, I32 x) { store_words(panel + at * TILE_ROWS + 4 * row, x); };
                 UNROLL for (int quad = 0; quad < F::WEIGHTS / 4; quad += 2) {
@@ -55,6 +55,13 @@ INLINE void add_group(Block first, int group, const uint8_t* x, size_t stride, F
         UNROLL for (int r = 0; r < R; ++r) dots[r][t].start(F::BIAS ? token(t)->start : 0);
     }
     UNROLL for (int quad = 0; quad < QUADS; ++quad) {
+        if constexpr (Source::BYTES == F::BYTES) {
+            // A few lines with each quad: a burst would stall until memory had answered.
+            constexpr int LINES = F::BYTES * TILE_ROWS / CACHE_LINE, STEPS = F::WEIGHTS / 4;
+            const int step = group * QUADS + quad;
+            UNROLL for (int line = step * LINES / STEPS; line < (step + 1) * LINES / STEPS; ++line)
+                prefetch(first.data + prefetch_distance(F::BYTES) + line * CACHE_LINE);
+        }
         I32 codes[R];
         UNROLL for (int r = 0; r < R; ++r) codes[r] = Source::codes(block(r), group * QUADS + quad);
         UNROLL for (int t = 0; t < T; ++t) {
@@ -92,8 +99,6 @@ void multiply_rows(Block weights, size_t blocks, const uint8_t* x, size_t stride
         if constexpr (Source::BYTES == F::BYTES) {
             // Unrolled, so that the format's shifts and offsets are constants.
             UNROLL for (int group = 0; group < GROUPS; ++group) {
-                constexpr int SHARE = BLOCK_BYTES / GROUPS;
-                prefetch_range(weights.data + PREFETCH_DISTANCE + group * SHARE, SHARE);
                 add_group<F, Source>(weights, group, x, stride, sums);
             }
         } else {
@@ -116,7 +121,7 @@ void multiply_rows(Block weights, size_t blocks, const uint8_t* x, size_t stride
 template <class F, class Source, int T>
 INLINE void multiply_run(const uint8_t* weights, size_t blocks, Rows x, int first, float* out) {
     constexpr int R = T == 1 ? vectors_for(INTEGER_BLOCKING, 2) : INTEGER_BLOCKING.vectors;
-    for (int row = 0; row < TILE_ROWS; row += R * LANES) {
+    for (size_t row = 0; row < TILE_ROWS; row += R * LANES) {
         multiply_rows<F, Source, R, T>({weights, row}, blocks, x.data + first * x.stride, x.stride,
                                        out + first * TILE_ROWS);
     }

@@ -14,7 +14,7 @@ int32_t read_through(const uint8_t* data, size_t size) {
     constexpr int STRIDE = 4 * CACHE_LINE;
     I32 sum = splat(0);
     for (; size >= STRIDE; size -= STRIDE, data += STRIDE) {
-        prefetch_range(data + PREFETCH_DISTANCE, STRIDE);
+        prefetch_range(data + prefetch_distance(8), STRIDE);
     UNROLL for (int at = 0; at < STRIDE; at += 4 * LANES) sum = sum + load_words(data + at);
     }
     return sum_lanes(sum);

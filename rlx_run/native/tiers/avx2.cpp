@@ -36,7 +36,7 @@ INLINE void store_bytes(int8_t* to, I32 x) {
 INLINE void store_halves(uint16_t* to, F32 x) {
     _mm_storeu_si128((__m128i*)to, _mm256_cvtps_ph(x.v, _MM_FROUND_TO_NEAREST_INT));
 }
-INLINE void prefetch(const void* at) { _mm_prefetch((const char*)at, _MM_HINT_T0); }
+INLINE void prefetch(const void* at) { _mm_prefetch((const char*)at, _MM_HINT_T1); }
 
 INLINE F32 operator+(F32 a, F32 b) { return {_mm256_add_ps(a.v, b.v)}; }
 INLINE F32 operator-(F32 a, F32 b) { return {_mm256_sub_ps(a.v, b.v)}; }
@@ -88,10 +88,11 @@ struct Dot {
             codes.v = _mm256_abs_epi8(codes.v);
         }
         const __m256i pairs = _mm256_maddubs_epi16(codes.v, activations.v);
-        sum = NARROW ? _mm256_add_epi16(sum, pairs) : _mm256_add_epi32(sum, widen(pairs));
+        __m256i next = NARROW ? _mm256_add_epi16(sum, pairs) : _mm256_add_epi32(sum, widen(pairs));
 #ifdef __GNUC__
-        asm("" : "+x"(sum));  // or the compiler regroups the additions and runs out of registers
+        asm("" : "+x"(next));  // or the compiler regroups the additions and runs out of registers
 #endif
+        sum = next;
     }
     INLINE I32 total() const { return I32{NARROW ? widen(sum) : sum} + splat(first); }
 };

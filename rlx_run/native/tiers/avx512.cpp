@@ -37,7 +37,7 @@ INLINE void store_bytes(int8_t* to, I32 x) {
 INLINE void store_halves(uint16_t* to, F32 x) {
     _mm256_storeu_si256((__m256i*)to, _mm512_cvtps_ph(x.v, _MM_FROUND_TO_NEAREST_INT));
 }
-INLINE void prefetch(const void* at) { _mm_prefetch((const char*)at, _MM_HINT_T0); }
+INLINE void prefetch(const void* at) { _mm_prefetch((const char*)at, _MM_HINT_T1); }
 
 INLINE F32 operator+(F32 a, F32 b) { return {_mm512_add_ps(a.v, b.v)}; }
 INLINE F32 operator-(F32 a, F32 b) { return {_mm512_sub_ps(a.v, b.v)}; }
@@ -73,7 +73,9 @@ struct Dot {
     INLINE void add(I32 codes, I32 activations) {
 #if defined(__GNUC__) && !defined(__clang__)
         // Given the intrinsic, GCC copies the sum to another register and back around each use.
-        asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes.v), "v"(activations.v));
+        __m512i in_register = sum;
+        asm("vpdpbusd %2, %1, %0" : "+v"(in_register) : "v"(codes.v), "v"(activations.v));
+        sum = in_register;
 #else
         sum = _mm512_dpbusd_epi32(sum, codes.v, activations.v);
 #endif

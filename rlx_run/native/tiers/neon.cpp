@@ -29,7 +29,7 @@ INLINE void store_bytes(int8_t* to, I32 x) {
 INLINE void store_halves(uint16_t* to, F32 x) {
     vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(x)));
 }
-INLINE void prefetch(const void* at) { __builtin_prefetch(at); }
+INLINE void prefetch(const void* at) { __builtin_prefetch(at, 0, 2); }
 
 INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
 INLINE F32 min(F32 a, F32 b) { return vminq_f32(a, b); }
