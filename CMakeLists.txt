@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.26)
+cmake_minimum_required(VERSION 3.20)
 project(rlx_run LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -8,8 +8,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(NATIVE rlx_run/native)
 
 add_library(kernels STATIC
-  ${NATIVE}/attention.cpp ${NATIVE}/detect.cpp ${NATIVE}/pool.cpp ${NATIVE}/program.cpp
-  ${NATIVE}/tiers/portable.cpp)
+  ${NATIVE}/attention.cpp ${NATIVE}/detect.cpp ${NATIVE}/matmul.cpp ${NATIVE}/pool.cpp
+  ${NATIVE}/program.cpp ${NATIVE}/tiers/portable.cpp)
 target_include_directories(kernels PUBLIC ${NATIVE})
 find_package(Threads REQUIRED)
 target_link_libraries(kernels PUBLIC Threads::Threads)
@@ -22,8 +22,12 @@ else()
                                         -Wall -Wextra)
 endif()
 
-# GCC's scheduler gathers the prefetches that kernels spread out on purpose.
-target_compile_options(kernels PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns -fno-schedule-insns2>)
+# Kernels are written in the order that they should run. GCC would gather the prefetches that they
+# spread out, and regroup their sums until it ran out of registers.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  target_compile_options(kernels PRIVATE -fno-schedule-insns -fno-schedule-insns2
+                                         -fno-tree-reassoc -fno-tree-ter)
+endif()
 
 # Only a tier's own file is compiled for its instructions; the rest runs on any processor.
 function(add_tier name flags msvc_flags)
@@ -41,14 +45,21 @@ endif()
 if(PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   target_compile_definitions(kernels PRIVATE RLX_X86)
   add_tier(avx2 "-mavx2;-mfma;-mf16c" /arch:AVX2)
-  add_tier(avx512 "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vnni;-mfma;-mf16c" /arch:AVX512)
+  set(AVX512 "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vnni;-mfma;-mf16c")
+  add_tier(avx512 "${AVX512}" /arch:AVX512)
+  add_tier(avx512_vbmi "${AVX512};-mavx512vbmi" /arch:AVX512)
 elseif(PROCESSOR MATCHES "^(aarch64|arm64)$" AND NOT MSVC)
   target_compile_definitions(kernels PRIVATE RLX_NEON)
   add_tier(neon "-march=armv8.2-a+dotprod" "")
 endif()
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
-find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS ${NATIVE}/module.cpp)
-target_link_libraries(_core PRIVATE kernels)
-install(TARGETS _core LIBRARY DESTINATION ${NATIVE})
+if(SKBUILD)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS ${NATIVE}/module.cpp)
+  target_link_libraries(_core PRIVATE kernels)
+  install(TARGETS _core LIBRARY DESTINATION ${NATIVE})
+else()  # The kernels without Python, which a cross compiler can build.
+  add_executable(digest tests/digest.cpp)
+  target_link_libraries(digest PRIVATE kernels)
+endif()

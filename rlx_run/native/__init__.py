@@ -51,6 +51,6 @@ def softmax_weights(
     logits: NDArray[np.float32], scale: float = 1.0
 ) -> tuple[NDArray[np.float32], float]:
     """exp((logits - max) * scale) and its sum, with the same bits on every CPU."""
-    weights = np.empty(len(logits) + core.TILE_ROWS, np.float32)
+    weights = np.empty(len(logits) + core.ROW_PADDING, np.float32)
     weights[: len(logits)] = logits
     return weights[: len(logits)], core.exponentiate(chosen_tier(), weights, len(logits), scale)

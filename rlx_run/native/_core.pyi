@@ -3,7 +3,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-TILE_ROWS: int
+ROW_PADDING: int
 PAGE_TOKENS: int
 
 def usable_tiers() -> list[str]: ...

@@ -12,7 +12,7 @@ namespace {
 constexpr int MAX_HEAD_DIM = 1024;
 
 size_t key_bytes(int dims) { return sizeof(uint16_t) * PAGE_TOKENS * dims; }
-size_t head_bytes(int dims) { return key_bytes(dims) + key_bytes(tiles_for(dims) * TILE_ROWS); }
+size_t head_bytes(int dims) { return key_bytes(dims) + key_bytes(int(round_up(dims, TILE_ROWS))); }
 
 // Queries that share a key/value head are numbered token by token, and head by head within one.
 struct QueryRun {
@@ -87,7 +87,7 @@ Value Program::attention(int slot, Value queries, Value keys, Value values, int 
                 task.outputs[i] = row(out, token) + at;
                 task.lengths[i] = asking[token].position + 1;
             }
-            tier_.attend(task, reinterpret_cast<float*>(scratch_[worker].data()));
+            tier_.attend(task, reinterpret_cast<float*>(workers_[worker].scratch.data()));
         });
     });
 }

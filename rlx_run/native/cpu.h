@@ -12,7 +12,7 @@
 
 namespace rlx {
 
-// The tiers that this processor can run, fastest first.
+// The tiers that this processor can run, fastest first. A name stands for the first that has it.
 const std::vector<const Tier*>& usable_tiers();
 const Tier& tier_named(const std::string& name);
 

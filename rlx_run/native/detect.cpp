@@ -48,12 +48,14 @@ std::vector<const Tier*> detect() {
 #ifdef RLX_X86
     constexpr unsigned FMA_XSAVE_AVX_F16C = 1u << 12 | 1u << 27 | 1u << 28 | 1u << 29;
     constexpr unsigned AVX2 = 1u << 5, F_DQ_BW_VL = 1u << 16 | 1u << 17 | 1u << 30 | 1u << 31;
-    constexpr unsigned VNNI = 1u << 11, YMM_STATE = 0x06, ZMM_STATE = 0xe6;
+    constexpr unsigned VBMI = 1u << 1, VNNI = 1u << 11, YMM_STATE = 0x06, ZMM_STATE = 0xe6;
     if (cpuid(0).eax >= 7 && has(cpuid(1).ecx, FMA_XSAVE_AVX_F16C)) {
         const Registers features = cpuid(7);
         if (has(saved_registers(), ZMM_STATE) && has(features.ebx, F_DQ_BW_VL) &&
-            has(features.ecx, VNNI))
+            has(features.ecx, VNNI)) {
+            if (has(features.ecx, VBMI)) tiers.push_back(&AVX512_VBMI_TIER);
             tiers.push_back(&AVX512_TIER);
+        }
         if (has(saved_registers(), YMM_STATE) && has(features.ebx, AVX2))
             tiers.push_back(&AVX2_TIER);
     }

@@ -13,7 +13,9 @@ inline void require(bool condition, const char* what) {
     if (!condition) throw std::invalid_argument(what);
 }
 
-constexpr int tiles_for(int rows) { return (rows + TILE_ROWS - 1) / TILE_ROWS; }
+constexpr size_t round_up(size_t size, size_t multiple) {
+    return (size + multiple - 1) / multiple * multiple;
+}
 
 struct Matrix {
     const FormatKernels* format = nullptr;
@@ -28,23 +30,26 @@ struct Matrix {
         require(format, "no kernel for this weight format");
         require(rows > 0 && columns > 0 && columns % format->block_weights == 0,
                 "bad matrix shape");
-        require(size >= row_bytes() * TILE_ROWS * tiles_for(rows),
+        require(size >= row_bytes() * round_up(rows, WIDE_TILE_ROWS),
                 "too little memory for a matrix");
     }
 
     size_t blocks() const { return columns / format->block_weights; }
     size_t row_bytes() const { return blocks() * format->block_bytes; }
-    uint8_t* tile(int index) const { return data + index * row_bytes() * TILE_ROWS; }
+    // `row` is the first of its tile.
+    uint8_t* tile(int row) const { return data + row * row_bytes(); }
 
     // Takes `count` rows as a file stores them. False if a scale or a float weight is not finite.
     bool fill(Pool& pool, int first, int count, const uint8_t* source, size_t size) const {
-        require(first >= 0 && first % TILE_ROWS == 0 && count <= rows - first, "rows out of range");
+        require(first >= 0 && first % format->tile_rows == 0 && count <= rows - first,
+                "rows out of range");
         require(size == count * row_bytes(), "rows of the wrong size");
         std::atomic<bool> finite = true;
-        pool.run(tiles_for(count), 1, [&](int index, int) {
-            const int row = index * TILE_ROWS, some = std::min(TILE_ROWS, count - row);
-            uint8_t* out = tile(first / TILE_ROWS + index);
-            if (!format->repack(source + row * row_bytes(), some, blocks(), out)) finite = false;
+        const int height = format->tile_rows;
+        pool.run((count + height - 1) / height, 1, [&](int index, int) {
+            const int row = index * height, some = std::min(height, count - row);
+            if (!format->repack(source + row * row_bytes(), some, blocks(), tile(first + row)))
+                finite = false;
         });
         return finite;
     }

@@ -45,11 +45,12 @@ bool run(Program& program, Pool& pool,
 }
 
 void bind_program(nb::module_& m) {
-    m.attr("TILE_ROWS") = TILE_ROWS;
+    m.attr("ROW_PADDING") = WIDE_TILE_ROWS;
     m.attr("PAGE_TOKENS") = PAGE_TOKENS;
     m.def("usable_tiers", [] {
         std::vector<std::string> names;
-        for (const Tier* tier : usable_tiers()) names.push_back(tier->name);
+        for (const Tier* tier : usable_tiers())
+            if (tier == &tier_named(tier->name)) names.push_back(tier->name);
         return names;
     });
     m.def("packed_formats", [] {
@@ -114,7 +115,7 @@ void bind_math(nb::module_& m) {
     m.def(
         "exponentiate",
         [](const std::string& tier, Array<float> x, int size, float scale) {
-            require(size > 0 && size_t(tiles_for(size)) * TILE_ROWS <= x.size(), "no room to pad");
+            require(size > 0 && round_up(size, TILE_ROWS) <= x.size(), "no room to pad");
             const StandardFloats floats;
             return tier_named(tier).exponentiate(x.data(), size, scale);
         },

@@ -3,16 +3,14 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstring>
 
 #include "portable_math.h"
 
 namespace rlx {
 namespace {
 
-// Work below these sizes costs less than handing it to another thread.
+// Work below this size costs less than handing it to another thread.
 constexpr int ELEMENTS_PER_SHARE = 8192;
-constexpr size_t WEIGHT_BYTES_PER_SHARE = 32768;
 
 }  // namespace
 
@@ -25,27 +23,13 @@ Value Program::append(Value out, std::function<void()> operation) {
     return out;
 }
 
-Rows Program::rows(Value value) const {
-    const FormatKernels* format = value.quantized_for;
-    const size_t bytes =
-        format ? size_t(value.width / format->block_weights) * format->activation_bytes
-               : size_t(tiles_for(value.width)) * TILE_ROWS * sizeof(float);
-    // An odd number of cache lines, so that neighbouring rows do not compete for one cache set.
-    return {slots_[value.slot].data(), ((bytes + 63) / 64 | 1) * 64};
-}
-
-float* Program::row(Value value, size_t index) const {
-    const Rows all = rows(value);
-    return reinterpret_cast<float*>(all.data + index * all.stride);
-}
-
 void Program::for_each_token(Value value, const std::function<void(int)>& body) {
     pool_->run(int(tokens(value).size()), 1 + ELEMENTS_PER_SHARE / value.width,
                [&](int token, int) { body(token); });
 }
 
 void Program::reserve_scratch(size_t size) {
-    for (Buffer& buffer : scratch_) buffer.reserve(size);
+    for (Worker& worker : workers_) worker.scratch.reserve(size);
 }
 
 bool Program::run(Pool& pool, const std::vector<Span>& spans, Value result, float* out,
@@ -65,10 +49,9 @@ bool Program::run(Pool& pool, const std::vector<Span>& spans, Value result, floa
     }
     require(size == tokens(result).size() * result.width, "output of the wrong size");
     pool_ = &pool, finite_ = true;
-    scratch_.resize(pool.threads());
+    workers_.resize(pool.threads());
     for (RotationTable& table : rotations_) table.rows.clear();
-    for (Value value : outputs_)
-        slots_[value.slot].reserve(tokens(value).size() * rows(value).stride);
+    for (Value value : outputs_) slots_[value.slot].reserve(tokens(value).size() * value.stride);
 
     auto before = std::chrono::steady_clock::now();
     for (size_t i = 0; i < operations_.size() && finite_; ++i) {
@@ -99,7 +82,8 @@ Value Program::embed(int slot, Matrix table) {
         for_each_token(out, [&](int index) {
             const Token& token = tokens(out)[index];
             const int id = token.span->tokens[token.position - token.span->start];
-            table.format->read_row(table.tile(id / TILE_ROWS), id % TILE_ROWS, table.blocks(),
+            const int within = id % table.format->tile_rows;
+            table.format->read_row(table.tile(id - within), within, table.blocks(),
                                    row(out, index));
         });
     });
@@ -125,67 +109,6 @@ Value Program::norm(int slot, Value x, std::vector<float> weight, float epsilon)
             float* to = row(out, token);
             for (int at = 0; at < x.width; at += size)
                 check(tier_.norm(from + at, weight.data(), size, epsilon, to + at));
-        });
-    });
-}
-
-Value Program::quantize(int slot, Value x, Matrix weight) {
-    require(!x.quantized_for && x.width == weight.columns && weight.format->quantize,
-            "these activations cannot be quantized for this matrix");
-    const Value out{slot, x.width, x.wanted_only, weight.format};
-    return append(out, [=, this] {
-        for_each_token(out, [&](int token) {
-            uint8_t* codes = reinterpret_cast<uint8_t*>(row(out, token));
-            check(weight.format->quantize(row(x, token), weight.blocks(), codes));
-        });
-    });
-}
-
-Value Program::matmul(int slot, Projection product, std::optional<Projection> gate,
-                      std::vector<float> bias, std::optional<Value> residual) {
-    const Value out{slot, product.weight.rows, product.x.wanted_only};
-    size_t panel_bytes = 0;
-    for (const auto& [x, weight] : {product, gate.value_or(product)}) {
-        require(x.width == weight.columns && weight.rows == out.width &&
-                    x.wanted_only == out.wanted_only &&
-                    x.quantized_for == (weight.format->quantize ? weight.format : nullptr),
-                "activations do not fit the matrix");
-        panel_bytes = std::max(panel_bytes, weight.blocks() * weight.format->panel_bytes);
-    }
-    require(bias.empty() || bias.size() == size_t(out.width), "bias of the wrong size");
-    require(!residual || (residual->width == out.width && !residual->quantized_for &&
-                          residual->wanted_only == out.wanted_only),
-            "residual of the wrong shape");
-    if (!bias.empty()) bias.resize(tiles_for(out.width) * TILE_ROWS);
-    const int grain = int(1 + WEIGHT_BYTES_PER_SHARE / (product.weight.row_bytes() * TILE_ROWS));
-
-    return append(out, [=, this] {
-        const int count = int(tokens(out).size());
-        if (count == 0) return;
-        const size_t floats = size_t(count) * TILE_ROWS;
-        reserve_scratch(panel_bytes + 2 * floats * sizeof(float));
-        pool_->run(tiles_for(out.width), count > 1 ? 1 : grain, [&](int tile, int worker) {
-            uint8_t* panel = scratch_[worker].data();
-            float* sums = reinterpret_cast<float*>(panel + panel_bytes);
-            const auto multiply = [&](const Projection& p, float* to) {
-                p.weight.format->multiply(p.weight.tile(tile), p.weight.blocks(), rows(p.x), count,
-                                          panel, to);
-            };
-            const auto add = [](float* to, const float* from) {
-                for (int i = 0; i < TILE_ROWS; ++i) to[i] += from[i];
-            };
-            const int first = tile * TILE_ROWS;
-            multiply(product, sums);
-            for (int t = 0; t < count && !bias.empty(); ++t)
-                add(sums + t * TILE_ROWS, &bias[first]);
-            if (gate) {
-                multiply(*gate, sums + floats);
-                tier_.apply_gate(sums + floats, floats, sums);
-            }
-            for (int t = 0; t < count; ++t, sums += TILE_ROWS) {
-                if (residual) add(sums, row(*residual, t) + first);
-                std::memcpy(row(out, t) + first, sums, TILE_ROWS * sizeof(float));
-            }
         });
     });
 }

@@ -24,6 +24,13 @@ struct Value {
     int slot, width;
     bool wanted_only;
     const FormatKernels* quantized_for = nullptr;
+    // An odd number of cache lines, so that neighbouring rows do not compete for one cache set.
+    size_t stride = round_up(bytes(), 64) | 64;
+
+    size_t bytes() const {
+        if (!quantized_for) return round_up(width, WIDE_TILE_ROWS) * sizeof(float);
+        return size_t(width / quantized_for->block_weights) * quantized_for->activation_bytes;
+    }
 };
 
 struct Projection {
@@ -78,6 +85,10 @@ class Program {
         int position;
         int row;  // among all tokens
     };
+    struct alignas(64) Worker {
+        Buffer scratch;
+        uint64_t batch = 0;  // that its scratch has tables for
+    };
     // The cosines and then the sines for each token of this step, made by the first rope to ask.
     struct RotationTable {
         std::vector<double> turns;
@@ -87,8 +98,10 @@ class Program {
 
     Value append(Value out, std::function<void()> operation);
     const std::vector<Token>& tokens(Value value) const { return tokens_[value.wanted_only]; }
-    Rows rows(Value value) const;
-    float* row(Value value, size_t index) const;
+    Rows rows(Value value) const { return {slots_[value.slot].data(), value.stride}; }
+    float* row(Value value, size_t index) const {
+        return reinterpret_cast<float*>(slots_[value.slot].data() + index * value.stride);
+    }
     void for_each_token(Value value, const std::function<void(int)>& body);
     void reserve_scratch(size_t size);
     void check(bool finite) {
@@ -108,7 +121,9 @@ class Program {
     // The step that is running.
     Pool* pool_ = nullptr;
     std::vector<Token> tokens_[2];  // all of them, and the wanted ones
-    std::vector<Buffer> slots_, scratch_;
+    std::vector<Buffer> slots_;
+    std::vector<Worker> workers_;
+    uint64_t next_batch_ = 1;  // of tokens, among all that matrix operations hand out
     std::atomic<bool> finite_ = true;
 };
 

@@ -9,6 +9,10 @@ namespace rlx {
 
 // Matrices are cut into tiles of this many rows, stored with the rows side by side in vector lanes.
 constexpr int TILE_ROWS = 32;
+// The tile of a format that gives each row a byte, and not a lane. Memory is padded to this.
+constexpr int WIDE_TILE_ROWS = 64;
+// The tokens that such a format multiplies at once.
+constexpr int TABLE_TOKENS = 4;
 // A page of keys is one F16 tile, so attention runs on the kernel that multiplies float weights.
 constexpr int PAGE_TOKENS = TILE_ROWS;
 // The most queries in one attention task. They share each key and value that it reads.
@@ -20,21 +24,32 @@ struct Rows {
     size_t stride;  // in bytes
 };
 
+// One tile of weights times some tokens.
+struct Product {
+    const uint8_t* tile;
+    size_t blocks;  // in a row
+    Rows x;
+    int tokens;
+    uint8_t* scratch;
+    bool new_tokens;  // or `scratch` is as this format's last product, of the same tokens, left it
+    Rows out;
+};
+
 struct FormatKernels {
     const char* name;
     int block_weights;
     int block_bytes;
+    int tile_rows;
     int activation_bytes;  // for each block of one token; 0 when activations stay floats
-    int panel_bytes;       // of scratch that `multiply` needs for each block
+    int panel_bytes;       // of scratch for each block
+    int table_bytes;       // of scratch for each block of each token
 
     // Lays out `count` rows of a file as one tile. False if a scale is not finite.
     bool (*repack)(const uint8_t* rows, int count, size_t blocks, uint8_t* tile);
     void (*read_row)(const uint8_t* tile, int row, size_t blocks, float* out);
     // False if an activation is not finite.
     bool (*quantize)(const float* x, size_t blocks, uint8_t* out);
-    // Writes out[token][TILE_ROWS].
-    void (*multiply)(const uint8_t* tile, size_t blocks, Rows x, int tokens, uint8_t* panel,
-                     float* out);
+    void (*multiply)(const Product& job);
 };
 
 // Some queries of one sequence that read the same key/value head.
@@ -68,6 +83,6 @@ struct Tier {
     int32_t (*read_through)(const uint8_t* data, size_t size);
 };
 
-extern const Tier PORTABLE_TIER, AVX2_TIER, AVX512_TIER, NEON_TIER;
+extern const Tier PORTABLE_TIER, AVX2_TIER, AVX512_TIER, AVX512_VBMI_TIER, NEON_TIER;
 
 }  // namespace rlx

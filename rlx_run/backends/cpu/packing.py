@@ -17,7 +17,7 @@ def in_memory(tensor: Tensor, packed: bool) -> Tensor:
 
 
 def tiled_bytes(tensor: Tensor) -> int:
-    return tensor.nbytes // tensor.rows * (tensor.rows + -tensor.rows % core.TILE_ROWS)
+    return tensor.nbytes // tensor.rows * (tensor.rows + -tensor.rows % core.ROW_PADDING)
 
 
 def pack(

@@ -10,6 +10,25 @@ constexpr int CACHE_LINE = 64;
 // some blocks ahead in scattered order, and halves the bandwidth unless this stays ahead of it.
 constexpr int prefetch_distance(int block_bytes) { return 2048 + 6 * block_bytes * TILE_ROWS; }
 
+struct FloatRows {
+    float* data;
+    size_t stride;  // in floats
+
+    INLINE float* operator[](size_t row) const { return data + row * stride; }
+    INLINE FloatRows from(size_t row, size_t column) const {
+        return {(*this)[row] + column, stride};
+    }
+};
+
+INLINE FloatRows floats_of(Rows rows) { return {(float*)rows.data, rows.stride / sizeof(float)}; }
+
+template <int Outer, int Inner, class Body>
+INLINE void for_each(Body body) {
+    UNROLLED_FOR (int i = 0; i < Outer; ++i) {
+        UNROLLED_FOR (int j = 0; j < Inner; ++j) body(i, j);
+    }
+}
+
 template <int N>
 struct Count {
     static constexpr int value = N;
@@ -32,7 +51,7 @@ constexpr int vectors_for(Blocking blocking, int tokens) {
 }
 
 INLINE void prefetch_range(const uint8_t* from, int bytes) {
-    UNROLL for (int at = 0; at < bytes; at += CACHE_LINE) prefetch(from + at);
+    UNROLLED_FOR (int at = 0; at < bytes; at += CACHE_LINE) prefetch(from + at);
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
 // Weight formats. Each decodes one block for a vector of rows, by the byte offsets of the file.
+// Q1_0 has a kernel of its own, in one_bit.h.
 #pragma once
 
 namespace rlx {
@@ -36,17 +37,11 @@ struct Quantized {
     static constexpr bool K_QUANT = false;
     static constexpr bool HAS_OFFSET = false;
 
-    // Which weight of its group the code at this place is. Activations are put in the same order.
+    // Which weight of its group, and of the same 16, the code at this place is. Activations are put
+    // in the same order.
     static constexpr int weight_at(int place) { return place; }
     static INLINE F32 scale(Block block, int) { return block.half(0); }
     static INLINE F32 offset(Block, int) { return splat(0.0f); }
-};
-
-struct Q1_0 : Quantized<128, 18, 2, 1> {
-    static constexpr int weight_at(int place) { return place % 4 * 8 + place / 4; }
-    static INLINE I32 codes(Block block, int quad) {
-        return bits(block.word(2 + quad / 8 * 4), quad % 8, 1, 1);
-    }
 };
 
 template <int Weights>

@@ -26,14 +26,16 @@ struct Panel : F {
     static void decode(const uint8_t* tile, size_t blocks, uint8_t* panel) {
         for (; blocks > 0; --blocks, tile += F::BYTES * TILE_ROWS, panel += BYTES * TILE_ROWS) {
             prefetch_range(tile + prefetch_distance(F::BYTES), F::BYTES * TILE_ROWS);
-        NO_UNROLL for (size_t row = 0; row < TILE_ROWS; row += LANES) {
+            ROLLED_FOR (size_t row = 0; row < TILE_ROWS; row += LANES) {
                 const Block block{tile, row};
-                const auto put = [&](int at, I32 x) { store_words(panel + at * TILE_ROWS + 4 * row, x); };
-                UNROLL for (int quad = 0; quad < F::WEIGHTS / 4; quad += 2) {
+                const auto put = [&](int at, I32 x) {
+                    store_words(panel + at * TILE_ROWS + 4 * row, x);
+                };
+                UNROLLED_FOR (int quad = 0; quad < F::WEIGHTS / 4; quad += 2) {
                     put(4 * quad, F::codes(block, quad));
                     put(4 * quad + 4, F::codes(block, quad + 1));
                 }
-                UNROLL for (int group = 0; group < SCALES; ++group) {
+                UNROLLED_FOR (int group = 0; group < SCALES; ++group) {
                     put(SCALES_AT + 4 * group, as_int(F::scale(block, group)));
                     if (F::HAS_OFFSET) put(OFFSETS_AT + 4 * group, as_int(F::offset(block, group)));
                 }
@@ -51,26 +53,28 @@ INLINE void add_group(Block first, int group, const uint8_t* x, size_t stride, F
     const auto block = [&](int r) { return Block{first.data, first.row + r * LANES}; };
 
     Dot<F::MAX_CODE> dots[R][T];
-    UNROLL for (int t = 0; t < T; ++t) {
-        UNROLL for (int r = 0; r < R; ++r) dots[r][t].start(F::BIAS ? token(t)->start : 0);
+    UNROLLED_FOR (int t = 0; t < T; ++t) {
+        UNROLLED_FOR (int r = 0; r < R; ++r) dots[r][t].start(F::BIAS ? token(t)->start : 0);
     }
-    UNROLL for (int quad = 0; quad < QUADS; ++quad) {
+    UNROLLED_FOR (int quad = 0; quad < QUADS; ++quad) {
         if constexpr (Source::BYTES == F::BYTES) {
             // A few lines with each quad: a burst would stall until memory had answered.
             constexpr int LINES = F::BYTES * TILE_ROWS / CACHE_LINE, STEPS = F::WEIGHTS / 4;
             const int step = group * QUADS + quad;
-            UNROLL for (int line = step * LINES / STEPS; line < (step + 1) * LINES / STEPS; ++line)
+            UNROLLED_FOR (int line = step * LINES / STEPS; line < (step + 1) * LINES / STEPS;
+                          ++line)
                 prefetch(first.data + prefetch_distance(F::BYTES) + line * CACHE_LINE);
         }
         I32 codes[R];
-        UNROLL for (int r = 0; r < R; ++r) codes[r] = Source::codes(block(r), group * QUADS + quad);
-        UNROLL for (int t = 0; t < T; ++t) {
+        UNROLLED_FOR (int r = 0; r < R; ++r)
+            codes[r] = Source::codes(block(r), group * QUADS + quad);
+        UNROLLED_FOR (int t = 0; t < T; ++t) {
             const I32 activations = splat(read<int32_t>(token(t)->codes + 4 * quad));
-            UNROLL for (int r = 0; r < R; ++r) dots[r][t].add(codes[r], activations);
+            UNROLLED_FOR (int r = 0; r < R; ++r) dots[r][t].add(codes[r], activations);
         }
     }
-    UNROLL for (int r = 0; r < R; ++r) {
-        UNROLL for (int t = 0; t < T; ++t) {
+    UNROLLED_FOR (int r = 0; r < R; ++r) {
+        UNROLLED_FOR (int t = 0; t < T; ++t) {
             F32 scale = F::K_QUANT ? Source::scale(block(r), group) : splat(token(t)->scale);
             if constexpr (F::WEIGHTS == F::GROUP) scale = scale * Source::scale(block(r), 0);
             sums[r][t] = fma(to_float(dots[r][t].total()), scale, sums[r][t]);
@@ -84,29 +88,25 @@ INLINE void add_group(Block first, int group, const uint8_t* x, size_t stride, F
 
 // R vectors of rows times T tokens. `Source` reads the weights: F itself, or its Panel.
 template <class F, class Source, int R, int T>
-void multiply_rows(Block weights, size_t blocks, const uint8_t* x, size_t stride, float* out) {
+void multiply_rows(Block weights, size_t blocks, const uint8_t* x, size_t stride, FloatRows out) {
     constexpr int GROUPS = F::WEIGHTS / F::GROUP, BLOCK_BYTES = Source::BYTES * TILE_ROWS;
-    const auto result = [&](int r, int t) { return out + t * TILE_ROWS + weights.row + r * LANES; };
-    const auto for_each = [](auto body) {
-        UNROLL for (int t = 0; t < T; ++t) {
-            UNROLL for (int r = 0; r < R; ++r) body(r, t);
-        }
-    };
+    const auto result = [&](int r, int t) { return out[t] + weights.row + r * LANES; };
 
     F32 sums[R][T];
-    for_each([&](int r, int t) { store(result(r, t), sums[r][t] = splat(0.0f)); });
-    for (; blocks > 0; --blocks, weights.data += BLOCK_BYTES, x += GROUPS * sizeof(Activations<F>)) {
+    for_each<T, R>([&](int t, int r) { store(result(r, t), sums[r][t] = splat(0.0f)); });
+    for (; blocks > 0;
+         --blocks, weights.data += BLOCK_BYTES, x += GROUPS * sizeof(Activations<F>)) {
         if constexpr (Source::BYTES == F::BYTES) {
             // Unrolled, so that the format's shifts and offsets are constants.
-            UNROLL for (int group = 0; group < GROUPS; ++group) {
+            UNROLLED_FOR (int group = 0; group < GROUPS; ++group) {
                 add_group<F, Source>(weights, group, x, stride, sums);
             }
         } else {
-            NO_UNROLL for (int group = 0; group < GROUPS; ++group)
+            ROLLED_FOR (int group = 0; group < GROUPS; ++group)
                 add_group<F, Source>(weights, group, x, stride, sums);
         }
         if constexpr (GROUPS > 1) {  // the scale that the block's groups share is applied once
-            for_each([&](int r, int t) {
+            for_each<T, R>([&](int t, int r) {
                 const F32 scale = F::K_QUANT
                                       ? splat(((const Activations<F>*)(x + t * stride))->scale)
                                       : Source::scale({weights.data, weights.row + r * LANES}, 0);
@@ -115,30 +115,31 @@ void multiply_rows(Block weights, size_t blocks, const uint8_t* x, size_t stride
             });
         }
     }
-    if constexpr (GROUPS == 1) for_each([&](int r, int t) { store(result(r, t), sums[r][t]); });
+    if constexpr (GROUPS == 1)
+        for_each<T, R>([&](int t, int r) { store(result(r, t), sums[r][t]); });
 }
 
 template <class F, class Source, int T>
-INLINE void multiply_run(const uint8_t* weights, size_t blocks, Rows x, int first, float* out) {
+INLINE void multiply_run(const uint8_t* weights, const Product& job, int first) {
     constexpr int R = T == 1 ? vectors_for(INTEGER_BLOCKING, 2) : INTEGER_BLOCKING.vectors;
     for (size_t row = 0; row < TILE_ROWS; row += R * LANES) {
-        multiply_rows<F, Source, R, T>({weights, row}, blocks, x.data + first * x.stride, x.stride,
-                                       out + first * TILE_ROWS);
+        multiply_rows<F, Source, R, T>({weights, row}, job.blocks,
+                                       job.x.data + first * job.x.stride, job.x.stride,
+                                       floats_of(job.out).from(first, 0));
     }
 }
 
 template <class F>
-void multiply_integers(const uint8_t* tile, size_t blocks, Rows x, int tokens, uint8_t* panel,
-                       float* out) {
+void multiply_integers(const Product& job) {
     constexpr int T = INTEGER_BLOCKING.tokens;
     int first = 0;
-    if (tokens >= 3 * T) {  // enough to repay decoding
-        Panel<F>::decode(tile, blocks, panel);
-        for (; first + T <= tokens; first += T)
-            multiply_run<F, Panel<F>, T>(panel, blocks, x, first, out);
+    if (job.tokens >= 3 * T) {  // enough to repay decoding
+        Panel<F>::decode(job.tile, job.blocks, job.scratch);
+        for (; first + T <= job.tokens; first += T)
+            multiply_run<F, Panel<F>, T>(job.scratch, job, first);
     }
-    for_token_runs<(T < 4 ? T : 4)>(first, tokens, [&](auto count, int at) {
-        multiply_run<F, F, decltype(count)::value>(tile, blocks, x, at, out);
+    for_token_runs<(T < 4 ? T : 4)>(first, job.tokens, [&](auto count, int at) {
+        multiply_run<F, F, decltype(count)::value>(job.tile, job, at);
     });
 }
 

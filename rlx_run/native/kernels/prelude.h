@@ -8,12 +8,12 @@
 
 #ifdef _MSC_VER
 #define INLINE __forceinline
-#define UNROLL
-#define NO_UNROLL
+#define UNROLLED_FOR for
+#define ROLLED_FOR for
 #else
 #define INLINE inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 32")
-#define NO_UNROLL _Pragma("GCC unroll 1")
+#define UNROLLED_FOR _Pragma("GCC unroll 32") for
+#define ROLLED_FOR _Pragma("GCC unroll 1") for
 #endif
 
 namespace rlx {

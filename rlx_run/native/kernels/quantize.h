@@ -19,6 +19,30 @@ struct Activations {
     float negated_sum;  // of the codes: what a weight offset multiplies
 };
 
+// The sum of four products in each lane. The codes are below 128.
+INLINE I32 dot(I32 codes, I32 activations) {
+    Dot<127> sum;
+    sum.start(0), sum.add(codes, activations);
+    return sum.total();
+}
+
+template <class F>
+INLINE void reorder(int8_t* codes) {
+    static constexpr auto ORDER = [] {
+        struct {
+            uint8_t places[16 + 4 * LANES];
+        } order{};
+        for (int i = 0; i < 16; ++i) order.places[i] = uint8_t(F::weight_at(i));
+        return order;
+    }();
+    for (int first = 0; first < F::GROUP; first += 16) {
+        int8_t moved[16 + 4 * LANES];
+        for (int i = 0; i < 16; i += 4 * LANES)
+            store_words(moved + i, look_up(codes + first, load_words(ORDER.places + i)));
+        memcpy(codes + first, moved, 16);
+    }
+}
+
 template <class F>
 bool quantize(const float* x, size_t blocks, uint8_t* out) {
     constexpr int SPAN = F::K_QUANT ? F::WEIGHTS : F::GROUP;
@@ -33,15 +57,14 @@ bool quantize(const float* x, size_t blocks, uint8_t* out) {
         const F32 inverse = splat(amax < TINY_ACTIVATION ? 0.0f : 127 / amax);
 
         for (int done = 0; done < SPAN; done += F::GROUP, x += F::GROUP, ++group) {
-            int8_t codes[F::GROUP];
             I32 sums = splat(0);
             for (int i = 0; i < F::GROUP; i += LANES) {
                 const I32 rounded = round_to_int(load(x + i) * inverse);
-                store_bytes(codes + i, rounded);
+                store_bytes(group->codes + i, rounded);
                 sums = sums + rounded;
             }
-    UNROLL for (int i = 0; i < F::GROUP; ++i) group->codes[i] = codes[F::weight_at(i)];
-            const int32_t sum = sum_lanes(sums);
+            if constexpr (F::weight_at(1) != 1) reorder<F>(group->codes);
+            const int32_t sum = F::BIAS != 0 || F::HAS_OFFSET ? sum_lanes(sums) : 0;
             group->start = -F::BIAS * sum;
             group->scale = scale;
             group->negated_sum = float(-sum);

@@ -15,12 +15,12 @@ INLINE float sum_in_chains(int size, Step step) {
     F32 sums[CHAINS / LANES];
     for (F32& sum : sums) sum = splat(0.0f);
     for (int i = 0; i < size; i += CHAINS) {
-    UNROLL for (int v = 0; v < CHAINS / LANES; ++v) sums[v] = step(i + v * LANES, sums[v]);
+        UNROLLED_FOR (int v = 0; v < CHAINS / LANES; ++v) sums[v] = step(i + v * LANES, sums[v]);
     }
     float chains[CHAINS];
     for (int v = 0; v < CHAINS / LANES; ++v) store(chains + v * LANES, sums[v]);
-    UNROLL for (int width = CHAINS / 2; width > 0; width /= 2) {
-        UNROLL for (int i = 0; i < width; ++i) chains[i] += chains[i + width];
+    UNROLLED_FOR (int width = CHAINS / 2; width > 0; width /= 2) {
+        UNROLLED_FOR (int i = 0; i < width; ++i) chains[i] += chains[i + width];
     }
     return chains[0];
 }
@@ -42,7 +42,7 @@ INLINE F32 exp(F32 x) {
     const F32 rest = fma(twos, splat(2.12194440e-4f), fma(twos, splat(-0.693359375f), x));
     constexpr float TAYLOR[] = {1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 0.5f, 1, 1};
     F32 series = splat(1 / 5040.0f);
-    UNROLL for (float coefficient : TAYLOR) series = fma(series, rest, splat(coefficient));
+    UNROLLED_FOR (float coefficient : TAYLOR) series = fma(series, rest, splat(coefficient));
     const F32 power_of_two = as_float((as_int(shifted) + splat(127)) << 23);
     return zero_where_less(x, splat(EXP_CUTOFF), series * power_of_two);
 }
@@ -52,7 +52,7 @@ float exponentiate(float* x, int size, float scale) {
     F32 peaks = load(x);
     for (int i = 0; i < size; i += TILE_ROWS) {
         F32 some = load(x + i);
-        UNROLL for (int v = LANES; v < TILE_ROWS; v += LANES) some = max(some, load(x + i + v));
+        UNROLLED_FOR (int v = LANES; v < TILE_ROWS; v += LANES) some = max(some, load(x + i + v));
         peaks = max(peaks, some);
     }
     float lanes[LANES];

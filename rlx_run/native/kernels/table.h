@@ -4,6 +4,7 @@
 #include "attention.h"
 #include "float_matmul.h"
 #include "integer_matmul.h"
+#include "one_bit.h"
 #include "rowwise.h"
 #include "tiles.h"
 
@@ -15,29 +16,40 @@ int32_t read_through(const uint8_t* data, size_t size) {
     I32 sum = splat(0);
     for (; size >= STRIDE; size -= STRIDE, data += STRIDE) {
         prefetch_range(data + prefetch_distance(8), STRIDE);
-    UNROLL for (int at = 0; at < STRIDE; at += 4 * LANES) sum = sum + load_words(data + at);
+        UNROLLED_FOR (int at = 0; at < STRIDE; at += 4 * LANES) sum = sum + load_words(data + at);
     }
     return sum_lanes(sum);
 }
 
 template <class F>
 constexpr FormatKernels format(const char* name) {
-    FormatKernels kernels{name, F::WEIGHTS, F::BYTES, 0, 0, repack<F>, read_row<F>, nullptr, nullptr};
-    if constexpr (F::WEIGHTS == 1) {
-        kernels.multiply = multiply_floats<F>;
-    } else {
+    FormatKernels kernels{};
+    kernels.name = name, kernels.block_weights = F::WEIGHTS, kernels.block_bytes = F::BYTES;
+    kernels.tile_rows = TILE_ROWS;
+    if constexpr (F::WEIGHTS > 1) {
         kernels.activation_bytes = F::WEIGHTS / F::GROUP * sizeof(Activations<F>);
-        kernels.panel_bytes = Panel<F>::BYTES * TILE_ROWS;
         kernels.quantize = quantize<F>;
-        kernels.multiply = multiply_integers<F>;
+    }
+    if constexpr (requires { F::ROWS; }) {
+        kernels.tile_rows = F::ROWS, kernels.table_bytes = TABLE_BYTES;
+        kernels.repack = repack_one_bit, kernels.read_row = read_one_bit_row;
+        kernels.multiply = multiply_one_bit;
+    } else {
+        kernels.repack = repack<F>, kernels.read_row = read_row<F>;
+        if constexpr (F::WEIGHTS == 1) {
+            kernels.multiply = multiply_floats<F>;
+        } else {
+            kernels.panel_bytes = Panel<F>::BYTES * TILE_ROWS;
+            kernels.multiply = multiply_integers<F>;
+        }
     }
     return kernels;
 }
 
 constexpr FormatKernels FORMATS[] = {
-    format<Single>("F32"),    format<Half>("F16"),            format<BrainFloat>("BF16"),
-    format<Q1_0>("Q1_0"),     format<Q2_0<64>>("Q2_0"),       format<Q2_0<128>>("Q2_0_g128"),
-    format<Q4_0>("Q4_0"),     format<Q8_0>("Q8_0"),           format<Q4_K>("Q4_K"),
+    format<Single>("F32"), format<Half>("F16"),      format<BrainFloat>("BF16"),
+    format<Q1_0>("Q1_0"),  format<Q2_0<64>>("Q2_0"), format<Q2_0<128>>("Q2_0_g128"),
+    format<Q4_0>("Q4_0"),  format<Q8_0>("Q8_0"),     format<Q4_K>("Q4_K"),
     format<Q6_K>("Q6_K"),
 };
 

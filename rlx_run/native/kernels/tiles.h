@@ -1,42 +1,49 @@
 // Moving weights into a tile, and reading one row back out of it.
 #pragma once
 
+#include "blocking.h"
 #include "formats.h"
 
 namespace rlx {
 namespace {
 
 // Gathers one field of `count` rows. False if all the bits of `exponent` are set in any of them.
-template <class Field>
-INLINE bool transpose(const uint8_t* rows, size_t stride, int count, uint8_t* tile, size_t offset,
+template <class Field, int TileRows = TILE_ROWS>
+INLINE bool transpose(const uint8_t* field, size_t stride, int count, void* to,
                       uint32_t exponent = 0) {
-    Field* out = (Field*)(tile + offset * TILE_ROWS);
-    for (int row = 0; row < count; ++row) out[row] = read<Field>(rows + row * stride + offset);
-    if (exponent == 0) return true;
+    Field* out = (Field*)to;
+    if (count == TileRows) {
+        UNROLLED_FOR (int row = 0; row < TileRows; ++row)
+            out[row] = read<Field>(field + row * stride);
+    } else {
+        for (int row = 0; row < TileRows; ++row)
+            out[row] = row < count ? read<Field>(field + row * stride) : Field(0);
+    }
     int infinite = 0;
-    for (int row = 0; row < TILE_ROWS; ++row) infinite |= (out[row] & exponent) == exponent;
+    for (int row = 0; row < TileRows && exponent; ++row)
+        infinite |= (out[row] & exponent) == exponent;
     return !infinite;
 }
 
 template <class F>
 bool repack(const uint8_t* rows, int count, size_t blocks, uint8_t* tile) {
     const size_t stride = blocks * F::BYTES;
-    if (count < TILE_ROWS) memset(tile, 0, stride * TILE_ROWS);
     bool finite = true;
-    for (size_t at = 0; at < stride; at += F::BYTES) {
-        if constexpr (F::BYTES == 2) {
-            finite &= transpose<uint16_t>(rows, stride, count, tile, at, F::EXPONENT);
-        } else if constexpr (F::BYTES == 4) {
-            finite &= transpose<uint32_t>(rows, stride, count, tile, at, F::EXPONENT);
+    for (size_t at = 0; at < stride;) {
+        uint32_t exponent;
+        bool half;
+        if constexpr (F::WEIGHTS == 1) {
+            half = F::BYTES == 2, exponent = F::EXPONENT;
         } else {
-            for (int field = 0; field < F::BYTES;) {
-                const bool half = field >= F::HALVES_AT && field < F::HALVES_AT + 2 * F::HALVES;
-                finite &= half ? transpose<uint16_t>(rows, stride, count, tile, at + field,
-                                                     Half::EXPONENT)
-                               : transpose<uint32_t>(rows, stride, count, tile, at + field);
-                field += half ? 2 : 4;
-            }
+            half = at % F::BYTES - F::HALVES_AT < 2 * F::HALVES,
+            exponent = half ? Half::EXPONENT : 0;
         }
+        // Asks for the next tile's rows: the processor cannot foresee this pattern of reads.
+        prefetch_range(rows + (stride + at) * TILE_ROWS, 4 * TILE_ROWS);
+        finite &=
+            half ? transpose<uint16_t>(rows + at, stride, count, tile + at * TILE_ROWS, exponent)
+                 : transpose<uint32_t>(rows + at, stride, count, tile + at * TILE_ROWS, exponent);
+        at += half ? 2 : 4;
     }
     return finite;
 }

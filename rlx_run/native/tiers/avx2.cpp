@@ -43,6 +43,7 @@ INLINE F32 operator-(F32 a, F32 b) { return {_mm256_sub_ps(a.v, b.v)}; }
 INLINE F32 operator*(F32 a, F32 b) { return {_mm256_mul_ps(a.v, b.v)}; }
 INLINE F32 operator/(F32 a, F32 b) { return {_mm256_div_ps(a.v, b.v)}; }
 INLINE I32 operator+(I32 a, I32 b) { return {_mm256_add_epi32(a.v, b.v)}; }
+INLINE I32 operator-(I32 a, I32 b) { return {_mm256_sub_epi32(a.v, b.v)}; }
 INLINE I32 operator&(I32 a, I32 b) { return {_mm256_and_si256(a.v, b.v)}; }
 INLINE I32 operator|(I32 a, I32 b) { return {_mm256_or_si256(a.v, b.v)}; }
 INLINE I32 operator^(I32 a, I32 b) { return {_mm256_xor_si256(a.v, b.v)}; }
@@ -65,6 +66,14 @@ INLINE int32_t sum_lanes(I32 x) {
     const __m128i four = _mm_add_epi32(low(x), high(x));
     const __m128i two = _mm_add_epi32(four, _mm_unpackhi_epi64(four, four));
     return _mm_cvtsi128_si32(_mm_add_epi32(two, _mm_srli_epi64(two, 32)));
+}
+
+INLINE I32 add_bytes(I32 a, I32 b) { return {_mm256_add_epi8(a.v, b.v)}; }
+INLINE I32 alternate(I32 a, I32 b) { return {_mm256_blendv_epi8(b.v, a.v, splat(0x00ff00ff).v)}; }
+INLINE I32 even_bytes(I32 a, I32 b) { return alternate(a, b << 8); }
+INLINE I32 odd_bytes(I32 a, I32 b) { return alternate(a >> 8, b); }
+INLINE I32 look_up(const int8_t* table, I32 choices) {
+    return {_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_128(table)), choices.v)};
 }
 
 INLINE F32 as_float(I32 x) { return {_mm256_castsi256_ps(x.v)}; }

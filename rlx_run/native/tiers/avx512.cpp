@@ -44,6 +44,7 @@ INLINE F32 operator-(F32 a, F32 b) { return {_mm512_sub_ps(a.v, b.v)}; }
 INLINE F32 operator*(F32 a, F32 b) { return {_mm512_mul_ps(a.v, b.v)}; }
 INLINE F32 operator/(F32 a, F32 b) { return {_mm512_div_ps(a.v, b.v)}; }
 INLINE I32 operator+(I32 a, I32 b) { return {_mm512_add_epi32(a.v, b.v)}; }
+INLINE I32 operator-(I32 a, I32 b) { return {_mm512_sub_epi32(a.v, b.v)}; }
 INLINE I32 operator&(I32 a, I32 b) { return {_mm512_and_si512(a.v, b.v)}; }
 INLINE I32 operator|(I32 a, I32 b) { return {_mm512_or_si512(a.v, b.v)}; }
 INLINE I32 operator^(I32 a, I32 b) { return {_mm512_xor_si512(a.v, b.v)}; }
@@ -59,6 +60,25 @@ INLINE F32 zero_where_less(F32 a, F32 b, F32 value) {
 }
 INLINE int32_t largest_lane(I32 x) { return _mm512_reduce_max_epi32(x.v); }
 INLINE int32_t sum_lanes(I32 x) { return _mm512_reduce_add_epi32(x.v); }
+
+INLINE I32 add_bytes(I32 a, I32 b) { return {_mm512_add_epi8(a.v, b.v)}; }
+INLINE __m512i swapped_pairs() {
+    return _mm512_set4_epi32(0x0e0f0c0d, 0x0a0b0809, 0x06070405, 0x02030001);
+}
+INLINE I32 even_bytes(I32 a, I32 b) {
+    return {_mm512_mask_shuffle_epi8(a.v, 0xaaaaaaaaaaaaaaaa, b.v, swapped_pairs())};
+}
+INLINE I32 odd_bytes(I32 a, I32 b) {
+    return {_mm512_mask_shuffle_epi8(b.v, 0x5555555555555555, a.v, swapped_pairs())};
+}
+INLINE I32 look_up(const int8_t* table, I32 choices) {
+    const __m128i entries = _mm_loadu_si128((const __m128i*)table);
+#ifdef WITH_VBMI
+    return {_mm512_permutexvar_epi8(choices.v, _mm512_castsi128_si512(entries))};
+#else
+    return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(entries), choices.v)};
+#endif
+}
 
 INLINE F32 as_float(I32 x) { return {_mm512_castsi512_ps(x.v)}; }
 INLINE I32 as_int(F32 x) { return {_mm512_castps_si512(x.v)}; }
@@ -88,4 +108,8 @@ struct Dot {
 
 #include "../kernels/table.h"
 
+#ifdef WITH_VBMI
+constinit const rlx::Tier rlx::AVX512_VBMI_TIER = rlx::make_tier("avx512");
+#else
 constinit const rlx::Tier rlx::AVX512_TIER = rlx::make_tier("avx512");
+#endif

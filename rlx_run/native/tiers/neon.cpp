@@ -41,6 +41,15 @@ INLINE F32 zero_where_less(F32 a, F32 b, F32 value) {
 INLINE int32_t largest_lane(I32 x) { return int32_t(vmaxvq_u32(x)); }
 INLINE int32_t sum_lanes(I32 x) { return int32_t(vaddvq_u32(x)); }
 
+INLINE uint8x16_t bytes_of(I32 x) { return vreinterpretq_u8_u32(x); }
+INLINE I32 words_of(uint8x16_t x) { return vreinterpretq_u32_u8(x); }
+INLINE I32 add_bytes(I32 a, I32 b) { return words_of(vaddq_u8(bytes_of(a), bytes_of(b))); }
+INLINE I32 even_bytes(I32 a, I32 b) { return words_of(vtrn1q_u8(bytes_of(a), bytes_of(b))); }
+INLINE I32 odd_bytes(I32 a, I32 b) { return words_of(vtrn2q_u8(bytes_of(a), bytes_of(b))); }
+INLINE I32 look_up(const int8_t* table, I32 choices) {
+    return words_of(vqtbl1q_u8(read<uint8x16_t>(table), bytes_of(choices)));
+}
+
 INLINE F32 as_float(I32 x) { return vreinterpretq_f32_u32(x); }
 INLINE I32 as_int(F32 x) { return vreinterpretq_u32_f32(x); }
 INLINE F32 to_float(I32 x) { return vcvtq_f32_s32(vreinterpretq_s32_u32(x)); }

@@ -2,8 +2,8 @@
 #include "../kernels/prelude.h"
 
 // Unrolled scalar kernels take long to compile and run no faster.
-#undef UNROLL
-#define UNROLL
+#undef UNROLLED_FOR
+#define UNROLLED_FOR for
 
 namespace rlx {
 namespace {
@@ -33,6 +33,17 @@ INLINE I32 max(I32 a, I32 b) { return a > b ? a : b; }
 INLINE F32 zero_where_less(F32 a, F32 b, F32 value) { return a < b ? 0.0f : value; }
 INLINE int32_t largest_lane(I32 x) { return int32_t(x); }
 INLINE int32_t sum_lanes(I32 x) { return int32_t(x); }
+
+// These treat a lane as four bytes. `look_up` takes choices below 16.
+INLINE I32 add_bytes(I32 a, I32 b) {
+    return ((a & 0x7f7f7f7f) + (b & 0x7f7f7f7f)) ^ ((a ^ b) & 0x80808080);
+}
+INLINE I32 even_bytes(I32 a, I32 b) { return (a & 0x00ff00ff) | (b << 8 & 0xff00ff00); }
+INLINE I32 odd_bytes(I32 a, I32 b) { return (a >> 8 & 0x00ff00ff) | (b & 0xff00ff00); }
+INLINE I32 look_up(const int8_t* table, I32 choices) {
+    const auto entry = [&](int at) { return I32(uint8_t(table[choices >> at & 15])) << at; };
+    return entry(0) | entry(8) | entry(16) | entry(24);
+}
 
 INLINE F32 as_float(I32 x) { return read<F32>(&x); }
 INLINE I32 as_int(F32 x) { return read<I32>(&x); }
