@@ -105,7 +105,8 @@ def _progress_bar(progress: Progress) -> type:
 
     class Bar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **settings: Any) -> None:
-            super().__init__(*args, **settings | {"file": io.StringIO(), "disable": False})
+            settings.update(file=io.StringIO(), disable=False)
+            super().__init__(*args, **settings)
 
         def display(self, *args: Any, **settings: Any) -> None:
             if self.unit == "B" and self.total and self.n:

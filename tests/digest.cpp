@@ -1,0 +1,107 @@
+// Runs a seeded transformer layer in every weight format on every tier that this processor has, and
+// prints a digest of each result. test_other_cpus.py compares them across processors.
+#include <bit>
+#include <cstdio>
+#include <cstring>
+#include <random>
+
+#include "portable_math.h"
+#include "program.h"
+
+using namespace rlx;
+
+namespace {
+
+constexpr int WIDTH = 256, HEAD = 64, VOCABULARY = 100, TOKENS = 75;
+
+struct Digest {
+    uint64_t value = 0xcbf29ce484222325;
+    void add(uint64_t bits) { value = (value ^ bits) * 0x100000001b3; }
+};
+
+class Layer {
+  public:
+    Layer(const Tier& tier, const FormatKernels& format) : format_(format), program_(tier) {
+        const Value x = norm(program_.embed(slot_++, matrix(VOCABULARY)), WIDTH);
+        const Value queries = rope(norm(linear(x, WIDTH), HEAD), true);
+        const Value keys = rope(norm(linear(x, 2 * HEAD), HEAD), false);
+        const Value values = norm(linear(x, 2 * HEAD), HEAD);
+        const Value mixed = program_.attention(slot_++, queries, keys, values, HEAD);
+        const Projection up = projection(mixed, WIDTH), gate = projection(mixed, WIDTH);
+        const Value gated = program_.matmul(slot_++, up, gate, floats(WIDTH), x);
+        logits_ = linear(norm(gated, WIDTH), VOCABULARY);
+    }
+
+    uint64_t digest() {
+        std::vector<uint8_t*> pages;
+        while (pages.size() * PAGE_TOKENS < TOKENS) pages.push_back(memory(program_.page_bytes()));
+        Digest digest;
+        int start = 0;
+        for (int count : {64, 1, 2, 3, 5}) {
+            Span span{{}, start, count, pages};
+            for (int i = 0; i < count; ++i, ++start) span.tokens.push_back(random_() % VOCABULARY);
+            std::vector<float> logits(count * VOCABULARY);
+            require(program_.run(pool_, {span}, *logits_, logits.data(), logits.size()),
+                    "a value was not finite");
+            for (float logit : logits) digest.add(std::bit_cast<uint32_t>(logit));
+            logits.resize(round_up(VOCABULARY, TILE_ROWS));
+            const float total = program_.tier().exponentiate(logits.data(), VOCABULARY, 0.01f);
+            digest.add(std::bit_cast<uint64_t>(portable_log(total)));
+        }
+        return digest.value;
+    }
+
+  private:
+    uint8_t* memory(size_t size) { return memory_.emplace_back(size).data(); }
+
+    std::vector<float> floats(int count) {
+        std::vector<float> values(count);
+        for (float& value : values) value = 0.5f + float(random_() % 1000) / 1000;
+        return values;
+    }
+
+    // Random bits, but for the top of each 16, which keeps every scale and float small and finite.
+    Matrix matrix(int rows) {
+        const size_t row_bytes = WIDTH / format_.block_weights * format_.block_bytes;
+        const size_t size = round_up(rows, WIDE_TILE_ROWS) * row_bytes;
+        std::vector<uint16_t> file(rows * row_bytes / 2);
+        const bool wide_exponent = format_.block_weights == 1 && std::strcmp(format_.name, "F16");
+        for (uint16_t& bits : file) bits = (random_() & 0x8fff) | (wide_exponent ? 0x3000 : 0x2000);
+        const Matrix matrix(program_.tier(), format_.name, rows, WIDTH, memory(size), size);
+        require(matrix.fill(pool_, 0, rows, (uint8_t*)file.data(), 2 * file.size()), "bad weights");
+        return matrix;
+    }
+
+    Projection projection(Value x, int rows) {
+        const Matrix weight = matrix(rows);
+        return {format_.quantize ? program_.quantize(slot_++, x, weight) : x, weight};
+    }
+    Value linear(Value x, int rows) {
+        const Projection product = projection(x, rows);
+        return program_.matmul(slot_++, product, {}, {}, {});
+    }
+    Value norm(Value x, int size) { return program_.norm(slot_++, x, floats(size), 1e-6f); }
+    Value rope(Value x, bool interleaved) {
+        const std::vector<float> turns = floats(HEAD / 2);
+        return program_.rope(slot_++, x, {turns.begin(), turns.end()}, 1.1, interleaved);
+    }
+
+    const FormatKernels& format_;
+    Program program_;
+    Pool pool_{2};
+    std::mt19937 random_;
+    std::deque<std::vector<uint8_t>> memory_;
+    std::optional<Value> logits_;
+    int slot_ = 0;
+};
+
+}  // namespace
+
+int main() {
+    for (const Tier* tier : usable_tiers()) {
+        for (int i = 0; i < tier->format_count; ++i) {
+            const unsigned long long digest = Layer(*tier, tier->formats[i]).digest();
+            std::printf("%s %s %016llx\n", tier->name, tier->formats[i].name, digest);
+        }
+    }
+}
