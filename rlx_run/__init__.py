@@ -24,6 +24,9 @@ __all__ = [  # noqa: F405
     "RlxError",
     "RopeConfig",
     "Stream",
+    "Timings",
+    "Token",
+    "TokenLogprob",
     "UsageError",
     "load",
 ]
@@ -34,3 +37,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module("rlx_run.api"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

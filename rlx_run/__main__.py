@@ -1,3 +1,22 @@
-from rlx_run.cli.main import main
+"""The process that the `rlx-run` command is."""
 
-main()
+import os
+import signal
+import sys
+from typing import NoReturn
+
+
+def main() -> NoReturn:
+    # numpy's BLAS would start threads that nothing here uses, and that spin on our cores.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    try:
+        from rlx_run.cli.main import run
+
+        sys.exit(run(sys.argv[1:]))
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+if __name__ == "__main__":
+    main()

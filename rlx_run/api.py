@@ -1,5 +1,7 @@
 """Where the names that the package exports lazily come from."""
 
+from rlx_run.engine.request import Token as Token
+from rlx_run.engine.sampling import TokenLogprob as TokenLogprob
 from rlx_run.families.any import LlamaBaseRunnerBuilder as LlamaBaseRunnerBuilder
 from rlx_run.families.any import load as load
 from rlx_run.families.bonsai import BonsaiRunner as BonsaiRunner
@@ -13,3 +15,4 @@ from rlx_run.model.rope import RopeConfig as RopeConfig
 from rlx_run.runner.base import LlamaBaseRunner as LlamaBaseRunner
 from rlx_run.runner.results import Generation as Generation
 from rlx_run.runner.results import Stream as Stream
+from rlx_run.runner.results import Timings as Timings

@@ -195,8 +195,13 @@ class GenerationOptions(Options):
     logprobs: int | None = option(
         None, whole(0, 1000), "Report each token's log-probability and the N likeliest."
     )
+    speculate: bool = option(
+        True, FLAG, "Check guesses from the context, several a step. The output is the same."
+    )
 
-    temperature: float = option(0.0, real(0, 1000), "Randomness; 0 takes the likeliest token.")
+    temperature: float = option(
+        0.0, real(0, 1000), "Randomness; 0 takes the likeliest token.", "--temp"
+    )
     top_k: int = option(0, whole(0), "Sample from the N likeliest tokens; 0 is all.")
     top_p: float = option(
         1.0, real(0, 1, above=True), "Sample from the fewest tokens with this total probability."
@@ -232,3 +237,13 @@ class BenchOptions(Options):
     parallel: int = option(1, whole(1, 256), "Sequences that decode at once.")
     repeats: int = option(3, whole(1, 1000), "Runs to take the median of.")
     profile: bool = option(False, FLAG, "Also report the time in each kind of operation.")
+
+
+@dataclass(frozen=True)
+class PerplexityOptions(Options):
+    """How `perplexity` scores a text."""
+
+    window: int | None = option(
+        None, whole(1), "Tokens scored before the context starts anew; by default, 512."
+    )
+    kl: bool = option(False, FLAG, "Also report the mean KL divergence from --no-packed.")

@@ -9,6 +9,7 @@ import gguf
 import numpy as np
 import pytest
 import safetensors
+from random_models import tensor_of, write_model
 from support import (
     BONSAI,
     LLAMA2,
@@ -17,8 +18,6 @@ from support import (
     edit_json,
     outcome,
     rewrite,
-    tensor_of,
-    write_model,
 )
 
 from rlx_run import LlamaBaseConfig, RlxError, load
@@ -264,3 +263,23 @@ def test_convert_harms_no_file(cli, tmp_path, monkeypatch):
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"precious"]
     assert cli("convert", "-w", LLAMA2, "-o", path, "--overwrite").status == 0
     assert np.array_equal(logits(path), logits(LLAMA2))
+
+
+@pytest.mark.parametrize(
+    "key", ["attention.scale", "logit_scale", "rope.scaling.yarn_beta_fast", "attention.clamp_kqv"]
+)
+def test_a_setting_that_would_be_ignored_is_refused(cli, tmp_path, key):
+    path = rewrite(BONSAI, tmp_path / "m.gguf", {f"qwen3.{key}": 0.5})
+    cli("run", "-w", path, "-p", "hi").refused(1, key, "not supported")
+
+
+def test_a_sliding_window_limits_the_context(tmp_path):
+    path = rewrite(BONSAI, tmp_path / "m.gguf", {"qwen3.attention.sliding_window": 40})
+    assert load(path).max_seq == 40
+
+
+def test_a_bare_tokenizer_keeps_the_models_template(cli, folder, tmp_path):
+    bare = tmp_path / "tokenizer.json"
+    bare.write_bytes((folder / bare.name).read_bytes())
+    request = ["run", "-w", folder, "-p", "hi", "--show-prompt"]
+    assert "<|im_start|>user" in cli(*request, "--tokenizer", bare).out

@@ -6,7 +6,17 @@ import signal
 import subprocess
 
 import pytest
-from support import BONSAI, COMMAND, LLAMA2, LLAMA32, QWEN2, TIERS, posix_only, rewrite, run_process
+from support import (
+    BONSAI,
+    COMMAND,
+    LLAMA2,
+    LLAMA32,
+    QWEN2,
+    TIERS,
+    posix_only,
+    rewrite,
+    run_process,
+)
 
 from rlx_run import __version__, load
 from rlx_run.cli.terminal import harmless
@@ -228,3 +238,23 @@ def test_an_interrupt_or_a_reader_that_leaves(status):
         process.stdout.read(1)
         process.send_signal(signal.SIGINT) if status == 130 else process.stdout.close()
         assert (process.wait(60), process.stderr.read()) == (status, b"")
+
+
+@pytest.mark.parametrize(
+    "flag", ["-w", "--tokenizer", "--config", "--chat-template", "--prompt-file"]
+)
+def test_a_name_too_long_for_a_file(cli, flag):
+    cli("run", "-w", BONSAI, "-p", "hi", flag, "a" * 300).refused(1, "aaaa")
+
+
+def test_a_template_file_of_the_wrong_kind(cli, tmp_path):
+    request = ["run", "-w", QWEN2, "-p", "hi", "--show-prompt"]
+    (tmp_path / "t.txt").write_text("USER: {{ prompt }}")
+    cli(*request, "--chat-template", tmp_path / "t.txt").refused(1, "messages")
+    assert (
+        cli(*request, "--chat-template", QWEN2 / "tokenizer_config.json").out == cli(*request).out
+    )
+
+
+def test_a_model_without_its_flag(cli):
+    cli("inspect", BONSAI).refused(2, "--weights")

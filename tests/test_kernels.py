@@ -5,7 +5,8 @@ import math
 import gguf
 import numpy as np
 import pytest
-from support import TIERS, random_matrix, tensor_of
+from random_models import random_matrix, tensor_of
+from support import TIERS
 
 from rlx_run import RlxError
 from rlx_run.backends.base import Span

@@ -1,6 +1,7 @@
 """The Python API."""
 
 import gc
+import itertools
 import os
 import subprocess
 import sys
@@ -24,6 +25,7 @@ from rlx_run import (
 )
 from rlx_run.backends.cpu import backend as cpu_backend
 from rlx_run.options import ModelOptions
+from rlx_run.text.reply import Reply
 
 PROMPT = [5, 6, 7, 8]
 
@@ -150,7 +152,7 @@ def test_the_context_is_never_cut_in_silence():
     with pytest.raises(RlxError, match=r"9 tokens.*holds 8"):
         small.generate(list(range(9)))
     result = small.generate(PROMPT, ignore_eos=True)
-    assert (len(result.token_ids), result.finish_reason) == (5, "length")
+    assert (len(result.token_ids), result.finish_reason) == (8 - len(PROMPT), "length")
     small.prefill(list(range(8)))
     with pytest.raises(RlxError, match="holds 8"):
         small.decode(1)
@@ -205,3 +207,27 @@ for _ in range(5):
     assert os.waitpid(child, 0)[1] == 0
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120, env=os.environ)
+
+
+@pytest.mark.parametrize("call", range(1, 7))
+def test_ctrl_c_in_one_request_never_garbles_another(monkeypatch, call):
+    runner = load(BONSAI)
+    options = {"max_tokens": 30, "temperature": 1, "seed": 1, "ignore_eos": True}
+    solo = runner.generate("Once", **options).token_ids
+    bystander = runner.stream("Once", **options)
+    next(bystander.tokens())
+    calls, push = itertools.count(1), Reply.push
+
+    def interrupted(*arguments, **keywords):
+        if next(calls) == call:
+            raise KeyboardInterrupt
+        return push(*arguments, **keywords)
+
+    monkeypatch.setattr(Reply, "push", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        runner.generate("Twice", **options)
+    if call % 2:  # the bystander's own token was being recorded
+        with pytest.raises(RlxError, match="interrupted"):
+            bystander.result()
+    else:
+        assert bystander.result().token_ids == solo

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from support import BONSAI, FIXTURES, LLAMA2, LLAMA32, QWEN2, rewrite, write_model
+from random_models import Shape, write_model
+from support import BONSAI, FIXTURES, LLAMA2, LLAMA32, QWEN2, rewrite
 
 from rlx_run import load
 from rlx_run.checkpoint import blocks
@@ -60,7 +61,7 @@ def test_every_format_agrees_with_the_reference(tmp_path, type_name):
 )
 @pytest.mark.parametrize("arch", ["llama", "qwen3"])
 def test_sizes_that_fill_no_tile(tmp_path, arch, shape):
-    path = write_model(tmp_path / "m.gguf", "F32", arch, **shape)
+    path = write_model(tmp_path / "m.gguf", "F32", Shape(arch, **shape))
     cpu, reference = load(path), load(path, device="reference")
     prompt = EXPECTED["prompt"][:67]
     assert np.abs(cpu.prefill(prompt) - reference.prefill(prompt)).max() < FLOAT_TOLERANCE

@@ -1,10 +1,21 @@
 """Real weights against Transformers, and published shapes against llama.cpp."""
 
+import decimal
+import difflib
+import heapq
+import inspect
+import random
+
 import numpy as np
 import pytest
-from support import ROOT, top5_distance
+from support import ROOT, log_softmax, top5_distance
 
 from rlx_run import load
+from rlx_run.backends.choose import load_backend
+from rlx_run.jobs.perplexity import all_logits, windows
+from rlx_run.options import ModelOptions
+from rlx_run.progress import silent
+from rlx_run.runner.source import ModelSource
 
 QUESTION = "What is the capital of France?"
 MESSAGES = [{"role": "user", "content": QUESTION}]
@@ -66,6 +77,29 @@ def test_llama_cpp_runs_a_converted_smollm2(cli, smollm2, tmp_path):
     assert "Paris" in reply["choices"][0]["message"]["content"]
     (expected,) = llama_cpp_logits(path, prompt, [len(prompt)])
     assert top5_distance(ours.prefill(prompt), expected) < 0.5
+
+
+@pytest.mark.parametrize("type_name", ["Q8_0", "Q4_0"])
+def test_packing_costs_no_more_quality_than_in_llama_cpp(cli, smollm2, tmp_path, type_name):
+    llama_cpp, path = peer("llama_cpp"), tmp_path / "x.gguf"
+    assert cli("convert", "-w", smollm2, "--quantize", type_name, "--output", path).status == 0
+    text = "\n\n".join(map(inspect.getdoc, (decimal, difflib.SequenceMatcher, random, heapq)))
+    (tmp_path / "text.txt").write_text(text)
+    ours = cli("perplexity", "-w", path, "--input", tmp_path / "text.txt", "--kl", "--json").json
+
+    options = ModelOptions(weights=path, packed=False)
+    source = ModelSource(options)
+    unpacked = load_backend(source.program, options, silent)
+    theirs = llama_cpp.Llama(str(path), logits_all=True, flash_attn=True, verbose=False)
+    divergences = []
+    for *ids, _ in windows([], source.tokenizer.encode(text), ours["window"]):
+        theirs.reset()
+        theirs.eval(ids)
+        exact = log_softmax(list(all_logits(unpacked, ids, 256)))
+        divergences += [*(np.exp(exact) * (exact - log_softmax(theirs.scores[: len(ids)]))).sum(1)]
+    print(f"mean KL: {ours['mean_kl']:.5f}; llama.cpp's: {np.mean(divergences):.5f}")
+    assert len(divergences) == ours["tokens"] > 1500
+    assert ours["mean_kl"] < 1.25 * np.mean(divergences) < 0.01
 
 
 @pytest.mark.parametrize("rope_type", ["llama3", "yarn"])

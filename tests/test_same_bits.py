@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import BONSAI, TIERS, outcome, write_model
+from random_models import write_model
+from support import BONSAI, TIERS, outcome
 
 from rlx_run import load
 from rlx_run.backends.base import Span

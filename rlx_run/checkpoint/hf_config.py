@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from rlx_run.checkpoint import ARCHITECTURES
 from rlx_run.checkpoint.base import Metadata
 from rlx_run.checkpoint.rope_math import llama3_divisors
 from rlx_run.checkpoint.tensor import Tensor
-from rlx_run.errors import RlxError, log
+from rlx_run.errors import RlxError
 from rlx_run.files import read_json_object
 
-ARCHITECTURES = {"mistral": "llama", "qwen3_5": "qwen35", "qwen3_5_text": "qwen35"}
+RENAMED = {"mistral": "llama", "qwen3_5": "qwen35", "qwen3_5_text": "qwen35"}
 MAX_HEAD_DIM = 1024
 # GGUF cannot say these, so other values are refused.
 YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
@@ -30,7 +31,7 @@ class HfConfig:
     @property
     def architecture(self) -> str:
         model_type = self.settings.value("model_type", str)
-        return ARCHITECTURES.get(model_type, model_type)
+        return RENAMED.get(model_type, model_type)
 
     @property
     def tied(self) -> bool:
@@ -47,7 +48,7 @@ class HfConfig:
 
     def metadata(self) -> Metadata:
         arch = self.architecture
-        keys = self._model_keys() if arch in ("llama", "qwen2", "qwen3") else {}
+        keys = self._model_keys() if arch in ARCHITECTURES else {}
         prefixed = {f"{arch}.{key}": value for key, value in keys.items() if value is not None}
         return Metadata(self.settings.source, {"general.architecture": arch, **prefixed})
 
@@ -74,14 +75,18 @@ class HfConfig:
         rotated = self._rope.value(
             "partial_rotary_factor", float, settings.value("partial_rotary_factor", float, 1.0)
         )
+        slides = settings["model_type"] == "mistral" or settings.get("use_sliding_window")
         return {
             "block_count": self._positive("num_hidden_layers"),
-            "context_length": self._context(),
+            "context_length": settings.value("max_position_embeddings", int, 2048),
             "embedding_length": self._positive("hidden_size"),
             "feed_forward_length": self._positive("intermediate_size"),
             "vocab_size": settings.optional("vocab_size", int),
             "attention.head_count": self._positive("num_attention_heads"),
             "attention.head_count_kv": settings.optional("num_key_value_heads", int),
+            "attention.sliding_window": settings.optional("sliding_window", int)
+            if slides
+            else None,
             "attention.key_length": self.head_dim,
             "attention.value_length": self.head_dim,
             "attention.layer_norm_rms_epsilon": settings.value("rms_norm_eps", float, 1e-6),
@@ -89,16 +94,6 @@ class HfConfig:
             "rope.freq_base": self._rope_base,
             **self._scaling_keys(),
         }
-
-    def _context(self) -> int:
-        """Within its sliding window, a model that has one is an ordinary Llama."""
-        context = self.settings.value("max_position_embeddings", int, 2048)
-        slides = self.settings["model_type"] == "mistral" or self.settings.get("use_sliding_window")
-        window = self.settings.optional("sliding_window", int) if slides else None
-        if window and window < context:
-            log.warning("the context is limited to this model's sliding window, %d tokens", window)
-            return window
-        return context
 
     def _scaling_keys(self) -> dict[str, Any]:
         rope = self._rope

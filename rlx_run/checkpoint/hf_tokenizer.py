@@ -118,7 +118,8 @@ def _from_sentencepiece(path: Path) -> Pieces:
 
 def _from_json(path: Path) -> Pieces:
     spec = read_json_object(path)
-    model = spec["model"]
+    if (model := spec.get("model")) is None:
+        raise RlxError(f"{path} holds no vocabulary; use the tokenizer.json, or its folder")
     if model.get("type", "BPE") != "BPE":
         raise RlxError(f"{path} is a {model['type']} tokenizer; only BPE is supported")
     pieces = Pieces({i: (text, TokenType.NORMAL) for text, i in model["vocab"].items()})

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -19,6 +20,11 @@ from rlx_run.progress import Progress, silent
 
 WEIGHT_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pt", ".pth")
 HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([^:]+))?(?::(.+))?", re.ASCII)
+PROMPT_SETTINGS = (
+    "tokenizer.chat_template",
+    "tokenizer.ggml.bos_token_id",
+    "tokenizer.ggml.eos_token_id",
+)
 # What people have in place of weights, by its first bytes.
 IMPOSTORS = {
     rb"version https://git-lfs": "a Git LFS pointer, not the weights; run `git lfs pull`",
@@ -55,7 +61,9 @@ def open_checkpoint(options: SourceOptions, progress: Progress = silent) -> Chec
         checkpoint = gguf_reader.read_gguf(file)
         checkpoint = _reconfigured(checkpoint, config) if config else checkpoint
     if options.tokenizer is not None:
-        vocabulary = _read_tokenizer(Path(options.tokenizer))
+        with accessing(options.tokenizer):
+            vocabulary = _read_tokenizer(Path(options.tokenizer))
+        _inherit_settings(vocabulary, checkpoint)
         checkpoint = replace(checkpoint, read_vocabulary=lambda: vocabulary)
     return checkpoint
 
@@ -161,3 +169,12 @@ def _read_tokenizer(path: Path) -> Metadata:
     if _first_bytes(file).startswith(gguf_reader.MAGIC):
         return gguf_reader.read_gguf(file).metadata
     return read_hf_tokenizer(file, Metadata(file))
+
+
+def _inherit_settings(vocabulary: Metadata, checkpoint: Checkpoint) -> None:
+    """A tokenizer file alone does not say how the model is prompted."""
+    if all(key in vocabulary for key in PROMPT_SETTINGS):
+        return
+    with suppress(RlxError):  # the model's own may be replaced because it is damaged
+        own = checkpoint.read_vocabulary()
+        vocabulary |= {key: own[key] for key in PROMPT_SETTINGS if key in own.keys() - vocabulary}

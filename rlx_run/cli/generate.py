@@ -48,11 +48,16 @@ def generate(
         return
 
     with builder.runner_type(source, model, terminal.progress) as runner:
-        warn_of_unread_stdin()
+        warned = warn_of_unread_stdin()
         result = _print(runner._start(prompt, options), output)
+    if not warned:  # a slow writer may have caught up
+        warn_of_unread_stdin()
     if result.finish_reason == "length" and len(result.token_ids) < options.max_tokens:
         log.warning("the reply was cut short: the context is full, at %d tokens", runner.max_seq)
-    log.info("%s", _summary(result))
+    log.info(
+        "%s",
+        _summary(result, untemplated=bool(prompt.text and not prompt.is_chat and not given.raw)),
+    )
 
 
 def _read(given: PromptOptions) -> Any:
@@ -91,11 +96,10 @@ def _print(stream: "Stream", output: OutputOptions) -> "Generation":
     mid_line = False
     try:
         for token in stream.tokens():
-            text, reasoning = token.piece
-            if reasoning and not output.quiet:
-                terminal.write_aside(reasoning)
-            if text and output.stream:
-                terminal.write(text)
+            if token.reasoning and not output.quiet:
+                terminal.write_aside(token.reasoning)
+            if token.text and output.stream:
+                terminal.write(token.text)
                 mid_line = True
     except (RlxError, KeyboardInterrupt):
         if mid_line:
@@ -106,12 +110,13 @@ def _print(stream: "Stream", output: OutputOptions) -> "Generation":
     return result
 
 
-def _summary(result: "Generation") -> str:
+def _summary(result: "Generation", untemplated: bool) -> str:
     timings, prompt, new = result.timings, len(result.prompt_token_ids), len(result.token_ids)
     parts = [
         f"loaded in {timings.load_s:.2f} s",
         f"{prompt} prompt tokens" + (f" at {prompt / timings.prefill_s:,.0f}/s" if new else ""),
         f"{new} new" + (f" at {(new - 1) / timings.decode_s:,.1f}/s" if new > 1 else ""),
+        *(["no chat template"] if untemplated else []),
         f"finish: {result.finish_reason}",
         *([] if result.seed is None else [f"seed {result.seed}"]),
         result.backend,

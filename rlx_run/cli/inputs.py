@@ -79,7 +79,7 @@ def read_input(name: str) -> str:
         return decode_text(sys.stdin.buffer, "stdin")
 
 
-def warn_of_unread_stdin() -> None:
+def warn_of_unread_stdin() -> bool:
     """Looks without reading or waiting. Input that was read is no longer there."""
     waiting = 0
     with suppress(OSError):
@@ -93,3 +93,4 @@ def warn_of_unread_stdin() -> None:
             waiting = int.from_bytes(fcntl.ioctl(0, termios.FIONREAD, bytes(4)), sys.byteorder)
     if waiting > 0:
         log.warning("there is input on stdin, which was not read; add --prompt-file - to use it")
+    return waiting > 0

@@ -1,20 +1,24 @@
 """The `rlx-run` command: its subcommands, and how each kind of failure ends it."""
 
-import os
-import sys
 from functools import partial
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
 from rlx_run import __version__
-from rlx_run.cli import bench, convert, generate, inspect, pull, terminal, tokenize
+from rlx_run.cli import bench, convert, generate, inspect, perplexity, pull, terminal, tokenize
 from rlx_run.cli.flags import as_command
 from rlx_run.errors import RlxError, UsageError
 from rlx_run.families import FAMILIES
 
-INTERRUPTED = 130
-TOOLS = (pull.pull, inspect.inspect, tokenize.tokenize, convert.convert, bench.bench)
+TOOLS = (
+    pull.pull,
+    inspect.inspect,
+    tokenize.tokenize,
+    convert.convert,
+    perplexity.perplexity,
+    bench.bench,
+)
 
 
 def _top_level(
@@ -58,16 +62,9 @@ def run(arguments: list[str]) -> int:
         message, status = str(error), error.exit_status
     except typer.TyperException as error:
         message, status = error.format_message(), error.exit_code
+        if "unexpected extra argument" in message:
+            message += "; a model goes after --weights, and a prompt in quotes after --prompt"
     except MemoryError:
         message, status = "out of memory; try a smaller model, prompt or --prefill-chunk", 1
-    except KeyboardInterrupt:
-        return INTERRUPTED
     terminal.write_error(message)
     return status
-
-
-def main() -> NoReturn:
-    # numpy's BLAS would start threads that nothing here uses, and that spin on our cores.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    sys.exit(run(sys.argv[1:]))

@@ -3,7 +3,12 @@
 from typing import Any
 
 from rlx_run.backends.base import Backend, Span
+from rlx_run.checkpoint.blocks import Floats
 from rlx_run.engine.request import Request
+from rlx_run.errors import RlxError
+
+# Up to this many tokens, a step waits mostly for memory, and so guesses are cheap to add.
+CHEAP_TOKENS = 12
 
 
 class Engine:
@@ -30,16 +35,25 @@ class Engine:
         if not work:
             return
         try:
-            rows = iter(self.backend.step(list(work.values())))
-            for request, span in work.items():
-                if span.wanted:
-                    request.advance(next(rows))
-                request.computed += len(span.tokens)
-                if request.done:
-                    self.remove(request)
+            logits = self.backend.step(list(work.values()))
         except Exception as error:  # it belongs to these requests, not to the thread that stepped
             for request in work:
                 self._fail(request, error)
+            return
+        for request, span in work.items():
+            self._record(request, span, logits[: span.wanted])
+            logits = logits[span.wanted :]
+
+    def _record(self, request: Request, span: Span, logits: Floats) -> None:
+        try:
+            request.record(span.tokens, logits)
+            if request.done:
+                self.remove(request)
+        except Exception as error:
+            self._fail(request, error)
+        except BaseException:  # Ctrl-C leaves this request half updated; the rest repeat their step
+            self._fail(request, RlxError("this generation was interrupted"))
+            raise
 
     def _pick(self) -> dict[Request, Span]:
         """A token for each request that is decoding, and one chunk shared among the prompts."""
@@ -52,6 +66,14 @@ class Engine:
             if start < end:
                 wanted = int(end == len(request.tokens))
                 work[request] = Span(memory, request.tokens[start:end], start, wanted)
+        return self._with_drafts(work)
+
+    def _with_drafts(self, work: dict[Request, Span]) -> dict[Request, Span]:
+        spare = CHEAP_TOKENS - sum(len(span.tokens) for span in work.values())
+        for request, span in work.items():
+            if spare > 0 and span.wanted and (draft := request.draft(spare)):
+                work[request] = span._replace(tokens=[*span.tokens, *draft], wanted=1 + len(draft))
+                spare -= len(draft)
         return work
 
     def _fail(self, request: Request, error: Exception) -> None:

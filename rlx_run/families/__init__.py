@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from rlx_run.checkpoint import ARCHITECTURES
+
 if TYPE_CHECKING:
     from rlx_run.families.builder import RunnerBuilder
 
@@ -26,7 +28,7 @@ FAMILIES = {
     "llama2": Family(("llama",), "a Llama 2 model", "llama2.Llama2RunnerBuilder"),
     "llama32": Family(("llama",), "a Llama 3.2 model", "llama32.Llama32RunnerBuilder"),
     "bonsai": Family(("llama", "qwen3"), "a Bonsai model", "bonsai.BonsaiRunnerBuilder"),
-    "run": Family(("llama", "qwen2", "qwen3"), "any supported model", "any.LlamaBaseRunnerBuilder"),
+    "run": Family(ARCHITECTURES, "any supported model", "any.LlamaBaseRunnerBuilder"),
 }
 
 

@@ -4,17 +4,21 @@ from pathlib import Path
 
 from rlx_run.checkpoint.gguf_writer import write_gguf
 from rlx_run.checkpoint.requantize import FILE_TYPES
-from rlx_run.errors import RlxError, log
+from rlx_run.errors import RlxError, UsageError, log
+from rlx_run.files import accessing
 from rlx_run.options import WeightTypeOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.source import ModelSource
 
 
 def convert(options: WeightTypeOptions, output: Path, overwrite: bool, progress: Progress) -> None:
-    if output.is_dir():
-        raise RlxError(f"{output} is a folder; give --output the name of a file")
-    if output.exists() and not (overwrite and output.is_file()):
-        raise RlxError(f"{output} exists already; choose another name, or pass --overwrite")
+    with accessing(output, "write"):
+        if output.is_dir():
+            raise RlxError(f"{output} is a folder; give --output the name of a file")
+        if output.exists() and not (overwrite and output.is_file()):
+            raise RlxError(f"{output} exists already; choose another name, or pass --overwrite")
+    if output.suffix.lower() == ".safetensors":
+        raise UsageError("convert writes only GGUF; give --output a name that ends in .gguf")
     source = ModelSource(options, progress)
     _ = source.program  # refuses a model that would not run
     if len(source.tokenizer) == 0:

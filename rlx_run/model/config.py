@@ -7,14 +7,30 @@ from typing import Self
 
 import numpy as np
 
+from rlx_run.checkpoint import ARCHITECTURES
 from rlx_run.checkpoint.base import Checkpoint, Metadata
 from rlx_run.checkpoint.gguf_reader import read_gguf
 from rlx_run.checkpoint.hf_config import MAX_HEAD_DIM
-from rlx_run.errors import RlxError
-from rlx_run.model.rope import SCALINGS, RopeConfig
+from rlx_run.errors import RlxError, log
+from rlx_run.model.rope import SCALINGS, YARN_FAST_TURNS, YARN_SLOW_TURNS, RopeConfig
 from rlx_run.native import core
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3")
+# GGUF settings that would change the logits, and the values with which they do not.
+_NEUTRAL_SETTINGS = {
+    "attention.scale": (0,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attn_logit_softcapping": (0,),
+    "final_logit_softcapping": (0,),
+    "embedding_scale": (0, 1),
+    "residual_scale": (0, 1),
+    "logit_scale": (0, 1),
+    "rope.scaling.yarn_beta_fast": (YARN_FAST_TURNS,),
+    "rope.scaling.yarn_beta_slow": (YARN_SLOW_TURNS,),
+    "rope.scaling.yarn_attn_factor": (1,),
+    "rope.scaling.yarn_ext_factor": (-1, 1),
+    "rope.scaling.yarn_log_multiplier": (0,),
+}
 _SIZES = (
     "num_layers", "hidden_size", "intermediate_size", "num_heads", "num_kv_heads", "head_dim",
     "vocab_size", "context_length",
@@ -34,6 +50,9 @@ def why_unsupported(checkpoint: Checkpoint) -> str | None:
         return "a mixture of experts, which is not supported"
     if not metadata.value(f"{arch}.attention.causal", bool, True):
         return "attention that is not causal; it is an embedding model, and cannot generate"
+    for key, neutral in _NEUTRAL_SETTINGS.items():
+        if (value := metadata.optional(f"{arch}.{key}", float)) not in (None, *neutral):
+            return f"{arch}.{key} set to {value:g}, which is not supported"
     return None
 
 
@@ -68,7 +87,12 @@ class LlamaBaseConfig:
         if rope.scaling not in SCALINGS:
             raise RlxError(f"the RoPE scaling {rope.scaling!r} is not one of {', '.join(SCALINGS)}")
         unusable_yarn = rope.scaling == "yarn" and rope.original_context < 1
-        if not (1 < rope.base < 1e30 and 1e-3 < rope.factor < 1e30) or unusable_yarn:
+        stray_factor = rope.scaling == "none" and rope.factor != 1
+        if (
+            not (1 < rope.base < 1e30 and 1e-3 < rope.factor < 1e30)
+            or unusable_yarn
+            or stray_factor
+        ):
             raise RlxError(f"the model's RoPE settings are out of range: {rope}")
 
     @property
@@ -97,6 +121,11 @@ class LlamaBaseConfig:
                     f"{metadata.source}: {key} is {size(key)} for heads of {head_dim}, "
                     "which is not supported"
                 )
+        # Within its sliding window, a model that has one is an ordinary Llama.
+        context = size("context_length")
+        if 0 < (window := size("attention.sliding_window", 0)) < context:
+            log.warning("the context is limited to this model's sliding window, %d tokens", window)
+            context = window
         embedding = tensors.get("token_embd.weight")
         listed = len(metadata.optional("tokenizer.ggml.tokens", core.StringTable) or ()) or None
         return cls(
@@ -108,7 +137,7 @@ class LlamaBaseConfig:
             num_kv_heads=size("attention.head_count_kv", heads),
             head_dim=head_dim,
             vocab_size=embedding[0] if embedding else size("vocab_size", listed),
-            context_length=size("context_length"),
+            context_length=context,
             rms_norm_eps=_single(metadata, f"{arch}.attention.layer_norm_rms_epsilon"),
             tied_embeddings="output.weight" not in tensors,
             rope=_rope(metadata, arch, size("context_length"), "rope_freqs.weight" in tensors),

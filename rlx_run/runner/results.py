@@ -52,7 +52,7 @@ class Stream(Iterator[str]):
         self._tokens: list[Token] = []
 
     def __next__(self) -> str:
-        return next(token.piece.text for token in self.tokens() if token.piece.text)
+        return next(token.text for token in self.tokens() if token.text)
 
     def __enter__(self) -> Self:
         return self
@@ -71,8 +71,8 @@ class Stream(Iterator[str]):
         if request.finish_reason is None or request.output:
             raise request.error or RlxError("this stream was closed before its end")
         return Generation(
-            text="".join(token.piece.text for token in tokens),
-            reasoning="".join(token.piece.reasoning for token in tokens).strip("\n") or None,
+            text="".join(token.text for token in tokens),
+            reasoning="".join(token.reasoning for token in tokens).strip("\n") or None,
             tool_calls=[],
             token_ids=[token.id for token in tokens],
             prompt_token_ids=request.prompt.ids,
@@ -89,7 +89,7 @@ class Stream(Iterator[str]):
         )
 
     def tokens(self) -> Iterator[Token]:
-        """In place of text: each token's `id`, `piece.text`, `piece.reasoning` and `logprob`."""
+        """In place of text: each token's `id`, `text`, `reasoning` and `logprob`."""
         if not self._tokens and not self._request.done:
             self._request.started_at = time.perf_counter()
         for token in self._source:

@@ -77,6 +77,8 @@ def chat_prompt(
         eos_token=tokenizer.spelling(tokenizer.eos_id),
         **({} if options.think is None else {"enable_thinking": options.think}),
     )
+    if "messages" not in source:
+        raise RlxError("the chat template never reads `messages`, and so would lose the prompt")
     parts = [_unguarded(p) if isinstance(p, str) else p for p in tokenizer.split(rendered, True)]
     return Prompt(_unguarded(rendered), tokenizer.with_bos(tokenizer.encode_parts(parts)), True)
 

@@ -2,14 +2,16 @@
 
 import datetime
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any, NoReturn
 
 import minijinja
 
+from rlx_run.checkpoint.base import Metadata
 from rlx_run.errors import RlxError
-from rlx_run.files import read_text
+from rlx_run.files import read_json_object, read_text
 
 # Each built-in template, and a token that a vocabulary must have for it to make sense.
 BUILT_IN = {"llama2": "</s>", "llama3": "<|eot_id|>", "chatml": "<|im_start|>"}
@@ -22,9 +24,11 @@ def read_template(name: str) -> str:
     """A built-in template, or a file."""
     if name.lower() in BUILT_IN:
         return read_text(Path(__file__).with_name("templates") / f"{name.lower()}.jinja")
-    if not Path(name).exists():
-        raise RlxError(f"the chat template {name} is no file, nor one of {', '.join(BUILT_IN)}")
-    return read_text(Path(name))
+    if not os.path.exists(name):  # noqa: PTH110 - also false for template text, too long for a name
+        raise RlxError(f"the chat template {name:.80} is no file, nor one of {', '.join(BUILT_IN)}")
+    if (path := Path(name)).suffix.lower() == ".json":  # a tokenizer_config.json
+        return Metadata(path, read_json_object(path)).value("chat_template", str)
+    return read_text(path)
 
 
 def render(source: str, date: str, **context: Any) -> str:

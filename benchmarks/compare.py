@@ -1,0 +1,203 @@
+"""Times rlx-run beside its peers, in turns, and prints the tables of docs/performance.md.
+
+Run it with nothing else running. A figure is a median, with half its range after the ±.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import contenders
+from contenders import LLAMA_CPP_PYTHON, RLX_RUN, Contender, Figures
+from random_models import PUBLISHED, write_model
+
+ROOT = Path(__file__).parent.parent
+US = "rlx-run"
+PHASES = ("prefill_tok_s", "decode_tok_s")
+# Each row's model, and the tokens already in its context.
+ROWS = {
+    "Bonsai-1.7B Q1_0": ("bonsai-1.7b-Q1_0", 0),
+    "Bonsai-8B Q1_0": ("bonsai-8b-Q1_0", 0),
+    "Ternary-Bonsai-1.7B Q2_0": ("bonsai-1.7b-Q2_0", 0),
+    "Llama-3.2-1B Q4_K_M": ("llama32-1b-Q4_K_M", 0),
+    "Llama-3.2-1B Q4_0": ("llama32-1b-Q4_0", 0),
+    "Llama-3.2-1B Q8_0": ("llama32-1b-Q8_0", 0),
+    "SmolLM2-135M Q8_0": ("smollm2-135m-Q8_0", 0),
+    "Llama-3.2-1B Q4_K_M at depth 4,096": ("llama32-1b-Q4_K_M", 4096),
+}
+# After the first round, a peer that is this far behind the fastest in both phases sits out.
+OUT_OF_REACH = 0.7
+
+
+@dataclass
+class Benchmark:
+    models: Path
+    threads: int
+    rounds: int
+    peers: list[Contender]
+
+    def model(self, name: str) -> Path:
+        if not (path := self.models / f"{name}.gguf").exists():
+            self.models.mkdir(parents=True, exist_ok=True)
+            shape, recipe = name.rsplit("-", 1)
+            write_model(path, recipe, PUBLISHED[shape])
+        return path
+
+    def race(self, row: str) -> dict[str, list[Figures]]:
+        name, depth = ROWS[row]
+        runs: dict[str, list[Figures]] = {}
+        running = [Contender(US, contenders.rlx_run), *self.peers]
+        for number in range(self.rounds):
+            for contender in running[:: -1 if number % 2 else 1]:
+                try:
+                    figures = contender.measure(self.model(name), self.threads, depth)
+                except subprocess.CalledProcessError:
+                    if number or contender.name == US:
+                        raise
+                    print(f"{row}: {contender.name} cannot run it", file=sys.stderr)
+                    continue
+                runs.setdefault(contender.name, []).append(figures)
+                print(
+                    f"{row}: {contender.name}",
+                    *(f"{figures[p]:.1f}" for p in PHASES),
+                    file=sys.stderr,
+                )
+            running = [c for c in running if c.name == US or _within_reach(c.name, runs)]
+        return runs
+
+    def throughput(self, rows: Iterable[str]) -> dict[str, list[float]]:
+        """Returns each row's two ratios."""
+        _print_header(
+            "Model",
+            "Prefill",
+            "Best peer",
+            "Ratio",
+            "Decode",
+            "Best peer",
+            "Ratio",
+            "Of read bandwidth",
+            "Peak memory",
+        )
+        ratios: dict[str, list[float]] = {}
+        for row in rows:
+            peers = self.race(row)
+            ours, cells = peers.pop(US), [row]
+            for phase in PHASES:
+                rates = {name: [run[phase] for run in runs] for name, runs in peers.items()}
+                best = max(rates, key=lambda name: (len(rates[name]), median(rates[name])))
+                our_rates = [run[phase] for run in ours]
+                ratio = _ratios(our_rates, rates[best])
+                cells += [_spread(our_rates), f"{_spread(rates[best])} ({best})", _spread(ratio)]
+                ratios.setdefault(row, []).append(median(ratio))
+            share = median(run["decode_gb_s"] / run["read_gb_s"] for run in ours)
+            peak = max(run["peak_memory_bytes"] or 0 for run in ours)
+            _print_row(*cells, f"{share:.0%}", f"{peak / 1e6:,.0f} MB")
+        return ratios
+
+    def extras(self) -> None:
+        _print_header("Measure", "This", "Against", "Ratio")
+        prompt, threads = "What is the capital of France?", ("--threads", self.threads)
+        for row in ("Bonsai-1.7B Q1_0", "Llama-3.2-1B Q4_K_M"):
+            model, timed = self.model(ROWS[row][0]), contenders.seconds_to_first_byte
+            ours = (RLX_RUN, "run", "-w", model, *threads, "--raw", "-p", prompt, "-n", 1, "-q")
+            self._pair(
+                f"Seconds to the first token, {row}, against llama-cpp-python",
+                partial(timed, *ours),
+                partial(timed, *LLAMA_CPP_PYTHON, model, self.threads, prompt),
+                repeats=3,
+            )
+
+        def decode(sequences: int) -> float:
+            flags = ("--parallel", sequences, "--prompt-tokens", 1)
+            return float(contenders.rlx_run(model, self.threads, 0, *flags)["decode_tok_s"])
+
+        self._pair(
+            f"Decode of 8 sequences, {row}, against 1", partial(decode, 8), partial(decode, 1)
+        )
+
+        def reply(*flags: object) -> float:
+            command = (RLX_RUN, "run", "-w", "HuggingFaceTB/SmolLM2-135M-Instruct", *threads)
+            result = json.loads(contenders.output_of(*command, "--json", "-n", 160, *flags))
+            return float((len(result["token_ids"]) - 1) / result["timings"]["decode_s"])
+
+        quote = ("-p", "Repeat this text exactly:", "--prompt-file", ROOT / "LICENSE")
+        story = ("-p", "Write a short story about a lighthouse.", "--temperature", 1, "--seed", 1)
+        for what, flags in (("quoting its prompt", quote), ("writing a story", story)):
+            self._pair(
+                f"Decode of the real SmolLM2 {what}, against `--no-speculate`",
+                partial(reply, *flags),
+                partial(reply, *flags, "--no-speculate"),
+            )
+        usage = [contenders.cpu_seconds(RLX_RUN, "--help") for _ in range(3 * self.rounds)]
+        _print_row("CPU seconds for `rlx-run --help`", _spread(usage), "", "")
+
+    def _pair(
+        self, what: str, this: Callable[[], float], other: Callable[[], float], repeats: int = 1
+    ) -> None:
+        these, others = zip(*((this(), other()) for _ in range(repeats * self.rounds)), strict=True)
+        _print_row(what, _spread(these), _spread(others), _spread(_ratios(these, others)))
+
+
+def _within_reach(name: str, runs: Mapping[str, list[Figures]]) -> bool:
+    firsts = {peer: figures[0] for peer, figures in runs.items() if peer != US}
+    return name in firsts and any(
+        firsts[name][phase] >= OUT_OF_REACH * max(first[phase] for first in firsts.values())
+        for phase in PHASES
+    )
+
+
+def _ratios(these: Iterable[float], others: Iterable[float]) -> list[float]:
+    return [this / other for this, other in zip(these, others, strict=True)]
+
+
+def _spread(values: Iterable[float]) -> str:
+    ordered = sorted(values)
+    middle = median(ordered)
+    digits = 0 if middle >= 100 else 1 if middle >= 10 else 2
+    return f"{middle:,.{digits}f} ±{(ordered[-1] - ordered[0]) / 2 / middle:.0%}"
+
+
+def _print_row(*cells: str) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def _print_header(*cells: str) -> None:
+    print()
+    _print_row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--llama-bench", type=Path, action="append", default=[], help="a peer; repeatable")
+    add("--models", type=Path, default=ROOT / "build/models", help="where to find or make them")
+    add("--threads", type=int, default=2)
+    add("--rounds", type=int, default=3)
+    add("--only", default="", help="the rows with this in their names, or 'extras'")
+    add("--chart", type=Path, help="an SVG file to draw the ratios in")
+    given = parser.parse_args()
+    rows = [row for row in ROWS if given.only in row]
+    if not rows and given.only != "extras":
+        parser.error(f"no row has {given.only!r} in its name")
+
+    peers = [Contender("llama-cpp-python", contenders.llama_cpp_python)]
+    peers += [peer for program in given.llama_bench for peer in contenders.llama_benches(program)]
+    benchmark = Benchmark(given.models, given.threads, given.rounds, peers)
+    ratios = benchmark.throughput(rows) if rows else {}
+    if given.chart:
+        from chart import draw
+
+        draw(ratios, given.chart)
+    if given.only in ("", "extras"):
+        benchmark.extras()
+
+
+if __name__ == "__main__":
+    main()

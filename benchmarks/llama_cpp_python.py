@@ -1,0 +1,43 @@
+"""Runs llama-cpp-python in a process of its own, importing no more than a user's script would.
+
+llama_cpp_python.py MODEL THREADS DEPTH PROMPT_TOKENS DECODE_TOKENS   prints the two rates
+llama_cpp_python.py MODEL THREADS PROMPT                              prints the first token
+"""
+
+import sys
+import time
+
+from llama_cpp import Llama, llama_synchronize
+
+
+def load(path: str, threads: str, context: int) -> Llama:
+    count = int(threads)
+    return Llama(
+        path, n_ctx=context, n_threads=count, n_threads_batch=count, flash_attn=True, verbose=False
+    )
+
+
+def rate(model: Llama, depth: int, steps: list[list[int]]) -> float:
+    model.n_tokens = depth  # which drops what follows from its cache
+    started = time.perf_counter()
+    for tokens in steps:
+        model.eval(tokens)
+        llama_synchronize(model.ctx)
+    return (model.n_tokens - depth) / (time.perf_counter() - started)
+
+
+def main(path: str, threads: str, *job: str) -> None:
+    if len(job) == 1:
+        model = load(path, threads, 512)
+        print(next(model.generate(model.tokenize(job[0].encode()), temp=0)), flush=True)
+        return
+    depth, prompt_tokens, decode_tokens = map(int, job)
+    tokens = list(range(1000, 1000 + depth + prompt_tokens))
+    model = load(path, threads, len(tokens))
+    model.eval(tokens[: max(depth, 8)])  # which also warms up
+    prefill = rate(model, depth, [tokens[depth:]])
+    print(prefill, rate(model, depth, [[token] for token in tokens[:decode_tokens]]))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

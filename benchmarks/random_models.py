@@ -1,0 +1,143 @@
+"""Models of any shape and format, with seeded random weights. Speed does not depend on values."""
+
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlx_run.checkpoint import blocks
+from rlx_run.checkpoint.base import string_table
+from rlx_run.checkpoint.gguf_writer import write_gguf
+from rlx_run.checkpoint.tensor import Tensor
+from rlx_run.checkpoint.vocabulary import TokenType
+from rlx_run.text.byte_bpe import LETTERS
+
+
+@dataclass(frozen=True)
+class Shape:
+    arch: str = "qwen3"
+    layers: int = 2
+    hidden: int = 256
+    ffn: int = 512
+    heads: int = 8
+    kv_heads: int = 2
+    head_dim: int = 32
+    vocab: int = 300
+    context: int = 8192
+    tied: bool = False
+
+
+PUBLISHED = {
+    "bonsai-1.7b": Shape("qwen3", 28, 2048, 6144, 16, 8, 128, 151669, tied=True),
+    "bonsai-8b": Shape("qwen3", 36, 4096, 12288, 32, 8, 128, 151669),
+    "llama32-1b": Shape("llama", 16, 2048, 8192, 32, 8, 64, 128256, tied=True),
+    "smollm2-135m": Shape("llama", 30, 576, 1536, 9, 3, 64, 49152, tied=True),
+}
+
+# The offset and factor of each F16 scale, and the RMS of the weights that random codes then give.
+SCALES: dict[str, tuple[dict[int, float], float]] = {
+    "Q1_0": ({0: 1}, 1),
+    "Q2_0": ({0: 1}, 1.2),
+    "Q2_0_g128": ({0: 1}, 1.2),
+    "Q4_0": ({0: 1}, 4.6),
+    "Q8_0": ({0: 1}, 74),
+    "Q4_K": ({0: 1, 2: 7.5}, 260),
+    "Q6_K": ({208: 1}, 1370),
+}
+
+
+def tensor_of(name: str, kind: blocks.BlockType, shape: tuple[int, ...], data: Any) -> Tensor:
+    return Tensor(name, kind, shape, lambda start, stop: data[start:stop])
+
+
+def random_matrix(
+    rng: np.random.Generator, name: str, type_name: str, rows: int, columns: int, gain: float = 1
+) -> Tensor:
+    kind, rms = blocks.TYPES[type_name], gain / columns**0.5
+    if kind.weights == 1:
+        values: np.ndarray = (rng.standard_normal((rows, columns)) * rms).astype(np.float32)
+        if kind == blocks.BF16:
+            values = (values.view(np.uint32) >> 16).astype(np.uint16)
+        data = (values.astype(np.float16) if kind == blocks.F16 else values).view(np.uint8)
+    else:
+        data = rng.integers(0, 256, (rows * columns // kind.weights, kind.size), np.uint8)
+        factors, unit = SCALES[type_name]
+        scale = rms / unit * rng.uniform(0.5, 1.5, len(data)) * rng.choice([-1, 1], len(data))
+        for at, factor in factors.items():
+            data[:, at : at + 2] = (scale * factor).astype("<f2")[:, None].view(np.uint8)
+    return tensor_of(name, kind, (rows, columns), data.reshape(rows, -1))
+
+
+def random_vocabulary(size: int) -> dict[str, Any]:
+    """Byte-level BPE with one merge for each token. Published ones have up to twice as many."""
+    rng, tokens, merges = random.Random(0), list(LETTERS.values()), dict[str, str]()
+    while len(tokens) < size - 1:
+        left, right = rng.choice(tokens), rng.choice(tokens[:256])
+        if left + right not in merges:
+            tokens.append(left + right)
+            merges[left + right] = f"{left} {right}"
+    types = [TokenType.NORMAL] * len(tokens) + [TokenType.CONTROL]
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "qwen2",
+        "tokenizer.ggml.tokens": string_table([*tokens, "<|endoftext|>"]),
+        "tokenizer.ggml.token_type": np.array(types, np.int32),
+        "tokenizer.ggml.merges": string_table(merges.values()),
+        "tokenizer.ggml.eos_token_id": len(tokens),
+    }
+
+
+def matrix_type(recipe: str, name: str, shape: Shape) -> str:
+    """A type's name gives every matrix that type. Q4_K_M and Q4_0 mix as llama.cpp's do."""
+    if name == ("token_embd" if shape.tied else "output") and recipe in ("Q4_K_M", "Q4_0"):
+        return "Q6_K"
+    if recipe != "Q4_K_M":
+        return recipe
+    if not name.endswith(("attn_v", "ffn_down")):
+        return "Q4_K"
+    layer, eighth = int(name.split(".")[1]), shape.layers // 8
+    outer = not eighth <= layer < 7 * shape.layers // 8
+    return "Q6_K" if outer or (layer - eighth) % 3 == 2 else "Q4_K"
+
+
+def tensor_shapes(shape: Shape) -> Mapping[str, tuple[int, ...]]:
+    hidden, ffn = shape.hidden, shape.ffn
+    q, kv = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    layer = {"attn_norm": (hidden,), "attn_q": (q, hidden), "attn_k": (kv, hidden)}
+    layer |= {"attn_v": (kv, hidden), "attn_output": (hidden, q), "ffn_norm": (hidden,)}
+    layer |= {"ffn_gate": (ffn, hidden), "ffn_up": (ffn, hidden), "ffn_down": (hidden, ffn)}
+    if shape.arch == "qwen3":
+        layer |= {"attn_q_norm": (shape.head_dim,), "attn_k_norm": (shape.head_dim,)}
+    outer = {"token_embd": (shape.vocab, hidden), "output_norm": (hidden,)}
+    outer |= {} if shape.tied else {"output": (shape.vocab, hidden)}
+    return outer | {f"blk.{i}.{k}": v for i in range(shape.layers) for k, v in layer.items()}
+
+
+def write_model(path: Path, recipe: str, shape: Shape = Shape()) -> Path:
+    sizes = {
+        "block_count": shape.layers,
+        "context_length": shape.context,
+        "embedding_length": shape.hidden,
+        "feed_forward_length": shape.ffn,
+        "attention.head_count": shape.heads,
+        "attention.head_count_kv": shape.kv_heads,
+        "attention.key_length": shape.head_dim,
+        "attention.value_length": shape.head_dim,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+    }
+    metadata = {"general.architecture": shape.arch} | random_vocabulary(shape.vocab)
+    metadata |= {f"{shape.arch}.{key}": value for key, value in sizes.items()}
+    rng = np.random.default_rng(1)
+    tensors = [
+        Tensor.of_floats(f"{name}.weight", rng.uniform(0.6, 1.4, size).astype(np.float32))
+        if len(size) == 1
+        else random_matrix(
+            rng, f"{name}.weight", matrix_type(recipe, name, shape), size[0], size[1], 1.5
+        )
+        for name, size in tensor_shapes(shape).items()
+    ]
+    write_gguf(path, metadata, tensors)
+    return path

@@ -1,0 +1,35 @@
+"""`perplexity`."""
+
+from dataclasses import dataclass
+
+from rlx_run.cli import terminal
+from rlx_run.cli.flags import ReportOptions
+from rlx_run.cli.inputs import read_input
+from rlx_run.errors import UsageError
+from rlx_run.options import ModelOptions, Options, PerplexityOptions, option, path
+
+
+@dataclass(frozen=True)
+class InputOptions(Options):
+    input: str | None = option(None, path(), "The file of text to score ('-' is stdin).")
+
+
+def perplexity(
+    model: ModelOptions, given: InputOptions, options: PerplexityOptions, output: ReportOptions
+) -> None:
+    """Score how well a model predicts a text."""
+    from rlx_run.jobs import perplexity as job
+
+    if given.input is None:
+        raise UsageError("no text was given; pass --input a file, or - for stdin")
+    report = job.perplexity(model, options, read_input(given.input), terminal.progress)
+    if output.json:
+        terminal.write_json(report)
+        return
+    rows: list[tuple[str, object]] = [
+        ("perplexity", f"{report['perplexity']:.4f}"),
+        ("tokens", f"{report['tokens']:,}, in windows of {report['window']:,}"),
+    ]
+    if options.kl:
+        rows.append(("mean KL from --no-packed", f"{report['mean_kl']:.6f}"))
+    terminal.write_table(rows)
