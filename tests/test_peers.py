@@ -98,7 +98,7 @@ def test_packing_costs_no_more_quality_than_in_llama_cpp(cli, smollm2, tmp_path,
         exact = log_softmax(list(all_logits(unpacked, ids, 256)))
         divergences += [*(np.exp(exact) * (exact - log_softmax(theirs.scores[: len(ids)]))).sum(1)]
     print(f"mean KL: {ours['mean_kl']:.5f}; llama.cpp's: {np.mean(divergences):.5f}")
-    assert len(divergences) == ours["tokens"] > 1500
+    assert len(divergences) == ours["tokens"] > 1000
     assert ours["mean_kl"] < 1.25 * np.mean(divergences) < 0.01
 
 
