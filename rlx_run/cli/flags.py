@@ -2,14 +2,19 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import Field, dataclass, fields
+from functools import partial
 from typing import Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from rlx_run.options import FLAG, ModelOptions, Options, flag_name, option
 
 FROM_ENVIRONMENT = {declared.name for declared in fields(ModelOptions)}
+SWITCH_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True)
+SWITCH_WORDS |= dict.fromkeys(("0", "false", "no", "off"), False)
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,28 @@ class ReportOptions(QuietOptions):
     json: bool = option(False, FLAG, "Print one JSON object.")
 
 
+class Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _unconverted(super().get_params(ctx))
+
+
+class Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _unconverted(super().get_params(ctx))
+
+
+def _unconverted(parameters: list[Any]) -> list[Any]:
+    """Makes them hand over values as typed. To convert one, typer would import pydantic, which
+    takes longer than loading a small model."""
+
+    def process(parameter: Any, context: Any, value: Any) -> Any:
+        return parameter.callback(context, parameter, value) if parameter.callback else value
+
+    for parameter in parameters:
+        parameter.process_value = partial(process, parameter)
+    return parameters
+
+
 def as_command(function: Callable[..., None]) -> Callable[..., None]:
     groups = {p.name: p.annotation for p in inspect.signature(function).parameters.values()}
 
@@ -29,7 +56,7 @@ def as_command(function: Callable[..., None]) -> Callable[..., None]:
         from rlx_run.cli.terminal import reporting
 
         given = {
-            name: group(**{declared.name: values[declared.name] for declared in fields(group)})
+            name: group(**{field.name: _typed(field, values[field.name]) for field in fields(group)})
             for name, group in groups.items()
         }
         with reporting(quiet=bool(values.get("quiet"))):
@@ -39,6 +66,15 @@ def as_command(function: Callable[..., None]) -> Callable[..., None]:
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command
+
+
+def _typed(declared: Field[Any], value: Any) -> Any:
+    """Text that is not of the option's type is left for the option to refuse."""
+    wanted = declared.metadata["kind"].typed_as
+    if isinstance(value, str) and wanted in (bool, int, float):
+        with suppress(KeyError, ValueError):
+            return SWITCH_WORDS[value.strip().lower()] if wanted is bool else wanted(value)
+    return value
 
 
 def _parameter(declared: Field[Any]) -> inspect.Parameter:

@@ -7,7 +7,7 @@ import typer
 
 from rlx_run import __version__
 from rlx_run.cli import bench, convert, generate, inspect, perplexity, pull, terminal, tokenize
-from rlx_run.cli.flags import as_command
+from rlx_run.cli.flags import Command, Group, as_command
 from rlx_run.errors import RlxError, UsageError
 from rlx_run.families import FAMILIES
 
@@ -40,6 +40,7 @@ def _top_level(
 
 def make_app() -> typer.Typer:
     app = typer.Typer(
+        cls=Group,
         add_completion=False,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
@@ -48,9 +49,9 @@ def make_app() -> typer.Typer:
     app.callback(invoke_without_command=True)(_top_level)
     for name, family in FAMILIES.items():
         summary = f"Generate text with {family.summary} ({', '.join(family.architectures)})."
-        app.command(name, help=summary)(as_command(partial(generate.generate, family)))
+        app.command(name, cls=Command, help=summary)(as_command(partial(generate.generate, family)))
     for tool in TOOLS:
-        app.command(tool.__name__, help=tool.__doc__)(as_command(tool))
+        app.command(tool.__name__, cls=Command, help=tool.__doc__)(as_command(tool))
     return app
 
 

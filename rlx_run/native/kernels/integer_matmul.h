@@ -52,10 +52,8 @@ INLINE void add_group(Block first, int group, const uint8_t* x, size_t stride, F
     const auto token = [&](int t) { return (const Activations<F>*)(x + t * stride) + group; };
     const auto block = [&](int r) { return Block{first.data, first.row + r * LANES}; };
 
-    Dot<F::MAX_CODE> dots[R][T];
-    UNROLLED_FOR (int t = 0; t < T; ++t) {
-        UNROLLED_FOR (int r = 0; r < R; ++r) dots[r][t].start(F::BIAS ? token(t)->start : 0);
-    }
+    Dots<F::MAX_CODE, R> dots[T];
+    UNROLLED_FOR (int t = 0; t < T; ++t) dots[t].start(F::BIAS ? token(t)->start : 0);
     UNROLLED_FOR (int quad = 0; quad < QUADS; ++quad) {
         if constexpr (Source::BYTES == F::BYTES) {
             // A few lines with each quad: a burst would stall until memory had answered.
@@ -68,16 +66,14 @@ INLINE void add_group(Block first, int group, const uint8_t* x, size_t stride, F
         I32 codes[R];
         UNROLLED_FOR (int r = 0; r < R; ++r)
             codes[r] = Source::codes(block(r), group * QUADS + quad);
-        UNROLLED_FOR (int t = 0; t < T; ++t) {
-            const I32 activations = splat(read<int32_t>(token(t)->codes + 4 * quad));
-            UNROLLED_FOR (int r = 0; r < R; ++r) dots[r][t].add(codes[r], activations);
-        }
+        UNROLLED_FOR (int t = 0; t < T; ++t)
+            dots[t].add(codes, splat(read<int32_t>(token(t)->codes + 4 * quad)));
     }
     UNROLLED_FOR (int r = 0; r < R; ++r) {
         UNROLLED_FOR (int t = 0; t < T; ++t) {
             F32 scale = F::K_QUANT ? Source::scale(block(r), group) : splat(token(t)->scale);
             if constexpr (F::WEIGHTS == F::GROUP) scale = scale * Source::scale(block(r), 0);
-            sums[r][t] = fma(to_float(dots[r][t].total()), scale, sums[r][t]);
+            sums[r][t] = fma(to_float(dots[t].total(r)), scale, sums[r][t]);
             if constexpr (F::HAS_OFFSET) {
                 const F32 offset = Source::offset(block(r), group);
                 sums[r][t] = fma(offset, splat(token(t)->negated_sum), sums[r][t]);

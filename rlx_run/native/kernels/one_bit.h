@@ -110,8 +110,9 @@ void look_up_rows(const uint8_t* tile, int lane, size_t blocks, Rows x, const Su
                 const SumTable* table = tables[t] + index * F::QUADS;
                 I32 low = look_up(table->low, choices[0]), high = look_up(table->high, choices[0]);
                 UNROLLED_FOR (int quad = 1; quad < F::QUADS; ++quad) {
-                    low = add_bytes(low, look_up(table[quad].low, choices[quad]));
-                    high = add_bytes(high, look_up(table[quad].high, choices[quad]));
+                    const I32 more_low = look_up(table[quad].low, choices[quad]);
+                    const I32 more_high = look_up(table[quad].high, choices[quad]);
+                    low = add_bytes(low, more_low), high = add_bytes(high, more_high);
                 }
                 const I32 pairs[] = {even_bytes(low, high), odd_bytes(low, high)};
                 const F32 scale =

@@ -21,9 +21,9 @@ struct Activations {
 
 // The sum of four products in each lane. The codes are below 128.
 INLINE I32 dot(I32 codes, I32 activations) {
-    Dot<127> sum;
-    sum.start(0), sum.add(codes, activations);
-    return sum.total();
+    Dots<127, 1> sum;
+    sum.start(0), sum.add(&codes, activations);
+    return sum.total(0);
 }
 
 template <class F>
@@ -64,10 +64,9 @@ bool quantize(const float* x, size_t blocks, uint8_t* out) {
                 sums = sums + rounded;
             }
             if constexpr (F::weight_at(1) != 1) reorder<F>(group->codes);
-            const int32_t sum = F::BIAS != 0 || F::HAS_OFFSET ? sum_lanes(sums) : 0;
-            group->start = -F::BIAS * sum;
+            group->start = F::BIAS ? Dots<F::MAX_CODE, 1>::start_for(sums, F::BIAS) : 0;
             group->scale = scale;
-            group->negated_sum = float(-sum);
+            group->negated_sum = F::HAS_OFFSET ? float(-sum_lanes(sums)) : 0;
         }
     }
     return true;

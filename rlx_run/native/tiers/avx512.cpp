@@ -85,22 +85,29 @@ INLINE I32 as_int(F32 x) { return {_mm512_castps_si512(x.v)}; }
 INLINE F32 to_float(I32 x) { return {_mm512_cvtepi32_ps(x.v)}; }
 INLINE I32 round_to_int(F32 x) { return {_mm512_cvtps_epi32(x.v)}; }
 
-template <int MaxCode>
-struct Dot {
-    __m512i sum;
+template <int MaxCode, int R>
+struct Dots {
+    __m512i sums[R];
 
-    INLINE void start(int32_t value) { sum = splat(value).v; }
-    INLINE void add(I32 codes, I32 activations) {
-#if defined(__GNUC__) && !defined(__clang__)
-        // Given the intrinsic, GCC copies the sum to another register and back around each use.
-        __m512i in_register = sum;
-        asm("vpdpbusd %2, %1, %0" : "+v"(in_register) : "v"(codes.v), "v"(activations.v));
-        sum = in_register;
-#else
-        sum = _mm512_dpbusd_epi32(sum, codes.v, activations.v);
-#endif
+    static INLINE int32_t start_for(I32 activations, int bias) {
+        return -bias * sum_lanes(activations);
     }
-    INLINE I32 total() const { return {sum}; }
+    INLINE void start(int32_t value) {
+        UNROLLED_FOR (int r = 0; r < R; ++r) sums[r] = splat(value).v;
+    }
+    INLINE void add(const I32* codes, I32 activations) {
+        UNROLLED_FOR (int r = 0; r < R; ++r) {
+#if defined(__GNUC__) && !defined(__clang__)
+            // Given the intrinsic, GCC copies the sum to another register and back around each use.
+            __m512i in_register = sums[r];
+            asm("vpdpbusd %2, %1, %0" : "+v"(in_register) : "v"(codes[r].v), "v"(activations.v));
+            sums[r] = in_register;
+#else
+            sums[r] = _mm512_dpbusd_epi32(sums[r], codes[r].v, activations.v);
+#endif
+        }
+    }
+    INLINE I32 total(int r) const { return {sums[r]}; }
 };
 
 }  // namespace

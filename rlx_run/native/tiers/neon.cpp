@@ -55,15 +55,22 @@ INLINE I32 as_int(F32 x) { return vreinterpretq_u32_f32(x); }
 INLINE F32 to_float(I32 x) { return vcvtq_f32_s32(vreinterpretq_s32_u32(x)); }
 INLINE I32 round_to_int(F32 x) { return vreinterpretq_u32_s32(vcvtnq_s32_f32(x)); }
 
-template <int MaxCode>
-struct Dot {
-    int32x4_t sum;
+template <int MaxCode, int R>
+struct Dots {
+    int32x4_t sums[R];
 
-    INLINE void start(int32_t value) { sum = vdupq_n_s32(value); }
-    INLINE void add(I32 codes, I32 activations) {
-        sum = vdotq_s32(sum, vreinterpretq_s8_u32(codes), vreinterpretq_s8_u32(activations));
+    static INLINE int32_t start_for(I32 activations, int bias) {
+        return -bias * sum_lanes(activations);
     }
-    INLINE I32 total() const { return vreinterpretq_u32_s32(sum); }
+    INLINE void start(int32_t value) {
+        UNROLLED_FOR (int r = 0; r < R; ++r) sums[r] = vdupq_n_s32(value);
+    }
+    INLINE void add(const I32* codes, I32 activations) {
+        const int8x16_t shared = vreinterpretq_s8_u32(activations);
+        UNROLLED_FOR (int r = 0; r < R; ++r)
+            sums[r] = vdotq_s32(sums[r], vreinterpretq_s8_u32(codes[r]), shared);
+    }
+    INLINE I32 total(int r) const { return vreinterpretq_u32_s32(sums[r]); }
 };
 
 }  // namespace

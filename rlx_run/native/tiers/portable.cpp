@@ -63,20 +63,28 @@ INLINE void store_halves(uint16_t* to, F32 x) {
     *to = uint16_t(sign | (fabsf(x) < 0x1p-14f ? round_to_int(fabsf(x) * 0x1p24f) : normal));
 }
 
-// An exact sum of products: each `add` takes four weight codes and four activations in each lane,
-// at most eight times.
-template <int MaxCode>
-struct Dot {
-    int32_t sum;
+// Exact sums of products for R vectors of rows. Each `add` takes four weight codes in each lane of
+// each vector, and four activations that they share. It is called for one group at most.
+template <int MaxCode, int R>
+struct Dots {
+    int32_t sums[R];
 
-    INLINE void start(int32_t value) { sum = value; }
-    INLINE void add(I32 codes, I32 activations) {
-        const auto product = [&](int at) {
-            return int8_t(codes >> at) * int8_t(activations >> at);
-        };
-        sum += product(0) + product(8) + product(16) + product(24);
+    // What to `start` from, to take `bias` off every code. The lanes add up a group's activations.
+    static INLINE int32_t start_for(I32 activations, int bias) {
+        return -bias * sum_lanes(activations);
     }
-    INLINE I32 total() const { return I32(sum); }
+    INLINE void start(int32_t value) {
+        for (int32_t& sum : sums) sum = value;
+    }
+    INLINE void add(const I32* codes, I32 activations) {
+        for (int r = 0; r < R; ++r) {
+            const auto product = [&](int at) {
+                return int8_t(codes[r] >> at) * int8_t(activations >> at);
+            };
+            sums[r] += product(0) + product(8) + product(16) + product(24);
+        }
+    }
+    INLINE I32 total(int r) const { return I32(sums[r]); }
 };
 
 }  // namespace
