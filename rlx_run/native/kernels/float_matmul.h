@@ -22,7 +22,7 @@ void multiply_float_run(const uint8_t* tile, size_t columns, FloatRows x, FloatR
             prefetch_range(upcoming + column * COLUMN_BYTES, COLUMN_BYTES);
             F32 weights[R];
             UNROLLED_FOR (int r = 0; r < R; ++r)
-                weights[r] = F::value({tile + column * COLUMN_BYTES, row + r * LANES});
+                weights[r] = F::value(Block::at(tile + column * COLUMN_BYTES, row + r * LANES));
             UNROLLED_FOR (int t = 0; t < T; ++t) {
                 const F32 activation = splat(x[t][column]);
                 UNROLLED_FOR (int r = 0; r < R; ++r)

@@ -8,14 +8,17 @@ namespace {
 // One block of LANES rows in a tile. A tile is the file's blocks transposed field by field: the
 // field at byte `offset` of every row lies side by side at `offset * TILE_ROWS`.
 struct Block {
-    const uint8_t* data;
-    size_t row;
+    const uint8_t *words, *shorts;  // where its first row lies in a field at 0, of either size
 
-    INLINE const uint8_t* field(size_t offset, size_t size) const {
-        return data + offset * TILE_ROWS + row * size;
+    static INLINE Block at(const uint8_t* tile, size_t row) { return {tile + 4 * row, tile + 2 * row}; }
+    // The one so many bytes of a row, and so many vectors of rows, further on.
+    INLINE Block moved(size_t bytes, size_t vectors = 0) const {
+        const size_t along = bytes * TILE_ROWS, rows = vectors * LANES;
+        return {words + along + 4 * rows, shorts + along + 2 * rows};
     }
-    INLINE I32 word(int offset) const { return load_words(field(offset, 4)); }
-    INLINE F32 half(int offset) const { return load_halves(field(offset, 2)); }
+    INLINE I32 word(int offset) const { return load_words(moved(offset).words); }
+    INLINE I32 short_at(int offset) const { return load_shorts(moved(offset).shorts); }
+    INLINE F32 half(int offset) const { return load_halves(moved(offset).shorts); }
 };
 
 // From each byte of `word`, the `count` bits that start at bit `from`, moved to bit `to`.
@@ -111,7 +114,7 @@ struct Half : Floats<2, 0x7c00> {
 };
 
 struct BrainFloat : Floats<2, 0x7f80> {
-    static INLINE F32 value(Block block) { return as_float(load_shorts(block.field(0, 2)) << 16); }
+    static INLINE F32 value(Block block) { return as_float(block.short_at(0) << 16); }
 };
 
 struct Single : Floats<4, 0x7f800000> {

@@ -25,11 +25,12 @@ struct Panel : F {
 
     static void decode(const uint8_t* tile, size_t blocks, uint8_t* panel) {
         for (; blocks > 0; --blocks, tile += F::BYTES * TILE_ROWS, panel += BYTES * TILE_ROWS) {
-            prefetch_range(tile + prefetch_distance(F::BYTES), F::BYTES * TILE_ROWS);
             ROLLED_FOR (size_t row = 0; row < TILE_ROWS; row += LANES) {
-                const Block block{tile, row};
+                Block block = Block::at(tile, row);
+                uint8_t* to = panel + 4 * row;
+                forget(block.words), forget(to);
                 const auto put = [&](int at, I32 x) {
-                    store_words(panel + at * TILE_ROWS + 4 * row, x);
+                    store_words(to + at * TILE_ROWS, x);
                 };
                 UNROLLED_FOR (int quad = 0; quad < F::WEIGHTS / 4; quad += 2) {
                     put(4 * quad, F::codes(block, quad));
@@ -50,7 +51,7 @@ template <class F, class Source, int R, int T>
 INLINE void add_group(Block first, int group, const uint8_t* x, size_t stride, F32 (&sums)[R][T]) {
     constexpr int QUADS = F::GROUP / 4;
     const auto token = [&](int t) { return (const Activations<F>*)(x + t * stride) + group; };
-    const auto block = [&](int r) { return Block{first.data, first.row + r * LANES}; };
+    const auto block = [&](int r) { return first.moved(0, r); };
 
     Dots<F::MAX_CODE, R> dots[T];
     UNROLLED_FOR (int t = 0; t < T; ++t) dots[t].start(F::BIAS ? token(t)->start : 0);
@@ -61,7 +62,7 @@ INLINE void add_group(Block first, int group, const uint8_t* x, size_t stride, F
             const int step = group * QUADS + quad;
             UNROLLED_FOR (int line = step * LINES / STEPS; line < (step + 1) * LINES / STEPS;
                           ++line)
-                prefetch(first.data + prefetch_distance(F::BYTES) + line * CACHE_LINE);
+                prefetch(first.words + prefetch_distance(F::BYTES) + line * CACHE_LINE);
         }
         I32 codes[R];
         UNROLLED_FOR (int r = 0; r < R; ++r)
@@ -82,22 +83,33 @@ INLINE void add_group(Block first, int group, const uint8_t* x, size_t stride, F
     }
 }
 
+// Some cache lines of each block of the next tile. The passes over a panel each ask for their
+// share, so that memory is busy while they compute.
+struct Upcoming {
+    const uint8_t* lines;
+    int count;
+};
+
 // R vectors of rows times T tokens. `Source` reads the weights: F itself, or its Panel.
 template <class F, class Source, int R, int T>
-void multiply_rows(Block weights, size_t blocks, const uint8_t* x, size_t stride, FloatRows out) {
-    constexpr int GROUPS = F::WEIGHTS / F::GROUP, BLOCK_BYTES = Source::BYTES * TILE_ROWS;
-    const auto result = [&](int r, int t) { return out[t] + weights.row + r * LANES; };
+void multiply_rows(Block weights, size_t blocks, const uint8_t* x, size_t stride, FloatRows out,
+                   Upcoming next) {
+    constexpr int GROUPS = F::WEIGHTS / F::GROUP;
+    const auto result = [&](int r, int t) { return out[t] + r * LANES; };
 
     F32 sums[R][T];
     for_each<T, R>([&](int t, int r) { store(result(r, t), sums[r][t] = splat(0.0f)); });
     for (; blocks > 0;
-         --blocks, weights.data += BLOCK_BYTES, x += GROUPS * sizeof(Activations<F>)) {
+         --blocks, weights = weights.moved(Source::BYTES), x += GROUPS * sizeof(Activations<F>)) {
         if constexpr (Source::BYTES == F::BYTES) {
             // Unrolled, so that the format's shifts and offsets are constants.
             UNROLLED_FOR (int group = 0; group < GROUPS; ++group) {
+                if (F::K_QUANT) forget(weights.words), forget(weights.shorts);
                 add_group<F, Source>(weights, group, x, stride, sums);
             }
         } else {
+            ROLLED_FOR (int i = 0; i < next.count; ++i) prefetch(next.lines + i * CACHE_LINE);
+            next.lines += F::BYTES * TILE_ROWS;
             ROLLED_FOR (int group = 0; group < GROUPS; ++group)
                 add_group<F, Source>(weights, group, x, stride, sums);
         }
@@ -105,7 +117,7 @@ void multiply_rows(Block weights, size_t blocks, const uint8_t* x, size_t stride
             for_each<T, R>([&](int t, int r) {
                 const F32 scale = F::K_QUANT
                                       ? splat(((const Activations<F>*)(x + t * stride))->scale)
-                                      : Source::scale({weights.data, weights.row + r * LANES}, 0);
+                                      : Source::scale(weights.moved(0, r), 0);
                 store(result(r, t), fma(sums[r][t], scale, load(result(r, t))));
                 sums[r][t] = splat(0.0f);
             });
@@ -118,10 +130,15 @@ void multiply_rows(Block weights, size_t blocks, const uint8_t* x, size_t stride
 template <class F, class Source, int T>
 INLINE void multiply_run(const uint8_t* weights, const Product& job, int first) {
     constexpr int R = T == 1 ? vectors_for(INTEGER_BLOCKING, 2) : INTEGER_BLOCKING.vectors;
-    for (size_t row = 0; row < TILE_ROWS; row += R * LANES) {
-        multiply_rows<F, Source, R, T>({weights, row}, job.blocks,
+    constexpr int PASSES = TILE_ROWS / (R * LANES), LINES = F::BYTES * TILE_ROWS / CACHE_LINE;
+    const uint8_t* next_tile = job.tile + job.blocks * F::BYTES * TILE_ROWS;
+    const auto line = [&](int pass) { return (first / T * PASSES + pass) * LINES / (job.tokens / T * PASSES); };
+    for (int pass = 0; pass < PASSES; ++pass) {
+        const int row = pass * R * LANES;
+        const Upcoming next{next_tile + line(pass) * CACHE_LINE, line(pass + 1) - line(pass)};
+        multiply_rows<F, Source, R, T>(Block::at(weights, row), job.blocks,
                                        job.x.data + first * job.x.stride, job.x.stride,
-                                       floats_of(job.out).from(first, 0));
+                                       floats_of(job.out).from(first, row), next);
     }
 }
 
@@ -129,7 +146,7 @@ template <class F>
 void multiply_integers(const Product& job) {
     constexpr int T = INTEGER_BLOCKING.tokens;
     int first = 0;
-    if (job.tokens >= 3 * T) {  // enough to repay decoding
+    if (job.tokens >= (F::K_QUANT ? K_QUANT_PANEL_RUNS : 3) * T) {  // enough to repay decoding
         Panel<F>::decode(job.tile, job.blocks, job.scratch);
         for (; first + T <= job.tokens; first += T)
             multiply_run<F, Panel<F>, T>(job.scratch, job, first);

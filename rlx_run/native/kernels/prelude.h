@@ -26,6 +26,15 @@ INLINE T read(const void* from) {
     return value;
 }
 
+// Hides from the compiler what a pointer is. It then reads through it again, where it would keep
+// what it read before, or each address that it formed, and spill those to the stack.
+template <class T>
+INLINE void forget(T*& pointer) {
+#ifdef __GNUC__
+    asm volatile("" : "+r"(pointer));
+#endif
+}
+
 // How many vectors of rows, and how many tokens, a kernel keeps in registers.
 struct Blocking {
     int vectors, tokens;

@@ -57,7 +57,7 @@ void read_row(const uint8_t* tile, int row, size_t blocks, float* out) {
         return lanes[lane];
     };
     for (size_t index = 0; index < blocks; ++index, out += F::WEIGHTS) {
-        const Block block{tile + index * F::BYTES * TILE_ROWS, size_t(row - lane)};
+        const Block block = Block::at(tile, row - lane).moved(index * F::BYTES);
         if constexpr (F::WEIGHTS == 1) {
             *out = pick(F::value(block));
         } else {

@@ -8,6 +8,7 @@ namespace {
 
 constexpr int LANES = 8;
 constexpr Blocking INTEGER_BLOCKING{2, 4}, FLOAT_BLOCKING{2, 6};
+constexpr int K_QUANT_PANEL_RUNS = 2;
 constexpr int BYTE_BIAS = 0;
 
 struct F32 {

@@ -13,6 +13,7 @@ namespace {
 
 constexpr int LANES = 16;
 constexpr Blocking INTEGER_BLOCKING{2, 6}, FLOAT_BLOCKING{2, 12};
+constexpr int K_QUANT_PANEL_RUNS = 3;
 constexpr int BYTE_BIAS = 128;
 
 struct F32 {
