@@ -9,18 +9,36 @@ namespace {
 
 // Fewer weights than this cost less than claiming them.
 constexpr size_t WEIGHT_BYTES_PER_SHARE = 32768;
-// A thread's tables of activations stay within this, and so in its L2 cache.
-constexpr size_t TABLE_BYTES_PER_THREAD = 400 << 10;
+// Enough rows to repay the tables that `multiply_batch` builds, and few enough to stay in cache.
+constexpr int MOST_BATCH_ROWS = 1024;
 
-int tokens_at_once(const Matrix& weight, int tokens) {
-    const size_t table_bytes = weight.blocks() * weight.format->table_bytes;
-    if (table_bytes == 0) return tokens;
-    const int runs = std::max(1, int(TABLE_BYTES_PER_THREAD / table_bytes / TABLE_TOKENS));
-    return std::min(tokens, runs * TABLE_TOKENS);
+// Whether so many tokens fill enough lanes for `multiply_batch` to be the faster kernel.
+bool batches(const Tier& tier, const Matrix& weight, int tokens) {
+    return weight.format->multiply_batch && 4 * tokens >= 3 * tier.batch_tokens;
 }
 
-size_t scratch_bytes(const Matrix& weight, size_t tokens) {
-    return weight.blocks() * (weight.format->panel_bytes + tokens * weight.format->table_bytes);
+// How a product is cut into tasks, each some rows for one batch of tokens.
+struct Cut {
+    int tokens, rows;
+};
+
+Cut cut(const Tier& tier, const Matrix& one, const Matrix& other, int tokens, int threads) {
+    const int tile = std::max(one.format->tile_rows, other.format->tile_rows);
+    if (!batches(tier, one, tokens) && !batches(tier, other, tokens)) return {tokens, tile};
+    const int whole_batches = std::max(1, tokens / tier.batch_tokens);
+    const int for_each_thread = (one.rows + threads - 1) / threads;
+    const size_t rows = std::min<size_t>(size_t(for_each_thread) * whole_batches, MOST_BATCH_ROWS);
+    return {tier.batch_tokens, int(round_up(rows, tile))};
+}
+
+size_t scratch_bytes(const Matrix& weight, Cut task) {
+    const FormatKernels& format = *weight.format;
+    const size_t for_tables = weight.blocks() * format.table_bytes;
+    const size_t for_batches =
+        weight.blocks() * format.activation_bytes + 2 * sizeof(float) * task.rows;
+    return round_up(weight.blocks() * format.panel_bytes +
+                        task.tokens * std::max(for_tables, format.multiply_batch ? for_batches : 0),
+                    64);
 }
 
 void add(const float* from, const float* more, int size, float* to) {
@@ -56,38 +74,41 @@ Value Program::matmul(int slot, Projection product, std::optional<Projection> ga
                           residual->wanted_only == out.wanted_only),
             "residual of the wrong shape");
     if (!bias.empty()) bias.resize(round_up(out.width, WIDE_TILE_ROWS));
-    const int height = std::max(product.weight.format->tile_rows, other.weight.format->tile_rows);
-    const int tiles = (out.width + height - 1) / height;
-    const int grain = int(1 + WEIGHT_BYTES_PER_SHARE / (product.weight.row_bytes() * height));
     const bool alike =
         other.x.slot == product.x.slot && other.weight.format == product.weight.format;
 
-    // A task is one tile of rows for one batch of tokens.
     return append(out, [=, this] {
         const int all = int(tokens(out).size());
         if (all == 0) return;
-        const int most = tokens_at_once(other.weight, tokens_at_once(product.weight, all));
-        const int batches = (all + most - 1) / most;
-        const size_t sums_bytes = sizeof(float) * most * height;
-        const size_t gate_scratch = alike ? 0 : scratch_bytes(product.weight, most);
-        reserve_scratch(2 * sums_bytes + gate_scratch + scratch_bytes(other.weight, most));
-        const uint64_t first_batch = std::exchange(next_batch_, next_batch_ + batches);
+        const Cut task = cut(tier_, product.weight, other.weight, all, pool_->threads());
+        const int across = (all + task.tokens - 1) / task.tokens;
+        const int down = (out.width + task.rows - 1) / task.rows;
+        const int grain =
+            int(1 + WEIGHT_BYTES_PER_SHARE / (product.weight.row_bytes() * task.rows));
+        const size_t sums_bytes = sizeof(float) * task.tokens * task.rows;
+        const size_t gate_scratch = alike ? 0 : scratch_bytes(product.weight, task);
+        reserve_scratch(2 * sums_bytes + gate_scratch + scratch_bytes(other.weight, task));
+        const uint64_t first_batch = std::exchange(next_batch_, next_batch_ + across);
 
-        pool_->run(batches * tiles, all > 1 ? 1 : grain, [&](int task, int index) {
-            const int first = task / tiles * most, count = std::min(most, all - first);
-            const int top = task % tiles * height;
-            const uint64_t batch = first_batch + task / tiles;
+        pool_->run(across * down, all > 1 ? 1 : grain, [&](int number, int index) {
+            const int first = number / down * task.tokens, top = number % down * task.rows;
+            const int count = std::min(task.tokens, all - first);
+            const int height = std::min(task.rows, int(round_up(out.width, WIDE_TILE_ROWS)) - top);
+            const uint64_t batch = first_batch + number / down;
             const bool new_tokens = std::exchange(workers_[index].batch, batch) != batch;
             uint8_t* const memory = workers_[index].scratch.data();
 
             const auto multiply = [&](const Projection& p, size_t sums_at, size_t scratch_at,
                                       bool fresh) {
+                const FormatKernels& format = *p.weight.format;
+                const bool at_once = batches(tier_, p.weight, count);
+                const int step = at_once ? height : format.tile_rows;
                 const Rows x{reinterpret_cast<uint8_t*>(row(p.x, first)), rows(p.x).stride};
-                uint8_t* const scratch = memory + 2 * sums_bytes + scratch_at;
-                for (int at = 0; at < height; at += p.weight.format->tile_rows) {
+                for (int at = 0; at < height; at += step) {
                     const Rows sums{memory + sums_at + at * sizeof(float), height * sizeof(float)};
-                    p.weight.format->multiply({p.weight.tile(top + at), p.weight.blocks(), x, count,
-                                               scratch, fresh, sums});
+                    (at_once ? format.multiply_batch : format.multiply)(
+                        {p.weight.tile(top + at), p.weight.blocks(), x, count,
+                         memory + 2 * sums_bytes + scratch_at, fresh && at == 0, sums, step});
                 }
                 return reinterpret_cast<float*>(memory + sums_at);
             };

@@ -24,7 +24,7 @@ struct Rows {
     size_t stride;  // in bytes
 };
 
-// One tile of weights times some tokens.
+// One tile of weights, or for `multiply_batch` several, times some tokens.
 struct Product {
     const uint8_t* tile;
     size_t blocks;  // in a row
@@ -33,6 +33,7 @@ struct Product {
     uint8_t* scratch;
     bool new_tokens;  // or `scratch` is as this format's last product, of the same tokens, left it
     Rows out;
+    int rows;
 };
 
 struct FormatKernels {
@@ -50,6 +51,9 @@ struct FormatKernels {
     // False if an activation is not finite.
     bool (*quantize)(const float* x, size_t blocks, uint8_t* out);
     void (*multiply)(const Product& job);
+    // Where there is one, it is faster for many tiles times about Tier::batch_tokens, and no more.
+    // Its scratch holds the activations of so many tokens, and two floats a row for each.
+    void (*multiply_batch)(const Product& job);
 };
 
 // Some queries of one sequence that read the same key/value head.
@@ -69,6 +73,7 @@ struct Tier {
     const char* name;
     const FormatKernels* formats;
     int format_count;
+    int batch_tokens;
 
     // `norm` and `to_halves` return false on a value that is not finite.
     bool (*norm)(const float* x, const float* weight, int size, float epsilon, float* out);

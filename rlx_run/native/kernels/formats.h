@@ -10,7 +10,9 @@ namespace {
 struct Block {
     const uint8_t *words, *shorts;  // where its first row lies in a field at 0, of either size
 
-    static INLINE Block at(const uint8_t* tile, size_t row) { return {tile + 4 * row, tile + 2 * row}; }
+    static INLINE Block at(const uint8_t* tile, size_t row) {
+        return {tile + 4 * row, tile + 2 * row};
+    }
     // The one so many bytes of a row, and so many vectors of rows, further on.
     INLINE Block moved(size_t bytes, size_t vectors = 0) const {
         const size_t along = bytes * TILE_ROWS, rows = vectors * LANES;

@@ -29,9 +29,7 @@ struct Panel : F {
                 Block block = Block::at(tile, row);
                 uint8_t* to = panel + 4 * row;
                 forget(block.words), forget(to);
-                const auto put = [&](int at, I32 x) {
-                    store_words(to + at * TILE_ROWS, x);
-                };
+                const auto put = [&](int at, I32 x) { store_words(to + at * TILE_ROWS, x); };
                 UNROLLED_FOR (int quad = 0; quad < F::WEIGHTS / 4; quad += 2) {
                     put(4 * quad, F::codes(block, quad));
                     put(4 * quad + 4, F::codes(block, quad + 1));
@@ -45,6 +43,10 @@ struct Panel : F {
     }
 };
 
+// A pass over all the rows of an undecoded tile reads memory at an even pace, and prefetches so.
+template <class F, class Source, int R>
+constexpr bool STREAMS = Source::BYTES == F::BYTES && R * LANES == TILE_ROWS;
+
 // Adds one group of weights, times T tokens, to the sums of R vectors of rows. The order of the
 // float operations here and in `multiply_rows` is part of the arithmetic contract.
 template <class F, class Source, int R, int T>
@@ -56,7 +58,7 @@ INLINE void add_group(Block first, int group, const uint8_t* x, size_t stride, F
     Dots<F::MAX_CODE, R> dots[T];
     UNROLLED_FOR (int t = 0; t < T; ++t) dots[t].start(F::BIAS ? token(t)->start : 0);
     UNROLLED_FOR (int quad = 0; quad < QUADS; ++quad) {
-        if constexpr (Source::BYTES == F::BYTES) {
+        if constexpr (STREAMS<F, Source, R>) {
             // A few lines with each quad: a burst would stall until memory had answered.
             constexpr int LINES = F::BYTES * TILE_ROWS / CACHE_LINE, STEPS = F::WEIGHTS / 4;
             const int step = group * QUADS + quad;
@@ -83,8 +85,8 @@ INLINE void add_group(Block first, int group, const uint8_t* x, size_t stride, F
     }
 }
 
-// Some cache lines of each block of the next tile. The passes over a panel each ask for their
-// share, so that memory is busy while they compute.
+// Some cache lines of each block of the next tile. Other passes each ask for their share,
+// so that memory is busy while they compute.
 struct Upcoming {
     const uint8_t* lines;
     int count;
@@ -101,6 +103,10 @@ void multiply_rows(Block weights, size_t blocks, const uint8_t* x, size_t stride
     for_each<T, R>([&](int t, int r) { store(result(r, t), sums[r][t] = splat(0.0f)); });
     for (; blocks > 0;
          --blocks, weights = weights.moved(Source::BYTES), x += GROUPS * sizeof(Activations<F>)) {
+        if constexpr (!STREAMS<F, Source, R>) {
+            ROLLED_FOR (int i = 0; i < next.count; ++i) prefetch(next.lines + i * CACHE_LINE);
+            next.lines += F::BYTES * TILE_ROWS;
+        }
         if constexpr (Source::BYTES == F::BYTES) {
             // Unrolled, so that the format's shifts and offsets are constants.
             UNROLLED_FOR (int group = 0; group < GROUPS; ++group) {
@@ -108,8 +114,6 @@ void multiply_rows(Block weights, size_t blocks, const uint8_t* x, size_t stride
                 add_group<F, Source>(weights, group, x, stride, sums);
             }
         } else {
-            ROLLED_FOR (int i = 0; i < next.count; ++i) prefetch(next.lines + i * CACHE_LINE);
-            next.lines += F::BYTES * TILE_ROWS;
             ROLLED_FOR (int group = 0; group < GROUPS; ++group)
                 add_group<F, Source>(weights, group, x, stride, sums);
         }
@@ -132,7 +136,9 @@ INLINE void multiply_run(const uint8_t* weights, const Product& job, int first) 
     constexpr int R = T == 1 ? vectors_for(INTEGER_BLOCKING, 2) : INTEGER_BLOCKING.vectors;
     constexpr int PASSES = TILE_ROWS / (R * LANES), LINES = F::BYTES * TILE_ROWS / CACHE_LINE;
     const uint8_t* next_tile = job.tile + job.blocks * F::BYTES * TILE_ROWS;
-    const auto line = [&](int pass) { return (first / T * PASSES + pass) * LINES / (job.tokens / T * PASSES); };
+    const auto line = [&](int pass) -> int {
+        return (size_t(first) * PASSES + pass * T) * LINES / (size_t(job.tokens) * PASSES);
+    };
     for (int pass = 0; pass < PASSES; ++pass) {
         const int row = pass * R * LANES;
         const Upcoming next{next_tile + line(pass) * CACHE_LINE, line(pass + 1) - line(pass)};

@@ -18,6 +18,9 @@ struct Q1_0 : Quantized<128, 18, 1, 0> {
     static constexpr int GROUPS = WEIGHTS / GROUP, QUADS = GROUP / 4, TILE_BYTES = BYTES * ROWS;
 
     static constexpr int bits_at(int byte, int lane) { return (2 + byte) * ROWS + 4 * lane; }
+    static constexpr int first_byte_of(unsigned row) {
+        return bits_at(0, row % QUARTER) + row / QUARTER;
+    }
 };
 
 // The 16 sums of four activations, each as 32 * high + low, so that eight add up within bytes.
@@ -56,7 +59,7 @@ void read_one_bit_row(const uint8_t* tile, int row, size_t blocks, float* out) {
         float scales[LANES];
         store(scales, load_halves(tile + 2 * (row - row % LANES)));
         for (int i = 0; i < F::WEIGHTS; ++i) {
-            const int byte = tile[F::bits_at(i / 8, row % F::QUARTER) + row / F::QUARTER];
+            const int byte = tile[F::first_byte_of(row) + i / 8 * F::ROWS];
             *out++ = float((byte >> i % 8 & 1) * 2 - 1) * scales[row % LANES];
         }
     }
@@ -85,49 +88,56 @@ void tabulate(const Activations<Q1_0>* group, size_t groups, SumTable* table) {
     }
 }
 
-// The rows in one vector of bytes, times T tokens.
+// Adds one block of the rows in a vector of bytes, times T tokens, to `out`.
 template <int T>
-void look_up_rows(const uint8_t* tile, int lane, size_t blocks, Rows x, const SumTable* first_table,
+INLINE void look_up_block(const uint8_t* tile, int lane, size_t block, Rows x,
+                          const SumTable* const (&tables)[T], FloatRows out) {
+    using F = Q1_0;
+    F32 sums[T][4];
+    for_each<T, 4>([&](int t, int j) { sums[t][j] = splat(0.0f); });
+    ROLLED_FOR (int group = 0; group < F::GROUPS; ++group) {
+        constexpr int SHARE = F::TILE_BYTES / F::GROUPS * LANES / F::QUARTER;
+        prefetch_range(
+            tile + prefetch_distance(F::BYTES) + (lane / LANES * F::GROUPS + group) * SHARE, SHARE);
+        const size_t index = block * F::GROUPS + group;
+        I32 choices[F::QUADS];
+        UNROLLED_FOR (int quad = 0; quad < F::QUADS; ++quad) {
+            const I32 bytes = load_words(tile + F::bits_at(4 * group + quad / 2, lane));
+            choices[quad] = bits(bytes, quad % 2 * 4, 4);
+        }
+        UNROLLED_FOR (int t = 0; t < T; ++t) {
+            const SumTable* table = tables[t] + index * F::QUADS;
+            I32 low = look_up(table->low, choices[0]), high = look_up(table->high, choices[0]);
+            UNROLLED_FOR (int quad = 1; quad < F::QUADS; ++quad) {
+                low = add_bytes(low, look_up(table[quad].low, choices[quad]));
+                high = add_bytes(high, look_up(table[quad].high, choices[quad]));
+            }
+            const I32 pairs[] = {even_bytes(low, high), odd_bytes(low, high)};
+            const F32 scale = splat(((const Activations<F>*)(x.data + t * x.stride))[index].scale);
+            UNROLLED_FOR (int j = 0; j < 4; ++j) {
+                const I32 sum = dot(splat((1 | 32 << 8) << j / 2 * 16), pairs[j % 2]);
+                sums[t][j] = fma(to_float(sum), scale, sums[t][j]);
+            }
+        }
+    }
+    for_each<T, 4>([&](int t, int j) {
+        const int row = j * F::QUARTER + lane;
+        store(out[t] + row, fma(sums[t][j], load_halves(tile + 2 * row), load(out[t] + row)));
+    });
+}
+
+template <int T>
+void look_up_tile(const uint8_t* tile, size_t blocks, Rows x, const SumTable* first_table,
                   FloatRows out) {
     using F = Q1_0;
     const SumTable* tables[T];
-    UNROLLED_FOR (int t = 0; t < T; ++t)
+    UNROLLED_FOR (int t = 0; t < T; ++t) {
         tables[t] = first_table + t * blocks * F::GROUPS * F::QUADS;
-    const auto result = [&](int t, int j) { return out[t] + j * F::QUARTER + lane; };
-    F32 sums[T][4];
-    for_each<T, 4>([&](int t, int j) { store(result(t, j), sums[t][j] = splat(0.0f)); });
-
-    for (size_t index = 0; index < blocks * F::GROUPS; tile += F::TILE_BYTES) {
-        ROLLED_FOR (int group = 0; group < F::GROUPS; ++group, ++index) {
-            constexpr int SHARE = F::TILE_BYTES / F::GROUPS;
-            prefetch_range(tile + prefetch_distance(F::BYTES) + group * SHARE, SHARE);
-            I32 choices[F::QUADS];
-            UNROLLED_FOR (int quad = 0; quad < F::QUADS; ++quad) {
-                const I32 bytes = load_words(tile + F::bits_at(4 * group + quad / 2, lane));
-                choices[quad] = bits(bytes, quad % 2 * 4, 4);
-            }
-            UNROLLED_FOR (int t = 0; t < T; ++t) {
-                const SumTable* table = tables[t] + index * F::QUADS;
-                I32 low = look_up(table->low, choices[0]), high = look_up(table->high, choices[0]);
-                UNROLLED_FOR (int quad = 1; quad < F::QUADS; ++quad) {
-                    const I32 more_low = look_up(table[quad].low, choices[quad]);
-                    const I32 more_high = look_up(table[quad].high, choices[quad]);
-                    low = add_bytes(low, more_low), high = add_bytes(high, more_high);
-                }
-                const I32 pairs[] = {even_bytes(low, high), odd_bytes(low, high)};
-                const F32 scale =
-                    splat(((const Activations<F>*)(x.data + t * x.stride))[index].scale);
-                UNROLLED_FOR (int j = 0; j < 4; ++j) {
-                    const I32 sum = dot(splat((1 | 32 << 8) << j / 2 * 16), pairs[j % 2]);
-                    sums[t][j] = fma(to_float(sum), scale, sums[t][j]);
-                }
-            }
-        }
-        for_each<T, 4>([&](int t, int j) {
-            const F32 scale = load_halves(tile + 2 * (j * F::QUARTER + lane));
-            store(result(t, j), fma(sums[t][j], scale, load(result(t, j))));
-            sums[t][j] = splat(0.0f);
-        });
+        UNROLLED_FOR (int row = 0; row < F::ROWS; row += LANES) store(out[t] + row, splat(0.0f));
+    }
+    for (size_t block = 0; block < blocks; ++block, tile += F::TILE_BYTES) {
+        ROLLED_FOR (int lane = 0; lane < F::QUARTER; lane += LANES)
+            look_up_block<T>(tile, lane, block, x, tables, out);
     }
 }
 
@@ -140,10 +150,8 @@ void multiply_one_bit(const Product& job) {
     for (int t = 0; t < job.tokens && job.new_tokens; ++t)
         tabulate((const Activations<Q1_0>*)x(t).data, groups, tables(t));
     for_token_runs<TABLE_TOKENS>(0, job.tokens, [&](auto count, int first) {
-        for (int lane = 0; lane < Q1_0::QUARTER; lane += LANES) {
-            look_up_rows<decltype(count)::value>(job.tile, lane, job.blocks, x(first),
-                                                 tables(first), floats_of(job.out).from(first, 0));
-        }
+        look_up_tile<decltype(count)::value>(job.tile, job.blocks, x(first), tables(first),
+                                             floats_of(job.out).from(first, 0));
     });
 }
 

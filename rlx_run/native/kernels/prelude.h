@@ -26,12 +26,12 @@ INLINE T read(const void* from) {
     return value;
 }
 
-// Hides from the compiler what a pointer is. It then reads through it again, where it would keep
-// what it read before, or each address that it formed, and spill those to the stack.
+// Hides from the compiler what a pointer or an index is. It then reads through it again, where it
+// would keep what it read before, or each address that it formed, and spill those to the stack.
 template <class T>
-INLINE void forget(T*& pointer) {
+INLINE void forget(T& value) {
 #ifdef __GNUC__
-    asm volatile("" : "+r"(pointer));
+    asm volatile("" : "+r"(value));
 #endif
 }
 

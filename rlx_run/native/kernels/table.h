@@ -4,7 +4,7 @@
 #include "attention.h"
 #include "float_matmul.h"
 #include "integer_matmul.h"
-#include "one_bit.h"
+#include "one_bit_batch.h"
 #include "rowwise.h"
 #include "tiles.h"
 
@@ -33,7 +33,7 @@ constexpr FormatKernels format(const char* name) {
     if constexpr (requires { F::ROWS; }) {
         kernels.tile_rows = F::ROWS, kernels.table_bytes = TABLE_BYTES;
         kernels.repack = repack_one_bit, kernels.read_row = read_one_bit_row;
-        kernels.multiply = multiply_one_bit;
+        kernels.multiply = multiply_one_bit, kernels.multiply_batch = multiply_one_bit_batch;
     } else {
         kernels.repack = repack<F>, kernels.read_row = read_row<F>;
         if constexpr (F::WEIGHTS == 1) {
@@ -55,7 +55,8 @@ constexpr FormatKernels FORMATS[] = {
 
 constexpr Tier make_tier(const char* name) {
     constexpr int COUNT = sizeof FORMATS / sizeof FORMATS[0];
-    return {name, FORMATS, COUNT, norm, to_halves, apply_gate, attend, exponentiate, read_through};
+    return {name,      FORMATS,    COUNT,  BATCH_TOKENS, norm,
+            to_halves, apply_gate, attend, exponentiate, read_through};
 }
 
 }  // namespace

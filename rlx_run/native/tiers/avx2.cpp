@@ -69,6 +69,7 @@ INLINE int32_t sum_lanes(I32 x) {
     return _mm_cvtsi128_si32(_mm_add_epi32(two, _mm_srli_epi64(two, 32)));
 }
 
+INLINE I32 add_shorts(I32 a, I32 b) { return {_mm256_add_epi16(a.v, b.v)}; }
 INLINE I32 add_bytes(I32 a, I32 b) { return {_mm256_add_epi8(a.v, b.v)}; }
 INLINE I32 alternate(I32 a, I32 b) { return {_mm256_blendv_epi8(b.v, a.v, splat(0x00ff00ff).v)}; }
 INLINE I32 even_bytes(I32 a, I32 b) { return alternate(a, b << 8); }
@@ -102,7 +103,9 @@ struct Dots {
     // A stage at a time: Zen 3 runs a quarter slower where multiplications and additions alternate.
     INLINE void add(const I32* codes, I32 activations) {
         __m256i x[R];
-        const auto stage = [&](auto step) { UNROLLED_FOR (int r = 0; r < R; ++r) x[r] = step(r); };
+        const auto stage = [&](auto step) {
+            UNROLLED_FOR (int r = 0; r < R; ++r) x[r] = step(r);
+        };
         if constexpr (IN_HALVES) {
             stage([&](int r) { return _mm256_maddubs_epi16(codes[r].v, activations.v); });
             stage([&](int r) { return _mm256_add_epi16(sums[r], x[r]); });

@@ -62,6 +62,7 @@ INLINE F32 zero_where_less(F32 a, F32 b, F32 value) {
 INLINE int32_t largest_lane(I32 x) { return _mm512_reduce_max_epi32(x.v); }
 INLINE int32_t sum_lanes(I32 x) { return _mm512_reduce_add_epi32(x.v); }
 
+INLINE I32 add_shorts(I32 a, I32 b) { return {_mm512_add_epi16(a.v, b.v)}; }
 INLINE I32 add_bytes(I32 a, I32 b) { return {_mm512_add_epi8(a.v, b.v)}; }
 INLINE __m512i swapped_pairs() {
     return _mm512_set4_epi32(0x0e0f0c0d, 0x0a0b0809, 0x06070405, 0x02030001);

@@ -42,6 +42,9 @@ INLINE F32 zero_where_less(F32 a, F32 b, F32 value) {
 INLINE int32_t largest_lane(I32 x) { return int32_t(vmaxvq_u32(x)); }
 INLINE int32_t sum_lanes(I32 x) { return int32_t(vaddvq_u32(x)); }
 
+INLINE I32 add_shorts(I32 a, I32 b) {
+    return vreinterpretq_u32_u16(vaddq_u16(vreinterpretq_u16_u32(a), vreinterpretq_u16_u32(b)));
+}
 INLINE uint8x16_t bytes_of(I32 x) { return vreinterpretq_u8_u32(x); }
 INLINE I32 words_of(uint8x16_t x) { return vreinterpretq_u32_u8(x); }
 INLINE I32 add_bytes(I32 a, I32 b) { return words_of(vaddq_u8(bytes_of(a), bytes_of(b))); }

@@ -36,6 +36,11 @@ INLINE F32 zero_where_less(F32 a, F32 b, F32 value) { return a < b ? 0.0f : valu
 INLINE int32_t largest_lane(I32 x) { return int32_t(x); }
 INLINE int32_t sum_lanes(I32 x) { return int32_t(x); }
 
+// Adds the two halves of a lane apart.
+INLINE I32 add_shorts(I32 a, I32 b) {
+    return ((a + b) & 0xffff) + (a & 0xffff0000) + (b & 0xffff0000);
+}
+
 // These treat a lane as four bytes. `look_up` takes choices below 16.
 INLINE I32 add_bytes(I32 a, I32 b) {
     return ((a & 0x7f7f7f7f) + (b & 0x7f7f7f7f)) ^ ((a ^ b) & 0x80808080);

@@ -1,0 +1,127 @@
+// Q1_0 times many tokens. Here tokens lie in the lanes, two to each, and four bits of a row choose
+// one of 16 vectors of sums, in a table that hundreds of rows share. The results are one_bit.h's.
+#pragma once
+
+#include "one_bit.h"
+
+namespace rlx {
+namespace {
+
+constexpr int BATCH_TOKENS = 2 * LANES;
+
+// A float for each token: the first LANES of them, and then the rest.
+struct BatchFloats {
+    F32 halves[2];
+};
+
+// Activations<Q1_0>, word by word.
+struct BatchGroup {
+    I32 quads[Q1_0::QUADS][2], start[2];
+    BatchFloats scale, negated_sum;
+};
+static_assert(sizeof(BatchGroup) == BATCH_TOKENS * sizeof(Activations<Q1_0>));
+
+// For each quad of a group, the 16 sums of its activations, in the two halves of each lane.
+using BatchTable = I32[Q1_0::QUADS][16];
+// The groups that are added up together. Their tables fill half of a common L1 cache at most.
+constexpr int SPAN = 4 * sizeof(BatchTable) <= 16 << 10 ? 4 : 2;
+
+INLINE I32 in_both_halves(int value) { return splat(int32_t(uint16_t(value) * 0x10001u)); }
+
+void tabulate(const BatchGroup& group, BatchTable& table) {
+    UNROLLED_FOR (int quad = 0; quad < Q1_0::QUADS; ++quad) {
+        I32 twice[4], all = splat(0), entries[16];
+        UNROLLED_FOR (int i = 0; i < 4; ++i) {
+            const I32 bytes = byte_at(group.quads[quad][0], i) | byte_at(group.quads[quad][1], i)
+                                                                     << 16;
+            const I32 value = add_shorts(bytes ^ in_both_halves(128), in_both_halves(-128));
+            all = add_shorts(all, value), twice[i] = add_shorts(value, value);
+        }
+        table[quad][0] = entries[0] = add_shorts(all ^ splat(-1), in_both_halves(1));  // -all
+        UNROLLED_FOR (int i = 0; i < 4; ++i) {
+            UNROLLED_FOR (int n = 0; n < 1 << i; ++n)
+                table[quad][n | 1 << i] = entries[n | 1 << i] = add_shorts(entries[n], twice[i]);
+        }
+    }
+}
+
+// One group of one row. `bits` is the first of its four bytes.
+INLINE I32 add_up(const uint8_t* table, const uint8_t* bits) {
+    // An x86 address can multiply an index by 8. The rest is done before the mask, for nothing.
+    constexpr size_t ENTRY = sizeof(I32), STEP = ENTRY < 8 ? ENTRY : 8, REST = ENTRY / STEP;
+    I32 sum{};
+    UNROLLED_FOR (int i = 0; i < 4; ++i) {
+        const size_t byte = bits[i * Q1_0::ROWS];
+        size_t steps = byte * REST & 15 * REST;
+        forget(steps);
+        const I32 low = load_words(table + steps * STEP + 2 * i * 16 * ENTRY);
+        sum = i == 0 ? low : add_shorts(sum, low);
+        sum = add_shorts(sum,
+                         load_words(table + (byte & 0xf0) * ENTRY / 16 + (2 * i + 1) * 16 * ENTRY));
+    }
+    return sum;
+}
+
+// Adds a block to the total of every row, from its group First on. Between spans, the sums of the
+// block wait in `pending`.
+template <int First>
+void add_block(const Product& job, size_t block, const BatchGroup* groups, BatchFloats* pending,
+               BatchFloats* totals) {
+    using F = Q1_0;
+    constexpr bool LAST = First + SPAN == F::GROUPS;
+    alignas(CACHE_LINE) BatchTable tables[SPAN];
+    // Each half of a lane is read as the high one. No scale is so small that undoing that rounds.
+    F32 scales[SPAN][2];
+    for (int g = 0; g < SPAN; ++g) {
+        tabulate(groups[First + g], tables[g]);
+        for (int h = 0; h < 2; ++h)
+            scales[g][h] = groups[First + g].scale.halves[h] * splat(0x1p-16f);
+    }
+    for (int top = 0; top < job.rows; top += F::ROWS) {
+        const uint8_t* tile = job.tile + (top * job.blocks + block * F::ROWS) * F::BYTES;
+        float weight_scales[F::ROWS];
+        UNROLLED_FOR (int row = 0; row < F::ROWS; row += LANES)
+            store(weight_scales + row, load_halves(tile + 2 * row));
+        ROLLED_FOR (unsigned row = 0; row < F::ROWS; ++row) {
+            prefetch(tile + F::TILE_BYTES + row * F::BYTES);
+            const uint8_t *bits = tile + F::first_byte_of(row), *table = (const uint8_t*)tables;
+            forget(bits), forget(table);
+            BatchFloats sums = First ? pending[top + row] : BatchFloats{splat(0.0f), splat(0.0f)};
+            UNROLLED_FOR (int g = 0; g < SPAN; ++g) {
+                const I32 sum =
+                    add_up(table + g * sizeof(BatchTable), bits + 4 * (First + g) * F::ROWS);
+                const I32 halves[] = {sum << 16, sum & splat(int32_t(0xffff0000))};
+                UNROLLED_FOR (int h = 0; h < 2; ++h)
+                    sums.halves[h] = fma(to_float(halves[h]), scales[g][h], sums.halves[h]);
+            }
+            UNROLLED_FOR (int h = 0; h < 2; ++h) {
+                F32& to = (LAST ? totals : pending)[top + row].halves[h];
+                to = LAST ? fma(sums.halves[h], splat(weight_scales[row]), to) : sums.halves[h];
+            }
+        }
+    }
+    if constexpr (!LAST) add_block<First + SPAN>(job, block, groups, pending, totals);
+}
+
+void multiply_one_bit_batch(const Product& job) {
+    const size_t token_bytes = job.blocks * Q1_0::GROUPS * sizeof(Activations<Q1_0>);
+    for (size_t at = 0; at < token_bytes && job.new_tokens; at += 4) {
+        transpose<uint32_t, BATCH_TOKENS>(job.x.data + at, job.x.stride, job.tokens,
+                                          job.scratch + at * BATCH_TOKENS);
+    }
+    const auto* groups = (const BatchGroup*)job.scratch;
+    auto* totals = (BatchFloats*)(job.scratch + token_bytes * BATCH_TOKENS);
+    memset((void*)totals, 0, job.rows * sizeof *totals);
+    for (size_t block = 0; block < job.blocks; ++block)
+        add_block<0>(job, block, groups + block * Q1_0::GROUPS, totals + job.rows, totals);
+
+    for (int top = 0; top < job.rows; top += TILE_ROWS) {
+        for (int t = 0; t < job.tokens; ++t) {
+            transpose<uint32_t>((const uint8_t*)(totals + top) + t * sizeof(float), sizeof *totals,
+                                TILE_ROWS, floats_of(job.out)[t] + top);
+        }
+    }
+}
+
+}  // namespace
+}  // namespace rlx
