@@ -5,6 +5,7 @@ Run it with nothing else running. A figure is a median, with half its range afte
 
 import argparse
 import json
+import re
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -14,12 +15,11 @@ from pathlib import Path
 from statistics import median
 
 import contenders
-from contenders import LLAMA_CPP_PYTHON, RLX_RUN, Contender, Figures
+from contenders import LLAMA_CPP_PYTHON, PHASES, RLX_RUN, Contender, Figures, LlamaBench
 from random_models import PUBLISHED, write_model
 
 ROOT = Path(__file__).parent.parent
-US = "rlx-run"
-PHASES = ("prefill_tok_s", "decode_tok_s")
+US, ALWAYS = "rlx-run", "llama-cpp-python"
 # Each row's model, and the tokens already in its context.
 ROWS = {
     "Bonsai-1.7B Q1_0": ("bonsai-1.7b-Q1_0", 0),
@@ -28,6 +28,9 @@ ROWS = {
     "Llama-3.2-1B Q4_K_M": ("llama32-1b-Q4_K_M", 0),
     "Llama-3.2-1B Q4_0": ("llama32-1b-Q4_0", 0),
     "Llama-3.2-1B Q8_0": ("llama32-1b-Q8_0", 0),
+    "Llama-3.2-1B Q5_K_M": ("llama32-1b-Q5_K_M", 0),
+    "Llama-3.2-1B Q3_K_M": ("llama32-1b-Q3_K_M", 0),
+    "Llama-3.2-1B IQ4_XS": ("llama32-1b-IQ4_XS", 0),
     "SmolLM2-135M Q8_0": ("smollm2-135m-Q8_0", 0),
     "Llama-3.2-1B Q4_K_M at depth 4,096": ("llama32-1b-Q4_K_M", 4096),
 }
@@ -40,7 +43,7 @@ class Benchmark:
     models: Path
     threads: int
     rounds: int
-    peers: list[Contender]
+    programs: list[LlamaBench]
 
     def model(self, name: str) -> Path:
         if not (path := self.models / f"{name}.gguf").exists():
@@ -52,16 +55,18 @@ class Benchmark:
     def race(self, row: str) -> dict[str, list[Figures]]:
         name, depth = ROWS[row]
         runs: dict[str, list[Figures]] = {}
-        running = [Contender(US, contenders.rlx_run), *self.peers]
+        running = [
+            Contender(US, contenders.rlx_run),
+            Contender(ALWAYS, contenders.llama_cpp_python),
+        ]
+        for program in self.programs:
+            try:
+                running += program.at_its_best(self.model(name), self.threads)
+            except subprocess.CalledProcessError:
+                print(f"{row}: {program.name} cannot run it", file=sys.stderr)
         for number in range(self.rounds):
             for contender in running[:: -1 if number % 2 else 1]:
-                try:
-                    figures = contender.measure(self.model(name), self.threads, depth)
-                except subprocess.CalledProcessError:
-                    if number or contender.name == US:
-                        raise
-                    print(f"{row}: {contender.name} cannot run it", file=sys.stderr)
-                    continue
+                figures = contender.measure(self.model(name), self.threads, depth)
                 runs.setdefault(contender.name, []).append(figures)
                 print(
                     f"{row}: {contender.name}",
@@ -81,6 +86,7 @@ class Benchmark:
             "Decode",
             "Best peer",
             "Ratio",
+            f"Over {ALWAYS}",
             "Of read bandwidth",
             "Peak memory",
         )
@@ -97,6 +103,7 @@ class Benchmark:
                 ratios.setdefault(row, []).append(median(ratio))
             share = median(run["decode_gb_s"] / run["read_gb_s"] for run in ours)
             peak = max(run["peak_memory_bytes"] or 0 for run in ours)
+            cells.append(" / ".join(f"{ours[0][p] / peers[ALWAYS][0][p]:.1f}" for p in PHASES))
             _print_row(*cells, f"{share:.0%}", f"{peak / 1e6:,.0f} MB")
         return ratios
 
@@ -180,16 +187,15 @@ def main() -> None:
     add("--models", type=Path, default=ROOT / "build/models", help="where to find or make them")
     add("--threads", type=int, default=2)
     add("--rounds", type=int, default=3)
-    add("--only", default="", help="the rows with this in their names, or 'extras'")
+    add("--only", default="", help="a pattern for the names of rows, or 'extras'")
     add("--chart", type=Path, help="an SVG file to draw the ratios in")
     given = parser.parse_args()
-    rows = [row for row in ROWS if given.only in row]
+    rows = [row for row in ROWS if re.search(given.only, row)]
     if not rows and given.only != "extras":
-        parser.error(f"no row has {given.only!r} in its name")
+        parser.error(f"no row's name matches {given.only!r}")
 
-    peers = [Contender("llama-cpp-python", contenders.llama_cpp_python)]
-    peers += [peer for program in given.llama_bench for peer in contenders.llama_benches(program)]
-    benchmark = Benchmark(given.models, given.threads, given.rounds, peers)
+    programs = [LlamaBench(program) for program in given.llama_bench]
+    benchmark = Benchmark(given.models, given.threads, given.rounds, programs)
     ratios = benchmark.throughput(rows) if rows else {}
     if given.chart:
         from chart import draw

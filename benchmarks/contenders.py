@@ -12,12 +12,14 @@ from pathlib import Path
 from typing import Any
 
 PROMPT_TOKENS, DECODE_TOKENS = 512, 128
+TRIAL_SIZES = ("-p", 96, "-n", 16)  # for choosing among a peer's settings
 RLX_RUN = Path(sys.executable).with_name("rlx-run")
 LLAMA_CPP_PYTHON = (sys.executable, Path(__file__).with_name("llama_cpp_python.py"))
 # Tried on a llama-bench that knows them: ik_llama.cpp's repacking, with its fused Q, K and V.
 OPTIONAL_SETTINGS = ("-rtr", "-mqkv")
 
-Figures = dict[str, Any]  # with "prefill_tok_s" and "decode_tok_s"
+PHASES = ("prefill_tok_s", "decode_tok_s")
+Figures = dict[str, Any]  # with each of the PHASES
 
 
 @dataclass(frozen=True)
@@ -65,35 +67,44 @@ def llama_cpp_python(model: Path, threads: int, depth: int) -> Figures:
     return _figures(*map(float, rates.split()))
 
 
-def llama_benches(program: Path) -> list[Contender]:
-    """The program with each set of settings that may be its best."""
-    usage = subprocess.run([program, "--help"], capture_output=True, text=True, check=False).stdout
-    known = [flag for flag in OPTIONAL_SETTINGS if f"{flag}," in usage]
-    name = next(
-        folder.name for folder in program.resolve().parents if folder.name not in ("bin", "build")
-    )
-    return [
-        Contender(
-            " ".join([name, *flags]), partial(_llama_bench, program, flags, "--n-depth" in usage)
-        )
-        for flags in (known[:count] for count in range(len(known) + 1))
-    ]
+class LlamaBench:
+    def __init__(self, program: Path) -> None:
+        self._program = program
+        self._usage = subprocess.run(
+            [program, "--help"], capture_output=True, text=True, check=False
+        ).stdout
+        folders = (folder.name for folder in program.resolve().parents)
+        self.name = next(name for name in folders if name not in ("bin", "build"))
 
+    def at_its_best(self, model: Path, threads: int) -> list[Contender]:
+        """With the settings that win a short trial of prefill, and those that win at decode."""
+        known = tuple(flag for flag in OPTIONAL_SETTINGS if f"{flag}," in self._usage)
+        trials = {
+            flags: self._run(model, threads, flags, *TRIAL_SIZES)
+            for flags in (known[:count] for count in range(len(known) + 1))
+        }
+        best = {max(trials, key=lambda flags: trials[flags][phase]) for phase in PHASES}
+        return [
+            Contender(" ".join([self.name, *f]), partial(self._measure, f)) for f in sorted(best)
+        ]
 
-def _llama_bench(
-    program: Path, flags: Sequence[str], has_depth: bool, model: Path, threads: int, depth: int
-) -> Figures:
-    common = ("-m", model, "-t", threads)
-    if depth and not has_depth:  # its sibling takes steps of the same two sizes at every depth
-        sweep = (program.with_name("llama-sweep-bench"), "-c", depth + PROMPT_TOKENS)
-        lines = output_of(*sweep, *common, *flags, "-ub", PROMPT_TOKENS, "--output-format", "jsonl")
-        deepest = json.loads([line for line in lines.splitlines() if '"speed_pp"' in line][-1])
-        return _figures(deepest["speed_pp"], deepest["speed_tg"])
-    settings = [word for flag in ("-fa", *flags) for word in (flag, "1")]
-    sizes = ("-p", PROMPT_TOKENS, "-n", DECODE_TOKENS, *(("-d", depth) if depth else ()))
-    report = output_of(program, *common, *settings, *sizes, "-r", 1, "-o", "json")
-    return _figures(*(test["avg_ts"] for test in json.loads(report)))
+    def _measure(self, flags: Sequence[str], model: Path, threads: int, depth: int) -> Figures:
+        if depth and "--n-depth" not in self._usage:
+            # Its sibling takes steps of the same two sizes at every depth.
+            sweep = (self._program.with_name("llama-sweep-bench"), "-m", model, "-t", threads)
+            sizes = ("-c", depth + PROMPT_TOKENS, "-ub", PROMPT_TOKENS)
+            lines = output_of(*sweep, *flags, *sizes, "--output-format", "jsonl").splitlines()
+            deepest = json.loads([line for line in lines if '"speed_pp"' in line][-1])
+            return _figures(deepest["speed_pp"], deepest["speed_tg"])
+        at_depth = ("-d", depth) if depth else ()
+        return self._run(model, threads, flags, "-p", PROMPT_TOKENS, "-n", DECODE_TOKENS, *at_depth)
+
+    def _run(self, model: Path, threads: int, flags: Sequence[str], *sizes: object) -> Figures:
+        settings = [word for flag in ("-fa", *flags) for word in (flag, "1")]
+        command = (self._program, "-m", model, "-t", threads, *settings, *sizes)
+        report = json.loads(output_of(*command, "-r", 1, "-o", "json"))
+        return _figures(*(test["avg_ts"] for test in report))
 
 
 def _figures(prefill: float, decode: float) -> Figures:
-    return {"prefill_tok_s": prefill, "decode_tok_s": decode}
+    return dict(zip(PHASES, (prefill, decode), strict=True))
