@@ -7,9 +7,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(NATIVE rlx_run/native)
 
-add_library(kernels STATIC
-  ${NATIVE}/attention.cpp ${NATIVE}/detect.cpp ${NATIVE}/matmul.cpp ${NATIVE}/pool.cpp
-  ${NATIVE}/program.cpp ${NATIVE}/tiers/portable.cpp)
+add_library(kernels STATIC)
 target_include_directories(kernels PUBLIC ${NATIVE})
 find_package(Threads REQUIRED)
 target_link_libraries(kernels PUBLIC Threads::Threads)
@@ -52,6 +50,11 @@ elseif(PROCESSOR MATCHES "^(aarch64|arm64)$" AND NOT MSVC)
   target_compile_definitions(kernels PRIVATE RLX_NEON)
   add_tier(neon "-march=armv8.2-a+dotprod" "")
 endif()
+
+# After the tiers, so that the slowest files start first.
+target_sources(kernels PRIVATE
+  ${NATIVE}/tiers/portable.cpp ${NATIVE}/attention.cpp ${NATIVE}/detect.cpp ${NATIVE}/matmul.cpp
+  ${NATIVE}/pool.cpp ${NATIVE}/program.cpp)
 
 if(SKBUILD)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})

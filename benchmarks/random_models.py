@@ -43,9 +43,19 @@ SCALES: dict[str, tuple[dict[int, float], float]] = {
     "Q2_0": ({0: 1}, 1.2),
     "Q2_0_g128": ({0: 1}, 1.2),
     "Q4_0": ({0: 1}, 4.6),
+    "Q4_1": ({0: 1, 2: -7.5}, 4.6),
+    "Q5_0": ({0: 1}, 9.2),
+    "Q5_1": ({0: 1, 2: -15.5}, 9.2),
     "Q8_0": ({0: 1}, 74),
+    "Q2_K": ({80: 1, 82: 1.5}, 14),
+    "Q3_K": ({108: 1}, 43),
     "Q4_K": ({0: 1, 2: 7.5}, 260),
+    "Q5_K": ({0: 1, 2: 15.5}, 520),
     "Q6_K": ({208: 1}, 1370),
+    "IQ4_NL": ({0: 1}, 68),
+    "IQ4_XS": ({0: 1}, 1250),
+    "TQ1_0": ({52: 1}, 0.8),
+    "TQ2_0": ({64: 1}, 1.2),
 }
 
 
@@ -91,16 +101,26 @@ def random_vocabulary(size: int) -> dict[str, Any]:
 
 
 def matrix_type(recipe: str, name: str, shape: Shape) -> str:
-    """A type's name gives every matrix that type. Q4_K_M and Q4_0 mix as llama.cpp's do."""
-    if name == ("token_embd" if shape.tied else "output") and recipe in ("Q4_K_M", "Q4_0"):
+    """A type's name gives every matrix that type, but for the mixes that llama.cpp makes."""
+    base = recipe.removesuffix("_M")
+    is_head = name == ("token_embd" if shape.tied else "output")
+    if is_head and (recipe != base or recipe in ("Q4_0", "IQ4_XS")):
         return "Q6_K"
-    if recipe != "Q4_K_M":
-        return recipe
-    if not name.endswith(("attn_v", "ffn_down")):
-        return "Q4_K"
-    layer, eighth = int(name.split(".")[1]), shape.layers // 8
-    outer = not eighth <= layer < 7 * shape.layers // 8
-    return "Q6_K" if outer or (layer - eighth) % 3 == 2 else "Q4_K"
+    if not name.startswith("blk."):
+        return base
+    _, number, part = name.split(".")
+    layer, eighth = int(number), shape.layers // 8
+    favoured = not eighth <= layer < 7 * shape.layers // 8 or (layer - eighth) % 3 == 2
+    match recipe, part:
+        case "Q4_K_M" | "Q5_K_M", "attn_v" | "ffn_down" if favoured:
+            return "Q6_K"
+        case "Q3_K_M", "attn_v" | "ffn_down" if layer < (2 if part == "attn_v" else eighth // 2):
+            return "Q5_K"
+        case "Q3_K_M", "attn_v" | "ffn_down" | "attn_output":
+            return "Q4_K"
+        case "IQ4_XS", _ if part == "attn_v" or (part == "ffn_down" and layer < eighth):
+            return "Q5_K"
+    return base
 
 
 def tensor_shapes(shape: Shape) -> Mapping[str, tuple[int, ...]]:

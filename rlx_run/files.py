@@ -1,15 +1,17 @@
-"""Reading the text files that users give us."""
+"""Reading the text files that users give us, and writing files that appear whole."""
 
 import io
 import json
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from rlx_run.errors import RlxError
 
 MAX_TEXT_BYTES = 64 << 20
+PARTIAL = ".partial"
 
 
 @contextmanager
@@ -50,3 +52,26 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise RlxError(f"{path} should hold a JSON object")
     return value
+
+
+@contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
+    """Yields a file to write, which then takes the place of `path` or, on failure, vanishes."""
+    partial = path.with_name(f".{os.urandom(8).hex()}{PARTIAL}")
+    with accessing(path, "write"), ExitStack() as cleanup:
+        cleanup.callback(partial.unlink, missing_ok=True)
+        draft = partial
+        with suppress(AttributeError, OSError):  # with no name, not even a kill leaves it behind
+            handles = os.open("/proc/self/fd", os.O_RDONLY)
+            cleanup.callback(os.close, handles)
+            unnamed = os.open(path.parent, os.O_TMPFILE | os.O_RDWR, mode)
+            cleanup.callback(os.close, unnamed)
+            draft = Path(f"/proc/self/fd/{unnamed}")
+        if draft == partial:
+            partial.touch(mode)
+        yield draft
+        with draft.open("ab") as file:
+            os.fsync(file.fileno())
+        if draft != partial:
+            os.link(draft.name, partial, src_dir_fd=handles)
+        partial.replace(path)

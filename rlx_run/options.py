@@ -137,7 +137,7 @@ class WeightsOptions(Options):
     weights: str | None = option(
         None,
         path("MODEL"),
-        "A GGUF or safetensors file, a folder, or a Hugging Face owner/name[@revision][:TYPE].",
+        "A file of weights, a folder, or a Hugging Face owner/name[@revision][:TYPE].",
         "-w",
     )
 
@@ -152,18 +152,22 @@ class SourceOptions(WeightsOptions):
     """Where a model comes from."""
 
     tokenizer: str | None = option(
-        None, path(), "Use this tokenizer.json, tokenizer.model, GGUF or folder as the tokenizer."
+        None, path(), "Use this tokenizer.json, .model or .bin, GGUF or folder as the tokenizer."
     )
     config: Any = option(None, CONFIG, "Use this config.json in place of the model's own.")
     format: str | None = option(
-        None, choice("gguf", "safetensors"), "Read the weights as this format, not as detected."
+        None,
+        choice("gguf", "safetensors", "llama2c"),
+        "Read the weights as this format, not as detected.",
     )
 
 
 @dataclass(frozen=True)
 class WeightTypeOptions(SourceOptions):
     quantize: str | None = option(
-        None, choice("F16", "Q8_0", "Q4_0"), "Turn the weight matrices into this type."
+        None,
+        choice("F16", "BF16", "Q8_0", "Q4_0", "Q1_0", "Q2_0"),
+        "Turn the weight matrices into this type.",
     )
 
 
@@ -181,6 +185,11 @@ class ModelOptions(WeightTypeOptions):
     prefill_chunk: int = option(256, whole(1), "The most tokens in one step.")
     max_seq: int | None = option(
         None, whole(1, 2**31 - 1), "Limit on prompt plus reply, in tokens; by default, the model's."
+    )
+    max_memory_gb: float | None = option(
+        None,
+        real(0, 1e6, above=True),
+        "Weights past this budget, or past the free memory, are read from their file as needed.",
     )
 
 

@@ -21,7 +21,7 @@ from support import (
 )
 
 from rlx_run import LlamaBaseConfig, RlxError, load
-from rlx_run.checkpoint import blocks, gguf_writer
+from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.gguf_reader import read_gguf
 from rlx_run.checkpoint.tensor import Tensor
 
@@ -62,16 +62,24 @@ def test_two_bit_groups_are_told_apart_by_their_extents(tmp_path, type_name, typ
     assert np.array_equal(logits(path), logits(original))
 
 
-def test_a_type_without_a_kernel_is_expanded_with_a_warning(cli, tmp_path):
-    name, kind = "blk.0.ffn_up.weight", gguf.GGMLQuantizationType.Q5_1
-    weights = read_gguf(LLAMA2).read_tensors()[name].floats()
-    data = gguf.quants.quantize(weights, kind)
-    rare = tensor_of(name, blocks.type_with_id(kind), weights.shape, data)
-    plain = Tensor.of_floats(name, gguf.quants.dequantize(data, kind))
-    path = rewrite(LLAMA2, tmp_path / "a.gguf", tensors={name: rare})
-    twin = rewrite(LLAMA2, tmp_path / "b.gguf", tensors={name: plain})
-    assert np.array_equal(logits(path), logits(twin))
-    assert "no packed kernel for Q5_1" in cli("run", "-w", path, "-p", "x", "-n", 1).err
+@pytest.mark.parametrize("type_name", ["IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"])
+def test_a_type_without_a_kernel_is_widened_with_a_warning(cli, tmp_path, type_name):
+    name, code = "blk.0.ffn_up.weight", gguf.GGMLQuantizationType[type_name]
+    kind, original = blocks.type_with_id(code), write_model(tmp_path / "m.gguf", "F16")
+    data = np.random.default_rng(0).integers(0, 256, (512, kind.size), np.uint8)
+    data[:, :2] = np.array([0.001], "<f2").view(np.uint8)
+    plain = Tensor.of_floats(name, gguf.quants.dequantize(data, code))
+    path = rewrite(
+        original, tmp_path / "a.gguf", tensors={name: tensor_of(name, kind, (512, 256), data)}
+    )
+    twin = rewrite(original, tmp_path / "b.gguf", tensors={name: plain})
+    assert np.array_equal(logits(path, packed=False), logits(twin, packed=False))
+    assert (
+        np.abs(logits(path) - logits(twin)).max()
+        < 0.05
+        < np.abs(logits(path) - logits(original)).max()
+    )
+    assert f"no kernel for {type_name}" in cli("run", "-w", path, "-p", "x", "-n", 1).err
 
 
 @pytest.mark.parametrize(
@@ -81,7 +89,7 @@ def test_a_type_without_a_kernel_is_expanded_with_a_warning(cli, tmp_path):
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (b"\n<!DOCTYPE html><html>", "HTML page"),
         (b"PK\x03\x04" + bytes(99), "pickle"),
-        (b"just some text here", "neither a GGUF nor"),
+        (b"just some text here", "no GGUF, safetensors or"),
         (b"GGUF" + struct.pack("<IQQ", 1, 0, 0), "version 1"),
         (b"GGUF" + struct.pack("<IQQ", 3, 2**60, 0), "damaged"),
         (HEADER + struct.pack("<Q", 2**48), "truncated"),
@@ -118,7 +126,7 @@ def test_files_that_are_no_model(cli, tmp_path, content, why):
         ({"qwen3.block_count": 1}, {}, "does not use"),
         ({"qwen3.attention.head_count": 0}, {}, "num_heads"),
         ({"qwen3.feed_forward_length": 512}, {}, "config implies [512, 128]"),
-        ({"tokenizer.ggml.pre": "tekken"}, {}, "tekken"),
+        ({"tokenizer.ggml.pre": "viking"}, {}, "viking"),
         ({"tokenizer.ggml.model": "bert"}, {}, "bert"),
         ({"tokenizer.ggml.eos_token_id": 99999}, {}, "99999"),
         ({}, {"blk.0.attn_q.scales": vector(1, 2)}, "attn_q.scales"),
@@ -258,7 +266,7 @@ def test_convert_harms_no_file(cli, tmp_path, monkeypatch):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(gguf_writer.os, "fsync", full_disk)
+        patch.setattr("os.fsync", full_disk)
         cli("convert", "-w", LLAMA2, "-o", path, "--overwrite").refused(1, "No space")
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"precious"]
     assert cli("convert", "-w", LLAMA2, "-o", path, "--overwrite").status == 0

@@ -5,7 +5,7 @@ import math
 import gguf
 import numpy as np
 import pytest
-from random_models import random_matrix, tensor_of
+from random_models import SCALES, random_matrix, tensor_of
 from support import TIERS
 
 from rlx_run import RlxError
@@ -13,9 +13,11 @@ from rlx_run.backends.base import Span
 from rlx_run.backends.cpu.backend import CpuBackend
 from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.tensor import Tensor
+from rlx_run.machine import usable_cores
 from rlx_run.model import ops
 from rlx_run.model.rope import Rotation
-from rlx_run.native import core, softmax_weights, usable_cores
+from rlx_run.native import core, softmax_weights
+from rlx_run.options import ModelOptions
 from rlx_run.progress import silent
 
 
@@ -26,7 +28,7 @@ def tier(request, monkeypatch):
 
 def run(result, count, start=0):
     """Tokens 0 to count - 1, through the operations that `result` needs."""
-    backend = CpuBackend(ops.in_order(result), True, 2, silent)
+    backend = CpuBackend(ops.in_order(result), ModelOptions(threads=2), 2**20, silent)
     return backend.step([Span(backend.new_sequence(), range(count), start, count)])
 
 
@@ -54,7 +56,7 @@ def test_rows_read_back_exactly(tier, type_name):
     assert np.array_equal(table.floats(), true_weights(table))
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 3, 8, 17, 41])
+@pytest.mark.parametrize("tokens", [1, 2, 3, 8, 17, 41, 60])
 @pytest.mark.parametrize("type_name", blocks.TYPES)
 def test_matmul(tier, type_name, tokens):
     rng = np.random.default_rng(0)
@@ -69,11 +71,11 @@ def test_matmul(tier, type_name, tokens):
 
 
 @pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
-@pytest.mark.parametrize("type_name", ["Q1_0", "Q2_0", "Q4_0", "Q8_0", "Q4_K", "Q6_K"])
+@pytest.mark.parametrize("type_name", SCALES)
 def test_extreme_codes_do_not_saturate(tier, type_name, byte):
     kind = blocks.TYPES[type_name]
     data = np.full((256 // kind.weights, kind.size), byte, np.uint8)
-    for at in {"Q4_K": (0, 2), "Q6_K": (208,)}.get(type_name, (0,)):
+    for at in SCALES[type_name][0]:
         data[:, at : at + 2] = np.array([1], "<f2").view(np.uint8)
     weight = tensor_of("w", kind, (1, 256), data.reshape(1, -1))
     x = np.repeat([[127.0], [-127.0]] * 13, 256, axis=1)
@@ -107,7 +109,9 @@ def test_every_half_is_read_and_stored_as_numpy_does(tier):
 
 def test_attention_skips_what_a_page_held_before(tier):
     x = rows_of(np.random.default_rng(0).standard_normal((45, 64)))
-    backend = CpuBackend(ops.in_order(ops.Attention(x, x, x, 32)), True, 2, silent)
+    backend = CpuBackend(
+        ops.in_order(ops.Attention(x, x, x, 32)), ModelOptions(threads=2), 2**20, silent
+    )
     stale = [core.Page(np.full(1 << 16, 0xFF, np.uint8)) for _ in range(2)]  # NaN in F16
     fresh = backend.step([Span([], range(45), 0, 45)])
     assert np.array_equal(backend.step([Span(stale, range(45), 0, 45)]), fresh)

@@ -11,10 +11,8 @@ import pytest
 from support import ROOT, log_softmax, top5_distance
 
 from rlx_run import load
-from rlx_run.backends.choose import load_backend
 from rlx_run.jobs.perplexity import all_logits, windows
 from rlx_run.options import ModelOptions
-from rlx_run.progress import silent
 from rlx_run.runner.source import ModelSource
 
 QUESTION = "What is the capital of France?"
@@ -89,7 +87,7 @@ def test_packing_costs_no_more_quality_than_in_llama_cpp(cli, smollm2, tmp_path,
 
     options = ModelOptions(weights=path, packed=False)
     source = ModelSource(options)
-    unpacked = load_backend(source.program, options, silent)
+    unpacked = source.load(options)
     theirs = llama_cpp.Llama(str(path), logits_all=True, flash_attn=True, verbose=False)
     divergences = []
     for *ids, _ in windows([], source.tokenizer.encode(text), ours["window"]):

@@ -12,10 +12,8 @@ from support import BONSAI, TIERS, outcome
 
 from rlx_run import load
 from rlx_run.backends.base import Span
-from rlx_run.backends.choose import load_backend
 from rlx_run.checkpoint import blocks
 from rlx_run.options import ModelOptions
-from rlx_run.progress import silent
 from rlx_run.runner.source import ModelSource
 
 # Four pages of KV. The models have 8 to 16 tiles of rows, and up to two blocks of 256 columns.
@@ -45,7 +43,7 @@ def test_threads_chunks_and_tiers(cli, tmp_path, monkeypatch, type_name):
 @pytest.mark.parametrize("type_name", ["Q1_0", "Q4_K", "F16"])
 def test_a_ragged_batch_equals_its_sequences_alone(tmp_path, type_name):
     options = ModelOptions(weights=write_model(tmp_path / "m.gguf", type_name))
-    backend = load_backend(ModelSource(options).program, options, silent)
+    backend = ModelSource(options).load(options)
     # Each sequence's tokens, how many of them go in the batch, and the logits wanted.
     cases = [(PROMPT[:70], 1, 1), (PROMPT[5:45], 40, 3), (PROMPT[9:99], 33, 0), (PROMPT[:4], 2, 2)]
     spans, alone = [], []

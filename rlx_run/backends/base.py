@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+from rlx_run.backends.budget import Budget
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.errors import RlxError
 
@@ -18,6 +19,7 @@ class Span(NamedTuple):
 
 class Backend(Protocol):
     name: str
+    budget: Budget
 
     def new_sequence(self) -> Any:
         """Memory for one sequence. It grows with use, and is freed with its last reference."""

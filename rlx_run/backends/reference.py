@@ -11,10 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlx_run.backends.base import Span, not_finite
-from rlx_run.checkpoint.blocks import Floats
+from rlx_run.backends.budget import plan
+from rlx_run.checkpoint.blocks import F32, Floats
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model import ops
 from rlx_run.model.rope import Rotation
+from rlx_run.options import ModelOptions
 
 Memory = dict[ops.Op, NDArray[np.float16]]  # for each attention: [position, key or value, width]
 
@@ -22,9 +24,11 @@ Memory = dict[ops.Op, NDArray[np.float16]]  # for each attention: [position, key
 class ReferenceBackend:
     name = "reference"
 
-    def __init__(self, program: list[ops.Op], packed: bool) -> None:
-        self._program, self._packed = program, packed
+    def __init__(self, program: list[ops.Op], options: ModelOptions, context: int) -> None:
+        self._program, self._packed = program, options.packed
         matrices = {matrix for op in program for matrix in op.matrices}
+        sizes = {matrix: matrix.as_type(F32).nbytes for matrix in matrices}
+        self.budget = plan(sizes, set(), ops.kv_bytes(program), context, options)
         self._weights = {matrix: matrix.floats() for matrix in matrices}
         self._seconds: dict[str, float] = defaultdict(float)
 

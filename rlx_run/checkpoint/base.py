@@ -63,6 +63,20 @@ class Checkpoint:
     read_tensors: Callable[[], dict[str, Tensor]]
     read_vocabulary: Callable[[], Metadata]  # GGUF's `tokenizer.*` keys
 
+    @classmethod
+    def of_tensors(
+        cls,
+        path: Path,
+        format: str,
+        metadata: Metadata,
+        read_tensors: Callable[[], dict[str, Tensor]],
+        read_vocabulary: Callable[[], Metadata],
+    ) -> "Checkpoint":
+        def shapes() -> dict[str, tuple[int, ...]]:
+            return {name: tensor.shape for name, tensor in read_tensors().items()}
+
+        return cls(path, format, metadata, shapes, read_tensors, read_vocabulary)
+
     @property
     def architecture(self) -> str:
         if self.metadata.get("general.type") == "adapter":

@@ -30,10 +30,27 @@ Q2_0 = BlockType("Q2_0", 42, 64, 18)
 Q2_0_G128 = BlockType("Q2_0_g128", 142, 128, 34)  # older files call this 42 as well
 Q4_0 = BlockType("Q4_0", 2, 32, 18)
 Q8_0 = BlockType("Q8_0", 8, 32, 34)
-Q4_K = BlockType("Q4_K", 12, 256, 144)
-Q6_K = BlockType("Q6_K", 14, 256, 210)
+# Codes whose scales lie apart from them. A reader joins the two into one of the types above.
+PLAIN_INT8 = BlockType("I8", 24, 1, 1)
+PLAIN_NIBBLES = BlockType("Q4", -1, 32, 16)
+_OTHERS = {
+    "Q4_1": (3, 32, 20),
+    "Q5_0": (6, 32, 22),
+    "Q5_1": (7, 32, 24),
+    "Q2_K": (10, 256, 84),
+    "Q3_K": (11, 256, 110),
+    "Q4_K": (12, 256, 144),
+    "Q5_K": (13, 256, 176),
+    "Q6_K": (14, 256, 210),
+    "IQ4_NL": (20, 32, 18),
+    "IQ4_XS": (23, 256, 136),
+    "TQ1_0": (34, 256, 54),
+    "TQ2_0": (35, 256, 66),
+}
 
-TYPES = {t.name: t for t in (F32, F16, BF16, Q1_0, Q2_0, Q2_0_G128, Q4_0, Q8_0, Q4_K, Q6_K)}
+# The types that have kernels.
+TYPES = {kind.name: kind for kind in (F32, F16, BF16, Q1_0, Q2_0, Q2_0_G128, Q4_0, Q8_0)}
+TYPES |= {name: BlockType(name, *sizes) for name, sizes in _OTHERS.items()}
 _BY_ID = {kind.gguf_id: kind for kind in TYPES.values()}
 
 
@@ -73,6 +90,24 @@ def encode(kind: BlockType, rows: Floats) -> Bytes:
     """[rows, weights] to [rows, bytes]."""
     if kind in (F32, F16):
         return rows.astype(f"<f{kind.size}", copy=False).view(np.uint8)
+    if kind in (Q1_0, Q2_0):
+        return _encode_low_bit(kind, rows.reshape(-1, kind.weights)).reshape(len(rows), -1)
     import gguf
 
     return gguf.quants.quantize(rows, gguf.GGMLQuantizationType(kind.gguf_id)).view(np.uint8)
+
+
+def with_scales(scales: NDArray[np.floating], codes: Bytes) -> Bytes:
+    """Blocks that each have an F16 scale and then their row of `codes`."""
+    with np.errstate(over="ignore"):
+        return np.hstack([scales.astype("<f2").reshape(-1, 1).view(np.uint8), codes])
+
+
+def _encode_low_bit(kind: BlockType, groups: Floats) -> Bytes:
+    if kind == Q1_0:  # cumsum, unlike mean, adds in one order on every CPU
+        means = np.abs(groups).cumsum(axis=1, dtype=np.float64)[:, -1] / kind.weights
+        return with_scales(means, np.packbits(groups >= 0, axis=1, bitorder="little"))
+    largest = np.abs(groups).max(axis=1, keepdims=True)
+    codes = 1 + (2 * groups >= largest).view(np.uint8) - (2 * groups <= -largest).view(np.uint8)
+    packed = codes[:, ::4] | codes[:, 1::4] << 2 | codes[:, 2::4] << 4 | codes[:, 3::4] << 6
+    return with_scales(largest, packed)

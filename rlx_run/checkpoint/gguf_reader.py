@@ -1,6 +1,8 @@
 """Reads a GGUF header. `gguf.GGUFReader` takes seconds on a vocabulary, and trusts its counts."""
 
 import math
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +24,7 @@ NUMBER_TYPES = {
 STRING, ARRAY = 8, 9
 MAX_ENTRIES = 1 << 16  # of keys, and of tensors
 MAX_DIMENSIONS = 4
+PART_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})(?P<rest>-of-(?P<count>\d{5})\.gguf)", re.I)
 
 
 class Entry(NamedTuple):
@@ -58,6 +61,8 @@ class Header:
         if type_id != ARRAY:
             return self.text() if type_id == STRING else self.numbers(type_id, 1)[0]
         type_id, count = self.integer(4), self.integer(8)
+        if type_id == ARRAY:
+            raise RlxError(f"{self.file.path} has an array of arrays, which is not supported")
         if type_id != STRING:
             return self.numbers(type_id, count)
         try:
@@ -75,7 +80,38 @@ class Header:
         return Entry(name, shape, self.integer(4), self.integer(8))
 
 
+class Part(NamedTuple):
+    """One file. A split model has several, and its metadata in the first."""
+
+    file: MappedFile
+    metadata: Metadata
+    entries: list[Entry]
+    data_start: int
+    alignment: int
+
+
 def read_gguf(path: Path) -> Checkpoint:
+    parts = _all_parts(_read_part(path))
+    first = parts[0]
+    entries = [entry for part in parts for entry in part.entries]
+    shapes = {entry.name: entry.shape for entry in entries}
+    if len(shapes) < len(entries):
+        raise first.file.damaged("it has two tensors of one name")
+    if len(parts) > 1 and first.metadata.value("split.tensors.count", int) != len(entries):
+        raise first.file.damaged("its parts do not hold the number of tensors that it lists")
+    kept = {key: value for key, value in first.metadata.items() if not key.startswith("split.")}
+    metadata = Metadata(first.file.path, kept)
+    return Checkpoint(
+        first.file.path,
+        "gguf",
+        metadata,
+        lambda: shapes,
+        lambda: {tensor.name: tensor for part in parts for tensor in _tensors(part)},
+        lambda: metadata,
+    )
+
+
+def _read_part(path: Path) -> Part:
     file = MappedFile(path)
     header = Header(file)
     if header.take(4).tobytes() != MAGIC:
@@ -86,45 +122,50 @@ def read_gguf(path: Path) -> Checkpoint:
     if max(tensor_count, key_count) > MAX_ENTRIES:
         raise file.damaged(f"it claims {tensor_count} tensors and {key_count} keys")
     metadata = Metadata(path, {header.text(): header.value() for _ in range(key_count)})
-    if metadata.value("split.count", int, 1) > 1:
-        raise RlxError(
-            f"{path} is one part of a split GGUF, which is not supported; "
-            "join the parts with `llama-gguf-split --merge`"
-        )
     entries = [header.entry() for _ in range(tensor_count)]
     alignment = metadata.value("general.alignment", int, 32)
     if alignment < 1 or alignment.bit_count() != 1:
         raise file.damaged(f"its alignment is {alignment}")
-    data_start = header.at + -header.at % alignment
-    return Checkpoint(
-        path,
-        "gguf",
-        metadata,
-        lambda: {entry.name: entry.shape for entry in entries},
-        lambda: _tensors(file, entries, data_start, alignment),
-        lambda: metadata,
-    )
+    return Part(file, metadata, entries, header.at + -header.at % alignment, alignment)
 
 
-def _tensors(
-    file: MappedFile, entries: list[Entry], data_start: int, alignment: int
-) -> dict[str, Tensor]:
-    entries = sorted(entries, key=lambda entry: entry.offset)
-    ends = [entry.offset for entry in entries[1:]] + [len(file.bytes) - data_start]
+def _all_parts(given: Part) -> list[Part]:
+    path, count = given.file.path, given.metadata.value("split.count", int, 1)
+    if count <= 1:
+        return [given]
+    if not (match := PART_NAME.fullmatch(path.name)) or int(match["count"]) != count:
+        raise RlxError(
+            f"{path} is one of {count} parts of a split GGUF; to find the rest, "
+            f"they must keep their names, such as NAME-00001-of-{count:05}.gguf"
+        )
+    parts = []
+    for number in range(count):
+        sibling = path.with_name(f"{match['stem']}-{number + 1:05}{match['rest']}")
+        if not sibling.is_file():
+            raise RlxError(f"the part {sibling} of this split GGUF is missing; download it too")
+        parts.append(part := _read_part(sibling))
+        if [part.metadata.optional(f"split.{key}", int) for key in ("no", "count")] != [
+            number,
+            count,
+        ]:
+            raise RlxError(f"{sibling} is not part {number + 1} of {count}, as its name says")
+    return parts
+
+
+def _tensors(part: Part) -> Iterator[Tensor]:
+    file, entries = part.file, sorted(part.entries, key=lambda entry: entry.offset)
+    ends = [entry.offset for entry in entries[1:]] + [len(file.bytes) - part.data_start]
     rooms = {entry: end - entry.offset for entry, end in zip(entries, ends, strict=False)}
-    two_bit = _two_bit_type(rooms, alignment)
-    tensors: dict[str, Tensor] = {}
+    two_bit = _two_bit_type(rooms, part.alignment)
     for entry in entries:
         name, shape, type_id, offset = entry
         kind = two_bit if type_id == blocks.Q2_0.gguf_id else blocks.type_with_id(type_id)
         if kind is None:
             raise RlxError(f"{file.path}: tensor {name} has type {type_id}, which is not supported")
-        if name in tensors:
-            raise file.damaged(f"it has two tensors named {name}")
-        tensors[name] = file.tensor(name, kind, shape, data_start + offset)
-        if tensors[name].nbytes > rooms[entry]:
+        tensor = file.tensor(name, kind, shape, part.data_start + offset)
+        if tensor.nbytes > rooms[entry]:
             raise file.damaged(f"tensor {name} overlaps the next one")
-    return tensors
+        yield tensor
 
 
 def _two_bit_type(rooms: dict[Entry, int], alignment: int) -> BlockType:

@@ -1,7 +1,7 @@
 """Writes a GGUF that appears whole or not at all."""
 
-import os
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from rlx_run.checkpoint.gguf_reader import NUMBER_TYPES
 from rlx_run.checkpoint.tensor import Tensor
-from rlx_run.files import accessing
+from rlx_run.files import replacing
 from rlx_run.native import core
 from rlx_run.progress import Progress, silent
 
@@ -21,26 +21,19 @@ _NUMPY_TYPES: dict[type, Any] = {bool: np.bool_, int: np.uint32, float: np.float
 def write_gguf(
     path: Path, metadata: Mapping[str, Any], tensors: Sequence[Tensor], progress: Progress = silent
 ) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    writer = gguf.GGUFWriter(partial, metadata["general.architecture"])
+    writer = gguf.GGUFWriter(None, metadata["general.architecture"])
     for key, value in metadata.items():
         if key not in ("general.architecture", "general.alignment"):
             _add_value(writer, key, value)
     for tensor in tensors:
         type_id: Any = tensor.type.gguf_id  # the package's enum lacks the low-bit types
         writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("i1"), tensor.nbytes, type_id)
-    with accessing(path, "write"):
-        try:
-            try:
-                writer.write_header_to_file()
-                writer.write_kv_data_to_file()
-                writer.write_ti_data_to_file()
-            finally:
-                writer.close()
-            _append_data(partial, tensors, progress)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+    with replacing(path) as draft:
+        with closing(writer):
+            writer.write_header_to_file(draft)
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+        _append_data(draft, tensors, progress)
 
 
 def _add_value(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
@@ -73,5 +66,3 @@ def _append_data(path: Path, tensors: Sequence[Tensor], progress: Progress) -> N
                 file.write(slab.data)
                 progress("Writing", min(file.tell(), total), total)
             align()
-        file.flush()
-        os.fsync(file.fileno())

@@ -38,6 +38,10 @@ class HfConfig:
         return self.settings.value("tie_word_embeddings", bool, False)
 
     @property
+    def has_row_scales(self) -> bool:
+        return "QLlamaForCausalLM" in self.settings.value("architectures", list, [])
+
+    @property
     def head_dim(self) -> int:
         size = self.settings.optional("head_dim", int) or (
             self._positive("hidden_size") // self._positive("num_attention_heads")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rlx_run.checkpoint.base import Metadata, string_table
-from rlx_run.checkpoint.vocabulary import DIGIT, GPT2_WORDS, PRE_TOKENIZERS, TokenType
+from rlx_run.checkpoint.vocabulary import DIGIT, GPT2_WORDS, PRE_TOKENIZERS, TokenType, piece_type
 from rlx_run.errors import RlxError
 from rlx_run.files import accessing, read_json_object, read_text
 
@@ -16,6 +16,9 @@ from rlx_run.files import accessing, read_json_object, read_text
 TOKENIZER_FILES = ("tokenizer.model", "tokenizer.json")
 SETTINGS_FILES = ("tokenizer_config.json", "generation_config.json", "chat_template.jinja")
 MAX_TOKENS = 1 << 22
+# DeepSeek does not mark its turns' tokens as special, and a message must not be able to spell them.
+MARKER = re.compile(r"<([|\N{FULLWIDTH VERTICAL LINE}]).+\1>")
+SAMPLING_KEYS = {"temperature": "temp", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
 
 
 @dataclass
@@ -26,7 +29,8 @@ class Pieces:
 
     def add(self, token_id: int, added: dict[str, Any]) -> None:
         if self.tokens.get(token_id) != (added["content"], TokenType.UNKNOWN):
-            kind = TokenType.CONTROL if added.get("special") else TokenType.USER_DEFINED
+            is_control = added.get("special") or MARKER.fullmatch(added["content"])
+            kind = TokenType.CONTROL if is_control else TokenType.USER_DEFINED
             self.tokens[token_id] = (added["content"], kind)
 
 
@@ -77,6 +81,13 @@ def _keys(pieces: Pieces, folder: Path, config: Metadata) -> dict[str, Any]:
         keys["tokenizer.ggml.scores"] = np.array(scores, np.float32)
         if settings.get("add_prefix_space") is False:
             keys["tokenizer.ggml.add_space_prefix"] = False
+        if settings.get("legacy") is False:
+            keys["tokenizer.rlx.space_at_start_only"] = True
+    for name, key in SAMPLING_KEYS.items():
+        if type(generation.get(name)) in (int, float) and 0 <= generation[name] < 2**31:
+            keys[f"general.sampling.{key}"] = (np.int32 if key == "top_k" else float)(
+                generation[name]
+            )
     if settings.get("add_bos_token") is not None:
         keys["tokenizer.ggml.add_bos_token"] = settings["add_bos_token"]
     if template := _chat_template(folder / SETTINGS_FILES[2], settings.get("chat_template")):
@@ -129,10 +140,11 @@ def _from_json(path: Path) -> Pieces:
         for rank, rule in enumerate(merges):
             pieces.scores.setdefault(rule.replace(" ", ""), -rank)
         for text, i in model["vocab"].items():
-            if re.fullmatch(r"<0x[0-9A-F]{2}>", text):
-                pieces.tokens[i] = (text, TokenType.BYTE)
-            elif text == model.get("unk_token"):
-                pieces.tokens[i] = (text, TokenType.UNKNOWN)
+            is_unknown = text == model.get("unk_token")
+            pieces.tokens[i] = (text, TokenType.UNKNOWN if is_unknown else piece_type(text))
+        schemes = {step.get("prepend_scheme") for step in _steps(spec.get("pre_tokenizer"))}
+        pieces.keys["tokenizer.rlx.space_at_start_only"] = "first" in schemes
+        pieces.keys["tokenizer.ggml.add_space_prefix"] = "never" not in schemes
     else:
         normalizers = [step["type"] for step in _steps(spec.get("normalizer"))]
         if normalizers not in ([], ["NFC"]):

@@ -11,6 +11,8 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub import errors
 
+from rlx_run.checkpoint.detect import names_a_model
+from rlx_run.checkpoint.gguf_reader import PART_NAME
 from rlx_run.checkpoint.hf_tokenizer import SETTINGS_FILES, TOKENIZER_FILES
 from rlx_run.checkpoint.safetensors_reader import INDEX
 from rlx_run.errors import HubUnreachableError, RlxError, log
@@ -62,13 +64,18 @@ def choose_files(repo: str, listing: Iterable[str], selector: str | None) -> lis
     side = [name for name in SIDE_FILES if name in names]
     if shards and selector in (None, *shards):
         return shards + side
-    ggufs = [name for name in names if re.fullmatch(r"(?!.*(mmproj|dspark)).*\.gguf", name, re.I)]
+    if selector in names and selector.endswith(".bin"):  # llama2.c, unless it proves a pickle
+        folder = re.escape(selector.removesuffix(PurePosixPath(selector).name))
+        return [selector, *(n for n in names if re.fullmatch(rf"{folder}tok(enizer|\d+)\.bin", n))]
+    ggufs = [name for name in names if name.lower().endswith(".gguf") and names_a_model(name)]
     for wanted in [selector] if selector else DEFAULT_TYPES:
         pattern = rf"(.*[-./])?{re.escape(wanted)}(-00001-of-\d+)?(\.gguf)?"
         if matches := [name for name in ggufs if re.fullmatch(pattern, name, re.I)]:
             ggufs = matches
             break
     if len(ggufs) == 1 and (matches or not selector):
+        if part := PART_NAME.fullmatch(ggufs[0]):
+            return [f"{part['stem']}-{n + 1:05}{part['rest']}" for n in range(int(part["count"]))]
         return ggufs
     if not ggufs:
         raise NoChoiceError(
@@ -96,7 +103,7 @@ def _snapshot(repo: str, revision: str | None, files: list[str], **settings: Any
 
 
 def _entry_point(folder: Path, files: list[str]) -> Path:
-    return folder / files[0] if files[0].lower().endswith(".gguf") else folder
+    return folder if files[0].endswith(".safetensors") else folder / files[0]
 
 
 def _progress_bar(progress: Progress) -> type:

@@ -1,16 +1,16 @@
-"""From what a user typed to a Checkpoint: where the files are, and which format they have."""
+"""From what a user typed to a Checkpoint: the files, their reader, and any overrides."""
 
 import os
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
-from rlx_run.checkpoint import gguf_reader, safetensors_reader
+from rlx_run.checkpoint import gguf_reader, llama2c
 from rlx_run.checkpoint.base import Checkpoint, Metadata
+from rlx_run.checkpoint.detect import first_bytes, format_of, weights_in
 from rlx_run.checkpoint.hf_config import HfConfig
+from rlx_run.checkpoint.hf_folder import read_hf_folder
 from rlx_run.checkpoint.hf_tokenizer import find_tokenizer, read_hf_tokenizer
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
@@ -25,13 +25,6 @@ PROMPT_SETTINGS = (
     "tokenizer.ggml.bos_token_id",
     "tokenizer.ggml.eos_token_id",
 )
-# What people have in place of weights, by its first bytes.
-IMPOSTORS = {
-    rb"version https://git-lfs": "a Git LFS pointer, not the weights; run `git lfs pull`",
-    rb"(?i)\s*<(!doctype|html)": "an HTML page, not the weights; download the raw file",
-    rb"PK\x03\x04|\x80[\x02-\x05]": "a zip or pickle file; use the GGUF or safetensors weights",
-    rb"lmgg|fmgg|tjgg": "in the old GGML format; use a GGUF",
-}
 
 
 def locate(name: str, progress: Progress = silent) -> Path:
@@ -51,14 +44,15 @@ def locate(name: str, progress: Progress = silent) -> Path:
 
 def open_checkpoint(options: SourceOptions, progress: Progress = silent) -> Checkpoint:
     path = locate(options.required_weights(), progress)
-    file = _weights_in(path, options.format) if path.is_dir() else path
+    file = weights_in(path, options.format) if path.is_dir() else path
     config = None
     if isinstance(options.config, str | os.PathLike):
         config = HfConfig.read(Path(options.config))
-    if (options.format or _format_of(file)) == "safetensors":
-        checkpoint = _open_safetensors(path, file, config)
+    first_bytes(file)  # which refuses a pipe, whatever --format says
+    if (kind := options.format or format_of(file)) == "safetensors":
+        checkpoint = read_hf_folder(path, file, config)
     else:
-        checkpoint = gguf_reader.read_gguf(file)
+        checkpoint = (gguf_reader.read_gguf if kind == "gguf" else llama2c.read_llama2c)(file)
         checkpoint = _reconfigured(checkpoint, config) if config else checkpoint
     if options.tokenizer is not None:
         with accessing(options.tokenizer):
@@ -68,77 +62,8 @@ def open_checkpoint(options: SourceOptions, progress: Progress = silent) -> Chec
     return checkpoint
 
 
-def _first_bytes(file: Path) -> bytes:
-    with accessing(file):
-        if file.exists() and not file.is_file():
-            raise RlxError(f"{file} is not a regular file, and so cannot be mapped")
-        with file.open("rb") as stream:
-            return stream.read(64)
-
-
-def _format_of(file: Path) -> str:
-    start = _first_bytes(file)
-    if start.startswith(gguf_reader.MAGIC):
-        return "gguf"
-    if start[4:9] == b"\0\0\0\0{" or file.name == safetensors_reader.INDEX:
-        return "safetensors"
-    for pattern, what in IMPOSTORS.items():
-        if re.match(pattern, start):
-            raise RlxError(f"{file} is {what}")
-    what = "empty or truncated" if len(start) < 9 else "neither a GGUF nor a safetensors file"
-    raise RlxError(f"{file} is {what}")
-
-
-def _weights_in(folder: Path, only: str | None) -> Path:
-    if only != "gguf" and (index := folder / safetensors_reader.INDEX).is_file():
-        return index
-    with accessing(folder):
-        files = sorted(file for file in folder.iterdir() if "mmproj" not in file.name.lower())
-    for kind in [only] if only else ["safetensors", "gguf"]:
-        found = [file for file in files if file.suffix.lower() == f".{kind}"]
-        if len(found) == 1:
-            return found[0]
-        if found:
-            names = ", ".join(file.name for file in found)
-            raise RlxError(f"{folder} holds several {kind} files and no index; name one of {names}")
-    raise RlxError(f"{folder} holds no {only or 'GGUF or safetensors'} weights")
-
-
-def _open_safetensors(path: Path, file: Path, override: HfConfig | None) -> Checkpoint:
-    folder, index = file.parent, file.with_name(safetensors_reader.INDEX)
-    if override is None and not (folder / "config.json").is_file():
-        if (folder / "adapter_config.json").is_file():
-            raise RlxError(f"{path} is a LoRA adapter; merge it into its base model first")
-        raise RlxError(f"there is no config.json beside {file}; name one with --config")
-    config = override or HfConfig.read(folder / "config.json")
-    is_shard = file == index or (index.is_file() and re.search(r"-\d+-of-\d+\.", file.name))
-
-    @cache
-    def read_tensors() -> dict[str, Tensor]:
-        files = safetensors_reader.shards_of(index) if is_shard else [file]
-        for shard in files:
-            _format_of(shard)
-        tensors = safetensors_reader.read_safetensors(files) | config.rope_tensors()
-        if config.tied and "token_embd.weight" in tensors:
-            tensors.pop("output.weight", None)
-        elif "output.weight" not in tensors:
-            raise RlxError(f"{path} has no lm_head, and its config does not tie the embeddings")
-        for name, tensor in tensors.items():
-            if config.architecture == "llama" and re.search(r"\.attn_[qk]\.", name):
-                tensors[name] = safetensors_reader.interleave_halves(tensor, config.head_dim)
-        return tensors
-
-    def read_vocabulary() -> Metadata:
-        tokenizer = find_tokenizer(folder)
-        return read_hf_tokenizer(tokenizer, config.settings) if tokenizer else Metadata(path)
-
-    return Checkpoint(
-        path, "safetensors", config.metadata(), _shapes(read_tensors), read_tensors, read_vocabulary
-    )
-
-
 def _reconfigured(checkpoint: Checkpoint, config: HfConfig) -> Checkpoint:
-    """A GGUF whose shape and RoPE settings all come from a config.json."""
+    """A checkpoint whose shape and RoPE settings all come from a config.json."""
     arch = checkpoint.architecture
     if config.architecture != arch:
         raise RlxError(
@@ -153,26 +78,27 @@ def _reconfigured(checkpoint: Checkpoint, config: HfConfig) -> Checkpoint:
         return tensors | config.rope_tensors()
 
     metadata = Metadata(config.settings.source, kept | config.metadata())
-    return replace(
-        checkpoint, metadata=metadata, shapes=_shapes(read_tensors), read_tensors=read_tensors
+    return Checkpoint.of_tensors(
+        checkpoint.path, checkpoint.format, metadata, read_tensors, checkpoint.read_vocabulary
     )
-
-
-def _shapes(read: Callable[[], dict[str, Tensor]]) -> Callable[[], dict[str, tuple[int, ...]]]:
-    return lambda: {name: tensor.shape for name, tensor in read().items()}
 
 
 def _read_tokenizer(path: Path) -> Metadata:
     file = find_tokenizer(path) if path.is_dir() else path
     if file is None:
         raise RlxError(f"{path} holds no tokenizer.json or tokenizer.model")
-    if _first_bytes(file).startswith(gguf_reader.MAGIC):
+    start = first_bytes(file)
+    if start.startswith(gguf_reader.MAGIC):
         return gguf_reader.read_gguf(file).metadata
+    if start[1:4] == bytes(3):  # the length of its longest token
+        return llama2c.read_tokenizer_bin(file)
     return read_hf_tokenizer(file, Metadata(file))
 
 
 def _inherit_settings(vocabulary: Metadata, checkpoint: Checkpoint) -> None:
     """A tokenizer file alone does not say how the model is prompted."""
+    if checkpoint.format == "llama2c":
+        vocabulary |= llama2c.PROMPT_SETTINGS
     if all(key in vocabulary for key in PROMPT_SETTINGS):
         return
     with suppress(RlxError):  # the model's own may be replaced because it is damaged

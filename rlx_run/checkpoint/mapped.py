@@ -46,6 +46,6 @@ class MappedFile:
                 slack = offset % mmap.PAGESIZE
                 self._map.madvise(mmap.MADV_DONTNEED, offset - slack, len(data) + slack)
 
-        tensor = Tensor(name, kind, shape, read, release)
+        tensor = Tensor(name, kind, shape, read, release, mapped=True)
         data = self.span(offset, tensor.nbytes, f"tensor {name}")
         return tensor

@@ -1,12 +1,16 @@
 """Changing the type of a model's matrices, for `--quantize` and `convert`."""
 
+import numpy as np
+
 from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.blocks import BlockType
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import log
 
 # llama.cpp's `general.file_type` for each.
-FILE_TYPES = {"F16": 1, "Q4_0": 2, "Q8_0": 7}
+FILE_TYPES = {"F16": 1, "BF16": 32, "Q8_0": 7, "Q4_0": 2, "Q1_0": 40, "Q2_0": 41}
+# The relative error within which weights count as having been 1-bit or ternary already.
+LOSSLESS = 0.01
 
 
 def requantize(tensors: dict[str, Tensor], type_name: str | None) -> dict[str, Tensor]:
@@ -25,8 +29,18 @@ def requantize(tensors: dict[str, Tensor], type_name: str | None) -> dict[str, T
 
     changed = {name: tensor.as_type(new_type(tensor)) for name, tensor in tensors.items()}
     matrices = [(old, changed[name]) for name, old in tensors.items() if len(old.shape) > 1]
-    if any(old is not new and min(old.type.weights, new.type.weights) > 1 for old, new in matrices):
+    rounded = [(old, new) for old, new in matrices if old is not new and new.type.weights > 1]
+    if type_name in ("Q1_0", "Q2_0"):
+        if not all(_alike(old, new) for old, new in rounded):
+            log.warning("these weights were not trained for %s, and will write nonsense", type_name)
+    elif any(old.type.weights > 1 for old, _ in rounded):
         log.warning("these weights are quantized already; quantizing them again loses quality")
     if type_name not in (None, "F16") and any(new.type == blocks.F16 for _, new in matrices):
         log.warning("matrices whose rows do not divide into %s blocks are kept as F16", type_name)
     return changed
+
+
+def _alike(old: Tensor, new: Tensor) -> bool:
+    """As far as their first rows show."""
+    before, after = (blocks.decode(tensor.type, tensor.read(0, 1)) for tensor in (old, new))
+    return bool(np.abs(after - before).max() <= LOSSLESS * np.abs(before).max())

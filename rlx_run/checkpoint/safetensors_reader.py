@@ -1,10 +1,7 @@
 """Reads Hugging Face safetensors weights: one file, or shards with an index."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
 
 from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.base import Metadata
@@ -15,6 +12,7 @@ from rlx_run.files import MAX_TEXT_BYTES, parse_json, read_json_object
 
 INDEX = "model.safetensors.index.json"
 DTYPES = {"F32": blocks.F32, "F16": blocks.F16, "BF16": blocks.BF16}
+DTYPES |= {"I8": blocks.PLAIN_INT8, "Q4": blocks.PLAIN_NIBBLES}
 GGUF_NAMES = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
@@ -45,6 +43,8 @@ def shards_of(index: Path) -> list[Path]:
 def read_safetensors(files: list[Path]) -> dict[str, Tensor]:
     """Tensors under GGUF's names. An unknown name is kept, for the model to refuse."""
     tensors = [tensor for path in files for tensor in _read_file(MappedFile(path))]
+    if len({tensor.name for tensor in tensors}) < len(tensors):
+        raise RlxError(f"the shards beside {files[0]} hold two tensors of one name")
     # Older checkpoints store the RoPE frequencies, which follow from the config.
     return {t.name: t for t in tensors if not t.name.endswith("rotary_emb.inv_freq")}
 
@@ -75,18 +75,7 @@ def _read_file(file: MappedFile) -> list[Tensor]:
 
 
 def _gguf_name(name: str) -> str:
-    match = re.fullmatch(r"(?:model\.layers\.(\d+)\.)?(.+)\.(weight|bias)", name)
+    match = re.fullmatch(r"(?:model\.layers\.(\d+)\.)?(.+?)\.(weight|bias|scales|weight\.qb)", name)
     if not match or match[2] not in GGUF_NAMES:
         return name
     return f"{f'blk.{match[1]}.' if match[1] else ''}{GGUF_NAMES[match[2]]}.{match[3]}"
-
-
-def interleave_halves(tensor: Tensor, head_dim: int) -> Tensor:
-    """Puts each head's outputs i and i + head_dim/2 side by side, as GGUF's `llama` has them."""
-    outputs = tensor.shape[0]
-    if head_dim < 2 or head_dim % 2 or outputs % head_dim:
-        return tensor  # the model refuses this shape
-    order = np.arange(outputs).reshape(-1, 2, head_dim // 2).swapaxes(1, 2).ravel()
-    if len(tensor.shape) == 1:
-        return Tensor.of_floats(tensor.name, tensor.floats()[order])
-    return replace(tensor, read=lambda start, stop: tensor.read(0, outputs)[order[start:stop]])

@@ -14,6 +14,7 @@ from rlx_run.errors import RlxError
 # Slabs are this small so that loading and converting need little memory beside their result.
 SLAB_WEIGHTS = 1 << 22
 SLAB_ROW_MULTIPLE = 64
+LARGEST_HALF = 65504
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +24,7 @@ class Tensor:
     shape: tuple[int, ...]  # [out, in] for a matrix
     read: Callable[[int, int], Bytes]  # rows [start, stop) as [rows, bytes]
     release: Callable[[], None] = lambda: None  # gives back the memory that reading took
+    mapped: bool = False  # `read` gives the file's own bytes, and takes no memory
 
     @classmethod
     def of_floats(cls, name: str, values: Floats) -> Self:
@@ -45,15 +47,22 @@ class Tensor:
         self.release()
 
     def floats(self) -> Floats:
-        return self._decode(0, self.rows).reshape(self.shape)
+        return self.floats_of_rows(0, self.rows).reshape(self.shape)
 
     def as_type(self, kind: BlockType) -> Self:
         def read(start: int, stop: int) -> Bytes:
-            return blocks.encode(kind, self._decode(start, stop))
+            values = self.floats_of_rows(start, stop)
+            if kind not in (blocks.F32, blocks.BF16) and np.abs(values).max() > LARGEST_HALF:
+                raise RlxError(f"tensor {self.name} holds a value too large for {kind.name}")
+            return blocks.encode(kind, values)
 
-        return self if kind == self.type else replace(self, type=kind, read=read)
+        return self if kind == self.type else self.derived(kind, read)
 
-    def _decode(self, start: int, stop: int) -> Floats:
+    def derived(self, kind: BlockType, read: Callable[[int, int], Bytes]) -> Self:
+        """One of the same name and shape, whose rows are computed from these."""
+        return replace(self, type=kind, read=read, mapped=False)
+
+    def floats_of_rows(self, start: int, stop: int) -> Floats:
         values = blocks.decode(self.type, self.read(start, stop))
         if not np.isfinite(values).all():
             raise self.not_finite()

@@ -1,5 +1,6 @@
 """Facts about vocabularies that both the file readers and the tokenizers need."""
 
+import re
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -11,6 +12,11 @@ class TokenType(IntEnum):
     USER_DEFINED = 4
     UNUSED = 5
     BYTE = 6
+
+
+def piece_type(spelling: str) -> TokenType:
+    """Of an ordinary piece of a SentencePiece vocabulary."""
+    return TokenType.BYTE if re.fullmatch(r"<0x[0-9A-F]{2}>", spelling) else TokenType.NORMAL
 
 
 @dataclass(frozen=True)
@@ -26,25 +32,30 @@ GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(
 DIGIT = r"\p{N}"
 
 
-def _words_with(digits: str) -> str:
+def _words_with(digits: str, letters: str = r"\p{L}+", others: str = r"[^\s\p{L}\p{N}]") -> str:
     return (
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-        + digits
-        + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?{letters}|{digits}"
+        rf"| ?{others}+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     )
 
 
-_LLAMA3 = PreTokenizer((_words_with(DIGIT + "{1,3}"),), whole_words_first=True, adds_bos=True)
-_QWEN2 = PreTokenizer((_words_with(DIGIT),))
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TEKKEN_WORDS = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_LLAMA3_WORDS = _words_with(DIGIT + "{1,3}")
+_QWEN35_WORDS = _words_with(DIGIT, r"[\p{L}\p{M}]+", r"[^\s\p{L}\p{M}\p{N}]")
 
-# By the value of `tokenizer.ggml.pre`. The first name of each is the one that `convert` writes.
-PRE_TOKENIZERS = {
-    "llama-bpe": _LLAMA3,
-    "llama3": _LLAMA3,
-    "llama-v3": _LLAMA3,
-    "qwen2": _QWEN2,
-    "deepseek-r1-qwen": _QWEN2,
-    "gpt-2": PreTokenizer((GPT2_WORDS,)),
-    "smollm": PreTokenizer((DIGIT, GPT2_WORDS)),
+# By the values of `tokenizer.ggml.pre`. The first name of each is the one that `convert` writes.
+_NAMED = {
+    "llama-bpe llama3 llama-v3 falcon3": PreTokenizer((_LLAMA3_WORDS,), True, adds_bos=True),
+    "smaug-bpe dbrx": PreTokenizer((_LLAMA3_WORDS,)),
+    "qwen2 deepseek-r1-qwen megrez stablelm2": PreTokenizer((_words_with(DIGIT),)),
+    "qwen35": PreTokenizer((_QWEN35_WORDS,)),
+    "tekken": PreTokenizer((_TEKKEN_WORDS,), True, adds_bos=True),
+    "gpt-2 olmo mpt": PreTokenizer((GPT2_WORDS,)),
+    "smollm starcoder refact": PreTokenizer((DIGIT, GPT2_WORDS)),
     "default": PreTokenizer((r"[\p{P}\$\+<=>\^~\|]+", GPT2_WORDS, r"\p{N}+", "[0-9][0-9][0-9]")),
 }
+PRE_TOKENIZERS = {name: pre for names, pre in _NAMED.items() for name in names.split()}

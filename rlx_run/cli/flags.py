@@ -56,9 +56,7 @@ def as_command(function: Callable[..., None]) -> Callable[..., None]:
         from rlx_run.cli.terminal import reporting
 
         given = {
-            name: group(
-                **{flag.name: _typed(flag, values[flag.name]) for flag in fields(group)}
-            )
+            name: group(**{flag.name: _typed(flag, values[flag.name]) for flag in fields(group)})
             for name, group in groups.items()
         }
         with reporting(quiet=bool(values.get("quiet"))):

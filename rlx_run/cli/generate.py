@@ -53,7 +53,9 @@ def generate(
     if not warned:  # a slow writer may have caught up
         warn_of_unread_stdin()
     if result.finish_reason == "length" and len(result.token_ids) < options.max_tokens:
-        log.warning("the reply was cut short: the context is full, at %d tokens", runner.max_seq)
+        held = len(prompt.ids) + len(result.token_ids)
+        full = "context" if held == runner.max_seq else "memory"
+        log.warning("the reply was cut short: the %s is full, at %d tokens", full, held)
     log.info(
         "%s",
         _summary(result, untemplated=bool(prompt.text and not prompt.is_chat and not given.raw)),

@@ -56,6 +56,9 @@ class RunnerBuilder(Generic[Runner]):
     def max_seq(self, tokens: int) -> Self:
         return self._set(max_seq=tokens)
 
+    def max_memory_gb(self, budget: float) -> Self:
+        return self._set(max_memory_gb=budget)
+
     def progress(self, report: Progress) -> Self:
         """Calls report(task, done, total) while downloading, loading and reading a prompt."""
         self._progress = report

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from rlx_run.backends.base import Span
-from rlx_run.backends.choose import load_backend
 from rlx_run.backends.cpu.memory import allocate
 from rlx_run.backends.cpu.packing import in_memory
 from rlx_run.errors import RlxError
+from rlx_run.machine import usable_cores
 from rlx_run.model.ops import Linear
-from rlx_run.native import chosen_tier, core, usable_cores
+from rlx_run.native import chosen_tier, core
 from rlx_run.options import BenchOptions, ModelOptions
 from rlx_run.progress import Progress
-from rlx_run.runner.source import ModelSource
+from rlx_run.runner.source import ModelSource, check_room
 
 BANDWIDTH_BYTES = 512 << 20  # well past any cache
 BANDWIDTH_PASSES = 5
@@ -35,7 +35,8 @@ class Workload:
                 f"this benchmark needs {longest} tokens, but the context holds {context}; "
                 "lower --depth, --prompt-tokens or --decode-tokens"
             )
-        self.backend = load_backend(self.source.program, model, progress)
+        self.backend = self.source.load(model, progress)
+        check_room(longest * shape.parallel, self.source.config, self.backend.budget)
         self._chunk = model.prefill_chunk
         size = (shape.parallel, longest)
         self._tokens = np.random.default_rng(0).integers(self.source.config.vocab_size, size=size)

@@ -26,7 +26,9 @@ def convert(options: WeightTypeOptions, output: Path, overwrite: bool, progress:
     checkpoint = source.checkpoint
     metadata = {k: v for k, v in checkpoint.metadata.items() if not k.startswith("tokenizer.")}
     metadata |= {
-        k: v for k, v in checkpoint.read_vocabulary().items() if k.startswith("tokenizer.")
+        k: v
+        for k, v in checkpoint.read_vocabulary().items()
+        if k.startswith(("tokenizer.", "general.sampling."))
     }
     if options.quantize:
         metadata["general.file_type"] = FILE_TYPES[options.quantize]

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from rlx_run.backends.base import Backend, Span
-from rlx_run.backends.choose import load_backend
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.checkpoint.rope_math import fixed_precision
 from rlx_run.engine.sampling import log_normalizer
@@ -17,7 +16,7 @@ from rlx_run.errors import RlxError, UsageError
 from rlx_run.native import softmax_weights
 from rlx_run.options import ModelOptions, PerplexityOptions
 from rlx_run.progress import Progress
-from rlx_run.runner.source import ModelSource
+from rlx_run.runner.source import ModelSource, check_room
 
 DEFAULT_WINDOW = 512
 LOGITS_PER_STEP = 6_000_000  # which bounds the memory, however long the window
@@ -40,7 +39,8 @@ def perplexity(
     chunk = min(model.prefill_chunk, 1 + LOGITS_PER_STEP // source.config.vocab_size)
 
     def predictions(packed: bool) -> Iterator[Floats]:
-        backend = load_backend(source.program, replace(model, packed=packed), progress)
+        backend = source.load(replace(model, packed=packed), progress)
+        check_room(len(pieces[0]) - 1, source.config, backend.budget)
         return (row for piece in pieces for row in all_logits(backend, piece[:-1], chunk))
 
     exact = predictions(packed=False) if options.kl else None

@@ -16,6 +16,11 @@ class Op:
         return [value for value in vars(self).values() if isinstance(value, Op)]
 
     @property
+    def width(self) -> int:
+        """Of its rows."""
+        return self.inputs[0].width
+
+    @property
     def matrices(self) -> list[Tensor]:
         return [t for t in vars(self).values() if isinstance(t, Tensor) and len(t.shape) == 2]
 
@@ -23,6 +28,10 @@ class Op:
 @dataclass(frozen=True, eq=False, repr=False)
 class Embed(Op):
     table: Tensor
+
+    @property
+    def width(self) -> int:
+        return self.table.shape[1]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,6 +52,10 @@ class Linear(Op):
     bias: Tensor | None = None
     gate: Tensor | None = None
     residual: Op | None = None
+
+    @property
+    def width(self) -> int:
+        return self.weight.rows
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -77,3 +90,8 @@ def in_order(result: Op) -> list[Op]:
             inputs[op] = op.inputs
             pending += op.inputs
     return list(TopologicalSorter(inputs).static_order())
+
+
+def kv_bytes(program: list[Op]) -> int:
+    """What each token of a sequence takes: an F16 key and value in each attention."""
+    return sum(4 * op.keys.width for op in program if isinstance(op, Attention))

@@ -1,9 +1,6 @@
-"""The C++ inner loops, and the choice of instruction set and thread count for them."""
+"""The C++ inner loops, and the choice of instruction set for them."""
 
-import math
 import os
-from contextlib import suppress
-from pathlib import Path, PurePosixPath
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +8,7 @@ from numpy.typing import NDArray
 from rlx_run.errors import RlxError, UsageError
 from rlx_run.native import _core as core
 
-__all__ = ["ARITHMETIC_VERSION", "chosen_tier", "core", "softmax_weights", "usable_cores"]
+__all__ = ["ARITHMETIC_VERSION", "chosen_tier", "core", "softmax_weights"]
 
 # Rises whenever any request's tokens or log-probabilities change. See docs/arithmetic.md.
 ARITHMETIC_VERSION = 1
@@ -27,24 +24,6 @@ def chosen_tier() -> str:
     if tier not in usable:
         raise RlxError(f"RLX_ISA is {tier}, which this CPU lacks; it has {', '.join(usable)}")
     return tier
-
-
-def usable_cores(root: Path = Path("/")) -> int:
-    """The cores that this process may use, under its affinity and its cgroups' quotas."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [cores or 1]
-    own = PurePosixPath("/")
-    with suppress(OSError):
-        own = PurePosixPath((root / "proc/self/cgroup").read_text().partition("0::")[2].strip())
-    mount = root / "sys/fs/cgroup"
-    quotas = [[mount / str(group).lstrip("/") / "cpu.max"] for group in (own, *own.parents)]
-    quotas.append([mount / "cpu/cpu.cfs_quota_us", mount / "cpu/cpu.cfs_period_us"])  # cgroup v1
-    for files in quotas:
-        with suppress(OSError, ValueError):  # no such file, or a quota of "max"
-            quota, period = (int(word) for file in files for word in file.read_text().split())
-            if quota > 0:
-                limits.append(math.ceil(quota / period))
-    return min(limits)
 
 
 def softmax_weights(

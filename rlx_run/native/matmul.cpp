@@ -87,7 +87,9 @@ Value Program::matmul(int slot, Projection product, std::optional<Projection> ga
             int(1 + WEIGHT_BYTES_PER_SHARE / (product.weight.row_bytes() * task.rows));
         const size_t sums_bytes = sizeof(float) * task.tokens * task.rows;
         const size_t gate_scratch = alike ? 0 : scratch_bytes(product.weight, task);
-        reserve_scratch(2 * sums_bytes + gate_scratch + scratch_bytes(other.weight, task));
+        const size_t staging_at = 2 * sums_bytes + gate_scratch + scratch_bytes(other.weight, task);
+        reserve_scratch(staging_at + std::max(product.weight.staging_bytes(task.rows),
+                                              other.weight.staging_bytes(task.rows)));
         const uint64_t first_batch = std::exchange(next_batch_, next_batch_ + across);
 
         pool_->run(across * down, all > 1 ? 1 : grain, [&](int number, int index) {
@@ -104,10 +106,12 @@ Value Program::matmul(int slot, Projection product, std::optional<Projection> ga
                 const bool at_once = batches(tier_, p.weight, count);
                 const int step = at_once ? height : format.tile_rows;
                 const Rows x{reinterpret_cast<uint8_t*>(row(p.x, first)), rows(p.x).stride};
-                for (int at = 0; at < height; at += step) {
+                const uint8_t* tiles = p.weight.tiles(top, height, memory + staging_at);
+                check(tiles);
+                for (int at = 0; at < height && tiles; at += step) {
                     const Rows sums{memory + sums_at + at * sizeof(float), height * sizeof(float)};
                     (at_once ? format.multiply_batch : format.multiply)(
-                        {p.weight.tile(top + at), p.weight.blocks(), x, count,
+                        {tiles + at * p.weight.row_bytes(), p.weight.blocks(), x, count,
                          memory + 2 * sums_bytes + scratch_at, fresh && at == 0, sums, step});
                 }
                 return reinterpret_cast<float*>(memory + sums_at);

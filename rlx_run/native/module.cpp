@@ -53,12 +53,6 @@ void bind_program(nb::module_& m) {
             if (tier == &tier_named(tier->name)) names.push_back(tier->name);
         return names;
     });
-    m.def("packed_formats", [] {
-        std::vector<std::string> names;
-        for (int i = 0; i < PORTABLE_TIER.format_count; ++i)
-            names.push_back(PORTABLE_TIER.formats[i].name);
-        return names;
-    });
 
     m.def("read_through", [](const std::string& name, Pool& pool, Array<const uint8_t> memory) {
         constexpr size_t SHARE = 1 << 20;
@@ -82,6 +76,14 @@ void bind_program(nb::module_& m) {
             },
             "tier"_a, "type"_a, "rows"_a, "columns"_a, "memory"_a.noconvert(),
             nb::keep_alive<1, 6>())
+        .def_static(
+            "in_file",
+            [](const std::string& tier, const std::string& type, int columns,
+               Array<const uint8_t, 2> rows) {
+                return Matrix(tier_named(tier), type, int(rows.shape(0)), columns,
+                              const_cast<uint8_t*>(rows.data()), rows.size(), false);
+            },
+            "tier"_a, "type"_a, "columns"_a, "rows"_a.noconvert(), nb::keep_alive<0, 4>())
         .def_prop_ro("quantized", [](const Matrix& self) { return bool(self.format->quantize); })
         .def(
             "fill",

@@ -79,12 +79,15 @@ Value Program::embed(int slot, Matrix table) {
     vocabulary_ = std::min(vocabulary_, table.rows);
     const Value out{slot, table.columns, false};
     return append(out, [=, this] {
-        for_each_token(out, [&](int index) {
+        const int height = table.format->tile_rows;
+        reserve_scratch(table.staging_bytes(height));
+        pool_->run(int(tokens(out).size()), 1, [&](int index, int worker) {
             const Token& token = tokens(out)[index];
             const int id = token.span->tokens[token.position - token.span->start];
-            const int within = id % table.format->tile_rows;
-            table.format->read_row(table.tile(id - within), within, table.blocks(),
-                                   row(out, index));
+            const uint8_t* tile =
+                table.tiles(id - id % height, height, workers_[worker].scratch.data());
+            check(tile);
+            if (tile) table.format->read_row(tile, id % height, table.blocks(), row(out, index));
         });
     });
 }

@@ -73,6 +73,7 @@ struct Tier {
     const char* name;
     const FormatKernels* formats;
     int format_count;
+    const Tier* base;  // has the other formats, if this one lacks some
     int batch_tokens;
 
     // `norm` and `to_halves` return false on a value that is not finite.

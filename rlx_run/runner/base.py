@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 from rlx_run.backends.base import Span
-from rlx_run.backends.choose import load_backend
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.engine.engine import Engine
 from rlx_run.engine.request import Request
@@ -14,7 +13,7 @@ from rlx_run.options import GenerationOptions, ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.driver import Driver
 from rlx_run.runner.results import Generation, Stream
-from rlx_run.runner.source import ModelSource, check_prompt
+from rlx_run.runner.source import ModelSource, check_prompt, check_room
 from rlx_run.text.messages import Message, clean_messages
 from rlx_run.text.prompt import Prompt, PromptInput, make_prompt, token_ids
 
@@ -32,7 +31,8 @@ class LlamaBaseRunner:
         self.config = source.config
         self.tokenizer = source.tokenizer
         self.max_seq = source.context_limit(options.max_seq)
-        backend = load_backend(source.program, options, progress)
+        backend = source.load(options, progress)
+        self._budget = backend.budget
         self.backend = backend.name
         self._driver = Driver(Engine(backend, options.prefill_chunk))
         self._progress = progress
@@ -91,7 +91,9 @@ class LlamaBaseRunner:
 
     def _start(self, prompt: Prompt, options: GenerationOptions) -> Stream:
         check_prompt(prompt.ids, self.config, self.max_seq)
-        request = Request(prompt, options, self.tokenizer, self.max_seq)
+        check_room(len(prompt.ids), self.config, self._budget)
+        room = min(self.max_seq, self._budget.kv_tokens)
+        request = Request(prompt, options, self.tokenizer, room)
         tokens = self._driver.run(request, self._progress)
         return Stream(request, tokens, options.logprobs is not None, self.backend, self._load_s)
 
@@ -103,6 +105,7 @@ class LlamaBaseRunner:
                 raise UsageError("decode continues a sequence; call prefill first")
             start = last.start + len(last.tokens)
             check_prompt(ids, self.config, self.max_seq, start)
+            check_room(start + len(ids), self.config, self._budget)
             for at in range(0, len(ids), engine.prefill_chunk):
                 chunk = ids[at : at + engine.prefill_chunk]
                 last = Span(last.memory, chunk, start + at, int(at + len(chunk) == len(ids)))

@@ -1,9 +1,13 @@
 """A model as its files describe it. Each part is read, and checked, when it is first asked for."""
 
+import math
 import os
 import time
 from functools import cached_property
 
+from rlx_run.backends.base import Backend
+from rlx_run.backends.budget import Budget
+from rlx_run.backends.choose import load_backend
 from rlx_run.checkpoint.locate import open_checkpoint
 from rlx_run.checkpoint.requantize import requantize
 from rlx_run.checkpoint.tensor import Tensor
@@ -12,7 +16,7 @@ from rlx_run.model.config import LlamaBaseConfig
 from rlx_run.model.llama import forward
 from rlx_run.model.ops import Op
 from rlx_run.model.weights import Weights
-from rlx_run.options import SourceOptions
+from rlx_run.options import ModelOptions, SourceOptions
 from rlx_run.progress import Progress, silent
 from rlx_run.text.loading import load_tokenizer
 from rlx_run.text.tokenizer import Tokenizer
@@ -60,6 +64,10 @@ class ModelSource:
             log.warning("%s; they may not belong together", mismatch)
         return tokenizer
 
+    def load(self, options: ModelOptions, progress: Progress = silent) -> Backend:
+        context = options.max_seq or self.config.context_length
+        return load_backend(self.program, options, context, progress)
+
     def context_limit(self, max_seq: int | None) -> int:
         own = self.config.context_length
         if max_seq and max_seq > own:
@@ -77,4 +85,13 @@ def check_prompt(ids: list[int], config: LlamaBaseConfig, max_seq: int, start: i
         remedy = "shorten it" + (", or raise --max-seq" if max_seq < config.context_length else "")
         raise RlxError(
             f"the prompt has {start + len(ids)} tokens, but the context holds {max_seq}; {remedy}"
+        )
+
+
+def check_room(tokens: int, config: LlamaBaseConfig, budget: Budget) -> None:
+    if (short := tokens - budget.kv_tokens) > 0:
+        raise RlxError(
+            f"{tokens} tokens need {math.ceil(short * config.kv_bytes_per_token / 1e6):,} MB more "
+            f"memory than is left beside the weights, which holds {budget.kv_tokens} "
+            f"({budget.limit}); allow more, or pass --max-seq {tokens} to move weights out"
         )

@@ -53,6 +53,8 @@ def chat_prompt(
     from rlx_run.text import template
 
     source = tokenizer.chat_template
+    if not source and tokenizer.implied_template in template.BUILT_IN:
+        source = template.read_template(tokenizer.implied_template)
     if options.chat_template:
         source = template.read_template(options.chat_template)
         needed = template.BUILT_IN.get(options.chat_template.lower())

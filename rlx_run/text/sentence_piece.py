@@ -20,7 +20,7 @@ class SentencePieceTokenizer(Tokenizer):
         self._bytes = {self.id_of(f"<0x{byte:02X}>"): bytes([byte]) for byte in range(256)}
 
     def _encode_plain(self, text: str) -> list[int]:
-        ids: list[int] = self._processor.EncodeAsIds(" " + text if self.adds_space else text)
+        ids: list[int] = self._processor.EncodeAsIds(text)
         if len(self) in ids:
             raise RlxError("the text has a character that this vocabulary has no token for")
         return ids

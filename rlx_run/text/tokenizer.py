@@ -33,6 +33,11 @@ class Tokenizer(ABC):
         self._tokens = vocabulary.value("tokenizer.ggml.tokens", core.StringTable, string_table([]))
         self._types = self._per_token("tokenizer.ggml.token_type", TokenType.NORMAL.value)
         self.chat_template = vocabulary.optional("tokenizer.chat_template", str)
+        # A built-in one, for a conversation. Unlike the model's own, it leaves a lone prompt be.
+        self.implied_template = vocabulary.optional("tokenizer.rlx.implied_template", str)
+        self._space_at_start_only = vocabulary.value(
+            "tokenizer.rlx.space_at_start_only", bool, False
+        )
         self.adds_bos = vocabulary.value("tokenizer.ggml.add_bos_token", bool, adds_bos)
         self.bos_id, self.eos_id = self._declared("bos", bos), self._declared("eos", eos)
         listed = vocabulary.value("tokenizer.ggml.eos_token_ids", np.ndarray, np.array([]))
@@ -67,9 +72,11 @@ class Tokenizer(ABC):
         return [added[part] if i % 2 else part for i, part in enumerate(parts) if part]
 
     def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
-        ids = []
+        ids: list[int] = []
         for part in parts:
-            ids += [part] if isinstance(part, int) else self._encode_plain(part)
+            ids += (
+                [part] if isinstance(part, int) else self._encode_plain(self._spaced(part, not ids))
+            )
         return ids
 
     def with_bos(self, ids: list[int]) -> list[int]:
@@ -106,6 +113,11 @@ class Tokenizer(ABC):
     @cached_property
     def _user_defined(self) -> dict[str, int]:
         return self._with_types(TokenType.USER_DEFINED)
+
+    def _spaced(self, text: str, at_start: bool) -> str:
+        if self._space_at_start_only and (not at_start or text.startswith(" ")):
+            return text
+        return " " + text if self.adds_space else text
 
     @abstractmethod
     def _encode_plain(self, text: str) -> list[int]: ...

@@ -7,26 +7,35 @@ from collections.abc import Sequence
 import numpy as np
 
 from rlx_run.backends.base import Span, not_finite
+from rlx_run.backends.budget import plan
 from rlx_run.backends.cpu.lowering import Lowering
 from rlx_run.backends.cpu.memory import allocate
-from rlx_run.backends.cpu.packing import pack
+from rlx_run.backends.cpu.packing import in_memory, pack, tiled_bytes, warn_of_widening
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.errors import RlxError
-from rlx_run.model.ops import Op
-from rlx_run.native import chosen_tier, core, usable_cores
+from rlx_run.machine import usable_cores
+from rlx_run.model.ops import Op, kv_bytes
+from rlx_run.native import chosen_tier, core
+from rlx_run.options import ModelOptions
 from rlx_run.progress import Progress
 
 
 class CpuBackend:
     def __init__(
-        self, program: list[Op], packed: bool, threads: int | None, progress: Progress
+        self, program: list[Op], options: ModelOptions, context: int, progress: Progress
     ) -> None:
         tier = chosen_tier()
         self.name = f"cpu-{tier}"
-        self._threads = threads or usable_cores()
+        sources = {m: in_memory(m, options.packed) for op in program for m in op.matrices}
+        sizes = {matrix: tiled_bytes(source) for matrix, source in sources.items()}
+        mappable = {matrix for matrix, source in sources.items() if source.mapped}
+        self.budget = plan(sizes, mappable, kv_bytes(program), context, options)
+        if options.packed:
+            warn_of_widening(sources)
+        self._threads = options.threads or usable_cores()
         self._start_pool()
-        tensors = dict.fromkeys(matrix for op in program for matrix in op.matrices)
-        self._lowered = Lowering(program, pack(tensors, packed, tier, self._pool, progress), tier)
+        matrices = pack(sources, self.budget.left_in_file, tier, self._pool, progress)
+        self._lowered = Lowering(program, matrices, tier)
 
     def new_sequence(self) -> list[core.Page]:
         return []

@@ -1,8 +1,8 @@
 // Float weights times float activations: each output is one chain of FMAs in column order.
 #pragma once
 
+#include "block.h"
 #include "blocking.h"
-#include "formats.h"
 
 namespace rlx {
 namespace {

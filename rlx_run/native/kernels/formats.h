@@ -1,53 +1,31 @@
-// Weight formats. Each decodes one block for a vector of rows, by the byte offsets of the file.
-// Q1_0 has a kernel of its own, in one_bit.h.
+// The quantized formats, each by the byte offsets of the file. Q1_0 has kernels of its own.
 #pragma once
+
+#include "block.h"
 
 namespace rlx {
 namespace {
 
-// One block of LANES rows in a tile. A tile is the file's blocks transposed field by field: the
-// field at byte `offset` of every row lies side by side at `offset * TILE_ROWS`.
-struct Block {
-    const uint8_t *words, *shorts;  // where its first row lies in a field at 0, of either size
-
-    static INLINE Block at(const uint8_t* tile, size_t row) {
-        return {tile + 4 * row, tile + 2 * row};
-    }
-    // The one so many bytes of a row, and so many vectors of rows, further on.
-    INLINE Block moved(size_t bytes, size_t vectors = 0) const {
-        const size_t along = bytes * TILE_ROWS, rows = vectors * LANES;
-        return {words + along + 4 * rows, shorts + along + 2 * rows};
-    }
-    INLINE I32 word(int offset) const { return load_words(moved(offset).words); }
-    INLINE I32 short_at(int offset) const { return load_shorts(moved(offset).shorts); }
-    INLINE F32 half(int offset) const { return load_halves(moved(offset).shorts); }
-};
-
-// From each byte of `word`, the `count` bits that start at bit `from`, moved to bit `to`.
-INLINE I32 bits(I32 word, int from, int count, int to = 0) {
-    const I32 moved = from >= to ? word >> (from - to) : word << (to - from);
-    return moved & splat(int32_t(0x01010101u * ((1u << count) - 1) << to));
+// Runs of `run` bytes from `at` on hold `width` bits of each weight: the first `run` weights in
+// their lowest bits, the next `run` above those, and so on. This moves a quad's to bit `to`.
+INLINE I32 layered(Block block, int quad, int at, int run, int width, int to = 0) {
+    const int layer = quad / (run / 4), layers = 8 / width;
+    const I32 word = block.word(at + layer / layers * run + quad % (run / 4) * 4);
+    return bits(word, layer % layers * width, width, to);
 }
 
-INLINE I32 byte_at(I32 word, int index) { return (word >> 8 * index) & splat(0xff); }
-
-// weight = (code - BIAS) * scale - offset. A quad is the four codes that one lane holds.
-template <int Weights, int Bytes, int MaxCode, int Bias>
-struct Quantized {
-    static constexpr int WEIGHTS = Weights, BYTES = Bytes, MAX_CODE = MaxCode, BIAS = Bias;
-    static constexpr int HALVES_AT = 0, HALVES = 1;  // the F16 fields; the rest is 4-byte words
-    static constexpr int GROUP = 32;                 // weights in one integer dot product
-    // K-quants have a weight scale for each group and an activation scale for the block. The other
-    // formats have it the other way round.
-    static constexpr bool K_QUANT = false;
-    static constexpr bool HAS_OFFSET = false;
-
-    // Which weight of its group, and of the same 16, the code at this place is. Activations are put
-    // in the same order.
-    static constexpr int weight_at(int place) { return place; }
-    static INLINE F32 scale(Block block, int) { return block.half(0); }
-    static INLINE F32 offset(Block, int) { return splat(0.0f); }
-};
+// The 16 values that the nibbles of IQ4_NL and IQ4_XS stand for.
+INLINE I32 nonlinear(I32 nibbles) {
+    static constexpr auto CODES = [] {
+        struct {
+            int8_t bytes[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                1,    13,   25,  38,  53,  69,  89,  113};
+        } codes;
+        for (int8_t& code : codes.bytes) code = int8_t(code + BYTE_BIAS);
+        return codes;
+    }();
+    return look_up(CODES.bytes, nibbles);
+}
 
 template <int Weights>
 struct Q2_0 : Quantized<Weights, 2 + Weights / 4, 3, 1> {
@@ -60,8 +38,49 @@ struct Q2_0 : Quantized<Weights, 2 + Weights / 4, 3, 1> {
 };
 
 struct Q4_0 : Quantized<32, 18, 15, 8> {
+    static INLINE I32 codes(Block block, int quad) { return layered(block, quad, 2, 16, 4); }
+};
+
+struct Q4_1 : Quantized<32, 20, 15, 0> {
+    static constexpr int HALVES = 2;
+    static constexpr bool HAS_OFFSET = true;
+
+    static INLINE I32 codes(Block block, int quad) { return layered(block, quad, 4, 16, 4); }
+    static INLINE F32 offset(Block block, int) { return splat(0.0f) - block.half(2); }
+};
+
+// A word of fifth bits, and then the nibbles.
+template <int Bytes>
+struct FiveBits : Quantized<32, Bytes, 31, 16> {
+    static constexpr int FIFTHS_AT = Bytes - 20;
+
+    // In a tile, bit 4 * quad + i has moved to bit 8 * i + quad, in the byte of its weight.
+    static INLINE I32 regrouped(I32 word) {
+        I32 moved = splat(0);
+        UNROLLED_FOR (int i = 0; i < 4; ++i) {
+            I32 some = word >> i & splat(0x11111111);
+            some = (some | some >> 3) & splat(0x03030303);
+            some = (some | some >> 6) & splat(0x000f000f);
+            moved = moved | byte_at(some | some >> 12, 0) << 8 * i;
+        }
+        return moved;
+    }
     static INLINE I32 codes(Block block, int quad) {
-        return bits(block.word(2 + quad % 4 * 4), quad / 4 * 4, 4);
+        return layered(block, quad, FIFTHS_AT + 4, 16, 4) |
+               layered(block, quad, FIFTHS_AT, 4, 1, 4);
+    }
+};
+
+struct Q5_0 : FiveBits<22> {};
+
+// This and Q5_K have no bias in the file. They get one, to keep sums small, and repay it in the
+// offset.
+struct Q5_1 : FiveBits<24> {
+    static constexpr int HALVES = 2;
+    static constexpr bool HAS_OFFSET = true;
+
+    static INLINE F32 offset(Block block, int) {
+        return splat(-float(BIAS)) * block.half(0) - block.half(2);
     }
 };
 
@@ -71,56 +90,116 @@ struct Q8_0 : Quantized<32, 34, FULL_BYTE, BYTE_BIAS> {
     }
 };
 
-struct Q4_K : Quantized<256, 144, 15, 0> {
-    static constexpr int HALVES = 2;
-    static constexpr bool K_QUANT = true, HAS_OFFSET = true;
+struct IQ4_NL : Quantized<32, 18, FULL_BYTE, BYTE_BIAS> {
+    static INLINE I32 codes(Block block, int quad) { return nonlinear(Q4_0::codes(block, quad)); }
+};
 
-    static INLINE I32 codes(Block block, int quad) {
-        return bits(block.word(16 + quad / 16 * 32 + quad % 8 * 4), quad / 8 % 2 * 4, 4);
+template <int Bytes, int MaxCode, int Bias, int Group, int HalvesAt>
+struct KQuant : Quantized<256, Bytes, MaxCode, Bias> {
+    static constexpr int GROUP = Group, HALVES_AT = HalvesAt;
+    static constexpr bool K_QUANT = true;
+
+    // The block's F16 field of this number, times a group's own small number.
+    static INLINE F32 times(Block block, int field, I32 small) {
+        return block.half(HalvesAt + 2 * field) * to_float(small);
     }
-    // Twelve bytes hold eight 6-bit scales (kind 0) and eight 6-bit minimums (kind 1).
+    static INLINE F32 scale(Block block, int) { return block.half(HalvesAt); }
+};
+
+struct Q2_K : KQuant<84, 3, 0, 16, 80> {
+    static constexpr int HALVES = 2;
+    static constexpr bool HAS_OFFSET = true;
+
+    static INLINE I32 codes(Block block, int quad) { return layered(block, quad, 16, 32, 2); }
+    // Each group has a byte, with a scale (kind 0) below a minimum (kind 1).
     static INLINE F32 factor(Block block, int group, int kind) {
-        const I32 head = block.word(4 + 4 * kind);
-        const I32 four =
-            group < 4 ? bits(head, 0, 6) : bits(block.word(12), 4 * kind, 4) | bits(head, 6, 2, 4);
-        return block.half(2 * kind) * to_float(byte_at(four, group % 4));
+        return times(block, kind,
+                     block.word(group / 4 * 4) >> (group % 4 * 8 + 4 * kind) & splat(15));
     }
     static INLINE F32 scale(Block block, int group) { return factor(block, group, 0); }
     static INLINE F32 offset(Block block, int group) { return factor(block, group, 1); }
 };
 
-struct Q6_K : Quantized<256, 210, 63, 32> {
-    static constexpr int HALVES_AT = 208, GROUP = 16;
-    static constexpr bool K_QUANT = true;
-
+struct Q3_K : KQuant<110, 7, 4, 16, 108> {
     static INLINE I32 codes(Block block, int quad) {
-        const I32 low = block.word(quad / 32 * 64 + quad % 16 * 4);
-        const I32 high = block.word(128 + quad / 32 * 32 + quad % 8 * 4);
-        return bits(low, quad / 16 % 2 * 4, 4) | bits(high, quad / 8 % 4 * 2, 2, 4);
+        return layered(block, quad, 32, 32, 2) | layered(block, quad, 0, 32, 1, 2);
+    }
+    static INLINE F32 scale(Block block, int group) {
+        const I32 four =
+            layered(block, group / 4, 96, 8, 4) | layered(block, group / 4, 104, 4, 2, 4);
+        return times(block, 0, byte_at(four, group % 4) + splat(-32));
+    }
+};
+
+// Twelve bytes hold eight 6-bit scales (kind 0) and eight 6-bit minimums (kind 1).
+template <int Bytes, int MaxCode, int Bias>
+struct SixBitFactors : KQuant<Bytes, MaxCode, Bias, 32, 0> {
+    static constexpr int HALVES = 2;
+    static constexpr bool HAS_OFFSET = true;
+
+    static INLINE F32 factor(Block block, int group, int kind) {
+        const I32 head = block.word(4 + 4 * kind);
+        const I32 four =
+            group < 4 ? bits(head, 0, 6) : bits(block.word(12), 4 * kind, 4) | bits(head, 6, 2, 4);
+        return SixBitFactors::times(block, kind, byte_at(four, group % 4));
+    }
+    static INLINE F32 scale(Block block, int group) { return factor(block, group, 0); }
+    static INLINE F32 offset(Block block, int group) {
+        const F32 minimum = factor(block, group, 1);
+        return Bias ? fma(scale(block, group), splat(-float(Bias)), minimum) : minimum;
+    }
+};
+
+struct Q4_K : SixBitFactors<144, 15, 0> {
+    static INLINE I32 codes(Block block, int quad) { return layered(block, quad, 16, 32, 4); }
+};
+
+struct Q5_K : SixBitFactors<176, 31, 16> {
+    static INLINE I32 codes(Block block, int quad) {
+        return layered(block, quad, 48, 32, 4) | layered(block, quad, 16, 32, 1, 4);
+    }
+};
+
+struct Q6_K : KQuant<210, 63, 32, 16, 208> {
+    static INLINE I32 codes(Block block, int quad) {
+        return layered(block, quad, 0, 64, 4) | layered(block, quad, 128, 32, 2, 4);
     }
     static INLINE F32 scale(Block block, int group) {
         const I32 biased = block.word(192 + group / 4 * 4) ^ splat(int32_t(0x80808080));
-        return block.half(208) * to_float(byte_at(biased, group % 4) + splat(-128));
+        return times(block, 0, byte_at(biased, group % 4) + splat(-128));
     }
 };
 
-// A float format's block is one weight.
-template <int Bytes, uint32_t Exponent>
-struct Floats {
-    static constexpr int WEIGHTS = 1, BYTES = Bytes;
-    static constexpr uint32_t EXPONENT = Exponent;
+struct IQ4_XS : KQuant<136, FULL_BYTE, BYTE_BIAS, 32, 0> {
+    static constexpr int SHORTS = 1;
+
+    static INLINE I32 codes(Block block, int quad) {
+        return nonlinear(layered(block, quad, 8, 16, 4));
+    }
+    static INLINE F32 scale(Block block, int group) {
+        const I32 low = block.word(4) >> 4 * group & splat(15);
+        const I32 high = block.short_at(2) >> 2 * group & splat(3);
+        return times(block, 0, (low | high << 4) + splat(-32));
+    }
 };
 
-struct Half : Floats<2, 0x7c00> {
-    static INLINE F32 value(Block block) { return block.half(0); }
+// A byte is a fraction of 256, and up to five codes are its digits in base 3.
+struct TQ1_0 : KQuant<54, 2, 1, 32, 52> {
+    static INLINE I32 thrice(I32 x) { return add_bytes(add_bytes(x, x), x); }
+    static INLINE I32 digit(I32 bytes, int place) {
+        UNROLLED_FOR (int i = 0; i < place; ++i) bytes = thrice(bytes);
+        const I32 even = bytes & splat(0x00ff00ff), odd = bytes >> 8 & splat(0x00ff00ff);
+        return odd_bytes(even + even + even, odd + odd + odd);
+    }
+    static INLINE I32 codes(Block block, int quad) {
+        if (quad < 40) return digit(block.word(quad % 8 * 4), quad / 8);
+        if (quad < 60) return digit(block.word(32 + quad % 4 * 4), quad / 4 - 10);
+        return digit(block.word(48), quad - 60);
+    }
 };
 
-struct BrainFloat : Floats<2, 0x7f80> {
-    static INLINE F32 value(Block block) { return as_float(block.short_at(0) << 16); }
-};
-
-struct Single : Floats<4, 0x7f800000> {
-    static INLINE F32 value(Block block) { return as_float(block.word(0)); }
+struct TQ2_0 : KQuant<66, 3, 1, 32, 64> {
+    static INLINE I32 codes(Block block, int quad) { return layered(block, quad, 0, 32, 2); }
 };
 
 }  // namespace

@@ -1,8 +1,8 @@
 // Quantized weights times int8 activations: one kernel for every format and number of tokens.
 #pragma once
 
+#include "block.h"
 #include "blocking.h"
-#include "formats.h"
 #include "quantize.h"
 
 namespace rlx {
@@ -51,7 +51,10 @@ constexpr bool STREAMS = Source::BYTES == F::BYTES && R * LANES == TILE_ROWS;
 // float operations here and in `multiply_rows` is part of the arithmetic contract.
 template <class F, class Source, int R, int T>
 INLINE void add_group(Block first, int group, const uint8_t* x, size_t stride, F32 (&sums)[R][T]) {
-    constexpr int QUADS = F::GROUP / 4;
+    constexpr int QUADS = F::GROUP / 4,
+                  FARTHEST = F::BIAS > F::MAX_CODE - F::BIAS ? F::BIAS : F::MAX_CODE - F::BIAS;
+    static_assert(F::MAX_CODE == FULL_BYTE || FARTHEST * 127 * F::GROUP / 2 <= INT16_MAX,
+                  "AVX2 adds up half a group in 16 bits");
     const auto token = [&](int t) { return (const Activations<F>*)(x + t * stride) + group; };
     const auto block = [&](int r) { return first.moved(0, r); };
 

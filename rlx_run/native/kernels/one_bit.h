@@ -3,8 +3,8 @@
 // sums, and the float operations on them, are the ones that integer_matmul.h would make.
 #pragma once
 
+#include "block.h"
 #include "blocking.h"
-#include "formats.h"
 #include "quantize.h"
 #include "tiles.h"
 

@@ -16,7 +16,7 @@ struct Activations {
     int8_t codes[F::GROUP];
     int32_t start;  // of the dot product: it cancels the bias of the weight codes
     float scale;
-    float negated_sum;  // of the codes: what a weight offset multiplies
+    float negated_sum;  // what a weight offset multiplies
 };
 
 // The sum of four products in each lane. The codes are below 128.
@@ -67,6 +67,7 @@ bool quantize(const float* x, size_t blocks, uint8_t* out) {
             group->start = F::BIAS ? Dots<F::MAX_CODE, 1>::start_for(sums, F::BIAS) : 0;
             group->scale = scale;
             group->negated_sum = F::HAS_OFFSET ? float(-sum_lanes(sums)) : 0;
+            if (!F::K_QUANT) group->negated_sum *= scale;  // a K-quant's block applies it
         }
     }
     return true;

@@ -3,6 +3,7 @@
 
 #include "attention.h"
 #include "float_matmul.h"
+#include "formats.h"
 #include "integer_matmul.h"
 #include "one_bit_batch.h"
 #include "rowwise.h"
@@ -47,15 +48,24 @@ constexpr FormatKernels format(const char* name) {
 }
 
 constexpr FormatKernels FORMATS[] = {
-    format<Single>("F32"), format<Half>("F16"),      format<BrainFloat>("BF16"),
-    format<Q1_0>("Q1_0"),  format<Q2_0<64>>("Q2_0"), format<Q2_0<128>>("Q2_0_g128"),
-    format<Q4_0>("Q4_0"),  format<Q8_0>("Q8_0"),     format<Q4_K>("Q4_K"),
-    format<Q6_K>("Q6_K"),
+    format<Q1_0>("Q1_0"),
+#ifndef ONLY_ONE_BIT
+    format<Single>("F32"),          format<Half>("F16"),
+    format<BrainFloat>("BF16"),     format<Q2_0<64>>("Q2_0"),
+    format<Q2_0<128>>("Q2_0_g128"), format<Q4_0>("Q4_0"),
+    format<Q4_1>("Q4_1"),           format<Q5_0>("Q5_0"),
+    format<Q5_1>("Q5_1"),           format<Q8_0>("Q8_0"),
+    format<Q2_K>("Q2_K"),           format<Q3_K>("Q3_K"),
+    format<Q4_K>("Q4_K"),           format<Q5_K>("Q5_K"),
+    format<Q6_K>("Q6_K"),           format<IQ4_NL>("IQ4_NL"),
+    format<IQ4_XS>("IQ4_XS"),       format<TQ1_0>("TQ1_0"),
+    format<TQ2_0>("TQ2_0"),
+#endif
 };
 
-constexpr Tier make_tier(const char* name) {
+constexpr Tier make_tier(const char* name, const Tier* base = nullptr) {
     constexpr int COUNT = sizeof FORMATS / sizeof FORMATS[0];
-    return {name,      FORMATS,    COUNT,  BATCH_TOKENS, norm,
+    return {name,      FORMATS,    COUNT,  base,         BATCH_TOKENS, norm,
             to_halves, apply_gate, attend, exponentiate, read_through};
 }
 

@@ -1,8 +1,8 @@
 // Moving weights into a tile, and reading one row back out of it.
 #pragma once
 
+#include "block.h"
 #include "blocking.h"
-#include "formats.h"
 
 namespace rlx {
 namespace {
@@ -30,19 +30,24 @@ bool repack(const uint8_t* rows, int count, size_t blocks, uint8_t* tile) {
     const size_t stride = blocks * F::BYTES;
     bool finite = true;
     for (size_t at = 0; at < stride;) {
+        const size_t offset = at % F::BYTES;
         uint32_t exponent;
         bool half;
         if constexpr (F::WEIGHTS == 1) {
             half = F::BYTES == 2, exponent = F::EXPONENT;
         } else {
-            half = at % F::BYTES - F::HALVES_AT < 2 * F::HALVES,
-            exponent = half ? Half::EXPONENT : 0;
+            half = offset - F::HALVES_AT < 2 * (F::HALVES + F::SHORTS);
+            exponent = offset - F::HALVES_AT < 2 * F::HALVES ? Half::EXPONENT : 0;
         }
+        uint8_t* const field = tile + at * TILE_ROWS;
         // Asks for the next tile's rows: the processor cannot foresee this pattern of reads.
         prefetch_range(rows + (stride + at) * TILE_ROWS, 4 * TILE_ROWS);
-        finite &=
-            half ? transpose<uint16_t>(rows + at, stride, count, tile + at * TILE_ROWS, exponent)
-                 : transpose<uint32_t>(rows + at, stride, count, tile + at * TILE_ROWS, exponent);
+        finite &= half ? transpose<uint16_t>(rows + at, stride, count, field, exponent)
+                       : transpose<uint32_t>(rows + at, stride, count, field, exponent);
+        if constexpr (requires { F::FIFTHS_AT; }) {
+            for (int row = 0; row < TILE_ROWS && offset == F::FIFTHS_AT; row += LANES)
+                store_words(field + 4 * row, F::regrouped(load_words(field + 4 * row)));
+        }
         at += half ? 2 : 4;
     }
     return finite;

@@ -118,7 +118,7 @@ struct Dots {
 #include "../kernels/table.h"
 
 #ifdef WITH_VBMI
-constinit const rlx::Tier rlx::AVX512_VBMI_TIER = rlx::make_tier("avx512");
+constinit const rlx::Tier rlx::AVX512_VBMI_TIER = rlx::make_tier("avx512", &rlx::AVX512_TIER);
 #else
 constinit const rlx::Tier rlx::AVX512_TIER = rlx::make_tier("avx512");
 #endif

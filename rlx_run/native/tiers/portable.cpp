@@ -9,7 +9,7 @@ namespace rlx {
 namespace {
 
 constexpr int LANES = 1;
-constexpr Blocking INTEGER_BLOCKING{4, 4}, FLOAT_BLOCKING{4, 2};
+constexpr Blocking INTEGER_BLOCKING{4, 2}, FLOAT_BLOCKING{4, 2};
 // How many runs of tokens repay decoding a K-quant's tile first.
 constexpr int K_QUANT_PANEL_RUNS = 3;
 // Added to 8-bit weights on a tier whose dot product takes them unsigned.

@@ -1,0 +1,58 @@
+"""Shares the memory among weights, working space, and keys and values, before any is taken."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rlx_run.checkpoint.tensor import Tensor
+from rlx_run.errors import RlxError, log
+from rlx_run.machine import usable_memory
+from rlx_run.options import ModelOptions
+
+BASE_BYTES = 100_000_000  # Python, its libraries, the tokenizer and the logits
+ROW_BYTES = 16  # of activations, for each token of a step and each column of the widest matrix
+# Unless --max-seq says, weights make room for the first context, and the second is the least.
+USUAL_CONTEXT, LEAST_CONTEXT = 4096, 256
+
+
+@dataclass(frozen=True)
+class Budget:
+    left_in_file: frozenset[Tensor]
+    kv_tokens: int  # that fit beside the rest, over all sequences
+    limit: str  # for messages
+
+
+def plan(
+    sizes: Mapping[Tensor, int],
+    mappable: set[Tensor],
+    token_bytes: int,
+    context: int,
+    options: ModelOptions,
+) -> Budget:
+    """`sizes` has the bytes that each matrix takes in memory, which a mappable one need not."""
+    free, given = usable_memory(), (options.max_memory_gb or math.inf) * 1e9
+    total = min(free, given, 2**62)
+    limit = (
+        f"--max-memory-gb is {given / 1e9:g}" if given <= free else f"{free / 1e9:.2f} GB is free"
+    )
+    widest = max(matrix.shape[-1] for matrix in sizes)
+    working = BASE_BYTES + min(options.prefill_chunk, context, USUAL_CONTEXT) * widest * ROW_BYTES
+    fixed = working + sum(size for matrix, size in sizes.items() if matrix not in mappable)
+
+    least_tokens = min(context, LEAST_CONTEXT)
+    if (least := fixed + least_tokens * token_bytes) > total:
+        message = f"this model needs {math.ceil(least / 1e7) / 100:.2f} GB of memory, and {limit}"
+        if fixed - working > least / 10:
+            message += "; a GGUF from `rlx-run convert`, run packed on the cpu, needs less"
+        raise RlxError(message)
+    reserved = (options.max_seq or min(context, USUAL_CONTEXT)) * token_bytes
+    used, left = fixed, set()
+    for matrix, size in sizes.items():
+        if matrix in mappable and used + size + reserved > total:
+            left.add(matrix)
+        elif matrix in mappable:
+            used += size
+    if left:
+        size = sum(sizes[matrix] for matrix in left)
+        log.warning("%s: %.2f GB of weights stay in their file, which is slower", limit, size / 1e9)
+    return Budget(frozenset(left), int(total - used) // max(token_bytes, 1), limit)

@@ -1,0 +1,51 @@
+"""A Hugging Face model: safetensors weights, with the config and tokenizer beside them."""
+
+import re
+from functools import cache
+from pathlib import Path
+
+from rlx_run.checkpoint import hf_weights
+from rlx_run.checkpoint.base import Checkpoint, Metadata
+from rlx_run.checkpoint.detect import format_of
+from rlx_run.checkpoint.hf_config import HfConfig
+from rlx_run.checkpoint.hf_tokenizer import find_tokenizer, read_hf_tokenizer
+from rlx_run.checkpoint.safetensors_reader import INDEX, read_safetensors, shards_of
+from rlx_run.checkpoint.tensor import Tensor
+from rlx_run.errors import RlxError
+
+
+def read_hf_folder(path: Path, file: Path, override: HfConfig | None) -> Checkpoint:
+    """`path` is what the user named: `file` itself, or its folder."""
+    folder, index = file.parent, file.with_name(INDEX)
+    if override is None and not (folder / "config.json").is_file():
+        if (folder / "adapter_config.json").is_file():
+            raise RlxError(f"{path} is a LoRA adapter; merge it into its base model first")
+        raise RlxError(f"there is no config.json beside {file}; name one with --config")
+    config = override or HfConfig.read(folder / "config.json")
+    is_shard = file == index or (index.is_file() and re.search(r"-\d+-of-\d+\.", file.name))
+
+    @cache
+    def read_tensors() -> dict[str, Tensor]:
+        files = shards_of(index) if is_shard else [file]
+        for shard in files:
+            format_of(shard)
+        tensors = read_safetensors(files) | config.rope_tensors()
+        hf_weights.join_block_scales(tensors)
+        if config.has_row_scales:
+            hf_weights.apply_row_scales(tensors)
+        if config.tied and "token_embd.weight" in tensors:
+            tensors.pop("output.weight", None)
+        elif "output.weight" not in tensors:
+            raise RlxError(f"{path} has no lm_head, and its config does not tie the embeddings")
+        for name, tensor in tensors.items():
+            if config.architecture == "llama" and re.search(r"\.attn_[qk]\.", name):
+                tensors[name] = hf_weights.interleave_halves(tensor, config.head_dim)
+        return tensors
+
+    def read_vocabulary() -> Metadata:
+        tokenizer = find_tokenizer(folder)
+        return read_hf_tokenizer(tokenizer, config.settings) if tokenizer else Metadata(path)
+
+    return Checkpoint.of_tensors(
+        path, "safetensors", config.metadata(), read_tensors, read_vocabulary
+    )

@@ -1,0 +1,67 @@
+"""Turns tensors as Hugging Face checkpoints hold them into tensors as GGUF does."""
+
+import numpy as np
+
+from rlx_run.checkpoint import blocks
+from rlx_run.checkpoint.blocks import Bytes
+from rlx_run.checkpoint.tensor import Tensor
+from rlx_run.errors import RlxError
+
+JOINED = {blocks.PLAIN_NIBBLES: blocks.Q4_0, blocks.PLAIN_INT8: blocks.Q8_0}
+
+
+def join_block_scales(tensors: dict[str, Tensor]) -> None:
+    """JQ4 has Q4_0's and Q8_0's codes, with their scales in a tensor of F32 beside them."""
+    for name, codes in list(tensors.items()):
+        if codes.type in JOINED:
+            scales = tensors.pop(f"{name}.qb", None)
+            fits = scales and scales.type not in JOINED and len(codes.shape) == 2
+            if not (scales and fits and scales.shape == (codes.rows, codes.shape[1] / 32)):
+                raise RlxError(
+                    f"tensor {name} is {codes.type.name} without a .qb scale for each 32 weights; "
+                    "of quantized safetensors, only JQ4 is supported"
+                )
+            tensors[name] = _joined(codes, scales)
+
+
+def _joined(codes: Tensor, scales: Tensor) -> Tensor:
+    def read(start: int, stop: int) -> Bytes:
+        own = blocks.decode(scales.type, scales.read(start, stop))
+        joined = blocks.with_scales(own, codes.read(start, stop).reshape(own.size, -1))
+        return joined.reshape(len(own), -1)
+
+    return codes.derived(JOINED[codes.type], read)
+
+
+def apply_row_scales(tensors: dict[str, Tensor]) -> None:
+    """deepgrove's Bonsai rounds each weight to -1, 0 or 1, and then scales each output."""
+    for name, weight in list(tensors.items()):
+        scales_name = name.removesuffix("weight") + "scales"
+        scales = tensors.get(scales_name)
+        if scales and len(weight.shape) == 2 and scales.shape in ((weight.rows,), (weight.rows, 1)):
+            tensors[name] = _ternary(weight, tensors.pop(scales_name))
+
+
+def _ternary(weight: Tensor, scales: Tensor) -> Tensor:
+    def read(start: int, stop: int) -> Bytes:
+        levels = weight.floats_of_rows(start, stop).clip(-1, 1).round()
+        return blocks.encode(blocks.F32, levels * scales.floats().reshape(-1, 1)[start:stop])
+
+    floats = weight.derived(blocks.F32, read)
+    return floats if weight.shape[1] % blocks.Q2_0.weights else floats.as_type(blocks.Q2_0)
+
+
+def interleave_halves(tensor: Tensor, head_dim: int) -> Tensor:
+    """Puts each head's outputs i and i + head_dim/2 side by side, as GGUF's `llama` has them."""
+    outputs = tensor.shape[0]
+    if head_dim < 2 or head_dim % 2 or outputs % head_dim or len(tensor.shape) > 2:
+        return tensor  # the model refuses this shape
+    order = np.arange(outputs).reshape(-1, 2, head_dim // 2).swapaxes(1, 2).ravel()
+    if len(tensor.shape) == 1:
+        return Tensor.of_floats(tensor.name, tensor.floats()[order])
+
+    def read(start: int, stop: int) -> Bytes:
+        first = start - start % head_dim
+        return tensor.read(first, stop + -stop % head_dim)[order[start:stop] - first]
+
+    return tensor.derived(tensor.type, read)

@@ -1,0 +1,72 @@
+// What a weight format is: a trait that decodes one block for a vector of rows.
+#pragma once
+
+namespace rlx {
+namespace {
+
+// One block of LANES rows in a tile. A tile is the file's blocks transposed field by field: the
+// field at byte `offset` of every row lies side by side at `offset * TILE_ROWS`.
+struct Block {
+    const uint8_t *words, *shorts;  // where its first row lies in a field at 0, of either size
+
+    static INLINE Block at(const uint8_t* tile, size_t row) {
+        return {tile + 4 * row, tile + 2 * row};
+    }
+    // The one so many bytes of a row, and so many vectors of rows, further on.
+    INLINE Block moved(size_t bytes, size_t vectors = 0) const {
+        const size_t along = bytes * TILE_ROWS, rows = vectors * LANES;
+        return {words + along + 4 * rows, shorts + along + 2 * rows};
+    }
+    INLINE I32 word(int offset) const { return load_words(moved(offset).words); }
+    INLINE I32 short_at(int offset) const { return load_shorts(moved(offset).shorts); }
+    INLINE F32 half(int offset) const { return load_halves(moved(offset).shorts); }
+};
+
+// From each byte of `word`, the `count` bits that start at bit `from`, moved to bit `to`.
+INLINE I32 bits(I32 word, int from, int count, int to = 0) {
+    const I32 moved = from >= to ? word >> (from - to) : word << (to - from);
+    return moved & splat(int32_t(0x01010101u * ((1u << count) - 1) << to));
+}
+
+INLINE I32 byte_at(I32 word, int index) { return (word >> 8 * index) & splat(0xff); }
+
+// weight = (code - BIAS) * scale - offset. A quad is the four codes that one lane holds.
+template <int Weights, int Bytes, int MaxCode, int Bias>
+struct Quantized {
+    static constexpr int WEIGHTS = Weights, BYTES = Bytes, MAX_CODE = MaxCode, BIAS = Bias;
+    // Its F16 fields, and other 16-bit ones after them. The rest is 4-byte words.
+    static constexpr int HALVES_AT = 0, HALVES = 1, SHORTS = 0;
+    static constexpr int GROUP = 32;  // weights in one integer dot product
+    // K-quants have a weight scale for each group and an activation scale for the block. The other
+    // formats have it the other way round.
+    static constexpr bool K_QUANT = false;
+    static constexpr bool HAS_OFFSET = false;
+
+    // Which weight of its group, and of the same 16, the code at this place is. Activations are put
+    // in the same order.
+    static constexpr int weight_at(int place) { return place; }
+    static INLINE F32 scale(Block block, int) { return block.half(0); }
+    static INLINE F32 offset(Block, int) { return splat(0.0f); }
+};
+
+// A float format's block is one weight.
+template <int Bytes, uint32_t Exponent>
+struct Floats {
+    static constexpr int WEIGHTS = 1, BYTES = Bytes;
+    static constexpr uint32_t EXPONENT = Exponent;
+};
+
+struct Half : Floats<2, 0x7c00> {
+    static INLINE F32 value(Block block) { return block.half(0); }
+};
+
+struct BrainFloat : Floats<2, 0x7f80> {
+    static INLINE F32 value(Block block) { return as_float(block.short_at(0) << 16); }
+};
+
+struct Single : Floats<4, 0x7f800000> {
+    static INLINE F32 value(Block block) { return as_float(block.word(0)); }
+};
+
+}  // namespace
+}  // namespace rlx
