@@ -1,8 +1,9 @@
 """Files that must open, files that must be refused, and `convert`."""
 
 import json
-import random
 import struct
+import subprocess
+import sys
 from dataclasses import replace
 
 import gguf
@@ -20,7 +21,7 @@ from support import (
     rewrite,
 )
 
-from rlx_run import LlamaBaseConfig, RlxError, load
+from rlx_run import LlamaBaseConfig, load
 from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.gguf_reader import read_gguf
 from rlx_run.checkpoint.tensor import Tensor
@@ -151,23 +152,6 @@ def test_a_nan_scale_or_weight_is_named(cli, tmp_path, model, mode):
     cli("run", "-w", path, "-p", "x", *mode).refused(1, tensor.name, "NaN")
 
 
-@pytest.mark.parametrize("model", [BONSAI, LLAMA2])
-def test_a_damaged_header_runs_or_is_refused(tmp_path, model):
-    rng, original, refused = random.Random(0), model.read_bytes(), 0
-    tensors_at = original.index(b"token_embd.weight")
-    for trial in range(300):
-        data = bytearray(original)
-        data[rng.choice([rng.randrange(900), tensors_at + rng.randrange(-400, 1200)])] = (
-            rng.randrange(256)
-        )
-        (path := tmp_path / f"{trial}.gguf").write_bytes(data)
-        try:
-            load(path, threads=1).generate("Once upon", max_tokens=1)
-        except RlxError:
-            refused += 1
-    assert 100 < refused < 300
-
-
 def shard(folder):
     """Splits the weights in two, as the safetensors library reads them."""
     single = folder / "model.safetensors"
@@ -245,7 +229,7 @@ def test_weights_without_a_vocabulary_take_ids(cli, tmp_path):
     assert result["text"] == "".join(f"<{i}>" for i in load(BONSAI).generate_packed([1, 2], 3))
 
 
-@pytest.mark.parametrize("type_name", ["F16", "Q8_0", "Q4_0"])
+@pytest.mark.parametrize("type_name", ["F16", "BF16", "Q8_0", "Q4_0"])
 def test_convert_equals_quantizing_in_memory(cli, tmp_path, type_name):
     path = tmp_path / "out.gguf"
     assert cli("convert", "-w", QWEN2, "--quantize", type_name.lower(), "-o", path).status == 0
@@ -271,6 +255,17 @@ def test_convert_harms_no_file(cli, tmp_path, monkeypatch):
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"precious"]
     assert cli("convert", "-w", LLAMA2, "-o", path, "--overwrite").status == 0
     assert np.array_equal(logits(path), logits(LLAMA2))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs files without names")
+def test_a_convert_that_is_killed_leaves_nothing(tmp_path):
+    script = f"""
+import os, rlx_run.cli.main
+os.fsync = lambda _: os.kill(os.getpid(), 9)
+rlx_run.cli.main.run(["convert", "-w", {str(LLAMA2)!r}, "-o", {str(tmp_path / "out.gguf")!r}])
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == -9
+    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize(

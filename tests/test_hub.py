@@ -29,8 +29,12 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(
                 self.server.status if files else 404, b"", "RepoNotFound" * (not files)
             )
+        if re.search("/(revision|tree)/(?!main|v2|c{40})", self.path):
+            return self.answer(404, b"", "RevisionNotFound")
+        if match[3] == "resolve" and self.server.gated:
+            return self.answer(401, b"", "GatedRepo")
         if match[3] == "resolve":
-            return self.answer(200, files[match[4]].read_bytes())
+            return self.answer(200, files[match[4]].read_bytes(), cut=self.server.cuts)
         listing = [
             {
                 "type": "file",
@@ -46,13 +50,14 @@ class Hub(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET  # noqa: N815
 
-    def answer(self, status, body, error=""):
+    def answer(self, status, body, error="", cut=False):
         self.send_response(status)
         headers = {"Content-Length": len(body), "ETag": digest(body), "X-Repo-Commit": COMMIT}
         for name, value in (headers | {"X-Error-Code": error}).items():
             self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
+        if self.command == "GET":
+            self.wfile.write(body[: len(body) // 2] if cut else body)
 
     def log_message(self, *arguments):
         pass
@@ -65,7 +70,7 @@ def digest(data):
 @pytest.fixture
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.requests, server.status = [], 200
+        server.requests, server.status, server.gated, server.cuts = [], 200, False, False
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
         env |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
         server.run = lambda *a, **more: run_process(*a, env=env | more, text=True)
@@ -95,6 +100,23 @@ def test_the_default_file_does_not_depend_on_what_is_cached(hub):
     assert downloads(hub) == {"m-F16.gguf", "m-Q4_K_M.gguf"}
 
 
+def test_a_revision_is_asked_for_and_then_needs_no_network(hub):
+    first = hub.run("pull", "-w", "acme/gguf@v2:F16")
+    assert any("/revision/v2" in line for line in hub.requests)
+    assert (
+        hub.run("pull", "-w", "acme/gguf@v2:F16", HF_HUB_OFFLINE="1").stdout == first.stdout != ""
+    )
+
+
+def test_an_interrupted_download_is_worth_a_retry(hub):
+    hub.cuts = True
+    assert hub.run("pull", "-w", "acme/gguf").returncode == 3
+    hub.cuts = False
+    assert (
+        Path(hub.run("pull", "-w", "acme/gguf").stdout.strip()).read_bytes() == BONSAI.read_bytes()
+    )
+
+
 def test_failures(hub):
     def failure(name, **env):
         result = hub.run("pull", "-w", name, **env)
@@ -107,6 +129,9 @@ def test_failures(hub):
     assert hub.requests == []
     assert failure("acme/missing") == 1
     assert failure("acme/gguf:Q9_9") == 1
+    assert failure("acme/gguf@v3") == 1
+    hub.gated = True
+    assert "HF_TOKEN" in hub.run("pull", "-w", "acme/gguf").stderr
     hub.status = 503
     assert failure("acme/gguf") == 3
     hub.shutdown()
@@ -126,3 +151,10 @@ def test_a_type_names_one_file(selector, expected):
 def test_an_ambiguous_repository_lists_the_choices():
     with pytest.raises(RlxError, match=r"a-Q8_0\.gguf, b-Q8_0\.gguf"):
         choose_files("o/n", ["a-Q8_0.gguf", "b-Q8_0.gguf"], None)
+
+
+def test_the_parts_of_a_split_file_and_a_llama2c_tokenizer_come_along():
+    parts = [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
+    assert choose_files("o/n", [*parts, "m-Q4_0.gguf"], "Q8_0") == parts
+    small = ["s/stories.bin", "s/tok512.bin"]
+    assert choose_files("o/n", [*small, "tokenizer.bin", "big.bin"], small[0]) == small

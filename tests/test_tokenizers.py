@@ -4,10 +4,11 @@ import random
 from collections import Counter
 
 import pytest
-from support import BONSAI, LLAMA2, LLAMA32, QWEN2, SHARED, needs_shared
+from support import BONSAI, LLAMA2, LLAMA32, QWEN2, SHARED, edit_json, needs_shared
 
 from rlx_run import RlxError
 from rlx_run.checkpoint.locate import open_checkpoint
+from rlx_run.checkpoint.vocabulary import PRE_TOKENIZERS
 from rlx_run.options import SourceOptions
 from rlx_run.text.loading import load_tokenizer
 
@@ -44,6 +45,7 @@ def published_cases(name):
     [
         ("llama-spm", "ggml-vocab-llama-spm.gguf"),
         ("llama-spm", "llama2-tokenizer.model"),
+        ("llama-spm", "llama2c-tokenizer.bin"),
         ("llama-bpe", "llama32-1b"),
         ("qwen2", "bonsai-1.7b"),
     ],
@@ -85,6 +87,61 @@ def test_sentencepiece_from_tokenizer_json(tmp_path):
     for text, _ in published_cases("llama-spm"):
         text = text.lstrip(" ")  # Transformers adds no space before a space; SentencePiece does
         assert ours.encode(text) == theirs.encode(text, add_special_tokens=False), text
+
+
+@needs_shared
+@pytest.mark.parametrize("file", ["tokenizer.model", "tokenizer.json"])
+def test_a_tokenizer_that_is_not_legacy_spaces_only_the_start(tmp_path, file):
+    """As Mistral's and TinyLlama's are."""
+    transformers = pytest.importorskip("transformers", reason="needs the peers extra")
+    (tmp_path / "tokenizer.model").symlink_to(SHARED / "vocab/llama2-tokenizer.model")
+    (tmp_path / "tokenizer_config.json").write_text('{"legacy": false}')
+    theirs = transformers.LlamaTokenizer.from_pretrained(tmp_path)
+    theirs.save_pretrained(tmp_path / "json")
+    ours = tokenizer_of(LLAMA2, tmp_path / ("json" if file.endswith("json") else "") / file)
+    for text in (
+        "Hi",
+        " Hi",
+        "<s>[INST] Hi [/INST]Yes</s> and</s>so",
+        "<|user|>\nHi</s>\n<|assistant|>",
+    ):
+        assert ours.encode(text, special=True) == theirs.encode(text, add_special_tokens=False), (
+            text
+        )
+
+
+@pytest.mark.parametrize("name", ["tekken", "qwen35", "qwen2", "llama-bpe"])
+def test_a_pre_tokenizer_cuts_as_the_tokenizers_library_does(smollm2, tmp_path, name):
+    transformers = pytest.importorskip("transformers", reason="needs the peers extra")
+    split = {"type": "Split", "behavior": "Isolated", "invert": False}
+    split["pattern"] = {"Regex": PRE_TOKENIZERS[name].patterns[0]}
+    to_bytes = {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": False,
+        "use_regex": False,
+    }
+    (path := tmp_path / "tokenizer.json").write_bytes((smollm2 / path.name).read_bytes())
+    edit_json(path, pre_tokenizer={"type": "Sequence", "pretokenizers": [split, to_bytes]})
+    theirs, ours = (
+        transformers.PreTrainedTokenizerFast(tokenizer_file=str(path)),
+        tokenizer_of(LLAMA2, path),
+    )
+    for text in [*random_texts(500), "camelCaseURL a/b.\n/c"]:
+        assert ours.encode(text) == theirs.encode(text), text
+
+
+def test_deepseeks_turn_tokens_cannot_be_spelled_by_a_message(folder):
+    turn = "<\N{FULLWIDTH VERTICAL LINE}User\N{FULLWIDTH VERTICAL LINE}>"
+    edit_json(
+        folder / "tokenizer_config.json",
+        added_tokens_decoder={"256": {"content": turn, "special": False}},
+    )
+    tokenizer = tokenizer_of(folder)
+    assert (tokenizer.encode(turn, special=True), tokenizer.encode(turn)) == (
+        [256],
+        [*turn.encode()],
+    )
 
 
 def test_smollm2_equals_transformers(smollm2, caplog):

@@ -10,6 +10,10 @@
 #define INLINE __forceinline
 #define UNROLLED_FOR for
 #define ROLLED_FOR for
+#elif defined(__SANITIZE_ADDRESS__)  // unrolled, its checks take many minutes to compile
+#define INLINE inline
+#define UNROLLED_FOR for
+#define ROLLED_FOR for
 #else
 #define INLINE inline __attribute__((always_inline))
 #define UNROLLED_FOR _Pragma("GCC unroll 32") for

@@ -1,0 +1,86 @@
+"""Models that do not fit in memory."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+from random_models import Shape, tensor_of, write_model
+from support import BONSAI, outcome, rewrite
+
+from rlx_run import RlxError, load
+from rlx_run.backends import budget
+from rlx_run.checkpoint import blocks
+from rlx_run.checkpoint.gguf_reader import read_gguf
+from rlx_run.machine import usable_memory
+
+PROMPT = list(range(100, 170))
+# Beside Python and the working space, this holds 700 tokens of a test model, and few weights.
+TIGHT = {"max_memory_gb": 0.1005 + 8 * 512 * 16e-9, "prefill_chunk": 8}
+
+
+@pytest.mark.parametrize("type_name", blocks.TYPES)
+def test_weights_left_in_their_file_give_the_same_bits(tmp_path, caplog, type_name):
+    path = write_model(tmp_path / "m.gguf", type_name)
+    options = {"max_tokens": 4, "logprobs": 3, "ignore_eos": True}
+    expected = outcome(load(path).generate(PROMPT, **options))
+    for chunk in (8, 64):
+        caplog.clear()
+        tight = load(path, max_memory_gb=0.1005 + chunk * 512 * 16e-9, prefill_chunk=chunk)
+        assert "stay in their file" in caplog.text
+        assert outcome(tight.generate(PROMPT, **options)) == expected
+
+
+def test_a_nan_scale_in_the_file_is_still_an_error(tmp_path):
+    path = write_model(tmp_path / "m.gguf", "Q4_0")
+    tensor = read_gguf(path).read_tensors()["blk.1.ffn_up.weight"]
+    data = tensor.read(0, tensor.rows).copy()
+    data[-1, :2] = 0xFF
+    changed = {tensor.name: tensor_of(tensor.name, tensor.type, tensor.shape, data)}
+    with pytest.raises(RlxError, match="NaN"):
+        load(rewrite(path, tmp_path / "nan.gguf", tensors=changed), **TIGHT).prefill(PROMPT)
+
+
+def test_what_cannot_fit_is_refused_with_its_need(cli, tmp_path, monkeypatch):
+    request = ["run", "-w", BONSAI, "-p", "x", "-n", 1]
+    refusal = cli(*request, "--max-memory-gb", 0.05)
+    refusal.refused(1, "--max-memory-gb is 0.05")
+    assert (
+        cli(*request, "--max-memory-gb", re.search(r"needs ([\d.]+) GB", refusal.err)[1]).status
+        == 0
+    )
+
+    tight = load(write_model(tmp_path / "m.gguf", "Q8_0"), **TIGHT)
+    with pytest.raises(RlxError, match=r"2000 tokens need \d+ MB"):
+        tight.generate([1] * 2000)
+    assert tight.generate([1] * 900, ignore_eos=True).finish_reason == "length"
+    monkeypatch.setattr(budget, "usable_memory", lambda: 5e7)
+    cli(*request).refused(1, "0.05 GB is free")
+
+
+def test_free_memory_counts_the_cgroup(tmp_path):
+    files = {
+        "proc/meminfo": "MemTotal: 9 kB\nMemAvailable:   5 kB\n",
+        "proc/self/cgroup": "0::/a/b",
+    }
+    files |= {"sys/fs/cgroup/a/b/memory.max": "max\n", "sys/fs/cgroup/a/memory.max": "4000\n"}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert usable_memory(tmp_path) == 4000
+    (tmp_path / name).unlink()
+    assert usable_memory(tmp_path) == 5 * 1024
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_anonymous_memory_stays_within_the_budget(tmp_path):
+    shape = Shape("llama", 8, 2048, 4096, 16, 2, 128)
+    path = write_model(tmp_path / "m.gguf", "Q8_0", shape)
+    script = f"""
+import rlx_run
+runner = rlx_run.load({str(path)!r}, max_memory_gb=0.2)
+runner.generate(list(range(40)), max_tokens=3)
+print(open("/proc/self/status").read())
+"""
+    status = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert int(re.search(r"RssAnon:\s+(\d+)", status)[1]) * 1024 < 0.2e9 < path.stat().st_size
