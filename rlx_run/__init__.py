@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from rlx_run.errors import HubUnreachableError, RlxError, UsageError
+from rlx_run.errors import CutShortError, HubUnreachableError, RlxError, UsageError
 
 if TYPE_CHECKING:
     from rlx_run.api import *  # noqa: F403
@@ -12,6 +12,8 @@ __version__ = "0.1.0"
 __all__ = [  # noqa: F405
     "BonsaiRunner",
     "BonsaiRunnerBuilder",
+    "Conversation",
+    "CutShortError",
     "Generation",
     "HubUnreachableError",
     "Llama2Runner",
@@ -27,6 +29,7 @@ __all__ = [  # noqa: F405
     "Timings",
     "Token",
     "TokenLogprob",
+    "ToolCall",
     "UsageError",
     "load",
 ]

@@ -13,6 +13,8 @@ from rlx_run.families.llama32 import Llama32RunnerBuilder as Llama32RunnerBuilde
 from rlx_run.model.config import LlamaBaseConfig as LlamaBaseConfig
 from rlx_run.model.rope import RopeConfig as RopeConfig
 from rlx_run.runner.base import LlamaBaseRunner as LlamaBaseRunner
+from rlx_run.runner.conversation import Conversation as Conversation
 from rlx_run.runner.results import Generation as Generation
 from rlx_run.runner.results import Stream as Stream
 from rlx_run.runner.results import Timings as Timings
+from rlx_run.text.tools import ToolCall as ToolCall

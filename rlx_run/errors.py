@@ -23,3 +23,9 @@ class HubUnreachableError(RlxError):
     """The model hub did not answer. The same call may work later."""
 
     exit_status = 3
+
+
+class CutShortError(RlxError):
+    """A reply that had to fit a schema or a grammar ran out of tokens first."""
+
+    exit_status = 4

@@ -1,10 +1,14 @@
 """Reading the text files that users give us, and writing files that appear whole."""
 
+import codecs
 import io
+import itertools
 import json
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -40,11 +44,30 @@ def read_text(path: Path) -> str:
         return decode_text(stream, path)
 
 
+def read_lines(stream: BinaryIO, name: Path | str) -> Iterator[tuple[int, Callable[[], str]]]:
+    """Each line that is not blank, with its number. One that is not text fails only when decoded."""
+    for number in itertools.count(1):
+        with accessing(name):
+            line = rest = stream.readline(MAX_TEXT_BYTES + 1)
+            while rest and not rest.endswith(b"\n") and len(line) > MAX_TEXT_BYTES:
+                rest = stream.readline(1 << 20)
+        if not line:
+            return
+        if line.removeprefix(codecs.BOM_UTF8).strip():
+            yield number, partial(decode_text, io.BytesIO(line), f"line {number} of {name}")
+
+
 def parse_json(text: str | bytes, name: Path | str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise RlxError(f"{name} is not valid JSON: {error}") from None
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Readable UTF-8, with nothing in it that a terminal acts on or that ends a line."""
+    text = json.dumps(value, ensure_ascii=False, indent=indent)
+    return re.sub("[\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda m: f"\\u{ord(m[0]):04x}", text)
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
@@ -55,23 +78,24 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
+def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[Path]:
     """Yields a file to write, which then takes the place of `path` or, on failure, vanishes."""
-    partial = path.with_name(f".{os.urandom(8).hex()}{PARTIAL}")
+    hidden = path.with_name(f".{os.urandom(8).hex()}{PARTIAL}")
     with accessing(path, "write"), ExitStack() as cleanup:
-        cleanup.callback(partial.unlink, missing_ok=True)
-        draft = partial
+        cleanup.callback(hidden.unlink, missing_ok=True)
+        draft = hidden
         with suppress(AttributeError, OSError):  # with no name, not even a kill leaves it behind
             handles = os.open("/proc/self/fd", os.O_RDONLY)
             cleanup.callback(os.close, handles)
             unnamed = os.open(path.parent, os.O_TMPFILE | os.O_RDWR, mode)
             cleanup.callback(os.close, unnamed)
             draft = Path(f"/proc/self/fd/{unnamed}")
-        if draft == partial:
-            partial.touch(mode)
+        if draft == hidden:
+            hidden.touch(mode)
         yield draft
-        with draft.open("ab") as file:
-            os.fsync(file.fileno())
-        if draft != partial:
-            os.link(draft.name, partial, src_dir_fd=handles)
-        partial.replace(path)
+        if durable:
+            with draft.open("ab") as file:
+                os.fsync(file.fileno())
+        if draft != hidden:
+            os.link(draft.name, hidden, src_dir_fd=handles)
+        hidden.replace(path)

@@ -1,102 +1,15 @@
 """Each option, declared once. The CLI's flags and the library's arguments derive from these."""
 
-import datetime
-import math
-import numbers
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
+from rlx_run import kinds
 from rlx_run.errors import UsageError
+from rlx_run.kinds import CONFIG, DATE, DEVICES, FLAG, SIZE, STOPS, Kind, choice, path, real, whole
 
-MAX_STOP_STRINGS = 64
-MAX_STOP_LENGTH = 1024
 DEFAULT_DATE = "2024-07-26"
-
-
-@dataclass(frozen=True)
-class Kind:
-    """The values that an option takes. `clean` normalizes one, or raises ValueError."""
-
-    typed_as: Any  # on the command line
-    metavar: str | None
-    expected: str
-    clean: Callable[[Any], Any]
-
-
-def _checked(value: Any, acceptable: bool) -> Any:
-    if not acceptable:
-        raise ValueError
-    return value
-
-
-def _is_number(value: Any, kind: type) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool)
-
-
-def whole(low: int, high: float = math.inf) -> Kind:
-    span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-
-    def clean(value: Any) -> int:
-        return int(_checked(value, _is_number(value, numbers.Integral) and low <= value <= high))
-
-    return Kind(int, "N", f"a whole number {span}", clean)
-
-
-def real(low: float, high: float, *, above: bool = False) -> Kind:
-    span = f"above {low} and at most {high}" if above else f"from {low} to {high}"
-
-    def clean(value: Any) -> float:
-        inside = _is_number(value, numbers.Real) and low <= value <= high
-        return float(_checked(value, inside and not (above and value == low)))
-
-    return Kind(float, "X", f"a number {span}", clean)
-
-
-def choice(*names: str) -> Kind:
-    by_folded = {name.casefold(): name for name in names}
-
-    def clean(value: Any) -> str:
-        return by_folded[_checked(str(value).casefold(), str(value).casefold() in by_folded)]
-
-    return Kind(str, "|".join(names), f"one of {', '.join(names)}", clean)
-
-
-def path(metavar: str = "FILE") -> Kind:
-    return Kind(str, metavar, "a name", lambda value: _checked(os.fspath(value), value != ""))
-
-
-def _devices(value: Any) -> tuple[str, ...]:
-    names = value.split(",") if isinstance(value, str) else list(value)
-    one = choice("cpu", "reference", "auto", "gpu")
-    return tuple(one.clean(str(name).strip()) for name in _checked(names, bool(names)))
-
-
-def _stop_strings(value: Any) -> tuple[str, ...]:
-    stops = (value,) if isinstance(value, str) else tuple(value)
-    fit = all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in stops)
-    _checked(stops, fit and len(stops) <= MAX_STOP_STRINGS)
-    return stops
-
-
-def _date(value: Any) -> str:
-    today = str(value).casefold() == "today"
-    return str(datetime.date.today() if today else datetime.date.fromisoformat(str(value)))
-
-
-FLAG = Kind(bool, None, "True or False", lambda value: _checked(value, isinstance(value, bool)))
-TEXT = Kind(str, "TEXT", "text", lambda value: _checked(value, isinstance(value, str)))
-DATE = Kind(str, "DATE", "a date such as 2025-01-31, or 'today'", _date)
-DEVICES = Kind(str, "DEVICE", "cpu, reference, auto, or several with commas between", _devices)
-STOPS = Kind(
-    list[str],
-    "TEXT",
-    f"at most {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters",
-    _stop_strings,
-)
-# The library also takes a LlamaBaseConfig here, which the builder checks.
-CONFIG = Kind(str, "FILE", "a name", lambda value: _checked(value, value != ""))
+CONSTRAINTS = ("schema", "regex", "choice", "grammar")
 
 
 def option(default: Any, kind: Kind, summary: str, short: str | None = None) -> Any:
@@ -115,7 +28,7 @@ class Options:
             value, kind = getattr(self, declared.name), declared.metadata["kind"]
             try:
                 cleaned = declared.default if value is None else kind.clean(value)
-            except (ValueError, TypeError):
+            except (ValueError, TypeError, OverflowError):
                 flag = flag_name(declared.name)
                 raise UsageError(f"{flag} must be {kind.expected}, not {value!r:.80}") from None
             object.__setattr__(self, declared.name, cleaned)
@@ -126,6 +39,10 @@ class Options:
         if unknown := [name for name in values if name not in known]:
             raise UsageError(f"unknown option {unknown[0]!r}; the options are {', '.join(known)}")
         return cls(**values)
+
+    def picked(self, names: Collection[str]) -> dict[str, Any]:
+        """Those of its options that are named, as keywords."""
+        return {name: value for name, value in vars(self).items() if name in names}
 
     def changed(self, *names: str) -> list[str]:
         """The flags, among those named, that are not at their defaults."""
@@ -191,19 +108,33 @@ class ModelOptions(WeightTypeOptions):
         real(0, 1e6, above=True),
         "Weights past this budget, or past the free memory, are read from their file as needed.",
     )
+    kv_cache_size: int | None = option(
+        None, SIZE, "The most memory for keys and values, in use and kept for later prompts."
+    )
+    cache_dir: str | None = option(
+        None, path("FOLDER"), "Keep computed prompts here, for later runs to reuse."
+    )
+    cache_size: int | None = option(None, SIZE, "The most that --cache-dir holds; by default, 2GB.")
 
 
 @dataclass(frozen=True)
-class GenerationOptions(Options):
-    """What one request asks for."""
+class TemplateOptions(Options):
+    """How a conversation becomes a prompt."""
+
+    chat_template: str | None = option(
+        None, path("FILE|NAME"), "A Jinja file, or llama2, llama3 or chatml, as the chat template."
+    )
+    date: str = option(DEFAULT_DATE, DATE, "The date that templates see, or 'today'.")
+    think: bool | None = option(None, FLAG, "Ask the chat template for reasoning, or for none.")
+
+
+@dataclass(frozen=True)
+class ReplyOptions(TemplateOptions):
+    """How tokens are chosen, and when a reply ends."""
 
     max_tokens: int = option(512, whole(0), "The most tokens to generate.", "-n")
     stop: tuple[str, ...] = option((), STOPS, "End the reply before this text. Repeatable.")
-    ignore_eos: bool = option(False, FLAG, "Go on past end tokens, for timing.")
     special: bool = option(False, FLAG, "Keep control tokens in the output.")
-    logprobs: int | None = option(
-        None, whole(0, 1000), "Report each token's log-probability and the N likeliest."
-    )
     speculate: bool = option(
         True, FLAG, "Check guesses from the context, several a step. The output is the same."
     )
@@ -229,11 +160,66 @@ class GenerationOptions(Options):
         None, whole(0, 2**64 - 1), "Seed for sampling; by default, one is drawn and reported."
     )
 
-    chat_template: str | None = option(
-        None, path("FILE|NAME"), "A Jinja file, or llama2, llama3 or chatml, as the chat template."
+    logit_bias: dict[int, float] | None = option(
+        None, kinds.BIASES, "Add to the logits of these tokens; -100 all but bans one."
     )
-    date: str = option(DEFAULT_DATE, DATE, "The date that templates see, or 'today'.")
-    think: bool | None = option(None, FLAG, "Ask the chat template for reasoning, or for none.")
+
+
+@dataclass(frozen=True)
+class GenerationOptions(ReplyOptions):
+    """What one request asks for."""
+
+    ignore_eos: bool = option(False, FLAG, "Go on past end tokens, for timing.")
+    logprobs: int | None = option(
+        None, whole(0, 1000), "Report each token's log-probability and the N likeliest."
+    )
+    prompt_logprobs: int | None = option(
+        None, whole(0, 1000), "The same, for each token of the prompt after the first."
+    )
+
+    schema: Any = option(None, kinds.SCHEMA, "Reply in JSON that fits this JSON Schema.")
+    regex: str | None = option(None, kinds.REGEX, "Reply with text that this pattern matches.")
+    choice: tuple[str, ...] = option((), kinds.CHOICES, "Reply with one of these. Repeatable.")
+    grammar: str | None = option(None, kinds.GRAMMAR, "Reply within this GBNF or Lark grammar.")
+
+    tools: tuple[dict[str, Any], ...] = option((), kinds.TOOLS, "Offer these JSON-described tools.")
+    tool_choice: str = option(
+        "auto", kinds.TOOL_CHOICE, "auto, none, required, or the name of the tool to call."
+    )
+    parallel_tool_calls: bool = option(True, FLAG, "Allow more than one call in a reply.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.tool_choice not in ("auto", "none"):
+            if not self.tools:
+                raise UsageError("--tool-choice needs --tools")
+            if self.tool_choice not in ("required", *self.functions):
+                raise UsageError(
+                    f"--tool-choice is {self.tool_choice!r:.80}, which is no tool's name"
+                )
+        # A reply is a call or an answer, so a schema is beside the point when it must be a call.
+        constraints = self.changed(*CONSTRAINTS)
+        binding = constraints or ["--tool-choice"] * self.must_call
+        clashes = constraints[1:] + self.changed("stop", "ignore_eos", "special")
+        if self.functions and constraints not in ([], ["--schema"]):
+            clashes.append("--tools")
+        if binding and clashes:
+            raise UsageError(f"{binding[0]} cannot be used with {clashes[0]}")
+
+    @property
+    def functions(self) -> dict[str, dict[str, Any]]:
+        """The tools that may be called, by name."""
+        offered = (tool.get("function", tool) for tool in self.tools)
+        return {} if self.tool_choice == "none" else {tool["name"]: tool for tool in offered}
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def is_bound(self) -> bool:
+        """Whether the whole reply must fit a grammar."""
+        return self.must_call or bool(self.changed(*CONSTRAINTS))
 
 
 @dataclass(frozen=True)

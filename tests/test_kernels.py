@@ -29,7 +29,7 @@ def tier(request, monkeypatch):
 def run(result, count, start=0):
     """Tokens 0 to count - 1, through the operations that `result` needs."""
     backend = CpuBackend(ops.in_order(result), ModelOptions(threads=2), 2**20, silent)
-    return backend.step([Span(backend.new_sequence(), range(count), start, count)])
+    return backend.step([Span([], range(count), start, count)])
 
 
 def rows_of(values):

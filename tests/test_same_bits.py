@@ -48,8 +48,8 @@ def test_a_ragged_batch_equals_its_sequences_alone(tmp_path, type_name):
     cases = [(PROMPT[:70], 1, 1), (PROMPT[5:45], 40, 3), (PROMPT[9:99], 33, 0), (PROMPT[:4], 2, 2)]
     spans, alone = [], []
     for tokens, new, wanted in cases:
-        alone.append(backend.step([Span(backend.new_sequence(), tokens, 0, wanted)]))
-        memory, start = backend.new_sequence(), len(tokens) - new
+        alone.append(backend.step([Span([], tokens, 0, wanted)]))
+        memory, start = [], len(tokens) - new
         backend.step([Span(memory, tokens[:start], 0, 0)])
         spans.append(Span(memory, tokens[start:], start, wanted))
     assert np.array_equal(backend.step(spans), np.concatenate(alone))

@@ -7,18 +7,23 @@ from dataclasses import dataclass
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError, log
 from rlx_run.machine import usable_memory
+from rlx_run.native import core
 from rlx_run.options import ModelOptions
 
+PAGE_TOKENS = core.PAGE_TOKENS
 BASE_BYTES = 100_000_000  # Python, its libraries, the tokenizer and the logits
 ROW_BYTES = 16  # of activations, for each token of a step and each column of the widest matrix
 # Unless --max-seq says, weights make room for the first context, and the second is the least.
 USUAL_CONTEXT, LEAST_CONTEXT = 4096, 256
+# Unless --kv-cache-size says, finished prompts are kept up to the lesser of these.
+KEPT_BYTES, KEPT_TOKENS = 512_000_000, 16384
 
 
 @dataclass(frozen=True)
 class Budget:
     left_in_file: frozenset[Tensor]
     kv_tokens: int  # that fit beside the rest, over all sequences
+    kept_tokens: int  # up to so many, a new page is taken before a finished prompt is dropped
     limit: str  # for messages
 
 
@@ -39,13 +44,19 @@ def plan(
     working = BASE_BYTES + min(options.prefill_chunk, context, USUAL_CONTEXT) * widest * ROW_BYTES
     fixed = working + sum(size for matrix, size in sizes.items() if matrix not in mappable)
 
-    least_tokens = min(context, LEAST_CONTEXT)
+    least_tokens = min(context + PAGE_TOKENS, LEAST_CONTEXT)
     if (least := fixed + least_tokens * token_bytes) > total:
         message = f"this model needs {math.ceil(least / 1e7) / 100:.2f} GB of memory, and {limit}"
         if fixed - working > least / 10:
             message += "; a GGUF from `rlx-run convert`, run packed on the cpu, needs less"
         raise RlxError(message)
-    reserved = (options.max_seq or min(context, USUAL_CONTEXT)) * token_bytes
+    page_bytes = PAGE_TOKENS * max(token_bytes, 1)
+    if (kv_bytes := options.kv_cache_size or total) < page_bytes:
+        raise RlxError(
+            f"--kv-cache-size must hold a page of this model, which is {page_bytes:,} bytes"
+        )
+    wanted = math.ceil((options.max_seq or min(context, USUAL_CONTEXT)) / PAGE_TOKENS) * page_bytes
+    reserved = min(wanted, kv_bytes)
     used, left = fixed, set()
     for matrix, size in sizes.items():
         if matrix in mappable and used + size + reserved > total:
@@ -55,4 +66,8 @@ def plan(
     if left:
         size = sum(sizes[matrix] for matrix in left)
         log.warning("%s: %.2f GB of weights stay in their file, which is slower", limit, size / 1e9)
-    return Budget(frozenset(left), int(total - used) // max(token_bytes, 1), limit)
+    if kv_bytes < total - used:
+        limit = f"--kv-cache-size is {kv_bytes / 1e6:g} MB"
+    tokens = int(min(kv_bytes, total - used)) // page_bytes * PAGE_TOKENS
+    kept = tokens if options.kv_cache_size else min(KEPT_TOKENS, KEPT_BYTES // max(token_bytes, 1))
+    return Budget(frozenset(left), tokens, min(kept, tokens), limit)

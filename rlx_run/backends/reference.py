@@ -10,15 +10,15 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from rlx_run.backends.base import Span, not_finite
-from rlx_run.backends.budget import plan
-from rlx_run.checkpoint.blocks import F32, Floats
+from rlx_run.backends.base import Span, add_pages, not_finite
+from rlx_run.backends.budget import PAGE_TOKENS, plan
+from rlx_run.checkpoint.blocks import F32, Bytes, Floats
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model import ops
 from rlx_run.model.rope import Rotation
 from rlx_run.options import ModelOptions
 
-Memory = dict[ops.Op, NDArray[np.float16]]  # for each attention: [position, key or value, width]
+Page = NDArray[np.float16]  # [attention, position, key or value, width]
 
 
 class ReferenceBackend:
@@ -31,15 +31,25 @@ class ReferenceBackend:
         self.budget = plan(sizes, set(), ops.kv_bytes(program), context, options)
         self._weights = {matrix: matrix.floats() for matrix in matrices}
         self._seconds: dict[str, float] = defaultdict(float)
+        self._attentions = [op for op in program if isinstance(op, ops.Attention)]
+        self.page_bytes = self.new_page().nbytes
 
-    def new_sequence(self) -> Memory:
-        return {}
+    def new_page(self) -> Page:
+        width = max((op.keys.width for op in self._attentions), default=0)
+        return np.zeros((len(self._attentions), PAGE_TOKENS, 2, width), np.float16)
+
+    def read_page(self, page: Page) -> Bytes:
+        return page.ravel().view(np.uint8)
+
+    def write_page(self, page: Page, content: Bytes) -> None:
+        self.read_page(page)[:] = content
 
     def seconds_by_op(self) -> dict[str, float]:
         return dict(self._seconds)
 
     @np.errstate(all="ignore")
     def step(self, spans: Sequence[Span]) -> Floats:
+        add_pages(self, spans)
         return np.concatenate([self._run(span) for span in spans])
 
     def _run(self, span: Span) -> Floats:
@@ -72,8 +82,10 @@ class ReferenceBackend:
                 return y + inputs[1] if op.residual else y
             case ops.Attention():
                 new = np.stack(inputs[1:], axis=1).clip(-65504, 65504).astype(np.float16)
-                old = span.memory.get(op, new)[: span.start]
-                span.memory[op] = stored = np.concatenate([old, new])
+                pages = [page[self._attentions.index(op)] for page in span.pages]
+                for position, pair in enumerate(new, span.start):
+                    pages[position // PAGE_TOKENS][position % PAGE_TOKENS] = pair
+                stored = np.concatenate(pages)[:end]
                 return attend(x, positions, stored.astype(np.float32), op.head_dim)
         raise TypeError(op)
 

@@ -1,6 +1,7 @@
 """A weights file mapped into memory. Every read is checked against its size."""
 
 import mmap
+import os
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,9 @@ class MappedFile:
             if not stream.peek(1):
                 raise RlxError(f"{path} is empty; download it again")
             self._map = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+            status = os.fstat(stream.fileno())
+        # No write leaves the time of the last change as it was, and no program can set it.
+        self._origin = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         self.bytes: Bytes = np.frombuffer(self._map, np.uint8)
 
     def damaged(self, why: str) -> RlxError:
@@ -46,6 +50,6 @@ class MappedFile:
                 slack = offset % mmap.PAGESIZE
                 self._map.madvise(mmap.MADV_DONTNEED, offset - slack, len(data) + slack)
 
-        tensor = Tensor(name, kind, shape, read, release, mapped=True)
+        tensor = Tensor(name, kind, shape, read, release, mapped=True, origin=self._origin)
         data = self.span(offset, tensor.nbytes, f"tensor {name}")
         return tensor

@@ -25,6 +25,7 @@ class Tensor:
     read: Callable[[int, int], Bytes]  # rows [start, stop) as [rows, bytes]
     release: Callable[[], None] = lambda: None  # gives back the memory that reading took
     mapped: bool = False  # `read` gives the file's own bytes, and takes no memory
+    origin: tuple[int, ...] = ()  # changes whenever its file does
 
     @classmethod
     def of_floats(cls, name: str, values: Floats) -> Self:

@@ -8,7 +8,8 @@ from pathlib import Path
 from rlx_run.cli import terminal
 from rlx_run.cli.flags import QuietOptions
 from rlx_run.errors import UsageError, log
-from rlx_run.options import FLAG, WeightTypeOptions, option, path
+from rlx_run.kinds import FLAG, path
+from rlx_run.options import WeightTypeOptions, option
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from rlx_run.options import FLAG, ModelOptions, Options, flag_name, option
+from rlx_run.kinds import FLAG
+from rlx_run.options import ModelOptions, Options, flag_name, option
 
 FROM_ENVIRONMENT = {declared.name for declared in fields(ModelOptions)}
 SWITCH_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True)
@@ -50,7 +51,9 @@ def _unconverted(parameters: list[Any]) -> list[Any]:
 
 
 def as_command(function: Callable[..., None]) -> Callable[..., None]:
+    """A parameter `typed` gets the names of the flags that were given."""
     groups = {p.name: p.annotation for p in inspect.signature(function).parameters.values()}
+    wants_names = groups.pop("typed", None)
 
     def command(**values: Any) -> None:
         from rlx_run.cli.terminal import reporting
@@ -59,6 +62,8 @@ def as_command(function: Callable[..., None]) -> Callable[..., None]:
             name: group(**{flag.name: _typed(flag, values[flag.name]) for flag in fields(group)})
             for name, group in groups.items()
         }
+        if wants_names:
+            given["typed"] = {name for name, value in values.items() if value not in (None, [])}
         with reporting(quiet=bool(values.get("quiet"))):
             function(**given)
 

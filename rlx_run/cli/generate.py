@@ -1,6 +1,6 @@
 """`llama2`, `llama32`, `bonsai` and `run`."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from rlx_run.cli import terminal
@@ -8,12 +8,11 @@ from rlx_run.cli.flags import ReportOptions
 from rlx_run.cli.inputs import PromptOptions, warn_of_unread_stdin
 from rlx_run.errors import RlxError, UsageError, log
 from rlx_run.families import Family
-from rlx_run.options import FLAG, GenerationOptions, ModelOptions, option
+from rlx_run.kinds import FLAG
+from rlx_run.options import GenerationOptions, ModelOptions, option
 
 if TYPE_CHECKING:
     from rlx_run.runner.results import Generation, Stream
-    from rlx_run.text.prompt import Prompt
-    from rlx_run.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -29,14 +28,15 @@ def generate(
     output: OutputOptions,
 ) -> None:
     model.required_weights()
-    if options.logprobs is not None and not output.json:
-        raise UsageError("--logprobs needs --json, which is where they are printed")
+    if (flags := options.changed("logprobs", "prompt_logprobs")) and not output.json:
+        raise UsageError(f"{flags[0]} needs --json, which is where they are printed")
     from rlx_run.runner.source import check_prompt
+    from rlx_run.text.prompt import user_prompt
 
     content = _read(given)
     builder = family.builder(**vars(model))
     source = builder.progress(terminal.progress)._open()
-    prompt = _prompt(source.tokenizer, content, given, options)
+    prompt = user_prompt(source.tokenizer, content, options, given.system, given.raw)
     check_prompt(prompt.ids, source.config, model.max_seq or source.config.context_length)
     if given.show_prompt:
         text = prompt.text or source.tokenizer.decode(prompt.ids, special=True)
@@ -52,6 +52,7 @@ def generate(
         result = _print(runner._start(prompt, options), output)
     if not warned:  # a slow writer may have caught up
         warn_of_unread_stdin()
+    result.check_whole()
     if result.finish_reason == "length" and len(result.token_ids) < options.max_tokens:
         held = len(prompt.ids) + len(result.token_ids)
         full = "context" if held == runner.max_seq else "memory"
@@ -75,22 +76,6 @@ def _read(given: PromptOptions) -> Any:
     return text
 
 
-def _prompt(
-    tokenizer: "Tokenizer", content: Any, given: PromptOptions, options: GenerationOptions
-) -> "Prompt":
-    from rlx_run.text.prompt import make_prompt
-
-    if isinstance(content, str) and not given.raw:
-        if not (tokenizer.chat_template or options.chat_template or given.system is not None):
-            return make_prompt(tokenizer, content, options, special=False)
-        content = [{"role": "user", "content": content}]
-    if given.system is not None:
-        if content[0]["role"] == "system":
-            raise RlxError(f"{given.messages} has a system message already; leave out --system")
-        content = [{"role": "system", "content": given.system}, *content]
-    return make_prompt(tokenizer, content, options)
-
-
 def _print(stream: "Stream", output: OutputOptions) -> "Generation":
     if output.json:
         terminal.write_json((result := stream.result()).to_dict())
@@ -108,7 +93,10 @@ def _print(stream: "Stream", output: OutputOptions) -> "Generation":
             terminal.write("\n")
         raise
     result = stream.result()
-    terminal.write(("" if output.stream else result.text) + "\n")
+    if result.text or not result.tool_calls:
+        terminal.write(("" if output.stream else result.text) + "\n")
+    for call in result.tool_calls:
+        terminal.write_json(asdict(call))
     return result
 
 
@@ -116,7 +104,9 @@ def _summary(result: "Generation", untemplated: bool) -> str:
     timings, prompt, new = result.timings, len(result.prompt_token_ids), len(result.token_ids)
     parts = [
         f"loaded in {timings.load_s:.2f} s",
-        f"{prompt} prompt tokens" + (f" at {prompt / timings.prefill_s:,.0f}/s" if new else ""),
+        *([f"{cached} tokens cached"] if (cached := result.cached_tokens) else []),
+        f"{prompt - cached} prompt tokens"
+        + (f" at {(prompt - cached) / timings.prefill_s:,.0f}/s" if new else ""),
         f"{new} new" + (f" at {(new - 1) / timings.decode_s:,.1f}/s" if new > 1 else ""),
         *(["no chat template"] if untemplated else []),
         f"finish: {result.finish_reason}",

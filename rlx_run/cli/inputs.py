@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlx_run.errors import RlxError, UsageError, log
+from rlx_run.errors import UsageError, log
 from rlx_run.files import accessing, decode_text, parse_json, read_text
-from rlx_run.options import FLAG, TEXT, Kind, Options, option, path
+from rlx_run.kinds import FLAG, TEXT, Kind, path
+from rlx_run.options import Options, option
 
 STDIN = "-"
 
@@ -60,14 +61,10 @@ class PromptOptions(TextOptions):
                 raise UsageError(f"{self.changed(one)[0]} cannot be used with {clash[0]}")
 
     def read_messages(self) -> Any:
+        from rlx_run.runner.conversation import messages_in
+
         assert self.messages is not None
-        value = parse_json(read_input(self.messages), self.messages)
-        if isinstance(value, dict) and "messages" in value:
-            if len(value) > 1:
-                others = ", ".join(key for key in value if key != "messages")
-                raise RlxError(f"{self.messages} holds more than messages; remove {others}")
-            return value["messages"]
-        return value
+        return messages_in(parse_json(read_input(self.messages), self.messages), self.messages)
 
 
 def read_input(name: str) -> str:

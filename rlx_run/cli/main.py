@@ -6,18 +6,31 @@ from typing import Annotated
 import typer
 
 from rlx_run import __version__
-from rlx_run.cli import bench, convert, generate, inspect, perplexity, pull, terminal, tokenize
+from rlx_run.cli import (
+    bench,
+    cache,
+    chat,
+    convert,
+    generate,
+    inspect,
+    perplexity,
+    pull,
+    terminal,
+    tokenize,
+)
 from rlx_run.cli.flags import Command, Group, as_command
 from rlx_run.errors import RlxError, UsageError
 from rlx_run.families import FAMILIES
 
 TOOLS = (
+    chat.chat,
     pull.pull,
     inspect.inspect,
     tokenize.tokenize,
     convert.convert,
     perplexity.perplexity,
     bench.bench,
+    cache.cache,
 )
 
 

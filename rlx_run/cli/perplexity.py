@@ -6,7 +6,8 @@ from rlx_run.cli import terminal
 from rlx_run.cli.flags import ReportOptions
 from rlx_run.cli.inputs import read_input
 from rlx_run.errors import UsageError
-from rlx_run.options import ModelOptions, Options, PerplexityOptions, option, path
+from rlx_run.kinds import path
+from rlx_run.options import ModelOptions, Options, PerplexityOptions, option
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Everything that the CLI writes: results to stdout; progress, notes and errors to stderr."""
 
-import json
 import logging
 import os
 import re
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from rlx_run.errors import RlxError, log
+from rlx_run.files import to_json
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -42,8 +42,7 @@ def write(text: str) -> None:
 
 
 def write_json(value: Any) -> None:
-    text = json.dumps(value, ensure_ascii=False)
-    write(CONTROL_CHARACTERS.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n")
+    write(to_json(value) + "\n")
 
 
 def write_table(rows: list[tuple[str, object]]) -> None:

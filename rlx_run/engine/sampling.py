@@ -56,7 +56,7 @@ def uniform(seed: int, position: int) -> float:
 
 
 class Sampler:
-    """Penalties, temperature, top-k, top-p and min-p, in that order."""
+    """Biases, penalties, temperature, top-k, top-p and min-p, in that order."""
 
     def __init__(self, options: GenerationOptions, prompt: Sequence[int]) -> None:
         self._options = options
@@ -83,6 +83,9 @@ class Sampler:
 
     def _penalized(self, logits: Floats) -> Floats:
         options = self._options
+        if options.logit_bias:
+            logits = logits.copy()
+            logits[list(options.logit_bias)] += np.array([*options.logit_bias.values()], np.float32)
         if options.repeat_penalty != 1:
             logits, seen, penalty = logits.copy(), list(self._seen), options.repeat_penalty
             old = logits[seen]

@@ -59,6 +59,15 @@ class RunnerBuilder(Generic[Runner]):
     def max_memory_gb(self, budget: float) -> Self:
         return self._set(max_memory_gb=budget)
 
+    def kv_cache_size(self, size: int | str) -> Self:
+        return self._set(kv_cache_size=size)
+
+    def cache_dir(self, folder: PathLike) -> Self:
+        return self._set(cache_dir=folder)
+
+    def cache_size(self, size: int | str) -> Self:
+        return self._set(cache_size=size)
+
     def progress(self, report: Progress) -> Self:
         """Calls report(task, done, total) while downloading, loading and reading a prompt."""
         self._progress = report

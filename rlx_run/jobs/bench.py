@@ -40,7 +40,7 @@ class Workload:
         self._chunk = model.prefill_chunk
         size = (shape.parallel, longest)
         self._tokens = np.random.default_rng(0).integers(self.source.config.vocab_size, size=size)
-        self._sequences = [self.backend.new_sequence() for _ in range(shape.parallel)]
+        self._sequences: list[list[Any]] = [[] for _ in range(shape.parallel)]
         for index in range(shape.parallel):
             self._prefill(index, 0, max(shape.depth, 1))  # which also warms up
 

@@ -69,10 +69,10 @@ def windows(start: list[int], ids: list[int], size: int) -> Iterator[list[int]]:
 
 
 def all_logits(backend: Backend, ids: list[int], chunk: int) -> Iterator[Floats]:
-    memory = backend.new_sequence()
+    pages: list[Any] = []
     for at in range(0, len(ids), chunk):
         some = ids[at : at + chunk]
-        yield from backend.step([Span(memory, some, at, len(some))])
+        yield from backend.step([Span(pages, some, at, len(some))])
 
 
 def kl_divergence(exact: Floats, logits: Floats) -> float:

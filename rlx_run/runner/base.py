@@ -1,19 +1,24 @@
 """The runner that every family shares."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from rlx_run.backends.base import Span
+from rlx_run.backends.base import Backend, Span
 from rlx_run.checkpoint.blocks import Floats
+from rlx_run.engine.disk_cache import DiskCache
 from rlx_run.engine.engine import Engine
 from rlx_run.engine.request import Request
-from rlx_run.errors import UsageError
+from rlx_run.engine.sampling import TokenLogprob
+from rlx_run.errors import UsageError, log
+from rlx_run.native import ARITHMETIC_VERSION
 from rlx_run.options import GenerationOptions, ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.driver import Driver
 from rlx_run.runner.results import Generation, Stream
-from rlx_run.runner.source import ModelSource, check_prompt, check_room
+from rlx_run.runner.source import ModelSource, check_ids, check_prompt, check_room
+from rlx_run.text.constraint import Guide
 from rlx_run.text.messages import Message, clean_messages
 from rlx_run.text.prompt import Prompt, PromptInput, make_prompt, token_ids
 
@@ -34,7 +39,11 @@ class LlamaBaseRunner:
         backend = source.load(options, progress)
         self._budget = backend.budget
         self.backend = backend.name
-        self._driver = Driver(Engine(backend, options.prefill_chunk))
+        self._driver = Driver(
+            Engine(backend, options.prefill_chunk, _disk_cache(source, options, backend))
+        )
+        self._source = source
+        self._guide = Guide(self.tokenizer, self.config.vocab_size)
         self._progress = progress
         self._by_hand: Span | None = None  # the last that `prefill` or `decode` ran
         self._load_s = time.perf_counter() - source.opened_at
@@ -57,7 +66,8 @@ class LlamaBaseRunner:
 
     def generate(self, prompt: PromptInput, **options: Any) -> Generation:
         """Continues raw text or token ids, or answers a list of messages."""
-        return self.stream(prompt, **options).result()
+        with self.stream(prompt, **options) as stream:
+            return stream.result()
 
     def chat(self, messages: Sequence[Message], **options: Any) -> Generation:
         """Answers a conversation, through the chat template."""
@@ -67,6 +77,19 @@ class LlamaBaseRunner:
         """As `generate`, a piece of text at a time."""
         checked = GenerationOptions.from_keywords(options)
         return self._start(make_prompt(self.tokenizer, prompt, checked), checked)
+
+    def score(self, prompt: PromptInput, top: int = 0) -> list[TokenLogprob]:
+        """The log-probability of each token after the first, with the `top` likeliest in its place."""
+        return self.generate(prompt, max_tokens=0, prompt_logprobs=top).prompt_logprobs or []
+
+    def with_recommended(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """The options, over the model's recommended sampling unless they give a temperature."""
+        given = {name: value for name, value in options.items() if value is not None}
+        return given if "temperature" in given else self._source.recommended | given
+
+    def stats(self) -> dict[str, int]:
+        """Counts of requests and pages now, and of steps and tokens so far."""
+        return self._driver.engine.stats()
 
     def generate_packed(
         self,
@@ -89,18 +112,22 @@ class LlamaBaseRunner:
         """Adds a token to the sequence that `prefill` began, and returns the next logits."""
         return self._extend(token_ids([token_id]), anew=False)
 
-    def _start(self, prompt: Prompt, options: GenerationOptions) -> Stream:
+    @property
+    def _room(self) -> int:
+        return min(self.max_seq, self._budget.kv_tokens)
+
+    def _start(self, prompt: Prompt, options: GenerationOptions, keeps: bool = True) -> Stream:
         check_prompt(prompt.ids, self.config, self.max_seq)
         check_room(len(prompt.ids), self.config, self._budget)
-        room = min(self.max_seq, self._budget.kv_tokens)
-        request = Request(prompt, options, self.tokenizer, room)
-        tokens = self._driver.run(request, self._progress)
-        return Stream(request, tokens, options.logprobs is not None, self.backend, self._load_s)
+        check_ids(options.logit_bias or (), self.config)
+        constraint = self._guide.constraint(prompt, options)
+        request = Request(prompt, options, self.tokenizer, self._room, constraint, keeps)
+        return Stream(request, self._driver, self._progress, self.backend, self._load_s)
 
     def _extend(self, ids: list[int], anew: bool) -> Floats:
         with self._driver.turn() as engine:
             assert engine
-            last = Span(engine.backend.new_sequence(), [], 0, 0) if anew else self._by_hand
+            last = Span([], [], 0, 0) if anew else self._by_hand
             if last is None:
                 raise UsageError("decode continues a sequence; call prefill first")
             start = last.start + len(last.tokens)
@@ -108,7 +135,18 @@ class LlamaBaseRunner:
             check_room(start + len(ids), self.config, self._budget)
             for at in range(0, len(ids), engine.prefill_chunk):
                 chunk = ids[at : at + engine.prefill_chunk]
-                last = Span(last.memory, chunk, start + at, int(at + len(chunk) == len(ids)))
+                last = Span(last.pages, chunk, start + at, int(at + len(chunk) == len(ids)))
                 logits: Floats = engine.backend.step([last])
             self._by_hand = last
             return logits.ravel()
+
+
+def _disk_cache(source: ModelSource, options: ModelOptions, backend: Backend) -> DiskCache | None:
+    if options.cache_dir is None:
+        if options.cache_size:
+            log.warning("--cache-size has no effect without --cache-dir")
+        return None
+    device = backend.name.partition("-")[0]  # every tier of the CPU's gives the same bits
+    identity = f"{source.identity} {options.packed} {device} {ARITHMETIC_VERSION}"
+    name = Path(options.required_weights()).absolute().name
+    return DiskCache(options.cache_dir, options.cache_size, name, identity, backend)

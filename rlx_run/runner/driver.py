@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rlx_run.engine.engine import Engine
@@ -16,25 +16,33 @@ class Driver:
         self._engine: Engine | None = engine
         self._start_in_this_process()
 
-    def run(self, request: Request, progress: Progress) -> Generator[Token, None, None]:
-        """The request's tokens. Closing or dropping the generator frees its memory."""
-        self._open_engine().add(request)
-        try:
-            prompt_length, reported = len(request.prompt.ids), 0
-            while not request.done or request.output:
-                if request.output:
-                    yield request.output.popleft()
-                    continue
-                with self.turn(request) as engine:
-                    if engine:
-                        engine.step()
-                if reported < (reported := min(request.computed, prompt_length)):
-                    progress("Reading the prompt", reported, prompt_length)
-            if request.error:
-                raise request.error
-        finally:
-            if self._engine:
-                self._engine.remove(request)
+    def submit(self, request: Request) -> None:
+        self.engine.add(request)
+
+    def tokens(self, request: Request, progress: Progress) -> Iterator[Token]:
+        """Those of a submitted request that have not been read."""
+        prompt_length, reported = len(request.prompt.ids), 0
+        while not request.done or request.output:
+            if request.output:
+                yield request.output.popleft()
+                continue
+            with self.turn(request) as engine:
+                if engine:
+                    engine.step()
+            read = prompt_length if request.done else min(request.computed, prompt_length)
+            if reported < (reported := read):
+                progress("Reading the prompt", reported, prompt_length)
+        if request.error:
+            raise request.error
+
+    def withdraw(self, request: Request) -> None:
+        """From any thread. Its pages are free at once, or at the end of the step under way."""
+        request.cancelled = True
+        if self._process == os.getpid():
+            with self._changed:
+                if not self._busy:
+                    self._busy = True
+                    self._end_turn()
 
     @contextmanager
     def turn(self, request: Request | None = None) -> Iterator[Engine | None]:
@@ -43,7 +51,7 @@ class Driver:
         def served() -> bool:
             return request is not None and (request.done or bool(request.output))
 
-        engine, mine = self._open_engine(), False
+        engine, mine = self.engine, False
         try:
             with self._changed:
                 self._changed.wait_for(lambda: served() or not self._busy)
@@ -53,21 +61,30 @@ class Driver:
         finally:
             if mine:
                 with self._changed:
-                    self._busy = False
-                    self._changed.notify_all()
+                    self._end_turn()
 
     def close(self) -> None:
         engine, self._engine = self._engine, None
         if engine:
             engine.fail_all(RlxError("this runner has been closed"))
 
-    def _open_engine(self) -> Engine:
+    @property
+    def engine(self) -> Engine:
         if (engine := self._engine) is None:
             raise RlxError("this runner has been closed")
         if self._process != os.getpid():  # the threads that held the lock are gone
             self._start_in_this_process()
             engine.fail_all(RlxError("a generation cannot continue across a fork"))
+            engine.start_over()
         return engine
+
+    def _end_turn(self) -> None:
+        try:
+            if self._engine:
+                self._engine.sweep()
+        finally:
+            self._busy = False
+            self._changed.notify_all()
 
     def _start_in_this_process(self) -> None:
         self._changed, self._busy, self._process = threading.Condition(), False, os.getpid()

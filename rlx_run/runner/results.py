@@ -1,13 +1,19 @@
 """What a generation gives: a stream of text, and then a result."""
 
-import time
-from collections.abc import Generator, Iterator
-from dataclasses import asdict, dataclass
+import weakref
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 from rlx_run.engine.request import FinishReason, Request, Token
 from rlx_run.engine.sampling import TokenLogprob
-from rlx_run.errors import RlxError
+from rlx_run.errors import CutShortError, RlxError, UsageError
+from rlx_run.files import parse_json
+from rlx_run.options import GenerationOptions
+from rlx_run.progress import Progress
+from rlx_run.runner.driver import Driver
+from rlx_run.text.tools import ToolCall
 
 
 @dataclass(frozen=True)
@@ -21,7 +27,7 @@ class Timings:
 class Generation:
     text: str
     reasoning: str | None
-    tool_calls: list[Any]
+    tool_calls: list[ToolCall]
     token_ids: list[int]
     prompt_token_ids: list[int]
     finish_reason: FinishReason
@@ -30,26 +36,63 @@ class Generation:
     backend: str
     logprobs: list[TokenLogprob] | None
     timings: Timings
+    prompt_logprobs: list[TokenLogprob] | None = None
+    _options: GenerationOptions | None = field(default=None, repr=False, compare=False)
+
+    @cached_property
+    def parsed(self) -> Any:
+        """A constrained reply: the JSON's value, an instance of the schema's class, or the text."""
+        options = self._options
+        if options is None or not options.is_bound:
+            raise UsageError("`parsed` needs a schema, regex, choice or grammar")
+        self.check_whole()
+        if self.tool_calls:
+            raise RlxError("the reply is a tool call, and so has no `parsed`; see `tool_calls`")
+        if not isinstance(options.schema, type):
+            return self.text if options.schema is None else parse_json(self.text, "the reply")
+        try:
+            return options.schema.model_validate_json(self.text)  # type: ignore[attr-defined]
+        except ValueError as error:  # from a validator that JSON Schema cannot express
+            raise RlxError(f"the reply is no valid {options.schema.__name__}: {error}") from error
+
+    def check_whole(self) -> None:
+        """Raises CutShortError if a constrained reply ran out of tokens."""
+        if self._options and self._options.is_bound and self.finish_reason == "length":
+            at_limit = len(self.token_ids) == self._options.max_tokens
+            remedy = "raise --max-tokens" if at_limit else "the context is full"
+            raise CutShortError(
+                f"the constrained reply was cut short after {len(self.token_ids)} tokens; {remedy}"
+            )
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints."""
-        return asdict(self)
+        fields = asdict(replace(self, _options=None))
+        del fields["_options"]
+        if self.prompt_logprobs is None:
+            del fields["prompt_logprobs"]
+        return fields
+
+    def to_message(self) -> dict[str, Any]:
+        """The reply as the next message of its conversation, in OpenAI's form."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [call.to_openai() for call in self.tool_calls]
+        return message
 
 
 class Stream(Iterator[str]):
     """Pieces of text, generated as they are asked for. Close or drop it to stop early."""
 
     def __init__(
-        self,
-        request: Request,
-        tokens: Generator[Token, None, None],
-        wants_logprobs: bool,
-        backend: str,
-        load_s: float,
+        self, request: Request, driver: Driver, progress: Progress, backend: str, load_s: float
     ) -> None:
-        self._request, self._source = request, tokens
-        self._wants_logprobs, self._backend, self._load_s = wants_logprobs, backend, load_s
+        self._request, self._driver, self._progress = request, driver, progress
+        self._backend, self._load_s = backend, load_s
         self._tokens: list[Token] = []
+        self._withdraw = weakref.finalize(self, driver.withdraw, request)
+        driver.submit(request)
 
     def __next__(self) -> str:
         return next(token.text for token in self.tokens() if token.text)
@@ -61,37 +104,38 @@ class Stream(Iterator[str]):
         self.close()
 
     def close(self) -> None:
-        self._source.close()
+        """Any thread may call it."""
+        self._withdraw()
 
     def result(self) -> Generation:
         """Generates whatever is left, and returns the whole."""
         for _ in self.tokens():
             pass
-        request, tokens = self._request, self._tokens
-        if request.finish_reason is None or request.output:
-            raise request.error or RlxError("this stream was closed before its end")
+        request, tokens, options = self._request, self._tokens, self._request.options
+        if request.finish_reason is None:
+            raise RlxError("this stream was closed before its end")
         return Generation(
             text="".join(token.text for token in tokens),
             reasoning="".join(token.reasoning for token in tokens).strip("\n") or None,
-            tool_calls=[],
+            tool_calls=[call for token in tokens for call in token.tool_calls],
             token_ids=[token.id for token in tokens],
             prompt_token_ids=request.prompt.ids,
             finish_reason=request.finish_reason,
             seed=request.sampler.seed,
-            cached_tokens=0,
+            cached_tokens=request.cached_tokens or 0,
             backend=self._backend,
-            logprobs=[t.logprob for t in tokens if t.logprob] if self._wants_logprobs else None,
+            logprobs=None if options.logprobs is None else [t.logprob for t in tokens if t.logprob],
             timings=Timings(
                 self._load_s,
                 request.first_token_at - request.started_at,
                 request.last_token_at - request.first_token_at,
             ),
+            prompt_logprobs=None if options.prompt_logprobs is None else request.prompt_logprobs,
+            _options=options,
         )
 
     def tokens(self) -> Iterator[Token]:
-        """In place of text: each token's `id`, `text`, `reasoning` and `logprob`."""
-        if not self._tokens and not self._request.done:
-            self._request.started_at = time.perf_counter()
-        for token in self._source:
+        """In place of text: each token's `id`, `text`, `reasoning`, `logprob` and `tool_calls`."""
+        for token in self._driver.tokens(self._request, self._progress):
             self._tokens.append(token)
             yield token

@@ -1,13 +1,17 @@
 """A model as its files describe it. Each part is read, and checked, when it is first asked for."""
 
+import hashlib
 import math
 import os
 import time
+from collections.abc import Iterable
 from functools import cached_property
 
 from rlx_run.backends.base import Backend
 from rlx_run.backends.budget import Budget
 from rlx_run.backends.choose import load_backend
+from rlx_run.checkpoint.base import Metadata
+from rlx_run.checkpoint.hf_tokenizer import SAMPLING_KEYS
 from rlx_run.checkpoint.locate import open_checkpoint
 from rlx_run.checkpoint.requantize import requantize
 from rlx_run.checkpoint.tensor import Tensor
@@ -23,6 +27,8 @@ from rlx_run.text.tokenizer import Tokenizer
 
 # Embeddings have some spare rows. With more than this share of them, the tokenizer is suspect.
 MOST_SPARE_ROWS = 0.1
+USUAL_SAMPLING = {"temperature": 0.7, "top_p": 0.9}
+BONSAI_SAMPLING = {"temperature": 0.5, "top_p": 0.85, "top_k": 20}
 
 
 class ModelSource:
@@ -53,8 +59,12 @@ class ModelSource:
         return forward(self.config, Weights(self.checkpoint.path, self.tensors))
 
     @cached_property
+    def _vocabulary(self) -> Metadata:
+        return self.checkpoint.read_vocabulary()
+
+    @cached_property
     def tokenizer(self) -> Tokenizer:
-        tokenizer, rows = load_tokenizer(self.checkpoint.read_vocabulary()), self.config.vocab_size
+        tokenizer, rows = load_tokenizer(self._vocabulary), self.config.vocab_size
         mismatch = f"the tokenizer has {len(tokenizer):,} tokens, and the model {rows:,}"
         if len(tokenizer) > rows:
             raise RlxError(f"{mismatch}; they do not belong together")
@@ -68,6 +78,36 @@ class ModelSource:
         context = options.max_seq or self.config.context_length
         return load_backend(self.program, options, context, progress)
 
+    @cached_property
+    def recommended(self) -> dict[str, float]:
+        """How its makers say to sample it, or else how such models usually are."""
+        keys = self._vocabulary
+        stated = {
+            name: keys.optional(f"general.sampling.{key}", int if name == "top_k" else float)
+            for name, key in SAMPLING_KEYS.items()
+        }
+        is_bonsai = self.tensors["token_embd.weight"].type.name.startswith(("Q1_0", "Q2_0"))
+        usual = BONSAI_SAMPLING if is_bonsai else USUAL_SAMPLING
+        given = {name: round(value, 6) for name, value in stated.items() if value is not None}
+        given = {name: value for name, value in given.items() if value >= 0}  # -1 turns one off
+        return given if "temperature" in given else usual | given
+
+    @cached_property
+    def identity(self) -> str:
+        """Differs whenever the operations or the weights do, without reading many weights."""
+        digest = hashlib.sha256()
+        for op in self.program:
+            digest.update(type(op).__name__.encode())
+            for value in vars(op).values():
+                if isinstance(value, Tensor):
+                    digest.update(
+                        repr((value.name, value.type, value.shape, value.origin)).encode()
+                    )
+                    digest.update(value.read(0, 1).tobytes())
+                elif not isinstance(value, Op):
+                    digest.update(repr(value).encode())
+        return digest.hexdigest()
+
     def context_limit(self, max_seq: int | None) -> int:
         own = self.config.context_length
         if max_seq and max_seq > own:
@@ -75,12 +115,16 @@ class ModelSource:
         return max_seq or own
 
 
-def check_prompt(ids: list[int], config: LlamaBaseConfig, max_seq: int, start: int = 0) -> None:
-    if not ids:
-        raise UsageError("the prompt is empty")
+def check_ids(ids: Iterable[int], config: LlamaBaseConfig) -> None:
     size = config.vocab_size
     if (bad := next((i for i in ids if not 0 <= i < size), None)) is not None:
         raise RlxError(f"token id {bad} is out of range; this model's are 0 to {size - 1}")
+
+
+def check_prompt(ids: list[int], config: LlamaBaseConfig, max_seq: int, start: int = 0) -> None:
+    if not ids:
+        raise UsageError("the prompt is empty")
+    check_ids(ids, config)
     if start + len(ids) > max_seq:
         remedy = "shorten it" + (", or raise --max-seq" if max_seq < config.context_length else "")
         raise RlxError(
@@ -92,6 +136,10 @@ def check_room(tokens: int, config: LlamaBaseConfig, budget: Budget) -> None:
     if (short := tokens - budget.kv_tokens) > 0:
         raise RlxError(
             f"{tokens} tokens need {math.ceil(short * config.kv_bytes_per_token / 1e6):,} MB more "
-            f"memory than is left beside the weights, which holds {budget.kv_tokens} "
-            f"({budget.limit}); allow more, or pass --max-seq {tokens} to move weights out"
+            f"memory; there is room for {budget.kv_tokens}, since {budget.limit}"
+            + (
+                ""
+                if "kv-cache" in budget.limit
+                else f"; --max-seq {tokens} sets theirs aside first"
+            )
         )

@@ -55,4 +55,4 @@ class ByteBpeTokenizer(Tokenizer):
         return ids
 
     def _plain_bytes(self, token_id: int) -> bytes:
-        return b"".join(_BYTES.get(letter) or letter.encode() for letter in self.spelling(token_id))
+        return b"".join([_BYTES.get(x) or x.encode() for x in self.spelling(token_id)])

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlx_run.errors import RlxError
+from rlx_run.files import parse_json
+from rlx_run.text.tools import ToolCall
 
 Message = Mapping[str, Any]
 
@@ -29,7 +31,28 @@ def _clean(message: Message, where: str) -> dict[str, Any]:
         raise RlxError(
             f"{where} has the role {message.get('role')!r:.40}; the roles are {', '.join(ROLES)}"
         )
-    return {**message, "role": role, "content": _text_of(message.get("content"), where)}
+    cleaned = {**message, "role": role}
+    content = message.get("content")
+    if not (role in ("tool", "ipython") and isinstance(content, Mapping)):  # a result may be JSON
+        cleaned["content"] = _text_of(content, where)
+    calls = cleaned.pop("tool_calls", None)  # templates take the key itself for a call
+    if calls and not isinstance(calls, list | tuple):
+        raise RlxError(f"{where} has tool_calls that are not a list")
+    return cleaned | ({"tool_calls": [_call(call, where) for call in calls]} if calls else {})
+
+
+def _call(call: Any, where: str) -> dict[str, Any]:
+    """Templates want the arguments as an object, where OpenAI has its JSON."""
+    if isinstance(call, ToolCall):
+        call = call.to_openai()
+    match call:
+        case {"function": {"name": str(name), **function}} | {"name": str(name), **function}:
+            arguments = function.get("arguments") or {}
+            if isinstance(arguments, str):
+                arguments = parse_json(arguments, f"a call's arguments, in {where},")
+            kept = {"id": call["id"]} if "id" in call else {}
+            return kept | {"type": "function", "function": {"name": name, "arguments": arguments}}
+    raise RlxError(f"{where} has a tool call without the name of a function")
 
 
 def _text_of(content: Any, where: str) -> str:

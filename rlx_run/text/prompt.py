@@ -10,6 +10,7 @@ from rlx_run.errors import RlxError, UsageError, log
 from rlx_run.options import GenerationOptions
 from rlx_run.text.messages import Message, clean_messages
 from rlx_run.text.tokenizer import Tokenizer
+from rlx_run.text.tools import Form, form_taught_by
 
 PromptInput = str | Sequence[int] | Sequence[Message]
 
@@ -17,6 +18,10 @@ PromptInput = str | Sequence[int] | Sequence[Message]
 # the template renders. Where it was in a message to begin with, it is doubled.
 GUARD = "\ufdd0"
 MAX_NESTING = 64
+NO_TOOLS = (
+    "this chat template does not describe tools in Qwen's or Llama 3's form; "
+    "--chat-template chatml or llama3 does"
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Prompt:
     text: str | None  # unless it was given as ids
     ids: list[int]
     is_chat: bool = False
+    tool_form: Form | None = None  # that its template teaches the model
 
 
 def make_prompt(
@@ -32,11 +38,37 @@ def make_prompt(
     """`special` says whether raw text may spell control tokens."""
     if isinstance(given, Sequence) and given and isinstance(given[0], Mapping):
         return chat_prompt(tokenizer, given, options)  # type: ignore[arg-type]
-    if flags := options.changed("chat_template", "think", "date"):
+    if flags := options.changed("chat_template", "think", "date", "tools"):
         raise UsageError(f"{flags[0]} needs a chat template, and this prompt goes through none")
     if isinstance(given, str):
         return Prompt(given, tokenizer.with_bos(tokenizer.encode(given, special)))
     return Prompt(None, token_ids(given))
+
+
+def user_prompt(
+    tokenizer: Tokenizer,
+    given: PromptInput,
+    options: GenerationOptions,
+    system: str | None = None,
+    raw: bool = False,
+) -> Prompt:
+    """As on the command line: text is a user's turn if there is a template, and stays text."""
+    if isinstance(given, str) and not raw:
+        if not given:
+            raise UsageError("the prompt is empty")
+        if not (
+            tokenizer.chat_template
+            or options.changed("chat_template", "tools")
+            or system is not None
+        ):
+            return make_prompt(tokenizer, given, options, special=False)
+        given = [{"role": "user", "content": given}]
+    if system is not None:
+        messages = clean_messages(given)  # type: ignore[arg-type]
+        if messages[0]["role"] == "system":
+            raise RlxError("these messages have a system message already; leave out --system")
+        given = [{"role": "system", "content": system}, *messages]
+    return make_prompt(tokenizer, given, options)
 
 
 def token_ids(given: Any) -> list[int]:
@@ -69,12 +101,16 @@ def chat_prompt(
         if (flags := options.changed(name)) and not re.search(variable, source):
             log.warning("%s has no effect on this chat template", flags[0])
 
+    tool_form = form_taught_by(source)
+    if options.functions and not tool_form:
+        log.warning("%s", NO_TOOLS)
+
     rendered = template.render(
         source,
         options.date,
         messages=_guarded(clean_messages(messages), tokenizer.control_ids),
         add_generation_prompt=True,
-        tools=None,
+        tools=_guarded(options.tools, tokenizer.control_ids) if options.functions else None,
         bos_token=tokenizer.spelling(tokenizer.bos_id),
         eos_token=tokenizer.spelling(tokenizer.eos_id),
         **({} if options.think is None else {"enable_thinking": options.think}),
@@ -82,7 +118,9 @@ def chat_prompt(
     if "messages" not in source:
         raise RlxError("the chat template never reads `messages`, and so would lose the prompt")
     parts = [_unguarded(p) if isinstance(p, str) else p for p in tokenizer.split(rendered, True)]
-    return Prompt(_unguarded(rendered), tokenizer.with_bos(tokenizer.encode_parts(parts)), True)
+    return Prompt(
+        _unguarded(rendered), tokenizer.with_bos(tokenizer.encode_parts(parts)), True, tool_form
+    )
 
 
 def _guarded(value: Any, spellings: Iterable[str], depth: int = 0) -> Any:

@@ -7,11 +7,27 @@ from typing import NamedTuple
 from rlx_run.options import GenerationOptions
 from rlx_run.text.prompt import Prompt
 from rlx_run.text.tokenizer import Tokenizer
+from rlx_run.text.tools import CLOSE, OPEN, CallFinder, ToolCall
+
+THINK_TAGS = ("<think>", "</think>")
 
 
 class Piece(NamedTuple):
     text: str = ""
     reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+
+
+def opens_reasoning(prompt: Prompt) -> bool:
+    """Some templates write the opening tag themselves."""
+    return (prompt.text or "").rstrip().endswith(THINK_TAGS[0])
+
+
+def may_reason(tokenizer: Tokenizer, prompt: Prompt, options: GenerationOptions) -> bool:
+    """Reasoning opens a chat reply. A constrained one starts at once, unless it was asked for."""
+    if not prompt.is_chat or options.special or tokenizer.id_of(THINK_TAGS[1]) is None:
+        return False
+    return not options.is_bound or bool(options.think) or opens_reasoning(prompt)
 
 
 class StopStrings:
@@ -45,31 +61,43 @@ class Reply:
         self._stops = StopStrings(options.stop)
         # The space that a tokenizer adds is dropped where the text of the sequence begins.
         self._drops_space = tokenizer.adds_space and all(map(tokenizer.is_control, prompt.ids))
+        self._is_exact = options.is_bound  # the grammar has allowed just these bytes
 
-        # Reasoning opens a chat reply, and some templates write its opening tag themselves.
-        self._think, self._end_think = map(tokenizer.id_of, ("<think>", "</think>"))
-        self._may_think = prompt.is_chat and self._end_think is not None and not options.special
-        self._thinking = self._may_think and (prompt.text or "").rstrip().endswith("<think>")
-        self._drops_newlines = self._thinking
+        self._think, self._end_think = map(tokenizer.id_of, THINK_TAGS)
+        self._may_think = may_reason(tokenizer, prompt, options)
+        self._thinking = self._drops_newlines = self._may_think and opens_reasoning(prompt)
+
+        self._calls, self._many_calls = None, options.parallel_tool_calls
+        self._call_tags = set(map(tokenizer.id_of, (OPEN, CLOSE)))
+        if options.functions:
+            self._calls = CallFinder(prompt.tool_form or "bare", options.functions, prompt.ids)
+
+    @property
+    def has_called(self) -> bool:
+        return self._calls is not None and self._calls.count > 0
 
     @property
     def stopped(self) -> bool:
-        return self._stops.hit
+        return self._stops.hit or (self.has_called and not self._many_calls)
 
     def push(self, token_id: int, is_end: bool, last: bool) -> Piece:
         """What is newly certain. With the last token, that is all that was held back."""
         thinking = self._thinking
         opens = self._may_think and token_id == self._think
         is_tag = opens or (thinking and token_id == self._end_think)
-        hidden = (is_end or self._tokenizer.is_control(token_id)) and not self._keeps_control
+        is_control = self._tokenizer.is_control(token_id) and token_id not in self._call_tags
+        hidden = (is_end or is_control) and not self._keeps_control
         data = b"" if is_tag or hidden else self._tokenizer.token_bytes(token_id)
-        if self._drops_space and data and not self._tokenizer.is_control(token_id):
+        if self._drops_space and data and not is_control and not self._is_exact:
             data, self._drops_space = data.removeprefix(b" "), False
         text = self._utf8.decode(data, final=last or is_tag)
-        if self._drops_newlines:
+        if self._drops_newlines and (thinking or not self._is_exact):
             text = text.lstrip("\n")
         self._drops_newlines = is_tag or (self._drops_newlines and not text)
         self._may_think = self._may_think and not is_tag and not text.strip()
         self._thinking = opens if is_tag else thinking
         answer = self._stops.push("" if thinking else text, last)
-        return Piece(answer, text if thinking else "")
+        calls: tuple[ToolCall, ...] = ()
+        if self._calls:
+            answer, calls = self._calls.push(answer, last or self._stops.hit)
+        return Piece(answer, text if thinking else "", calls if self._many_calls else calls[:1])

@@ -53,6 +53,11 @@ class Tokenizer(ABC):
         """The ids of the text alone. Spellings of control tokens stay text unless `special`."""
         return self.encode_parts(self.split(text, special))
 
+    def encode_within(self, text: str) -> list[int]:
+        """As part of a longer text, and so with no space put before it."""
+        parts = self.split(text, special=False)
+        return [i for p in parts for i in ([p] if isinstance(p, int) else self._encode_plain(p))]
+
     def decode(self, ids: Iterable[int], special: bool = False) -> str:
         """The text of a whole sequence. Control tokens are left out unless `special`."""
         data = b"".join(self.token_bytes(i) for i in ids if special or not self.is_control(i))

@@ -6,18 +6,24 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rlx_run.backends.base import Span, not_finite
+from rlx_run.backends.base import Span, add_pages, not_finite
 from rlx_run.backends.budget import plan
 from rlx_run.backends.cpu.lowering import Lowering
 from rlx_run.backends.cpu.memory import allocate
 from rlx_run.backends.cpu.packing import in_memory, pack, tiled_bytes, warn_of_widening
-from rlx_run.checkpoint.blocks import Floats
+from rlx_run.checkpoint.blocks import Bytes, Floats
 from rlx_run.errors import RlxError
 from rlx_run.machine import usable_cores
 from rlx_run.model.ops import Op, kv_bytes
 from rlx_run.native import chosen_tier, core
 from rlx_run.options import ModelOptions
 from rlx_run.progress import Progress
+
+
+class Page(core.Page):
+    def __init__(self, memory: Bytes) -> None:
+        super().__init__(memory)
+        self.memory = memory
 
 
 class CpuBackend:
@@ -36,21 +42,27 @@ class CpuBackend:
         self._start_pool()
         matrices = pack(sources, self.budget.left_in_file, tier, self._pool, progress)
         self._lowered = Lowering(program, matrices, tier)
+        self.page_bytes = self._lowered.program.page_bytes
 
-    def new_sequence(self) -> list[core.Page]:
-        return []
+    def new_page(self) -> Page:
+        return Page(allocate(max(self.page_bytes, 1)))
+
+    def read_page(self, page: Page) -> Bytes:
+        return page.memory
+
+    def write_page(self, page: Page, content: Bytes) -> None:
+        page.memory[:] = content
 
     def step(self, spans: Sequence[Span]) -> Floats:
         if self._pool_process != os.getpid():  # threads do not survive a fork
             self._start_pool()
         program = self._lowered.program
-        for pages, tokens, start, _ in spans:
-            while program.page_bytes and len(pages) * core.PAGE_TOKENS < start + len(tokens):
-                pages.append(core.Page(allocate(program.page_bytes)))
+        if self.page_bytes:
+            add_pages(self, spans)
         logits = np.empty(
             (sum(span.wanted for span in spans), self._lowered.result.width), np.float32
         )
-        parts = [(span.tokens, span.start, span.wanted, span.memory) for span in spans]
+        parts = [(span.tokens, span.start, span.wanted, span.pages) for span in spans]
         if not program.run(self._pool, parts, self._lowered.result, logits):
             raise not_finite()
         return logits

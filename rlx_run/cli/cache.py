@@ -1,0 +1,48 @@
+"""`cache`."""
+
+import datetime
+from dataclasses import dataclass
+from typing import Any
+
+from rlx_run.cli import terminal
+from rlx_run.cli.flags import ReportOptions
+from rlx_run.errors import UsageError, log
+from rlx_run.kinds import FLAG, path
+from rlx_run.options import Options, option
+
+
+@dataclass(frozen=True)
+class CacheOptions(Options):
+    cache_dir: str | None = option(None, path("FOLDER"), "The folder of the prompt cache.")
+    clear: bool = option(False, FLAG, "Remove every cached prompt, and nothing else.")
+
+
+def cache(options: CacheOptions, output: ReportOptions) -> None:
+    """List the prompt cache on disk, or clear it."""
+    from rlx_run.engine.disk_cache import own_folder, stored_files, trim
+
+    if options.cache_dir is None:
+        raise UsageError("no cache was named; pass --cache-dir, or set RLX_CACHE_DIR")
+    root = own_folder(options.cache_dir)
+    if options.clear:
+        log.info("removing %.1f MB", sum(file.size for file in stored_files(root)) / 1e6)
+        trim(root, -1)
+    models: dict[str, dict[str, Any]] = {}
+    for file in sorted(stored_files(root)):
+        name = file.path.parent.name
+        entry = models.setdefault(name, {"model": name.rpartition("-")[0], "pages": 0, "bytes": 0})
+        used = datetime.datetime.fromtimestamp(file.used_at_ns // 10**9).isoformat()
+        entry |= {
+            "pages": entry["pages"] + 1,
+            "bytes": entry["bytes"] + file.size,
+            "last_used": used,
+        }
+    total = sum(entry["bytes"] for entry in models.values())
+    if output.json:
+        terminal.write_json({"path": str(root), "bytes": total, "models": list(models.values())})
+        return
+    rows: list[tuple[str, object]] = [
+        (e["model"], f"{e['bytes'] / 1e6:,.1f} MB, {e['pages']} pages, last used {e['last_used']}")
+        for e in models.values()
+    ]
+    terminal.write_table([*rows, ("total", f"{total / 1e6:,.1f} MB in {root}")])

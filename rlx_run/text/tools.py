@@ -1,0 +1,108 @@
+"""Finds tool calls in a reply as it streams, in Qwen's form or Llama 3's."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rlx_run.files import to_json
+
+# "tagged" is Qwen's: JSON between two tags, anywhere. "bare" is Llama 3's: a reply of JSON alone.
+Form = Literal["tagged", "bare"]
+OPEN, CLOSE = "<tool_call>", "</tool_call>"
+ARGUMENTS_KEY = {"tagged": "arguments", "bare": "parameters"}
+BARE_STARTS = ('{"name"', '{"type"')
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+    def to_openai(self) -> dict[str, Any]:
+        function = {"name": self.name, "arguments": to_json(self.arguments)}
+        return {"id": self.id, "type": "function", "function": function}
+
+
+def form_taught_by(template: str) -> Form | None:
+    if not re.search(r"\btools\b", template):
+        return None
+    return "tagged" if OPEN in template else "bare" if '"parameters"' in template else None
+
+
+class CallFinder:
+    """Holds back what may be a call. If it proves not to be one, it is let through as text."""
+
+    def __init__(self, form: Form, names: Collection[str], prompt_ids: Sequence[int]) -> None:
+        self._form, self._names, self._prompt_ids = form, names, prompt_ids
+        self._held, self._is_prose = "", False
+        self.count = 0
+
+    def push(self, text: str, last: bool) -> tuple[str, tuple[ToolCall, ...]]:
+        self._held += text
+        text, calls = self._tagged() if self._form == "tagged" else self._bare(last)
+        if last and (self._held.strip() or not self.count):
+            text += self._held
+        return text, tuple(calls)
+
+    def _tagged(self) -> tuple[str, list[ToolCall]]:
+        text, calls = "", []
+        while (at := self._held.find(OPEN)) >= 0:
+            before, body = self._held[:at].rstrip(), self._held[at + len(OPEN) :]
+            text, self._held = text + before, self._held[len(before) :]
+            value, rest = _leading_json(body) if CLOSE in body else (None, "")
+            if not rest.startswith(CLOSE) or not (call := self._call(value)):
+                return text, calls
+            calls.append(call)
+            self._held = rest.removeprefix(CLOSE)
+        begun = next(n for n in range(len(OPEN), -1, -1) if self._held.endswith(OPEN[:n]))
+        safe = len(self._held[: len(self._held) - begun].rstrip())
+        text, self._held = text + self._held[:safe], self._held[safe:]
+        return text, calls
+
+    def _bare(self, last: bool) -> tuple[str, list[ToolCall]]:
+        start = "".join(self._held[:200].split())[: len(BARE_STARTS[0])]
+        self._is_prose |= not any(opening.startswith(start) for opening in BARE_STARTS)
+        if self._is_prose:
+            text, self._held = self._held, ""
+            return text, []
+        calls = []
+        while last and (call := self._call((found := _leading_json(self._held))[0])):
+            calls.append(call)
+            self._held = found[1].lstrip(";,")
+        return "", calls
+
+    def _call(self, value: Any) -> ToolCall | None:
+        match value:
+            case {"name": str(name), **rest} if name in self._names:
+                arguments = rest.get("arguments", rest.get("parameters", {}))
+                if isinstance(arguments, str):
+                    arguments = _leading_json(arguments)[0]
+                if isinstance(arguments, dict) and not rest.keys() - {
+                    "type",
+                    *ARGUMENTS_KEY.values(),
+                }:
+                    self.count += 1  # an id is as repeatable as the rest of the reply
+                    digest = hashlib.sha256(ascii((self._prompt_ids, self.count, value)).encode())
+                    return ToolCall(f"call_{digest.hexdigest()[:24]}", name, arguments)
+        return None
+
+
+def _leading_json(text: str) -> tuple[Any, str]:
+    """The value that the text starts with, or None, and what follows it."""
+
+    def finite(spelling: str) -> float:
+        if not math.isfinite(number := float(spelling)):
+            raise ValueError(spelling)
+        return number
+
+    try:
+        decoder = json.JSONDecoder(parse_float=finite, parse_constant=finite)
+        value, end = decoder.raw_decode(text := text.lstrip())
+    except (ValueError, RecursionError):
+        return None, text
+    return value, text[end:].lstrip()
