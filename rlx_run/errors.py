@@ -25,6 +25,10 @@ class HubUnreachableError(RlxError):
     exit_status = 3
 
 
+class ModelError(RlxError):
+    """The model itself failed, whatever was asked of it."""
+
+
 class CutShortError(RlxError):
     """A reply that had to fit a schema or a grammar ran out of tokens first."""
 

@@ -45,7 +45,7 @@ def read_text(path: Path) -> str:
 
 
 def read_lines(stream: BinaryIO, name: Path | str) -> Iterator[tuple[int, Callable[[], str]]]:
-    """Each line that is not blank, with its number. One that is not text fails only when decoded."""
+    """Each line that is not blank, with its number. One that is no text fails when decoded."""
     for number in itertools.count(1):
         with accessing(name):
             line = rest = stream.readline(MAX_TEXT_BYTES + 1)

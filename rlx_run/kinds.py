@@ -71,10 +71,21 @@ def path(metavar: str = "FILE") -> Kind:
     return Kind(str, metavar, "a name", lambda value: _checked(os.fspath(value), value != ""))
 
 
+def several(metavar: str, pattern: str, expected: str) -> Kind:
+    """Several, in lower case."""
+
+    def clean(value: Any) -> tuple[str, ...]:
+        given = tuple(name.lower().removesuffix("/") for name in value)
+        _checked(given, all(re.fullmatch(pattern, name) for name in given))
+        return given
+
+    return Kind(list[str], metavar, expected, clean)
+
+
 def _devices(value: Any) -> tuple[str, ...]:
-    names = value.split(",") if isinstance(value, str) else list(value)
+    listed = value.split(",") if isinstance(value, str) else list(value)
     one = choice("cpu", "reference", "auto", "gpu")
-    return tuple(one.clean(str(name).strip()) for name in _checked(names, bool(names)))
+    return tuple(one.clean(str(name).strip()) for name in _checked(listed, bool(listed)))
 
 
 def _choices(value: Any) -> tuple[str, ...]:
@@ -150,14 +161,14 @@ def _tools(value: Any) -> tuple[dict[str, Any], ...]:
     tools = _json_or_its_file(value, "--tools")
     if isinstance(tools, dict):
         tools = tools["tools"] if list(tools) == ["tools"] else [tools]
-    names = set()
+    taken = set()
     for tool in tools:
         function = dict(tool).get("function", tool)
         fits = dict(tool).get("type", "function") == "function" and isinstance(function, dict)
         _checked(tool, fits and isinstance(function.get("parameters") or {}, dict))
         name = function.get("name")
-        names.add(
-            _checked(name, bool(re.fullmatch(r"[\w.:/-]{1,128}", name)) and name not in names)
+        taken.add(
+            _checked(name, bool(re.fullmatch(r"[\w.:/-]{1,128}", name)) and name not in taken)
         )
     return _bounded(tuple(tools))
 
@@ -191,3 +202,5 @@ CHOICES = Kind(list[str], "TEXT", "texts that are not empty, of at most 1 MiB in
 GRAMMAR = Kind(str, "FILE", "a GBNF or Lark grammar of at most 1 MiB", _grammar)
 TOOLS = Kind(str, "FILE", "a list of functions in OpenAI's form, each with its own name", _tools)
 TOOL_CHOICE = Kind(str, "CHOICE", "auto, none, required, or the name of a tool", _tool_choice)
+ORIGINS = several("ORIGIN", r"\*|[\w-]+://[^/\s]+", "* or an origin, such as https://example.com")
+HOSTS = several("NAME", r"[\w.-]+|\[[\w:]+\]", "a host's name, with no port")

@@ -223,6 +223,22 @@ class GenerationOptions(ReplyOptions):
 
 
 @dataclass(frozen=True)
+class ServerOptions(Options):
+    """Where `serve` listens, and whom it answers."""
+
+    host: str = option("127.0.0.1", path("ADDRESS"), "Listen on this address.")
+    port: int = option(8080, whole(0, 65535), "Listen on this port; 0 takes a free one.")
+    api_key: str | None = option(None, path("KEY"), "Require this bearer token.")
+    cors_origin: tuple[str, ...] = option(
+        (), kinds.ORIGINS, "Let pages of this origin, or * for any, call the server. Repeatable."
+    )
+    allow_host: tuple[str, ...] = option(
+        (), kinds.HOSTS, "Also answer to this name, as a proxy may send it. Repeatable."
+    )
+    max_requests: int = option(256, whole(1, 4096), "Answer 429 with so many running or waiting.")
+
+
+@dataclass(frozen=True)
 class BenchOptions(Options):
     """The work that `bench` times."""
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from rlx_run.backends.budget import PAGE_TOKENS, Budget
 from rlx_run.checkpoint.blocks import Bytes, Floats
-from rlx_run.errors import RlxError
+from rlx_run.errors import ModelError, RlxError
 
 
 class Span(NamedTuple):
@@ -43,4 +43,4 @@ def add_pages(backend: Backend, spans: Sequence[Span]) -> None:
 
 
 def not_finite() -> RlxError:
-    return RlxError("the model computed NaN or infinity; its weights or config are damaged")
+    return ModelError("the model computed NaN or infinity; its weights or config are damaged")

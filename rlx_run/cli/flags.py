@@ -13,7 +13,7 @@ from typer.core import TyperCommand, TyperGroup
 from rlx_run.kinds import FLAG
 from rlx_run.options import ModelOptions, Options, flag_name, option
 
-FROM_ENVIRONMENT = {declared.name for declared in fields(ModelOptions)}
+FROM_ENVIRONMENT = {declared.name for declared in fields(ModelOptions)} | {"api_key"}
 SWITCH_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True)
 SWITCH_WORDS |= dict.fromkeys(("0", "false", "no", "off"), False)
 

@@ -15,6 +15,7 @@ from rlx_run.cli import (
     inspect,
     perplexity,
     pull,
+    serve,
     terminal,
     tokenize,
 )
@@ -24,6 +25,7 @@ from rlx_run.families import FAMILIES
 
 TOOLS = (
     chat.chat,
+    serve.serve,
     pull.pull,
     inspect.inspect,
     tokenize.tokenize,

@@ -79,12 +79,14 @@ class ProgressBar:
         self._bar: Progress | None = None
 
     def __call__(self, task: str, done: int, total: int) -> None:
+        if not self.enabled:  # as in a server, whose threads all call this
+            return
         if task != self._task:
             self.clear()
             self._task, self._started = task, time.monotonic()
         if done >= total:
             self.clear()
-        elif self.enabled and time.monotonic() - self._started > SECONDS_BEFORE_A_BAR:
+        elif time.monotonic() - self._started > SECONDS_BEFORE_A_BAR:
             bar = self._bar or self._show(task)
             bar.update(bar.task_ids[0], completed=done, total=total)
 

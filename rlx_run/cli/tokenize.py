@@ -16,7 +16,7 @@ def tokenize(source: SourceOptions, given: TextOptions, output: ReportOptions) -
     ids = tokenizer.encode(given.read(), special=given.raw)
     warn_of_unread_stdin()
     if output.json:
-        pieces = [tokenizer.token_bytes(i).decode(errors="backslashreplace") for i in ids]
+        pieces = [tokenizer.piece(i) for i in ids]
         terminal.write_json({"token_ids": ids, "pieces": pieces})
     else:
         terminal.write(" ".join(map(str, ids)) + "\n")

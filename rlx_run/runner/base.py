@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from rlx_run.backends.base import Backend, Span
@@ -34,6 +33,7 @@ class LlamaBaseRunner:
 
     def __init__(self, source: ModelSource, options: ModelOptions, progress: Progress) -> None:
         self.config = source.config
+        self.name = source.name
         self.tokenizer = source.tokenizer
         self.max_seq = source.context_limit(options.max_seq)
         backend = source.load(options, progress)
@@ -79,7 +79,7 @@ class LlamaBaseRunner:
         return self._start(make_prompt(self.tokenizer, prompt, checked), checked)
 
     def score(self, prompt: PromptInput, top: int = 0) -> list[TokenLogprob]:
-        """The log-probability of each token after the first, with the `top` likeliest in its place."""
+        """Each token's log-probability, from the second on, with the `top` likeliest there."""
         return self.generate(prompt, max_tokens=0, prompt_logprobs=top).prompt_logprobs or []
 
     def with_recommended(self, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -148,5 +148,4 @@ def _disk_cache(source: ModelSource, options: ModelOptions, backend: Backend) ->
         return None
     device = backend.name.partition("-")[0]  # every tier of the CPU's gives the same bits
     identity = f"{source.identity} {options.packed} {device} {ARITHMETIC_VERSION}"
-    name = Path(options.required_weights()).absolute().name
-    return DiskCache(options.cache_dir, options.cache_size, name, identity, backend)
+    return DiskCache(options.cache_dir, options.cache_size, source.name, identity, backend)

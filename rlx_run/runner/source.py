@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Iterable
 from functools import cached_property
+from pathlib import Path
 
 from rlx_run.backends.base import Backend
 from rlx_run.backends.budget import Budget
@@ -38,6 +39,9 @@ class ModelSource:
         self._options = options
         self.opened_at = time.perf_counter()
         self.checkpoint = open_checkpoint(options, progress)
+        given = options.required_weights()
+        is_local = os.path.exists(os.path.expanduser(given))  # noqa: PTH110, PTH111 - never raise
+        self.name = Path(given).absolute().name if is_local else given
 
     @cached_property
     def config(self) -> LlamaBaseConfig:

@@ -100,6 +100,10 @@ class Tokenizer(ABC):
             return self._tokens[token_id]
         return self._plain_bytes(token_id)
 
+    def piece(self, token_id: int) -> str:
+        """The same for display, with any part of a character as an escape."""
+        return self.token_bytes(token_id).decode(errors="backslashreplace")
+
     def is_control(self, token_id: int) -> bool:
         return 0 <= token_id < len(self) and self._types.item(token_id) in HIDDEN_TYPES
 

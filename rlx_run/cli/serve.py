@@ -1,0 +1,23 @@
+"""`serve`."""
+
+from rlx_run.cli import terminal
+from rlx_run.cli.flags import QuietOptions
+from rlx_run.families import FAMILIES
+from rlx_run.options import GenerationOptions, ModelOptions, ServerOptions, TemplateOptions
+
+
+def serve(
+    model: ModelOptions, template: TemplateOptions, options: ServerOptions, output: QuietOptions
+) -> None:
+    """Serve a model over HTTP, with OpenAI's routes and a chat page."""
+    model.required_weights()
+    from rlx_run.server import app
+    from rlx_run.text.prompt import chat_prompt
+
+    builder = FAMILIES["run"].builder(**vars(model))
+    with app.bind(options) as listener, builder.progress(terminal.progress).build() as runner:
+        terminal.progress.enabled = False
+        if template.changed(*vars(template)):  # a mistake shows now, and not to each client
+            trial = [{"role": "user", "content": "?"}]
+            chat_prompt(runner.tokenizer, trial, GenerationOptions(**vars(template)))
+        app.serve(listener, runner, template, options)

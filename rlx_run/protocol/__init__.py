@@ -1,0 +1,1 @@
+"""OpenAI's requests and responses, apart from any server."""

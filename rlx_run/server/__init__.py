@@ -1,0 +1,1 @@
+"""The HTTP server: OpenAI's routes, plain ones for curl, and a chat page."""

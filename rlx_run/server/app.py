@@ -1,0 +1,99 @@
+"""Puts the routes together, and runs them."""
+
+import os
+import signal
+import socket
+from pathlib import Path
+
+import uvicorn
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
+from starlette.exceptions import HTTPException
+
+from rlx_run import __version__
+from rlx_run.errors import RlxError, log
+from rlx_run.files import accessing
+from rlx_run.options import ServerOptions, TemplateOptions
+from rlx_run.protocol.responses import invalid_body
+from rlx_run.runner.base import LlamaBaseRunner
+from rlx_run.server import openai_routes, plain_routes
+from rlx_run.server.guard import Guard, is_loopback
+from rlx_run.server.replies import JsonReply, error_reply, status_of
+from rlx_run.server.service import Service
+
+PAGE = Path(__file__).with_name("page")
+PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"
+}
+WARM_UP_TOKENS = 16
+
+
+def make_app(runner: LlamaBaseRunner, template: TemplateOptions, options: ServerOptions) -> FastAPI:
+    app = FastAPI(
+        title="rlx-run", version=__version__, default_response_class=JsonReply, redoc_url=None
+    )
+    service = Service(runner, template, options.max_requests)
+    app.include_router(openai_routes.routes(service))
+    app.include_router(plain_routes.routes(service))
+    app.mount("/page", StaticFiles(directory=PAGE))
+    app.add_middleware(Guard, options=options, responses=service.metrics.responses)
+    if options.cors_origin:
+        everything = {"allow_methods": ["*"], "allow_headers": ["*"]}
+        app.add_middleware(CORSMiddleware, allow_origins=options.cors_origin, **everything)  # type: ignore[arg-type]
+
+    @app.get("/", include_in_schema=False)
+    async def chat_page() -> FileResponse:
+        return FileResponse(PAGE / "index.html", headers=PAGE_HEADERS)
+
+    @app.exception_handler(RlxError)
+    async def refused(http: Request, error: RlxError) -> JsonReply:
+        return error_reply(str(error), status_of(error))
+
+    @app.exception_handler(HTTPException)
+    async def not_served(http: Request, error: HTTPException) -> JsonReply:
+        return error_reply(error.detail, error.status_code, error.headers)
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(http: Request, error: RequestValidationError) -> JsonReply:
+        return JsonReply(invalid_body(error.errors()), 400)
+
+    return app
+
+
+def bind(options: ServerOptions) -> socket.socket:
+    """Takes the port before a model is loaded, and does not listen yet."""
+    try:
+        family, kind, protocol, _, address = min(
+            socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
+        )
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        why = getattr(error, "strerror", None) or error
+        raise RlxError(f"cannot listen on {options.host}, port {options.port}: {why}") from None
+    if not is_loopback(options.host) and not options.api_key:
+        log.warning("anyone who reaches this machine can use the server; set --api-key")
+    return listener
+
+
+def serve(
+    listener: socket.socket,
+    runner: LlamaBaseRunner,
+    template: TemplateOptions,
+    options: ServerOptions,
+) -> None:
+    """Returns after SIGTERM, once the requests under way have been answered."""
+    app = make_app(runner, template, options)
+    runner.prefill([0] * min(WARM_UP_TOKENS, runner.max_seq))
+    # The access log would hold the prompts of GET requests.
+    server = uvicorn.Server(uvicorn.Config(app, access_log=False, log_level="error", ws="none"))
+    signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises it again when it is done
+    with accessing(f"port {options.port}", "listen on"):
+        listener.listen(server.config.backlog)
+    host = f"[{options.host}]" if ":" in options.host else options.host
+    log.info("serving %s on http://%s:%d", runner.name, host, listener.getsockname()[1])
+    server.run([listener])

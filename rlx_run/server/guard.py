@@ -1,0 +1,86 @@
+"""Who may call the server, and with how much. Any web page can send requests to loopback."""
+
+import hmac
+import ipaddress
+import re
+from dataclasses import dataclass
+
+from prometheus_client import Counter
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from rlx_run.options import ServerOptions
+from rlx_run.server.replies import error_reply
+
+MAX_BODY_BYTES = 4 << 20
+# These need no key, and a link on any site may lead to them.
+PUBLIC = re.compile(r"/|/page/[\w.]+|/health|/docs|/openapi\.json")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+@dataclass
+class Guard:
+    app: ASGIApp
+    options: ServerOptions
+    responses: Counter
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        received = 0
+
+        async def receive_within_limit() -> Message:
+            nonlocal received
+            message = await receive()
+            _check_size(received := received + len(message.get("body", b"")))
+            return message
+
+        async def send_counted(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                self.responses.labels(message["status"]).inc()
+            await send(message)
+
+        try:
+            self._check(Headers(scope=scope), bool(PUBLIC.fullmatch(scope["path"])))
+        except HTTPException as refusal:
+            reply = error_reply(refusal.detail, refusal.status_code, refusal.headers)
+            return await reply(scope, receive, send_counted)
+        MutableHeaders(scope=scope)["content-type"] = "application/json"  # curl -d says otherwise
+        return await self.app(scope, receive_within_limit, send_counted)
+
+    def _check(self, headers: Headers, is_public: bool) -> None:
+        options, host = self.options, headers.get("host", "").lower()
+        name = re.sub(r":\d+$", "", host)
+        # A site can point its own name at loopback, and would then be of the same origin.
+        is_checked = is_loopback(options.host) or options.allow_host
+        if is_checked and not is_loopback(name) and name not in options.allow_host:
+            raise HTTPException(403, "this Host is not the server's; see --allow-host")
+        if (origin := headers.get("origin")) is None:  # as for an image, or a link
+            is_foreign = (
+                headers.get("sec-fetch-site") in ("cross-site", "same-site") and not is_public
+            )
+        else:
+            is_own = origin.lower() in (f"http://{host}", f"https://{host}")
+            is_foreign = not is_own and not {origin.lower(), "*"} & {*options.cors_origin}
+        if is_foreign:
+            raise HTTPException(403, "pages of other origins are refused; see --cors-origin")
+        if options.api_key and not is_public:
+            scheme, _, key = headers.get("authorization", "").partition(" ")
+            is_right = hmac.compare_digest(key.strip().encode("latin-1"), options.api_key.encode())
+            if not is_right or scheme.lower() != "bearer":
+                raise HTTPException(
+                    401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"}
+                )
+        _check_size(int(headers.get("content-length", 0)))
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise HTTPException(413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")

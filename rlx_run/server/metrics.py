@@ -1,0 +1,50 @@
+"""What /metrics reports."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from rlx_run.runner.base import LlamaBaseRunner
+
+# By their names in the runner's `stats`.
+GAUGES = {
+    "running": ("requests_running", "Requests that hold pages."),
+    "waiting": ("requests_waiting", "Requests in the queue."),
+    "pages_in_use": ("kv_pages_in_use", "Pages that requests hold."),
+    "pages_kept": ("kv_pages_kept", "Pages of finished requests, kept for later prompts."),
+    "pages_allowed": ("kv_pages_allowed", "Pages that there is room for."),
+}
+COUNTERS = {
+    "steps": "Steps of the model.",
+    "shared_steps": "Steps that served more than one request.",
+    "prompt_tokens": "Tokens of prompts, cached ones included.",
+    "cached_tokens": "Tokens of prompts that a cache held.",
+    "generated_tokens": "Tokens generated.",
+    "preemptions": "Times that a request gave up its pages, to be computed again.",
+}
+FIRST_TOKEN_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+class Metrics(Collector):
+    def __init__(self, runner: LlamaBaseRunner) -> None:
+        self._runner, self.registry = runner, CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+        self.responses = Counter(
+            "rlx_responses", "By HTTP status.", ["status"], registry=self.registry
+        )
+        self.first_token_s = Histogram(
+            "rlx_time_to_first_token_seconds",
+            "From a request's arrival, its wait included.",
+            buckets=FIRST_TOKEN_BUCKETS,
+            registry=self.registry,
+        )
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._runner.stats()
+        for key, (name, meaning) in GAUGES.items():
+            yield GaugeMetricFamily(f"rlx_{name}", meaning, stats[key])
+        for key, meaning in COUNTERS.items():
+            yield CounterMetricFamily(f"rlx_{key}", meaning, stats[key])

@@ -1,0 +1,65 @@
+"""/v1."""
+
+import time
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, HTTPException, Request, Response
+
+from rlx_run.files import to_json
+from rlx_run.protocol.requests import ChatRequest, CompletionRequest
+from rlx_run.protocol.responses import response_to
+from rlx_run.server.replies import JsonReply, event, event_stream
+from rlx_run.server.service import Service
+
+
+def routes(service: Service) -> APIRouter:
+    router, runner = APIRouter(prefix="/v1", tags=["OpenAI"]), service.runner
+    model = {
+        "id": runner.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "rlx-run",
+    }
+    model["max_model_len"] = runner.max_seq
+
+    async def answer(request: ChatRequest | CompletionRequest, http: Request) -> Response:
+        running = await service.start(http, partial(request.choices, runner, service.template))
+        response = response_to(runner, request, running.choices)
+        if not request.stream:
+            return JsonReply(response.whole(await running.results()))
+
+        async def events() -> AsyncIterator[str]:
+            for chunk in response.first_chunks():
+                yield event(to_json(chunk))
+            async for index, what in running.events():
+                for chunk in response.chunks(index, what):
+                    yield event(to_json(chunk))
+            for chunk in response.last_chunks(await running.results()):
+                yield event(to_json(chunk))
+            yield event("[DONE]")
+
+        return event_stream(events())
+
+    @router.post("/chat/completions")
+    async def chat_completions(request: ChatRequest, http: Request) -> Response:
+        """Answers a conversation, through the chat template."""
+        return await answer(request, http)
+
+    @router.post("/completions")
+    async def completions(request: CompletionRequest, http: Request) -> Response:
+        """Continues raw text or token ids."""
+        return await answer(request, http)
+
+    @router.get("/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [model]}
+
+    @router.get("/models/{name:path}")
+    async def one_model(name: str) -> dict[str, Any]:
+        if name != runner.name:
+            raise HTTPException(404, f"the model here is {runner.name}")
+        return model
+
+    return router

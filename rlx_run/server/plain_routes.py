@@ -1,0 +1,88 @@
+"""Routes for curl and for monitors."""
+
+from collections.abc import AsyncIterator
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import AliasChoices, Field
+
+from rlx_run.engine.request import Token
+from rlx_run.options import GenerationOptions
+from rlx_run.protocol.requests import Choice, PlainOptions, Strict, options_of
+from rlx_run.server.replies import event, event_stream
+from rlx_run.server.service import Running, Service
+from rlx_run.text.prompt import make_prompt, user_prompt
+
+
+class GenerateQuery(PlainOptions):  # type: ignore[misc]
+    prompt: str = "Once upon a time"
+
+
+class ChatQuery(GenerateQuery):
+    system_prompt: str = "You are a helpful assistant."
+
+
+class TokenizeRequest(Strict):
+    prompt: str = Field(validation_alias=AliasChoices("prompt", "content", "text"))
+    raw: bool = Field(False, description="Read the spellings of control tokens as those tokens.")
+    model: str = ""
+
+
+def routes(service: Service) -> APIRouter:
+    router, runner, tokenizer = APIRouter(tags=["Plain"]), service.runner, service.runner.tokenizer
+
+    @router.get("/api/llama2/generate")
+    async def generate(query: Annotated[GenerateQuery, Query()], http: Request) -> Response:
+        """Streams the prompt, and then each piece of text that continues it."""
+
+        def prepare() -> list[Choice]:
+            options = options_of(runner, query, GenerationOptions.max_tokens)
+            return [Choice(make_prompt(tokenizer, query.prompt, options, special=False), options)]
+
+        return event_stream(_pieces(await service.start(http, prepare), query.prompt), "error")
+
+    @router.get("/api/llama2/chat")
+    async def chat(query: Annotated[ChatQuery, Query()], http: Request) -> Response:
+        """Streams each piece of the reply. A model without a chat template gets Llama 2's."""
+
+        def prepare() -> list[Choice]:
+            template = dict(vars(service.template))
+            if not tokenizer.chat_template and not service.template.chat_template:
+                template["chat_template"] = "llama2"
+            options = options_of(runner, query, GenerationOptions.max_tokens, **template)
+            system = query.system_prompt or None
+            return [Choice(user_prompt(tokenizer, query.prompt, options, system), options)]
+
+        return event_stream(_pieces(await service.start(http, prepare), ""), "error")
+
+    @router.post("/tokenize")
+    def tokenize(request: TokenizeRequest) -> dict[str, Any]:
+        """The ids of the text alone, with no start token or template."""
+        ids = tokenizer.encode(request.prompt, special=request.raw)
+        return {"token_ids": ids, "pieces": [tokenizer.piece(i) for i in ids]}
+
+    @router.get("/health")
+    async def health() -> dict[str, str]:
+        """The server listens only once its model is loaded and warm."""
+        return {"status": "ok"}
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return router
+
+
+async def _pieces(running: Running, echo: str) -> AsyncIterator[str]:
+    if echo:
+        yield event(echo)
+    async for _, what in running.events():
+        if not isinstance(what, Token):
+            steps, seconds = len(what.token_ids) - 1, what.timings.decode_s
+            yield event(f"{steps / seconds if seconds else 0:.1f}", "speed")
+            continue
+        if what.reasoning:
+            yield event(what.reasoning, "reasoning")
+        if what.text:
+            yield event(what.text)

@@ -1,0 +1,42 @@
+"""JSON, errors and event streams as HTTP responses."""
+
+import re
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+
+from fastapi.responses import JSONResponse, StreamingResponse
+
+from rlx_run.errors import ModelError, RlxError
+from rlx_run.files import to_json
+from rlx_run.protocol.responses import error_body
+
+
+class JsonReply(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        return to_json(content).encode()
+
+
+def error_reply(message: str, status: int, headers: Mapping[str, str] | None = None) -> JsonReply:
+    return JsonReply(error_body(message, status), status, headers)
+
+
+def status_of(error: RlxError) -> int:
+    return 500 if isinstance(error, ModelError) else 400
+
+
+def event(data: str, name: str | None = None) -> str:
+    """A reader takes one space off each line, and joins the lines again with newlines."""
+    lines = "".join(f"data: {line}\n" for line in re.split(r"\r\n?|\n", data))
+    return f"event: {name}\n{lines}\n" if name else f"{lines}\n"
+
+
+def event_stream(events: AsyncIterator[str], error_name: str | None = None) -> StreamingResponse:
+    async def with_errors() -> AsyncIterator[str]:
+        try:
+            async for one in events:
+                yield one
+        except RlxError as error:  # too late for a status
+            yield event(to_json(error_body(str(error), status_of(error))), error_name)
+
+    headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+    return StreamingResponse(with_errors(), headers=headers, media_type="text/event-stream")
