@@ -239,6 +239,30 @@ class ServerOptions(Options):
 
 
 @dataclass(frozen=True)
+class FramingOptions(Options):
+    """How `batch` takes a line's prompt."""
+
+    system: str | None = option(None, kinds.TEXT, "A system message, for the chat template.")
+    raw: bool = option(False, FLAG, "Use no chat template, and read control tokens' spellings.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.raw and self.system is not None:
+            raise UsageError("--system cannot be used with --raw")
+
+
+@dataclass(frozen=True)
+class BatchOptions(Options):
+    """Where `batch` reads, writes and runs."""
+
+    input: str | None = option(None, path(), "JSON Lines of prompts ('-' is stdin).", "-i")
+    output: str | None = option(None, path(), "JSON Lines of results ('-' is stdout).", "-o")
+    resume: bool = option(False, FLAG, "Continue the output after its last whole record.")
+    overwrite: bool = option(False, FLAG, "Replace the output if it exists.")
+    ray: str | None = option(None, path("ADDRESS"), "Run on this Ray cluster, or on 'auto'.")
+
+
+@dataclass(frozen=True)
 class BenchOptions(Options):
     """The work that `bench` times."""
 

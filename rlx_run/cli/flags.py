@@ -64,7 +64,7 @@ def as_command(function: Callable[..., None]) -> Callable[..., None]:
         }
         if wants_names:
             given["typed"] = {name for name, value in values.items() if value not in (None, [])}
-        with reporting(quiet=bool(values.get("quiet"))):
+        with reporting(quiet=bool(values.get("quiet")), once=not wants_names):
             function(**given)
 
     parameters = [_parameter(declared) for group in groups.values() for declared in fields(group)]

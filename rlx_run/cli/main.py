@@ -7,6 +7,7 @@ import typer
 
 from rlx_run import __version__
 from rlx_run.cli import (
+    batch,
     bench,
     cache,
     chat,
@@ -26,6 +27,7 @@ from rlx_run.families import FAMILIES
 TOOLS = (
     chat.chat,
     serve.serve,
+    batch.batch,
     pull.pull,
     inspect.inspect,
     tokenize.tokenize,

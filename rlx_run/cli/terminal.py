@@ -88,7 +88,9 @@ class ProgressBar:
             self.clear()
         elif time.monotonic() - self._started > SECONDS_BEFORE_A_BAR:
             bar = self._bar or self._show(task)
-            bar.update(bar.task_ids[0], completed=done, total=total)
+            rate = f"{done:,} of {total:,}, {done / (time.monotonic() - self._started):,.1f}/s"
+            description = f"{task}: {rate}" if task == "Rows" else task
+            bar.update(bar.task_ids[0], completed=done, total=total, description=description)
 
     def clear(self) -> None:
         if self._bar:
@@ -109,17 +111,24 @@ progress = ProgressBar()
 
 
 class _Notes(logging.Handler):
+    """With `once`, as for the rows of a batch, a warning is not repeated."""
+
+    def __init__(self, level: int, once: bool) -> None:
+        super().__init__(level)
+        self._once, self._said = once, set[str]()
+
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.WARNING:
-            write_aside(f"warning: {record.getMessage()}\n", "yellow")
-        else:
+        if record.levelno < logging.WARNING:
             write_aside(f"{record.getMessage()}\n")
+        elif (message := record.getMessage()) not in self._said:
+            self._said |= {message} if self._once else set()
+            write_aside(f"warning: {message}\n", "yellow")
 
 
 @contextmanager
-def reporting(quiet: bool) -> Iterator[None]:
+def reporting(quiet: bool, once: bool) -> Iterator[None]:
     """Shows the library's warnings and progress while a command runs."""
-    notes = _Notes(logging.ERROR if quiet else logging.INFO)
+    notes = _Notes(logging.ERROR if quiet else logging.INFO, once)
     log.addHandler(notes)
     log.setLevel(logging.INFO)
     progress.enabled = _is_terminal() and not quiet

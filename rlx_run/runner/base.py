@@ -1,7 +1,8 @@
 """The runner that every family shares."""
 
+import itertools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 from rlx_run.backends.base import Backend, Span
@@ -10,11 +11,12 @@ from rlx_run.engine.disk_cache import DiskCache
 from rlx_run.engine.engine import Engine
 from rlx_run.engine.request import Request
 from rlx_run.engine.sampling import TokenLogprob
-from rlx_run.errors import UsageError, log
+from rlx_run.errors import RlxError, UsageError, log
 from rlx_run.native import ARITHMETIC_VERSION
 from rlx_run.options import GenerationOptions, ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.driver import Driver
+from rlx_run.runner.many import ahead, seeded
 from rlx_run.runner.results import Generation, Stream
 from rlx_run.runner.source import ModelSource, check_ids, check_prompt, check_room
 from rlx_run.text.constraint import Guide
@@ -77,6 +79,27 @@ class LlamaBaseRunner:
         """As `generate`, a piece of text at a time."""
         checked = GenerationOptions.from_keywords(options)
         return self._start(make_prompt(self.tokenizer, prompt, checked), checked)
+
+    def generate_many(self, prompts: Iterable[PromptInput], **options: Any) -> Iterator[Generation]:
+        """`generate` for each prompt, in order, and many at a time. Each has a seed of its own."""
+        if isinstance(prompts, str):
+            raise UsageError("generate_many takes several prompts; for one, use generate")
+        job = GenerationOptions.from_keywords(options)
+
+        def start(row: int, prompt: PromptInput) -> Stream | RlxError:
+            try:
+                return self._start(
+                    make_prompt(self.tokenizer, prompt, job), seeded(job, row), keeps=False
+                )
+            except RlxError as error:  # in its turn, so that the results before it are not lost
+                return type(error)(f"prompt {row + 1}: {error}")
+
+        def finish(started: Stream | RlxError) -> Generation:
+            if isinstance(started, RlxError):
+                raise started
+            return started.result()
+
+        return map(finish, ahead(itertools.starmap(start, enumerate(prompts))))
 
     def score(self, prompt: PromptInput, top: int = 0) -> list[TokenLogprob]:
         """Each token's log-probability, from the second on, with the `top` likeliest there."""

@@ -1,0 +1,77 @@
+"""`batch`."""
+
+import os
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from rlx_run.cli import terminal
+from rlx_run.cli.flags import QuietOptions
+from rlx_run.cli.inputs import STDIN
+from rlx_run.errors import CutShortError, RlxError, UsageError, log
+from rlx_run.files import accessing
+from rlx_run.options import BatchOptions, FramingOptions, GenerationOptions, ModelOptions
+
+
+def batch(
+    model: ModelOptions,
+    options: BatchOptions,
+    framing: FramingOptions,
+    defaults: GenerationOptions,
+    output: QuietOptions,
+) -> None:
+    """Answer a file of prompts, many at a time. A line may override the generation flags."""
+    model.required_weights()
+    if options.input is None or options.output is None:
+        raise UsageError("batch needs --input and --output; either may be - for a pipe")
+    if options.resume and (options.overwrite or options.output == STDIN):
+        raise UsageError("--resume cannot be used with --overwrite, nor with --output -")
+    from rlx_run.jobs.batch.output import check_free
+    from rlx_run.jobs.batch.rows import Job
+    from rlx_run.jobs.batch.run import run_batch
+
+    started = time.perf_counter()
+    with ExitStack() as stack:
+        with accessing(options.input):
+            is_piped = options.input == STDIN and sys.stdin is not None
+            stream = (
+                sys.stdin.buffer
+                if is_piped
+                else stack.enter_context(Path(options.input).open("rb"))
+            )
+        target = None if options.output == STDIN else Path(options.output)
+        if target:
+            _check_target(target, options.input)
+            check_free(target, options.resume, options.overwrite)
+        terminal.progress.enabled &= bool(target) or not sys.stdout.isatty()
+        tally = run_batch(
+            model,
+            Job(defaults, framing),
+            options,
+            stream,
+            target or terminal.write,
+            terminal.progress,
+        )
+
+    new, seconds = tally["rows"] - tally["kept"], time.perf_counter() - started
+    kept = f", after {tally['kept']:,} from before" if tally["kept"] else ""
+    log.info("%s rows in %.1f s%s", f"{new:,}", seconds, kept)
+    if tally["failed"]:
+        raise RlxError(
+            f'{tally["failed"]:,} of {tally["rows"]:,} rows failed; their records have an "error"'
+        )
+    if tally["cut_short"]:
+        raise CutShortError(
+            f'{tally["cut_short"]:,} constrained replies are marked "cut_short"; raise --max-tokens'
+        )
+
+
+def _check_target(target: Path, source: str) -> None:
+    with accessing(target, "write"):
+        if target.exists() and not target.is_file():
+            raise RlxError(f"{target} is not a regular file; for a pipe, pass --output -")
+        if target.exists() and os.path.samestat(
+            target.stat(), os.stat(0 if source == STDIN else source)
+        ):
+            raise RlxError(f"{target} is the input; choose another --output")

@@ -1,0 +1,50 @@
+"""Digests of all that a job's answers depend on. They are the same on any machine."""
+
+import hashlib
+from collections.abc import Iterable
+
+import numpy as np
+
+from rlx_run.jobs.batch.rows import Job, Row
+from rlx_run.native import ARITHMETIC_VERSION, core
+from rlx_run.options import ModelOptions
+from rlx_run.runner.source import ModelSource
+from rlx_run.text.template import read_template
+
+
+def of_input(rows: Iterable[Row]) -> tuple[str, int]:
+    """And the number of rows."""
+    digest, count = hashlib.sha256(), 0
+    for row in rows:
+        digest.update(f"{row.line} {row.text if isinstance(row.text, str) else ''}\n".encode())
+        count += 1
+    return digest.hexdigest(), count
+
+
+def of_model(source: ModelSource, options: ModelOptions) -> str:
+    """Reads every weight."""
+    is_exact = options.device != ("reference",)
+    settings = (ARITHMETIC_VERSION, source.config, options.quantize, options.packed, is_exact)
+    digest = hashlib.sha256(repr(settings).encode())
+    for name, tensor in sorted(source.checkpoint.read_tensors().items()):
+        digest.update(f"{name} {tensor.type.name}".encode())
+        for _, slab in tensor.slabs():
+            digest.update(np.ascontiguousarray(slab).data)
+    for key, value in sorted(source.checkpoint.read_vocabulary().items()):
+        if key.startswith("tokenizer."):
+            listed = (
+                list(value) if isinstance(value, core.StringTable) else np.array(value).tolist()
+            )
+            digest.update(ascii((key, listed)).encode())
+    return digest.hexdigest()
+
+
+def of_options(job: Job, model: ModelOptions) -> str:
+    options = vars(job.options) | vars(job.framing) | {"max_seq": model.max_seq}
+    options |= {"speculate": None, "seed": job.options.seed or 0}
+    if job.options.chat_template:
+        options["chat_template"] = read_template(job.options.chat_template)
+    # An option at its default is left out, so that a release with more of them can resume.
+    defaults = vars(type(job.options)()) | vars(type(job.framing)())
+    changed = sorted(item for item in options.items() if item[1] != defaults.get(item[0]))
+    return hashlib.sha256(ascii(changed).encode()).hexdigest()

@@ -1,0 +1,83 @@
+"""The same job as Ray tasks, each for some rows. Ray places them, and runs again those it loses."""
+
+import itertools
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from rlx_run.errors import RlxError
+from rlx_run.jobs.batch import identity
+from rlx_run.jobs.batch.rows import Job, Record, Row, records
+from rlx_run.options import ModelOptions
+from rlx_run.progress import silent
+from rlx_run.runner.base import LlamaBaseRunner
+from rlx_run.runner.many import ahead
+from rlx_run.runner.source import ModelSource
+
+ROWS_IN_A_TASK = 64
+TASKS_AHEAD = 3  # for each worker
+RETRIES = 5
+
+
+def records_on_ray(
+    address: str, model: ModelOptions, digest: str, job: Job, rows: Iterable[Row]
+) -> Iterator[Record]:
+    ray = _connect(address)
+    try:
+        sizes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+        threads = model.threads or min(filter(None, sizes), default=1)
+        if not (workers := sum(size // threads for size in sizes)):
+            raise RlxError(f"no node of the cluster has {threads} CPUs; lower --threads")
+        model = replace(
+            model, threads=threads, **_absolute(model, "weights", "tokenizer", "config")
+        )
+        job = replace(job, options=replace(job.options, **_absolute(job.options, "chat_template")))
+        task = ray.remote(num_cpus=threads, max_retries=RETRIES)(_run_rows)
+        rows = iter(rows)
+        chunks = iter(lambda: list(itertools.islice(rows, ROWS_IN_A_TASK)), [])
+        submitted = (task.remote(model, digest, job, chunk) for chunk in chunks)
+        for result in ahead(submitted, TASKS_AHEAD * workers):
+            yield from ray.get(result)
+    except ray.exceptions.RayError as error:
+        raise RlxError(f"a Ray worker failed: {getattr(error, 'cause', None) or error}") from None
+    finally:
+        ray.shutdown()
+
+
+def _connect(address: str) -> Any:
+    if address == "local":  # Ray would start a cluster, with a dashboard and usage reports
+        raise RlxError(
+            "--ray joins a cluster that is running; for this machine alone, leave it out"
+        )
+    try:
+        import ray
+    except ImportError:
+        raise RlxError('--ray needs Ray; install it with `pip install ".[ray]"`') from None
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL)
+    except (ConnectionError, ValueError, RuntimeError, ImportError) as error:
+        raise RlxError(f"cannot join the Ray cluster at {address}: {error}") from None
+    return ray
+
+
+def _absolute(options: object, *names: str) -> dict[str, Any]:
+    """A worker has a working folder of its own."""
+    values = {name: getattr(options, name) for name in names}
+    return {k: str(Path(v).absolute()) for k, v in values.items() if v and os.path.exists(v)}  # noqa: PTH110
+
+
+def _run_rows(model: ModelOptions, digest: str, job: Job, rows: list[Row]) -> list[Record]:
+    return list(records(_runner(model, digest), job, rows))
+
+
+@lru_cache(1)
+def _runner(model: ModelOptions, digest: str) -> LlamaBaseRunner:
+    """Loaded once in each worker process."""
+    source = ModelSource(model)
+    if identity.of_model(source, model) != digest:
+        raise RlxError(f"its copy of {model.weights} differs from the one here")
+    return LlamaBaseRunner(source, model, silent)

@@ -1,0 +1,82 @@
+"""A file of records that a later run can continue, with a note beside it of what made them."""
+
+import json
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from rlx_run.errors import RlxError
+from rlx_run.files import accessing, read_json_object, replacing, to_json
+from rlx_run.jobs.batch.rows import Record
+
+NOTE_VERSION = 1
+
+
+class Tally(Counter[str]):
+    def count(self, record: Record) -> None:
+        self.update(rows=1, failed=bool(record.get("error")), cut_short="cut_short" in record)
+
+
+def check_free(path: Path, resume: bool, overwrite: bool) -> None:
+    with accessing(path, "write"):
+        if path.exists() and not (resume or overwrite):
+            raise RlxError(f"{path} exists already; pass --resume to continue it, or --overwrite")
+
+
+@contextmanager
+def continuing(path: Path, job: dict[str, str], resume: bool, tally: Tally) -> Iterator[BinaryIO]:
+    """Yields the file, open after its last whole record. `tally` has counted those."""
+    note = path.with_name(f"{path.name}.job")
+    with accessing(path, "write"), path.open("a+b") as file:
+        _lock(file, path)
+        if resume and file.tell() > 0:
+            _check_same(note, job, path)
+            file.truncate(_count_whole(file, path, tally))
+        else:
+            if note.exists() and "rlx-run batch" not in read_json_object(note):
+                raise RlxError(f"{note} is in the way; move it, or choose another --output")
+            file.truncate(0)
+            with replacing(note) as draft:
+                draft.write_text(to_json({"rlx-run batch": NOTE_VERSION, **job}, indent=2) + "\n")
+        yield file
+        os.fsync(file.fileno())
+
+
+def _lock(file: BinaryIO, path: Path) -> None:
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RlxError(f"another job is writing {path}") from None
+
+
+def _check_same(note: Path, job: dict[str, str], path: Path) -> None:
+    remedy = "choose another --output, or start again with --overwrite"
+    if not note.is_file():
+        raise RlxError(f"{path} cannot be resumed without {note.name}; {remedy}")
+    earlier = read_json_object(note)
+    if different := [name for name, digest in job.items() if earlier.get(name) != digest]:
+        raise RlxError(f"{path} was begun with a different {' and '.join(different)}; {remedy}")
+
+
+def _count_whole(file: BinaryIO, path: Path, tally: Tally) -> int:
+    """The size of the records that are whole. Only the last can have been torn."""
+    size = file.seek(0)
+    for line in file:
+        try:
+            record = json.loads(line) if line.endswith(b"\n") else None
+        except (ValueError, RecursionError):
+            record = None
+        if not isinstance(record, dict):
+            if file.read(1):
+                raise RlxError(f"line {tally['rows'] + 1} of {path} is damaged; cut the file there")
+            break
+        tally.count(record)
+        size += len(line)
+    return size

@@ -1,0 +1,84 @@
+"""A whole job: its input, where its rows run, and its output."""
+
+import itertools
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import BinaryIO
+
+from rlx_run.files import accessing, to_json
+from rlx_run.jobs.batch import identity, output
+from rlx_run.jobs.batch.on_ray import records_on_ray
+from rlx_run.jobs.batch.rows import Job, Record, Row, read_rows, records
+from rlx_run.options import BatchOptions, ModelOptions
+from rlx_run.progress import Progress
+from rlx_run.runner.base import LlamaBaseRunner
+from rlx_run.runner.source import ModelSource
+
+
+def run_batch(
+    model: ModelOptions,
+    job: Job,
+    options: BatchOptions,
+    stream: BinaryIO,
+    target: Path | Callable[[str], None],
+    progress: Progress,
+) -> output.Tally:
+    """`target` is a file that can be resumed, or else takes each line as it comes."""
+    tally, name = output.Tally(), str(options.input)
+    source = ModelSource(model, progress)
+    digest = identity.of_model(source, model) if isinstance(target, Path) or options.ray else ""
+
+    def only_loading(task: str, done: int, total: int) -> None:
+        if task == "Loading":
+            progress(task, done, total)
+
+    def answer(rows: Iterator[Row]) -> Iterator[Record]:
+        if runner:
+            return records(runner, job, rows)
+        return records_on_ray(str(options.ray), model, digest, job, rows)
+
+    with ExitStack() as stack:
+        # Whatever would fail every row fails here, before an output is touched.
+        runner = (
+            None
+            if options.ray
+            else stack.enter_context(LlamaBaseRunner(source, model, only_loading))
+        )
+        _ = source.program, source.tokenizer
+        parts = {"model": digest, "set of options": identity.of_options(job, model)}
+        if isinstance(target, Path) and not stream.seekable():  # resuming compares all the input
+            with accessing("a copy of the input", "keep"):
+                pipe, stream = stream, stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(pipe, stream)
+                stream.seek(0)
+        total = None
+        if stream.seekable():
+            start = stream.tell()
+            parts["input"], total = identity.of_input(read_rows(stream, name))
+            stream.seek(start)
+
+        write = (
+            target
+            if callable(target)
+            else _writer(
+                stack.enter_context(output.continuing(target, parts, options.resume, tally))
+            )
+        )
+        kept = tally["kept"] = tally["rows"]
+        for record in answer(itertools.islice(read_rows(stream, name), kept, None)):
+            write(to_json(record) + "\n")
+            tally.count(record)
+            if total:
+                progress("Rows", tally["rows"] - kept, total - kept)
+    return tally
+
+
+def _writer(file: BinaryIO) -> Callable[[str], None]:
+    def write(line: str) -> None:
+        file.write(line.encode())
+        file.flush()
+
+    return write
