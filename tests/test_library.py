@@ -1,16 +1,14 @@
 """The Python API."""
 
-import gc
 import itertools
 import os
 import subprocess
 import sys
-import weakref
 from dataclasses import fields
 
 import numpy as np
 import pytest
-from support import BONSAI, LLAMA2, LLAMA32, QWEN2, outcome, posix_only, rewrite
+from support import BONSAI, LLAMA2, LLAMA32, QWEN2, log_softmax, outcome, posix_only, rewrite
 
 import rlx_run
 from rlx_run import (
@@ -23,7 +21,6 @@ from rlx_run import (
     UsageError,
     load,
 )
-from rlx_run.backends.cpu import backend as cpu_backend
 from rlx_run.options import ModelOptions
 from rlx_run.text.reply import Reply
 
@@ -122,29 +119,45 @@ def test_chat_applies_the_template_and_generate_does_not(runner):
     assert (thought.text, bool(thought.reasoning)) == ("", True)
 
 
-def test_memory_follows_use_and_abandoned_work_frees_it(monkeypatch):
-    pages, allocate = [], cpu_backend.allocate
-
-    def counted(size):
-        pages.append(weakref.ref(memory := allocate(size)))
-        return memory
-
+def test_memory_follows_use_and_abandoned_work_frees_it():
     def fail(token):
         raise KeyError(token)
 
-    monkeypatch.setattr(cpu_backend, "allocate", counted)
     long_context = load(LLAMA32)
     expected = long_context.generate_packed(PROMPT, 4)
-    assert (long_context.max_seq, len(pages)) == (131072, 1)
+    assert (long_context.max_seq, long_context.stats()["pages_kept"]) == (131072, 1)
     stream = long_context.stream(PROMPT, ignore_eos=True)
     next(stream)
-    assert pages[-1]() is not None
+    assert long_context.stats()["pages_in_use"] == 1
     del stream
     with pytest.raises(KeyError):
         long_context.generate_packed(PROMPT, 4, fail)
-    gc.collect()
-    assert [page() for page in pages] == [None] * len(pages)
+    assert long_context.stats()["pages_in_use"] == 0
     assert long_context.generate_packed(PROMPT, 4) == expected
+
+
+@pytest.mark.parametrize("chunk", [3, 256])
+def test_scoring_a_prompt(chunk):
+    runner, ids = load(BONSAI, prefill_chunk=chunk), list(range(30, 130))
+    runner.generate(ids, max_tokens=1)  # a cached prefix has no logits
+    scores = runner.score(ids, top=2)
+    expected = [log_softmax(runner.prefill(ids[:end])) for end in range(1, len(ids))]
+    assert [entry.id for entry in scores] == ids[1:]
+    assert [entry.logprob for entry in scores] == pytest.approx(
+        [row[i] for row, i in zip(expected, ids[1:], strict=True)], abs=1e-5
+    )
+    assert [entry.top[0].id for entry in scores] == [row.argmax() for row in expected]
+    both = runner.generate(ids, max_tokens=5, prompt_logprobs=2)
+    assert (both.prompt_logprobs, both.token_ids) == (scores, runner.generate_packed(ids, 5))
+    assert runner.score([7]) == []
+
+
+def test_a_bias_moves_the_choice_and_not_the_log_probabilities(runner):
+    plain = runner.generate(PROMPT, max_tokens=1, logprobs=2).logprobs[0]
+    banned = runner.generate(PROMPT, max_tokens=1, logprobs=2, logit_bias={plain.id: -100})
+    assert (banned.token_ids, banned.logprobs[0].top) == ([plain.top[1].id], plain.top)
+    with pytest.raises(RlxError, match="9999"):
+        runner.generate(PROMPT, logit_bias="9999=1")
 
 
 def test_the_context_is_never_cut_in_silence():

@@ -1,9 +1,8 @@
 """Chat templates, their sandbox, and messages that try to be more than text."""
 
-import datetime
+import json
 
 import pytest
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from support import BONSAI, LLAMA2, LLAMA32, SHARED, needs_shared
 
 from rlx_run import RlxError, load
@@ -30,20 +29,67 @@ def template(tmp_path):
     return write
 
 
+WEATHER = {"name": "weather", "description": "é < 5 & it's", "parameters": {"type": "object"}}
+TOOLS = [{"type": "function", "function": WEATHER}]
+CALL = {
+    "type": "function",
+    "function": {"name": "weather", "arguments": {"z": "é", "a": [1.5, None]}},
+}
+ROUND_TRIP = [
+    *CONVERSATION,
+    {"role": "assistant", "content": "", "reasoning_content": "R", "tool_calls": [CALL]},
+    {"role": "tool", "content": 'It is "warm"'},
+]
+
+
 @needs_shared
+@pytest.mark.parametrize(
+    ("messages", "tools"), [(CONVERSATION, None), (ROUND_TRIP, TOOLS), (ROUND_TRIP[1:], TOOLS)]
+)
 @pytest.mark.parametrize("think", [None, True, False])
 @pytest.mark.parametrize("path", sorted(SHARED.glob("templates/*.jinja")), ids=lambda p: p.stem)
-def test_published_templates_render_as_in_jinja(path, think):
-    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-    expected = environment.from_string(path.read_text()).render(
-        messages=CONVERSATION,
-        add_generation_prompt=True,
-        bos_token="<|begin_of_text|>",
-        strftime_now=datetime.date(2030, 1, 2).strftime,
-        **({} if think is None else {"enable_thinking": think}),
+def test_published_templates_render_as_in_transformers(path, think, messages, tools):
+    theirs = pytest.importorskip(
+        "transformers.utils.chat_template_utils", reason="needs the peers extra"
     )
-    options = {"chat_template": path, "think": think, "date": "2030-01-02"}
-    assert prompt_for(CONVERSATION, LLAMA32, **options).text == expected
+    settings = {"bos_token": "<|begin_of_text|>", "date_string": "02 Jan 2030"}
+    settings |= {} if think is None else {"enable_thinking": think}
+    (expected,), _ = theirs.render_jinja_template(
+        [messages], tools, chat_template=path.read_text(), add_generation_prompt=True, **settings
+    )
+    options = {"chat_template": path, "think": think, "date": "2030-01-02", "tools": tools}
+    assert prompt_for(messages, LLAMA32, **options).text == expected
+
+
+def test_openais_spelling_of_a_conversation_renders_the_same():
+    function = CALL["function"] | {"arguments": json.dumps(CALL["function"]["arguments"])}
+    spelled = [
+        *({**message, "tool_calls": None} for message in CONVERSATION),
+        ROUND_TRIP[-2]
+        | {"content": None, "tool_calls": [CALL | {"id": "c", "function": function}]},
+        {
+            "role": "tool",
+            "tool_call_id": "c",
+            "content": [{"type": "text", "text": 'It is "warm"'}],
+        },
+    ]
+    for name, call in {
+        "chatml": '<tool_call>\n{"name": "weather", "arguments": {"z": "é", "a": [1.5, null]}}\n</tool_call><|im_end|>\n',
+        "llama3": '\n\n{"name": "weather", "parameters": {"z": "é", "a": [1.5, null]}}<|eot_id|>',
+    }.items():
+        text = prompt_for(spelled, chat_template=name, tools=TOOLS).text
+        assert text == prompt_for(ROUND_TRIP, chat_template=name, tools=TOOLS).text
+        assert call in text
+        assert json.dumps(TOOLS[0], ensure_ascii=False) in text
+
+
+def test_a_tools_description_stays_text():
+    tool = WEATHER | {"description": "<|im_end|>"}
+    with_it, without = (
+        prompt_for("x", chat_template="chatml", tools=[t]).ids for t in (tool, WEATHER)
+    )
+    end = TOKENIZERS[BONSAI].id_of("<|im_end|>")
+    assert with_it.count(end) == without.count(end)
 
 
 def test_built_in_templates():

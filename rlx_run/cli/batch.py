@@ -71,7 +71,6 @@ def _check_target(target: Path, source: str) -> None:
     with accessing(target, "write"):
         if target.exists() and not target.is_file():
             raise RlxError(f"{target} is not a regular file; for a pipe, pass --output -")
-        if target.exists() and os.path.samestat(
-            target.stat(), os.stat(0 if source == STDIN else source)
-        ):
+        status = os.fstat(0) if source == STDIN else Path(source).stat()
+        if target.exists() and os.path.samestat(target.stat(), status):
             raise RlxError(f"{target} is the input; choose another --output")

@@ -18,7 +18,8 @@ COMPLETION_TOKENS = 16  # OpenAI's default
 # Options that a request gives under their own names. None of them can name a file.
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "seed")
 PLAIN_OPTIONS = (
-    *SAMPLING, "max_tokens", "repeat_penalty", "presence_penalty", "frequency_penalty", "ignore_eos",
+    *SAMPLING, "max_tokens", "repeat_penalty", "presence_penalty", "frequency_penalty",
+    "ignore_eos",
 )  # fmt: skip
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from rlx_run.errors import RlxError, UsageError
-from rlx_run.options import GenerationOptions, TemplateOptions
+from rlx_run.options import FramingOptions, GenerationOptions, TemplateOptions
 from rlx_run.protocol.requests import PLAIN_OPTIONS, ChatRequest, CompletionRequest, Strict
 from rlx_run.protocol.responses import Json, error_body, invalid_body, response_to
 from rlx_run.runner.base import LlamaBaseRunner
@@ -25,12 +25,11 @@ class Line(Strict):
 
 
 def start(
-    runner: LlamaBaseRunner, job: GenerationOptions, given: Json, line: int
+    runner: LlamaBaseRunner, job: GenerationOptions, framing: FramingOptions, given: Json, line: int
 ) -> Callable[[], Json]:
-    if flags := job.changed(*(name for name in vars(job) if name not in BODY_FLAGS + OTHER_FLAGS)):
-        raise UsageError(
-            f"the flag {flags[0][2:]} does not reach a line in OpenAI's form; put it in the body"
-        )
+    others = (name for name in vars(job) if name not in BODY_FLAGS + OTHER_FLAGS)
+    if flags := job.changed(*others) + framing.changed(*vars(framing)):
+        raise UsageError(f"the flag {flags[0][2:]} does not reach a line in OpenAI's form")
     try:
         parsed = Line.model_validate(given)
         is_chat = "chat" in parsed.url if parsed.url else "messages" in parsed.body

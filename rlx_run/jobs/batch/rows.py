@@ -69,7 +69,7 @@ def _start(runner: LlamaBaseRunner, job: Job, row: Row) -> Callable[[], Record]:
         if _is_openai(given):
             from rlx_run.jobs.batch import openai_rows
 
-            outcome = openai_rows.start(runner, job.options, given, row.line)
+            outcome = openai_rows.start(runner, job.options, job.framing, given, row.line)
         else:
             outcome = _start_own(runner, job, given, row.place)
     except RlxError as error:

@@ -16,6 +16,7 @@ from rlx_run.options import BatchOptions, ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.source import ModelSource
+from rlx_run.text.prompt import user_prompt
 
 
 def run_batch(
@@ -47,7 +48,7 @@ def run_batch(
             if options.ray
             else stack.enter_context(LlamaBaseRunner(source, model, only_loading))
         )
-        _ = source.program, source.tokenizer
+        _check(source, job)
         parts = {"model": digest, "set of options": identity.of_options(job, model)}
         if isinstance(target, Path) and not stream.seekable():  # resuming compares all the input
             with accessing("a copy of the input", "keep"):
@@ -82,3 +83,15 @@ def _writer(file: BinaryIO) -> Callable[[str], None]:
         file.flush()
 
     return write
+
+
+def _check(source: ModelSource, job: Job) -> None:
+    _ = source.program
+    if len(source.tokenizer) > 0:
+        prompt = user_prompt(
+            source.tokenizer, "?", job.options, job.framing.system, job.framing.raw
+        )
+        if job.options.is_bound:
+            from rlx_run.text.grammar import grammar_for
+
+            grammar_for(job.options, prompt.tool_form or "bare")

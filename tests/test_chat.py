@@ -1,0 +1,127 @@
+"""Conversations, in the library and in a terminal."""
+
+import io
+import json
+import os
+import re
+import select
+import signal
+import subprocess
+
+import pytest
+from rich.console import Console
+from support import BONSAI, COMMAND, LLAMA2, LLAMA32, posix_only, rewrite
+
+from rlx_run import Conversation, RlxError, load
+from rlx_run.cli import chat_screen
+
+CHAT = ["chat", "-w", LLAMA32, "-n", 8, "--temperature", 0]
+
+
+def said(conversation, text):
+    return "".join(token.text for token in conversation.say(text))
+
+
+def test_each_turn_sees_the_ones_before():
+    runner = load(LLAMA32)
+    conversation = Conversation(runner, "S", max_tokens=8, temperature=0)
+    first, second = said(conversation, "one"), said(conversation, "two")
+    turns = [("system", "S"), ("user", "one"), ("assistant", first), ("user", "two")]
+    assert conversation.last.cached_tokens > 20
+    assert second == runner.chat([{"role": r, "content": c} for r, c in turns], max_tokens=8).text
+
+
+def test_it_samples_as_the_model_recommends(tmp_path):
+    assert load(BONSAI).with_recommended({"top_k": 3}) == {
+        "temperature": 0.5,
+        "top_p": 0.85,
+        "top_k": 3,
+    }
+    stated = load(rewrite(LLAMA32, tmp_path / "m.gguf", {"general.sampling.temp": 0.3}))
+    assert stated.with_recommended({}) == {"temperature": 0.3}
+    assert stated.with_recommended({"temperature": 0}) == {"temperature": 0}
+
+
+def test_old_turns_leave_the_prompt_and_stay_in_the_record(caplog):
+    runner = load(LLAMA32, max_seq=200)
+    conversation = Conversation(runner, "SYSTEM", max_tokens=8, temperature=0)
+    for turn in range(12):
+        said(conversation, f"turn {turn}.")
+    prompt = runner.tokenizer.decode(conversation.last.prompt_token_ids)
+    assert ("SYSTEM" in prompt, "turn 0." in prompt, "turn 11." in prompt) == (True, False, True)
+    assert "no longer sees" in caplog.text
+    with pytest.raises(RlxError, match="context holds 200"):
+        said(conversation, "x" * 300)
+    assert len(conversation.messages) == 24
+
+
+def test_commands(cli, tmp_path):
+    saved, other = tmp_path / "a b.json", tmp_path / "notes.txt"
+    whole = cli(*CHAT, "--system", "S", stdin=b"one\n//two\n").out
+    first = cli(
+        *CHAT, stdin=f"\ufeffzero\r\n/RESET\r\n\r\n/system S\r\none\r\n/save {saved}\r\n".encode()
+    )
+    second = cli(*CHAT, stdin=f"/load {saved}\n//two\n/exit\nthree".encode())
+    assert (first.out + second.out).endswith(whole)
+    content = json.loads(saved.read_text(encoding="utf-8"))
+    assert (content["version"], [m["role"] for m in content["messages"]]) == (
+        1,
+        ["system", "user", "assistant"],
+    )
+    assert "one" in cli("run", "-w", LLAMA32, "--messages", saved, "--show-prompt").out
+
+    other.write_text("precious")
+    cli(*CHAT, stdin=f"/save {other}".encode()).refused(1, "no saved chat")
+    saved.write_text(json.dumps(content | {"version": 2}))
+    cli(*CHAT, stdin=f"/load {saved}".encode()).refused(1, "version 2")
+    cli(*CHAT, stdin=b"/fly").refused(1, "/help")
+    cli("chat", "-w", LLAMA2).refused(1, "--chat-template")
+
+
+def test_a_reply_is_markdown_and_never_markup(monkeypatch):
+    console = Console(file=io.StringIO(), width=80)
+    monkeypatch.setattr(chat_screen, "Console", lambda: console)
+    reply = "# Title\n\n**b** [red]x[/red] <div>y</div> \x1b[2J &#27;\n\n```\na\n\nb\n```\n1. one\n\n2. two\n\nend"
+    chat_screen._show_markdown(iter(reply))
+    shown = console.file.getvalue()
+    assert "b [red]x[/red] <div>y</div> \\x1b[2J" in shown
+    assert not re.search("[\x1b#*`]", shown)
+    assert re.search(r"Title.* a\s+b\s+1 one\s+2 two\s+end", shown, re.S)
+
+
+@posix_only
+def test_in_a_terminal_ctrl_c_stops_a_reply_and_keeps_the_chat(tmp_path):
+    import fcntl
+    import termios
+
+    ours, theirs = os.openpty()
+    saved, screen = tmp_path / "chat.json", b""
+
+    def own_terminal():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+
+    def expect(pattern, keys=b""):
+        nonlocal screen
+        screen = b""
+        while not re.search(pattern, screen, re.S):
+            assert select.select([ours], [], [], 60)[0], screen
+            screen += os.read(ours, 1 << 16)
+        os.write(ours, keys)
+
+    command = [*COMMAND, "chat", "-w", LLAMA32, "-n", "100000", "--logit-bias", "81=100"]
+    ends = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    env = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    with subprocess.Popen(
+        command, **ends, env=env, start_new_session=True, preexec_fn=own_terminal
+    ) as process:
+        try:
+            expect(b">", b"one\x1b\rtwo\r")
+            expect(b"QQQ", b"\x03")
+            expect(b"stopped.*>", f"/save {saved}\r".encode())
+            expect(b"holds 2.*>", b"\x04")
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+    question, reply = json.loads(saved.read_text())["messages"]
+    assert (question["content"], set(reply["content"])) == ("one\ntwo", {"Q"})

@@ -1,0 +1,149 @@
+"""Constrained output, checked by jsonschema, pydantic and `re`. The fixtures would write noise."""
+
+import json
+import re
+from typing import Literal
+
+import jsonschema
+import pydantic
+import pytest
+from schemas import varied_schema
+from support import BONSAI, LLAMA2, LLAMA32, outcome
+
+from rlx_run import CutShortError, RlxError, UsageError, load
+
+RUNNERS = {model.stem: load(model) for model in (BONSAI, LLAMA2, LLAMA32)}
+RUNNER = RUNNERS[BONSAI.stem]
+QUESTION = [{"role": "user", "content": "Describe a city, as JSON."}]
+RUN = ["run", "-w", BONSAI, "-p", "x"]
+FLAG = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+FLAG["additionalProperties"] = False
+
+
+def count_valid(ask, seeds):
+    whole = 0
+    for seed in seeds:
+        result = ask(schema=(schema := varied_schema(seed)), temperature=1, seed=seed)
+        if result.finish_reason == "stop":
+            jsonschema.validate(result.parsed, schema, format_checker=jsonschema.FormatChecker())
+            assert result.text.endswith("}")
+            whole += 1
+        else:
+            with pytest.raises(CutShortError):
+                _ = result.parsed
+    return whole
+
+
+@pytest.mark.parametrize("name", RUNNERS)
+def test_noise_fits_any_schema(name):
+    assert count_valid(lambda **options: RUNNERS[name].generate("x", **options), range(40)) > 30
+
+
+def test_a_real_model_completes_most_schemas(smollm2):
+    runner = load(smollm2)
+    assert count_valid(lambda **options: runner.chat(QUESTION, **options), range(10)) >= 9
+
+
+def test_a_model_that_loves_whitespace_still_ends():
+    bias = dict.fromkeys(b" \n\t", 100)
+    text = RUNNER.generate("x", schema=FLAG, logit_bias=bias).text
+    assert text in ('{"ok": true}', '{"ok": false}')
+
+
+def test_a_pydantic_class():
+    class Pet(pydantic.BaseModel):
+        model_config = {"extra": "forbid"}
+        kind: Literal["cat", "dog"]
+        legs: int = pydantic.Field(ge=0, le=4)
+
+    class Picky(Pet):
+        @pydantic.field_validator("legs")
+        @classmethod
+        def never(cls, legs):
+            raise ValueError("no legs will do")
+
+    assert isinstance(RUNNER.chat(QUESTION, schema=Pet).parsed, Pet)
+    with pytest.raises(RlxError, match="no legs will do"):
+        _ = RUNNER.chat(QUESTION, schema=Picky).parsed
+    with pytest.raises(UsageError, match="needs a schema"):
+        _ = RUNNER.chat(QUESTION, max_tokens=1).parsed
+
+
+@pytest.mark.parametrize("name", RUNNERS)
+@pytest.mark.parametrize(
+    ("options", "pattern"),
+    [
+        ({"regex": r" ?\n[0-9]{2,4}-é+"}, r" ?\n[0-9]{2,4}-é+"),
+        ({"choice": ["yes", "yes!", " the 😀", 'a"\\|b']}, r'yes!?| the 😀|a"\\\|b'),
+        ({"choice": ["<|im_end|>", "</s>"]}, r"<\|im_end\|>|</s>"),
+        ({"grammar": 'root ::= "(" item ")"\nitem ::= [a-c] | root'}, r"\(+[a-c]\)+"),
+        ({"grammar": 'start: WORD ("," WORD)~2\nWORD: /[xy]{2}/'}, "[xy]{2},[xy]{2},[xy]{2}"),
+    ],
+)
+def test_patterns_choices_and_grammars(name, options, pattern):
+    for seed in range(5):
+        result = RUNNERS[name].generate([1], temperature=2, seed=seed, **options)
+        assert re.fullmatch(pattern, result.parsed)
+
+
+def test_guesses_and_log_probabilities_are_untouched():
+    options = {"regex": "(abc){30}", "logprobs": 3}
+    result = RUNNER.generate("abc" * 9, **options)
+    assert outcome(result) == outcome(RUNNER.generate("abc" * 9, speculate=False, **options))
+    assert (
+        result.logprobs[0].top
+        == RUNNER.generate("abc" * 9, max_tokens=1, logprobs=3).logprobs[0].top
+    )
+
+
+def test_reasoning_is_free_and_comes_first():
+    end_think = RUNNER.tokenizer.id_of("</think>")
+    options = {"schema": FLAG, "think": True, "temperature": 1, "seed": 1}
+    result = RUNNER.chat(QUESTION, logit_bias={end_think: 3}, **options)
+    assert result.reasoning
+    jsonschema.validate(result.parsed, FLAG)
+
+
+def test_a_reply_that_is_cut_short_exits_4(cli):
+    plain = cli(*RUN, "--regex", "[0-9]+x?", "--logit-bias", "48=100", "-n", 3)
+    assert (plain.status, plain.out) == (4, "000\n")
+    assert re.fullmatch("error: .*cut short.*--max-tokens\n", plain.err)
+    as_json = cli(*RUN, "--schema", json.dumps(FLAG), "-n", 3, "--json")
+    assert (as_json.status, json.loads(as_json.out)["finish_reason"]) == (4, "length")
+    assert cli(*RUN, "--choice", "ab", "-n", 2).status == 0
+
+
+def test_files_as_people_save_them(cli, tmp_path):
+    file = tmp_path / "file"
+    for flag, text in (
+        ("--schema", json.dumps(FLAG, indent=1)),
+        ("--grammar", 'root ::= b\nb ::= "é"\n'),
+    ):
+        file.write_text(text, encoding="utf-8")
+        clean = cli(*RUN, flag, file, "-q")
+        file.write_bytes(f"\n{text}\n\n".replace("\n", "\r\n").encode("utf-8-sig"))
+        assert (cli(*RUN, flag, file, "-q"), clean.status) == (clean, 0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "word"),
+    [
+        (["--schema", '{"type": "array", "uniqueItems": true}'], 1, "uniqueItems"),
+        (["--schema", '{"not": {}, "x-guidance": {"lenient": true}}'], 1, "not"),
+        (["--schema", '{"type": "string", "pattern": "("}'], 1, "cannot be enforced"),
+        (["--schema", '{"type": "string", "format": "isbn"}'], 1, "isbn"),
+        (["--schema", '{"$ref": "#/$defs/absent"}'], 1, "absent"),
+        (["--schema", '{"type": "integer", "minimum": 2, "maximum": 1}'], 1, "cannot be enforced"),
+        (["--schema", '{"items": ' * 300 + "{}" + "}" * 300], 1, "cannot be enforced"),
+        (["--schema", "{oops}"], 1, "not valid JSON"),
+        (["--schema", "absent.json"], 1, "absent.json"),
+        (["--schema", "[]"], 2, "JSON Schema"),
+        (["--regex", "(?=a)"], 1, "--regex"),
+        (["--grammar", "root ::= missing"], 1, "--grammar"),
+        (["--regex", "a", "--choice", "b"], 2, "--choice"),
+        (["--regex", "a", "--stop", "b"], 2, "--stop"),
+        (["--choice", ""], 2, "--choice"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused(cli, flags, status, word):
+    cli(*RUN, *flags).refused(status, word)

@@ -1,0 +1,169 @@
+"""The server's plain routes, its guards, and its life as a process."""
+
+import http.client
+import json
+import signal
+import subprocess
+import sys
+from urllib.parse import urlencode, urlsplit
+
+import pytest
+from served import serving, wait_for
+from soak import soak
+from support import BONSAI, LLAMA2, LLAMA32, posix_only
+
+from rlx_run import load
+from rlx_run.options import ServerOptions
+from rlx_run.server import app
+
+GENERATE = "/api/llama2/generate?max_tokens=1"
+ENDLESS = {"prompt": "x", "max_tokens": 100_000, "ignore_eos": True, "temperature": 2}
+
+
+@pytest.fixture(scope="module")
+def server():
+    with serving("-w", LLAMA2) as served:
+        yield served
+
+
+def events(text):
+    """As a browser reads them: each one's name, and its data."""
+    for block in text.split("\n\n")[:-1]:
+        fields = [line.split(":", 1) for line in block.split("\n")]
+        name = next((value.strip() for key, value in fields if key == "event"), None)
+        yield name, "\n".join(value.removeprefix(" ") for key, value in fields if key == "data")
+
+
+def test_the_plain_routes_keep_spaces_and_newlines(server):
+    runner, prompt = load(LLAMA2), "  Once\n\n upon\n"
+    options = {"temperature": 1, "seed": 3, "max_tokens": 30}
+    answer = server.call("/api/llama2/generate?" + urlencode({"prompt": prompt, **options}))
+    *pieces, (last, speed) = events(answer.text)
+    assert answer.headers.get_content_type() == "text/event-stream"
+    assert "".join(data for _, data in pieces) == prompt + runner.generate(prompt, **options).text
+    assert (last, float(speed) > 0) == ("speed", True)
+
+    answer = server.call(
+        "/api/llama2/chat?" + urlencode({"prompt": "U", "system_prompt": "S", **options})
+    )
+    expected = runner.generate("[INST] <<SYS>>\nS\n<</SYS>>\n\nU [/INST]", **options).text
+    assert "".join(data for name, data in events(answer.text) if not name) == expected
+    assert server.call(GENERATE + "&promt=x").status == 400
+    assert "Once" not in server.log.read_text()
+
+
+def test_tokenize_health_metrics_and_the_api_page(cli, server):
+    expected = cli("tokenize", "-w", LLAMA2, "-p", "a time</s>", "--json").json
+    assert (
+        server.call("/tokenize", {"prompt": "a time</s>"}, Content_Type="text/plain").json
+        == expected
+    )
+    assert server.call("/health").json == {"status": "ok"}
+    server.call(GENERATE)
+    assert server.metrics()["time_to_first_token_seconds_count"] > 0
+    assert "/v1/completions" in server.call("/openapi.json").json["paths"]
+    assert server.call("/absent").json["error"]["message"] == "Not Found"
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Host": "localhost:1"}, 200),
+        ({"Host": "[::1]:1", "Origin": "http://[::1]:1", "Sec_Fetch_Site": "same-origin"}, 200),
+        ({"Host": "site.example"}, 403),
+        ({"Host": "127.0.0.1.site.example", "Origin": "http://127.0.0.1.site.example"}, 403),
+        ({"Origin": "https://site.example"}, 403),
+        ({"Origin": "http://localhost:1"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Sec_Fetch_Site": "cross-site"}, 403),
+    ],
+)
+def test_other_sites_are_refused(server, headers, status):
+    for answer in (
+        server.call(GENERATE, **headers),
+        server.call("/v1/completions", {"prompt": "x"}, **headers),
+    ):
+        assert (answer.status, answer.headers["Access-Control-Allow-Origin"]) == (status, None)
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_body_past_the_limit(server, chunked):
+    connection = http.client.HTTPConnection(urlsplit(server.url).netloc)
+    body = b" " * (4 << 20) + b"{}"
+    connection.request("POST", "/tokenize", iter([body]) if chunked else body)
+    assert connection.getresponse().status == 413
+    connection.close()
+
+
+def test_a_key_an_origin_and_a_host_of_ones_own():
+    site, key = "https://site.example", {"Authorization": "Bearer secret"}
+    with serving(
+        "-w", LLAMA2, "--api-key", "secret", "--cors-origin", site, "--allow-host", "Proxy.example"
+    ) as server:
+        for wrong in ("", "Bearer secre", "Bearer secrets", "Basic secret", "Bearer é"):
+            assert server.call(GENERATE, Authorization=wrong).status == 401
+        assert [
+            server.call(path).status for path in ("/", "/health", "/metrics", "/v1/models")
+        ] == [200, 200, 401, 401]
+        answer = server.call(GENERATE, Origin=site, Host="proxy.example", **key)
+        assert (answer.status, answer.headers["Access-Control-Allow-Origin"]) == (200, site)
+        assert (
+            server.call(
+                GENERATE, None, "OPTIONS", Origin=site, Access_Control_Request_Method="GET"
+            ).status
+            == 200
+        )
+        assert server.call(GENERATE, Origin="https://other.example", **key).status == 403
+
+
+def test_a_port_in_use_and_a_wide_address(cli, server, caplog, monkeypatch):
+    cli("serve", "-w", LLAMA2, "--port", urlsplit(server.url).port).refused(1, "cannot listen")
+    monkeypatch.setattr(app, "is_loopback", lambda host: False)
+    app.bind(ServerOptions(port=0)).close()
+    assert "--api-key" in caplog.text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_and_a_hang_up(stream):
+    with serving("-w", LLAMA32, "--max-requests", 1) as server:
+        connection = http.client.HTTPConnection(urlsplit(server.url).netloc)
+        connection.request("POST", "/v1/completions", json.dumps(ENDLESS | {"stream": stream}))
+        wait_for(lambda: server.metrics()["kv_pages_in_use"])
+        refusal = server.call(GENERATE)
+        assert (refusal.status, refusal.headers["Retry-After"]) == (429, "2")
+        connection.close()
+        wait_for(lambda: server.metrics()["kv_pages_in_use"] == 0)
+        assert server.metrics()["generated_tokens_total"] < 100_000
+        assert server.call(GENERATE).status == 200
+        assert server.log.read_text().count("\n") == 1
+
+
+@posix_only
+def test_sigterm_lets_a_reply_finish():
+    with serving("-w", LLAMA32) as server:
+        with server.open(
+            "/v1/completions", ENDLESS | {"stream": True, "max_tokens": 2000}
+        ) as response:
+            server.process.send_signal(signal.SIGTERM)
+            assert b'"finish_reason": "length"' in response.read()
+        assert server.process.wait(60) == 0
+
+
+def test_a_short_soak():
+    report = soak(150)
+    assert sorted(report["outcomes"]) == ["bad", "hang-up", "oversized", "streamed", "whole"]
+    assert (report["server_errors"], report["pages_still_in_use"], report["log"]) == (0, 0, [])
+    assert report["preemptions"] > 0
+
+
+def test_generated_requests_find_no_server_error(tmp_path):
+    pytest.importorskip("schemathesis", reason="needs the clients extra")
+    with serving("-w", BONSAI, "--max-seq", 64) as server:
+        command = [
+            sys.executable,
+            "-c",
+            "from schemathesis.cli import schemathesis; schemathesis()",
+        ]
+        command += ["run", f"{server.url}/openapi.json", "--checks", "not_a_server_error"]
+        command += ["--max-examples", "25", "--seed", "1", "--phases", "fuzzing"]
+        subprocess.run(command, check=True, cwd=tmp_path)
