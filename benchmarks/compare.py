@@ -78,7 +78,7 @@ class Benchmark:
 
     def throughput(self, rows: Iterable[str]) -> dict[str, list[float]]:
         """Returns each row's two ratios."""
-        _print_header(
+        print_header(
             "Model",
             "Prefill",
             "Best peer",
@@ -104,16 +104,16 @@ class Benchmark:
             share = median(run["decode_gb_s"] / run["read_gb_s"] for run in ours)
             peak = max(run["peak_memory_bytes"] or 0 for run in ours)
             cells.append(" / ".join(f"{ours[0][p] / peers[ALWAYS][0][p]:.1f}" for p in PHASES))
-            _print_row(*cells, f"{share:.0%}", f"{peak / 1e6:,.0f} MB")
+            print_row(*cells, f"{share:.0%}", f"{peak / 1e6:,.0f} MB")
         return ratios
 
     def extras(self) -> None:
-        _print_header("Measure", "This", "Against", "Ratio")
+        print_header("Measure", "This", "Against", "Ratio")
         prompt, threads = "What is the capital of France?", ("--threads", self.threads)
         for row in ("Bonsai-1.7B Q1_0", "Llama-3.2-1B Q4_K_M"):
             model, timed = self.model(ROWS[row][0]), contenders.seconds_to_first_byte
             ours = (RLX_RUN, "run", "-w", model, *threads, "--raw", "-p", prompt, "-n", 1, "-q")
-            self._pair(
+            self.pair(
                 f"Seconds to the first token, {row}, against llama-cpp-python",
                 partial(timed, *ours),
                 partial(timed, *LLAMA_CPP_PYTHON, model, self.threads, prompt),
@@ -124,7 +124,7 @@ class Benchmark:
             flags = ("--parallel", sequences, "--prompt-tokens", 1)
             return float(contenders.rlx_run(model, self.threads, 0, *flags)["decode_tok_s"])
 
-        self._pair(
+        self.pair(
             f"Decode of 8 sequences, {row}, against 1", partial(decode, 8), partial(decode, 1)
         )
 
@@ -136,19 +136,19 @@ class Benchmark:
         quote = ("-p", "Repeat this text exactly:", "--prompt-file", ROOT / "LICENSE")
         story = ("-p", "Write a short story about a lighthouse.", "--temperature", 1, "--seed", 1)
         for what, flags in (("quoting its prompt", quote), ("writing a story", story)):
-            self._pair(
+            self.pair(
                 f"Decode of the real SmolLM2 {what}, against `--no-speculate`",
                 partial(reply, *flags),
                 partial(reply, *flags, "--no-speculate"),
             )
         usage = [contenders.cpu_seconds(RLX_RUN, "--help") for _ in range(3 * self.rounds)]
-        _print_row("CPU seconds for `rlx-run --help`", _spread(usage), "", "")
+        print_row("CPU seconds for `rlx-run --help`", _spread(usage), "", "")
 
-    def _pair(
+    def pair(
         self, what: str, this: Callable[[], float], other: Callable[[], float], repeats: int = 1
     ) -> None:
         these, others = zip(*((this(), other()) for _ in range(repeats * self.rounds)), strict=True)
-        _print_row(what, _spread(these), _spread(others), _spread(_ratios(these, others)))
+        print_row(what, _spread(these), _spread(others), _spread(_ratios(these, others)))
 
 
 def _within_reach(name: str, runs: Mapping[str, list[Figures]]) -> bool:
@@ -170,13 +170,13 @@ def _spread(values: Iterable[float]) -> str:
     return f"{middle:,.{digits}f} ±{(ordered[-1] - ordered[0]) / 2 / middle:.0%}"
 
 
-def _print_row(*cells: str) -> None:
+def print_row(*cells: str) -> None:
     print("|", " | ".join(cells), "|", flush=True)
 
 
-def _print_header(*cells: str) -> None:
+def print_header(*cells: str) -> None:
     print()
-    _print_row(*cells)
+    print_row(*cells)
     print("|---" * len(cells) + "|")
 
 

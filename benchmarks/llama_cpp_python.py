@@ -2,6 +2,7 @@
 
 llama_cpp_python.py MODEL THREADS DEPTH PROMPT_TOKENS DECODE_TOKENS   prints the two rates
 llama_cpp_python.py MODEL THREADS PROMPT                              prints the first token
+llama_cpp_python.py MODEL THREADS FILE ROWSxTOKENS                    times a loop over prompts
 """
 
 import sys
@@ -26,7 +27,25 @@ def rate(model: Llama, depth: int, steps: list[list[int]]) -> float:
     return (model.n_tokens - depth) / (time.perf_counter() - started)
 
 
+def loop(path: str, threads: str, file: str, sizes: str) -> None:
+    """Prints the seconds to the end of the first row, and for each after it."""
+    import itertools
+    import json
+
+    rows, tokens = map(int, sizes.split("x"))
+    ends, started = [], time.perf_counter()
+    model = load(path, threads, 512)
+    with open(file) as lines:  # noqa: PTH123
+        for line in itertools.islice(lines, rows):  # it reuses the prefix of the row before
+            list(itertools.islice(model.generate(json.loads(line)["prompt_ids"], temp=0), tokens))
+            ends.append(time.perf_counter())
+    print(ends[0] - started, (ends[-1] - ends[0]) / (rows - 1))
+
+
 def main(path: str, threads: str, *job: str) -> None:
+    if len(job) == 2:
+        loop(path, threads, *job)
+        return
     if len(job) == 1:
         model = load(path, threads, 512)
         print(next(model.generate(model.tokenize(job[0].encode()), temp=0)), flush=True)

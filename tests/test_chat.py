@@ -81,7 +81,8 @@ def test_commands(cli, tmp_path):
 def test_a_reply_is_markdown_and_never_markup(monkeypatch):
     console = Console(file=io.StringIO(), width=80)
     monkeypatch.setattr(chat_screen, "Console", lambda: console)
-    reply = "# Title\n\n**b** [red]x[/red] <div>y</div> \x1b[2J &#27;\n\n```\na\n\nb\n```\n1. one\n\n2. two\n\nend"
+    reply = "# Title\n\n**b** [red]x[/red] <div>y</div> \x1b[2J &#27;\n\n"
+    reply += "```\na\n\nb\n```\n1. one\n\n2. two\n\nend"
     chat_screen._show_markdown(iter(reply))
     shown = console.file.getvalue()
     assert "b [red]x[/red] <div>y</div> \\x1b[2J" in shown

@@ -1,9 +1,12 @@
 """The manual's examples run, and its links and flags exist."""
 
 import re
+import shlex
+import shutil
+import subprocess
 
 import pytest
-from support import ROOT, SMOLLM2
+from support import COMMAND, ROOT, SMOLLM2, posix_only
 
 from rlx_run.cli.main import TOOLS
 
@@ -12,6 +15,13 @@ EXAMPLES = [
     pytest.param(code, id=f"{page.name}-{number}")
     for page in PAGES
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+]
+
+
+SCRIPTS = [
+    pytest.param(code, id=f"{page.name}-{number}")
+    for page in PAGES[1:]
+    for number, code in enumerate(re.findall(r"```sh\n(.*?)```", page.read_text(), re.S))
 ]
 
 
@@ -24,15 +34,35 @@ def test_python_examples_run(code, request, monkeypatch, capsys):
     assert capsys.readouterr().out
 
 
+@posix_only
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_shell_examples_run(script, request, tmp_path):
+    """Those that wait for a person, or need a file of the reader's, are marked `console`."""
+    if SMOLLM2 in script:
+        request.getfixturevalue("smollm2")
+    if "jq " in script and not shutil.which("jq"):
+        pytest.skip("needs jq")
+    for name in ("fixtures", "LICENSE"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    command = f'rlx-run() {{ {shlex.join(COMMAND)} "$@"; }}\n{script}'
+    subprocess.run(
+        ["bash", "-eo", "pipefail", "-c", command],
+        cwd=tmp_path,
+        stdin=subprocess.DEVNULL,
+        check=True,
+    )
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / name).read_text(), re.M)
-        assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
+        text = (page.parent / name).read_text(errors="replace").lower().replace("'", "")
+        assert anchor in ["", *(h.replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.M))]
 
 
 def test_the_flags_in_the_manual_exist(cli):
     commands = [["run"], [], *([tool.__name__] for tool in TOOLS)]
     helps = "".join(cli(*command, "--help").out for command in commands)
     flags = re.compile(r"--[a-z][a-z-]+")
-    assert set(flags.findall((ROOT / "docs/cli.md").read_text())) <= set(flags.findall(helps))
+    manual = "".join(page.read_text() for page in PAGES if page.name != "performance.md")
+    assert set(flags.findall(manual)) <= set(flags.findall(helps))

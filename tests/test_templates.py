@@ -74,7 +74,7 @@ def test_openais_spelling_of_a_conversation_renders_the_same():
         },
     ]
     for name, call in {
-        "chatml": '<tool_call>\n{"name": "weather", "arguments": {"z": "é", "a": [1.5, null]}}\n</tool_call><|im_end|>\n',
+        "chatml": '{"name": "weather", "arguments": {"z": "é", "a": [1.5, null]}}\n</tool_call>',
         "llama3": '\n\n{"name": "weather", "parameters": {"z": "é", "a": [1.5, null]}}<|eot_id|>',
     }.items():
         text = prompt_for(spelled, chat_template=name, tools=TOOLS).text

@@ -1,8 +1,10 @@
 """Varied JSON Schemas, from a seed."""
 
 import random
+from typing import Any
 
-LEAVES = [
+Schema = dict[str, Any]
+LEAVES: list[Schema] = [
     {"type": "boolean"},
     {"type": "integer", "minimum": -5, "maximum": 120},
     {"type": "integer", "minimum": 10, "maximum": 99, "multipleOf": 3},
@@ -29,10 +31,10 @@ DEFINITIONS = {
 NAMES = ["name", "age", "city", "größe", "名前", "tags", "is ok", "score"]
 
 
-def varied_schema(seed):
+def varied_schema(seed: int) -> Schema:
     rng = random.Random(seed)
 
-    def record(depth):
+    def record(depth: int) -> Schema:
         properties = {name: value(depth - 1) for name in rng.sample(NAMES, rng.randint(1, 4))}
         required = list(properties)[: rng.randint(1, 4)]
         return {
@@ -42,7 +44,7 @@ def varied_schema(seed):
             "additionalProperties": False,
         }
 
-    def value(depth):
+    def value(depth: int) -> Schema:
         match rng.randrange(4) if depth else None:
             case 0:
                 return record(depth)
