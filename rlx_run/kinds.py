@@ -29,7 +29,7 @@ class Kind:
     clean: Callable[[Any], Any]
 
 
-def _checked(value: Any, acceptable: bool) -> Any:
+def _checked(value: T, acceptable: bool) -> T:
     if not acceptable:
         raise ValueError
     return value
@@ -108,9 +108,11 @@ def _date(value: Any) -> str:
 
 def _size(value: Any) -> int:
     match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?\s*", str(value).lower())
-    number, prefix, binary = _checked(match, bool(match)).groups()
+    if match is None:
+        raise ValueError
+    number, prefix, binary = match.groups()
     size = int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
-    return int(_checked(size, size > 0))
+    return _checked(size, size > 0)
 
 
 def _biases(value: Any) -> dict[int, float]:
@@ -124,13 +126,10 @@ def _biases(value: Any) -> dict[int, float]:
 def _bounded(value: T) -> T:
     """JSON data of a size that a grammar can be built from."""
     try:
-        return _checked(
-            value,
-            len(json.dumps(value, allow_nan=False, ensure_ascii=False).encode())
-            <= MAX_GRAMMAR_BYTES,
-        )  # type: ignore[no-any-return]
+        encoded = json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
     except RecursionError:
         raise ValueError from None
+    return _checked(value, len(encoded) <= MAX_GRAMMAR_BYTES)
 
 
 def _json_or_its_file(value: Any, flag: str) -> Any:

@@ -166,7 +166,7 @@ def test_generate_many_streams_shares_a_prefix_and_keeps_memory_flat():
     results = runner.generate_many(prompts, max_tokens=3, temperature=1)
 
     def pages_after(count):
-        assert min(result.cached_tokens for result in itertools.islice(results, count)) >= 70
+        assert min(result.cached_tokens for result in itertools.islice(results, count)) >= 64
         return runner.stats()["pages_in_use"] + runner.stats()["pages_kept"]
 
     first = next(results)

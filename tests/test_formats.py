@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from random_models import Shape, write_model
 from support import BONSAI, LLAMA2, QWEN2, SHARED, needs_shared, outcome, rewrite
-from writers import PIECES, Tiny, floats, jq4, jq8
+from writers import PIECES, Tiny, floats, in_int8, jq4, jq8
 
 from rlx_run import Llama2Runner, RlxError, load
 from rlx_run.checkpoint import blocks
@@ -37,10 +37,15 @@ def test_float_formats_give_the_same_bits(tmp_path, tied):
 @pytest.mark.parametrize("tied", [True, False])
 def test_llama2c_int8_groups_may_straddle_rows(tmp_path, tied, ffn, group):
     model = Tiny(tied, ffn=ffn)
-    error = logits(model.llama2c(tmp_path / "m.bin", 2, group)) - logits(
-        model.gguf(tmp_path / "m.gguf")
-    )
-    assert 0 < np.abs(error).max() < 0.1
+    path = model.llama2c(tmp_path / "m.bin", 2, group)
+    for name, values in model.weights.items():
+        if values.ndim == 2:
+            codes, scales = in_int8(values, group)
+            model.weights[name] = (codes * scales).reshape(values.shape)
+    # All that is left is the rounding of scales to F16.
+    expected = logits(model.gguf(tmp_path / "m.gguf"))
+    assert np.abs(logits(path, packed=False) - expected).max() < 0.01
+    assert np.linalg.norm(logits(path) - expected) < 0.05 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize(("store", "type_name"), [(jq4, "Q4_0"), (jq8, "Q8_0")])
@@ -168,7 +173,7 @@ def test_low_bit_rounding():
 
 
 def test_convert_refuses_what_the_type_cannot_hold(cli, tmp_path):
-    huge = Tensor.of_floats("w", np.full((256, 128), 1e5, np.float32))
+    huge = Tensor.of_floats("w", np.full((256, 96), 1e5, np.float32))
     path = rewrite(LLAMA2, tmp_path / "m.gguf", tensors={"blk.1.ffn_up.weight": huge})
     cli("convert", "-w", path, "--quantize", "F16", "-o", tmp_path / "out").refused(1, "too large")
     assert list(tmp_path.iterdir()) == [path]

@@ -43,17 +43,21 @@ def chat(client):
 
 
 def test_chat(client, chat):
-    expected = RUNNER.chat(HELLO, max_tokens=12, logprobs=2)
-    for limit in ({"max_tokens": 12}, {"max_completion_tokens": 12}):
+    expected = RUNNER.chat(HELLO, max_tokens=2, logprobs=2)
+    assert expected.finish_reason == "length"
+    for limit in ({"max_tokens": 2}, {"max_completion_tokens": 2}):
         reply = chat(temperature=0, logprobs=True, top_logprobs=2, user="u", **limit)
         (choice,) = reply.choices
-        assert (choice.message.content, choice.finish_reason) == (expected.text, "length")
+        assert (choice.message.content, choice.finish_reason) == (
+            expected.text,
+            expected.finish_reason,
+        )
         assert [[t.logprob for t in e.top_logprobs] for e in choice.logprobs.content] == [
             [candidate.logprob for candidate in entry.top] for entry in expected.logprobs
         ]
     prompt = len(expected.prompt_token_ids)
     assert (reply.usage.total_tokens, reply.usage.prompt_tokens_details.cached_tokens) == (
-        prompt + 12,
+        prompt + len(expected.token_ids),
         prompt - 1,
     )
     assert [model.id for model in client.models.list()] == [reply.model] == [BONSAI.name]
@@ -156,7 +160,7 @@ def test_a_tool_round_trip_through_the_stream_helper():
         ({"top_logprobs": 2}, "logprobs"),
         ({"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
         ({"messages": []}, "at least one"),
-        ({"messages": [{"role": "user", "content": "x" * 5000}]}, "context_length_exceeded"),
+        ({"messages": [{"role": "user", "content": "x" * 5000}]}, "but the context holds"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not text"),
         ({"tools": [WEATHER]}, "does not describe tools"),
         ({"tool_choice": "required"}, "needs tools"),
@@ -179,6 +183,7 @@ def test_a_field_is_honoured_or_refused(chat, fields, word, stream):
     with pytest.raises(openai.BadRequestError, match=word) as refusal:
         chat(stream=stream, **fields)
     assert refusal.value.type == "invalid_request_error"
+    assert refusal.value.code == ("context_length_exceeded" if "context" in word else None)
 
 
 def test_concurrent_requests_get_the_bits_of_the_command_line(cli, server, chat):

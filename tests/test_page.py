@@ -109,6 +109,10 @@ def test_markdown_is_drawn_and_html_is_text(page):
 
 
 def test_escape_stops_a_reply(page, server):
+    def endless(route):
+        route.continue_(post_data=route.request.post_data_json | {"ignore_eos": True})
+
+    page.route("**/completions", endless)
     set_up(page, max_tokens=100_000, temperature=0)
     say(page, "x")
     expect(page.locator("small")).to_contain_text("tokens/s")

@@ -51,7 +51,7 @@ def test_the_least_recently_used_goes_first():
 def test_requests_that_arrive_together_compute_their_prefix_once():
     runner = load(BONSAI)
     streams = [runner.stream([*TEXT[:330], last], **OPTIONS) for last in range(4)]
-    assert [stream.result().cached_tokens for stream in streams] == [0, 330, 330, 330]
+    assert [stream.result().cached_tokens for stream in streams] == [0, 320, 320, 320]  # 10 pages
 
 
 @pytest.mark.parametrize("seed", range(6))

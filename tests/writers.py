@@ -70,9 +70,7 @@ class Tiny:
             return [v for k in kinds for n, v in self.weights.items() if n.split(".")[-1] == k]
 
         def int8(values):
-            groups = values.reshape(-1, group)
-            scales = np.abs(groups).max(axis=1, keepdims=True) / 127
-            return np.rint(groups / scales).astype("i1").tobytes() + scales.tobytes()
+            return b"".join(part.tobytes() for part in in_int8(values, group))
 
         sizes = [
             self.hidden,
@@ -157,11 +155,15 @@ def jq4(values):
     }
 
 
-def jq8(values):
-    groups = values.reshape(-1, 32)
+def in_int8(values, group):
+    groups = values.reshape(-1, group)
     scales = np.abs(groups).max(axis=1, keepdims=True) / 127
-    codes = np.rint(groups / scales).astype("i1").tobytes()
+    return np.rint(groups / scales).astype("i1"), scales
+
+
+def jq8(values):
+    codes, scales = in_int8(values, 32)
     return {
-        "weight": ("I8", values.shape, codes),
+        "weight": ("I8", values.shape, codes.tobytes()),
         "weight.qb": floats(scales.reshape(len(values), -1)),
     }

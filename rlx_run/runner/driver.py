@@ -12,6 +12,9 @@ from rlx_run.progress import Progress
 
 
 class Driver:
+    _busy: bool  # some thread has the engine
+    _process: int
+
     def __init__(self, engine: Engine) -> None:
         self._engine: Engine | None = engine
         self._start_in_this_process()

@@ -1,5 +1,6 @@
 """JSON, errors and event streams as HTTP responses."""
 
+import asyncio
 import re
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
@@ -35,6 +36,7 @@ def event_stream(events: AsyncIterator[str], error_name: str | None = None) -> S
         try:
             async for one in events:
                 yield one
+                await asyncio.sleep(0)  # in a burst, other streams and hang-ups get their turn
         except RlxError as error:  # too late for a status
             yield event(to_json(error_body(str(error), status_of(error))), error_name)
 

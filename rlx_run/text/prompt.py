@@ -9,7 +9,7 @@ from typing import Any
 from rlx_run.errors import RlxError, UsageError, log
 from rlx_run.options import GenerationOptions
 from rlx_run.text.messages import Message, clean_messages
-from rlx_run.text.tokenizer import Tokenizer
+from rlx_run.text.tokenizer import Tokenizer, check_unicode
 from rlx_run.text.tools import Form, form_taught_by
 
 PromptInput = str | Sequence[int] | Sequence[Message]
@@ -133,6 +133,7 @@ def _guarded(value: Any, spellings: Iterable[str], depth: int = 0) -> Any:
 
     match value:
         case str():
+            check_unicode(value)  # the template would put U+FFFD in its place
             value = value.replace(GUARD, 2 * GUARD)
             for spelling in spellings:
                 while len(spelling) > 1 and spelling in value:  # again, for those that overlap

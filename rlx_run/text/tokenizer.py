@@ -69,8 +69,7 @@ class Tokenizer(ABC):
             raise RlxError(
                 f"the text has {len(text):,} characters; the limit is {MAX_TEXT_LENGTH:,}"
             )
-        if lone := re.search("[\ud800-\udfff]", text):
-            raise RlxError(f"the text is not valid UTF-8, at character {lone.start()}")
+        check_unicode(text)
         added = self._user_defined | self.control_ids if special else self._user_defined
         present = sorted((name for name in added if name in text), key=len, reverse=True)
         parts = re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
@@ -158,3 +157,8 @@ class Tokenizer(ABC):
 
     def _damaged(self, why: str) -> RlxError:
         return RlxError(f"the vocabulary of {self._vocabulary.source} is damaged: {why}")
+
+
+def check_unicode(text: str) -> None:
+    if lone := re.search("[\ud800-\udfff]", text):
+        raise RlxError(f"the text is not valid UTF-8, at character {lone.start()}")

@@ -50,7 +50,7 @@ class CallFinder:
         return text, tuple(calls)
 
     def _tagged(self) -> tuple[str, list[ToolCall]]:
-        text, calls = "", []
+        text, calls = "", list[ToolCall]()
         while (at := self._held.find(OPEN)) >= 0:
             before, body = self._held[:at].rstrip(), self._held[at + len(OPEN) :]
             text, self._held = text + before, self._held[len(before) :]

@@ -43,7 +43,7 @@ def start(
     if request.stream:
         raise UsageError("a batch cannot stream")
     choices = request.choices(runner, TemplateOptions(**job.picked(vars(TemplateOptions()))))
-    streams = [runner._start(*choice, keeps=False) for choice in choices]
+    streams = [runner._start(prompt, options, keeps=False) for prompt, options in choices]
 
     def finish() -> Json:
         whole = response_to(runner, request, choices).whole([stream.result() for stream in streams])
