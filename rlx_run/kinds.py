@@ -182,7 +182,7 @@ def _tool_choice(value: Any) -> str:
 FLAG = Kind(bool, None, "True or False", lambda value: _checked(value, isinstance(value, bool)))
 TEXT = Kind(str, "TEXT", "text", lambda value: _checked(value, isinstance(value, str)))
 DATE = Kind(str, "DATE", "a date such as 2025-01-31, or 'today'", _date)
-DEVICES = Kind(str, "DEVICE", "cpu, reference, auto, or several with commas between", _devices)
+DEVICES = Kind(str, "DEVICE", "cpu, gpu, auto, reference, or several with commas between", _devices)
 STOPS = Kind(
     list[str],
     "TEXT",

@@ -94,7 +94,7 @@ class ModelOptions(WeightTypeOptions):
 
     packed: bool = option(True, FLAG, "Keep weights as stored, or expand them and compute in F32.")
     device: tuple[str, ...] = option(
-        ("cpu",), DEVICES, "cpu, reference (numpy), auto, or a list of them to try in order."
+        ("cpu",), DEVICES, "cpu, gpu, auto, reference (numpy), or a list to try in order."
     )
     threads: int | None = option(
         None, whole(1, 1024), "Threads to use; by default, the cores this process may use."

@@ -1,5 +1,7 @@
 """Picks the backend that `--device` asks for."""
 
+from importlib.util import find_spec
+
 from rlx_run.backends.base import Backend
 from rlx_run.errors import RlxError, log
 from rlx_run.model.ops import Op
@@ -10,8 +12,8 @@ from rlx_run.progress import Progress
 def load_backend(
     program: list[Op], options: ModelOptions, context: int, progress: Progress
 ) -> Backend:
-    for device in options.device:
-        if device in ("cpu", "auto"):
+    def load(device: str) -> Backend:
+        if device == "cpu":
             from rlx_run.backends.cpu.backend import CpuBackend
 
             return CpuBackend(program, options, context, progress)
@@ -19,6 +21,24 @@ def load_backend(
             from rlx_run.backends.reference import ReferenceBackend
 
             return ReferenceBackend(program, options, context)
-        if device != options.device[-1]:
-            log.warning("this release has no %s backend; trying the next device", device)
-    raise RlxError(f"this release has no {options.device[-1]} backend; use --device cpu")
+        if not find_spec("wgpu"):
+            raise RlxError('a GPU needs wgpu; install it with `pip install ".[gpu]"`')
+        from rlx_run.backends.gpu.backend import GpuBackend
+        from rlx_run.backends.gpu.device import Device
+
+        if (gpu := Device()).is_software:
+            if device == "auto":
+                raise RlxError(f"{gpu.name} is a GPU in software")
+            log.warning("%s is a GPU in software, and far slower than --device cpu", gpu.name)
+        return GpuBackend(gpu, program, options, context, progress)
+
+    *earlier, last = (
+        name for given in options.device for name in (given, "cpu")[: 1 + (given == "auto")]
+    )
+    for device, following in zip(earlier, [*earlier[1:], last], strict=False):
+        try:
+            return load(device)
+        except RlxError as error:
+            report = log.info if device == "auto" else log.warning
+            report("using the %s, since %s", following, error)
+    return load(last)

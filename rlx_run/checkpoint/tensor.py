@@ -40,11 +40,11 @@ class Tensor:
     def nbytes(self) -> int:
         return self.type.bytes_for(math.prod(self.shape))
 
-    def slabs(self) -> Iterator[tuple[int, Bytes]]:
+    def slabs(self, first: int = 0, end: int | None = None) -> Iterator[tuple[int, Bytes]]:
         """Each slab's first row, and its bytes."""
         step = max(1, SLAB_WEIGHTS // self.shape[-1] // SLAB_ROW_MULTIPLE) * SLAB_ROW_MULTIPLE
-        for start in range(0, self.rows, step):
-            yield start, self.read(start, min(start + step, self.rows))
+        for start in range(first, end := end or self.rows, step):
+            yield start, self.read(start, min(start + step, end))
         self.release()
 
     def floats(self) -> Floats:

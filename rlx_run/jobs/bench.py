@@ -11,7 +11,7 @@ import numpy as np
 
 from rlx_run.backends.base import Span
 from rlx_run.backends.cpu.memory import allocate
-from rlx_run.backends.cpu.packing import in_memory
+from rlx_run.backends.widening import runnable
 from rlx_run.errors import RlxError
 from rlx_run.machine import usable_cores
 from rlx_run.model.ops import Linear
@@ -107,7 +107,7 @@ def _bytes_per_step(source: ModelSource, model: ModelOptions, shape: BenchOption
     """What a step of decoding must read: each multiplied matrix, and each sequence's KV."""
     matrices = [m for op in source.program if isinstance(op, Linear) for m in op.matrices]
     positions = shape.parallel * (shape.depth + shape.decode_tokens / 2)
-    weights = sum(in_memory(matrix, model.packed).nbytes for matrix in matrices)
+    weights = sum(runnable(matrix, model.packed).nbytes for matrix in matrices)
     return weights + positions * source.config.kv_bytes_per_token
 
 

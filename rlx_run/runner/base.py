@@ -169,6 +169,8 @@ def _disk_cache(source: ModelSource, options: ModelOptions, backend: Backend) ->
         if options.cache_size:
             log.warning("--cache-size has no effect without --cache-dir")
         return None
-    device = backend.name.partition("-")[0]  # every tier of the CPU's gives the same bits
+    device = (
+        "cpu" if backend.name.startswith("cpu") else backend.name
+    )  # every tier's bits are alike
     identity = f"{source.identity} {options.packed} {device} {ARITHMETIC_VERSION}"
     return DiskCache(options.cache_dir, options.cache_size, source.name, identity, backend)

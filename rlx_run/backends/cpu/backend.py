@@ -10,7 +10,8 @@ from rlx_run.backends.base import Span, add_pages, not_finite
 from rlx_run.backends.budget import plan
 from rlx_run.backends.cpu.lowering import Lowering
 from rlx_run.backends.cpu.memory import allocate
-from rlx_run.backends.cpu.packing import in_memory, pack, tiled_bytes, warn_of_widening
+from rlx_run.backends.cpu.packing import pack, tiled_bytes
+from rlx_run.backends.widening import runnable, warn_of_widening
 from rlx_run.checkpoint.blocks import Bytes, Floats
 from rlx_run.errors import RlxError
 from rlx_run.machine import usable_cores
@@ -32,7 +33,7 @@ class CpuBackend:
     ) -> None:
         tier = chosen_tier()
         self.name = f"cpu-{tier}"
-        sources = {m: in_memory(m, options.packed) for op in program for m in op.matrices}
+        sources = {m: runnable(m, options.packed) for op in program for m in op.matrices}
         sizes = {matrix: tiled_bytes(source) for matrix, source in sources.items()}
         mappable = {matrix for matrix, source in sources.items() if source.mapped}
         self.budget = plan(sizes, mappable, kv_bytes(program), context, options)

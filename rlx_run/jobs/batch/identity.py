@@ -23,8 +23,7 @@ def of_input(rows: Iterable[Row]) -> tuple[str, int]:
 
 def of_model(source: ModelSource, options: ModelOptions) -> str:
     """Reads every weight."""
-    is_exact = options.device != ("reference",)
-    settings = (ARITHMETIC_VERSION, source.config, options.quantize, options.packed, is_exact)
+    settings = (ARITHMETIC_VERSION, source.config, options.quantize, options.packed, options.device)
     digest = hashlib.sha256(repr(settings).encode())
     for name, tensor in sorted(source.checkpoint.read_tensors().items()):
         digest.update(f"{name} {tensor.type.name}".encode())

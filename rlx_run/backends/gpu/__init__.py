@@ -1,0 +1,1 @@
+"""The backend that runs WGSL shaders, through wgpu."""

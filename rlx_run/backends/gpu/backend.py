@@ -1,0 +1,138 @@
+"""One submission a step. Weights, keys and values stay on the device, and logits come back."""
+
+import math
+import re
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from rlx_run.backends.base import Span, add_pages, not_finite
+from rlx_run.backends.budget import PAGE_TOKENS, plan
+from rlx_run.backends.gpu import step
+from rlx_run.backends.gpu.commands import Command, Recorder
+from rlx_run.backends.gpu.device import Buffer, Device
+from rlx_run.backends.gpu.lowering import Lowering, Result, place_results
+from rlx_run.backends.gpu.pages import Page, Pages
+from rlx_run.backends.gpu.weights import FLOATS_IN, Piece, row_bytes, upload
+from rlx_run.backends.widening import runnable, warn_of_widening
+from rlx_run.checkpoint.blocks import Bytes, Floats
+from rlx_run.checkpoint.tensor import Tensor
+from rlx_run.errors import log
+from rlx_run.model.ops import Op, kv_bytes
+from rlx_run.options import ModelOptions
+from rlx_run.progress import Progress
+
+MOST_TOKENS, MOST_WANTED = 512, 64  # in one submission
+
+
+class GpuBackend:
+    def __init__(
+        self,
+        device: Device,
+        program: list[Op],
+        options: ModelOptions,
+        context: int,
+        progress: Progress,
+    ) -> None:
+        self.name = "gpu-" + re.sub(r"\W+", "-", device.name.partition(" (")[0].lower())
+        self._device, self._seconds = device, defaultdict[str, float](float)
+        sources = {m: runnable(m, options.packed, FLOATS_IN) for op in program for m in op.matrices}
+        sizes = {matrix: source.nbytes for matrix, source in sources.items()}
+        free = math.inf if device.has_own_memory else None  # WebGPU does not say how much
+        self.budget = plan(sizes, set(), kv_bytes(program), context, options, free)
+        if options.packed:
+            warn_of_widening(sources)
+        if options.threads:
+            log.warning("--threads has no effect on a GPU")
+        with device.working():
+            self._pages = Pages(device, program)
+            pieces = self._upload(program, sources, progress)
+            self._build(Lowering(device, program, pieces, self._pages.buffers))
+        self.page_bytes, self._width = self._pages.page_bytes, program[-1].width
+        if (most := self._pages.most * PAGE_TOKENS) < self.budget.kv_tokens:
+            limit = f"{device.name} takes buffers of {device.largest_buffer / 1e6:,.0f} MB"
+            kept = min(most, self.budget.kept_tokens)
+            self.budget = replace(self.budget, kv_tokens=most, kept_tokens=kept, limit=limit)
+
+    @property
+    def dispatches(self) -> int:
+        """In a step."""
+        return len(self._recorder.commands)
+
+    def new_page(self) -> Page:
+        with self._device.working():
+            return self._pages.new()
+
+    def read_page(self, page: Page) -> Bytes:
+        with self._device.working():
+            return self._pages.read(page)
+
+    def write_page(self, page: Page, content: Bytes) -> None:
+        with self._device.working():
+            self._pages.write(page, content)
+
+    def step(self, spans: Sequence[Span]) -> Floats:
+        add_pages(self, spans)
+        with self._device.working():
+            parts = step.parts(spans, self._most_rows[False], self._most_rows[True])
+            logits = np.concatenate([self._run(part) for part in parts])
+        if not np.isfinite(logits).all():
+            raise not_finite()
+        return logits
+
+    def seconds_by_op(self) -> dict[str, float]:
+        """The host's."""
+        return dict(self._seconds)
+
+    def _run(self, spans: list[Span]) -> Floats:
+        tokens, wanted = sum(len(s.tokens) for s in spans), sum(s.wanted for s in spans)
+        with self._timed("submit"):
+            description = step.describe(spans, self._rotations)
+            self._step.grow(1 << description.nbytes.bit_length())
+            self._step.write(0, description)
+            self._device.raw.queue.submit([self._recorder.take(tokens, wanted)])
+        with self._timed("record the next step"):  # while this one runs
+            self._recorder.prepare(*((len(spans), len(spans)) if wanted else (tokens, 0)))
+        with self._timed("wait"):
+            stride, offset = self._logits.result.stride, self._logits.offset
+            rows = self._logits_buffer.read(0, 4 * wanted * stride).view(np.float32)
+        return rows.reshape(wanted, stride)[:, offset : offset + self._width]
+
+    def _upload(
+        self, program: list[Op], sources: dict[Tensor, Tensor], progress: Progress
+    ) -> dict[Tensor, list[Piece]]:
+        pieces: dict[Tensor, list[Piece]] = {}
+        total, done = sum(source.nbytes for source in sources.values()), 0
+        for op in program:
+            for matrix in op.matrices:
+                if matrix not in pieces:
+                    widest = max(row_bytes(sources[m]) for m in op.matrices)  # its gate's too
+                    pieces[matrix] = upload(self._device, sources[matrix], widest)
+                    progress("Loading", done := done + sources[matrix].nbytes, total)
+        return pieces
+
+    def _build(self, lowered: Lowering) -> None:
+        device, dispatches = self._device, lowered.dispatches
+        self._most_rows = {False: MOST_TOKENS, True: MOST_WANTED}  # by whether a result is short
+        for dispatch in dispatches:
+            if isinstance(out := dispatch.writes.get("out"), Result):
+                fitting = max(1, device.largest_buffer // (4 * out.stride))
+                self._most_rows[out.is_short] = min(self._most_rows[out.is_short], fitting)
+        places = place_results(
+            dispatches, lambda result: 4 * result.stride * self._most_rows[result.is_short], device
+        )
+        self._step, self._rotations = Buffer(device, 0), lowered.rotations
+        self._logits, self._logits_buffer = lowered.logits, places[lowered.logits.result]
+        self._recorder = Recorder(
+            device, [Command(device, d, places, self._step) for d in dispatches]
+        )
+
+    @contextmanager
+    def _timed(self, phase: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._seconds[phase] += time.perf_counter() - started

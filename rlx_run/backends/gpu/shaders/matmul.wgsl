@@ -1,0 +1,135 @@
+// silu(gate x) * (weight x + bias) + residual, with x normed on the way. `weight` may be several
+// matrices, one below the other. The norm's division comes last, and so needs no pass of its own.
+{% set is_normed = source.epsilon is not none %}
+{% for matrix in matrices + ([gate] if gate else []) %}
+{% include "matrix.wgsl" %}
+{% endfor %}
+{% for name in ("x_data", "x_norm", "bias", "residual_data", "out") if name in bound %}
+{{ bind(name) }} array<vec4f>;
+{% endfor %}
+
+const FIRST_ROW = {{ matrices[0].first }}u;
+const QUADS = {{ (columns + 3) // 4 }}u;
+
+fn weight_quad(row: u32, quad: u32) -> vec4f {
+{% for matrix in matrices[1:] | reverse %}
+    if row >= {{ matrix.first }} { return {{ matrix.name }}_quad(row - {{ matrix.first }}, quad); }
+{% endfor %}
+    return {{ matrices[0].name }}_quad(row - FIRST_ROW, quad);
+}
+
+fn gating_quad(row: u32, quad: u32) -> vec4f {
+    return {{ "gate_quad(row - FIRST_ROW, quad)" if gate else "vec4f()" }};
+}
+
+// Adds what it reads to the sum of squares.
+fn x_quad(token: u32, quad: u32, squares: ptr<function, f32>) -> vec4f {
+    var x = x_data[token * {{ source.stride // 4 }} + {{ source.offset // 4 }} + quad];
+{% if columns % 4 %}
+    x = select(vec4f(), x, 4 * quad + vec4u(0, 1, 2, 3) < vec4u({{ columns }}));
+{% endif %}
+{% if is_normed %}
+    *squares += dot(x, x);
+    x *= x_norm[quad];
+{% endif %}
+    return x;
+}
+
+// Four rows of one token.
+fn finish(token: u32, row: u32, sum: vec4f, gating: vec4f, squares: f32) {
+    let scale = {% if is_normed %}inverse_rms(squares, {{ columns }}, {{ source.epsilon }}){% else %}1f{% endif %};
+    var y = sum * scale{% if "bias" in bound %} + bias[row / 4]{% endif %};
+{% if gate %}
+    y *= gating * scale / (1 + exp(min(-gating * scale, vec4f(80))));
+{% endif %}
+{% if residual %}
+    y += residual_data[(token * {{ residual.stride }} + {{ residual.offset }} + row) / 4];
+{% endif %}
+    out[(token * {{ out.stride }} + row) / 4] = y;
+}
+
+{% if not is_tiled %}
+// For few tokens: a workgroup takes four rows and one token, and its lanes share out the columns.
+struct Sums { weighted: vec4f, gating: vec4f, squares: f32 }
+var<workgroup> lanes: array<Sums, 64>;
+
+@compute @workgroup_size(64)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {
+    let row = FIRST_ROW + 4 * group.x;
+    var sum = vec4f();
+    var gating = vec4f();
+    var squares = 0f;
+    for (var quad = lane; quad < QUADS; quad += 64) {
+        let x = x_quad(group.y, quad, &squares);
+{% for i in range(4) %}
+        sum[{{ i }}] += dot(x, weight_quad(row + {{ i }}, quad));
+{% if gate %}
+        gating[{{ i }}] += dot(x, gating_quad(row + {{ i }}, quad));
+{% endif %}
+{% endfor %}
+    }
+    lanes[lane] = Sums(sum, gating, squares);
+    workgroupBarrier();
+    if lane > 0 { return; }
+    for (var i = 1u; i < 64; i++) {
+        sum += lanes[i].weighted;
+        gating += lanes[i].gating;
+        squares += lanes[i].squares;
+    }
+    finish(group.y, row, sum, gating, squares);
+}
+
+{% else %}
+// For many: a workgroup takes 64 rows and 64 tokens, 16 columns at a time. Each lane brings one quad
+// of each tile, and adds up four rows for four tokens.
+alias Tile = array<vec4f, 256>;
+var<workgroup> weight_tile: Tile;
+var<workgroup> gating_tile: Tile;
+var<workgroup> x_tile: Tile;
+
+// Neighbouring lanes then read neighbouring places.
+fn place(line: u32, quad: u32) -> u32 { return quad * 64 + line % 4 * 16 + line / 4; }
+{% macro block(tile, at) %}
+mat4x4f({{ tile }}[{{ at }}], {{ tile }}[{{ at }} + 16], {{ tile }}[{{ at }} + 32], {{ tile }}[{{ at }} + 48])
+{%- endmacro %}
+
+@compute @workgroup_size(256)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {
+    let tokens = row_count({{ source.is_short }}) - 64 * group.y;
+    let first = vec2u(FIRST_ROW, 0) + 64 * group.xy;
+    let own = 4 * vec2u(lane % 16, lane / 16);  // its first row and token
+    let line = lane / 4;  // the row and the token that it brings
+    var sums = mat4x4f();
+    var gatings = mat4x4f();
+    var squares = 0f;
+    for (var start = 0u; start < QUADS; start += 4) {
+        let quad = min(start + lane % 4, QUADS - 1);
+        var x = vec4f();
+        if start + lane % 4 < QUADS && line < tokens { x = x_quad(first.y + line, quad, &squares); }
+        x_tile[place(line, lane % 4)] = x;
+        weight_tile[place(line, lane % 4)] = weight_quad(first.x + line, quad);
+{% if gate %}
+        gating_tile[place(line, lane % 4)] = gating_quad(first.x + line, quad);
+{% endif %}
+        workgroupBarrier();
+        for (var i = 0u; i < select(0u, 4u, own.y < tokens); i++) {
+            let at = vec2u(place(own.x, i), place(own.y, i));
+            let xs = {{ block("x_tile", "at.y") }};
+            sums += transpose({{ block("weight_tile", "at.x") }}) * xs;
+{% if gate %}
+            gatings += transpose({{ block("gating_tile", "at.x") }}) * xs;
+{% endif %}
+        }
+        workgroupBarrier();
+    }
+    x_tile[lane].x = squares;
+    workgroupBarrier();
+{% for i in range(4) %}
+    if own.y + {{ i }} < tokens {
+        let at = 4 * (own.y + {{ i }});
+        squares = x_tile[at].x + x_tile[at + 1].x + x_tile[at + 2].x + x_tile[at + 3].x;
+        finish(first.y + own.y + {{ i }}, first.x + own.x, sums[{{ i }}], gatings[{{ i }}], squares);
+    }
+{% endfor %}
+}
+{% endif %}
