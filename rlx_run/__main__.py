@@ -10,6 +10,8 @@ def main() -> NoReturn:
     # numpy's BLAS would start threads that nothing here uses, and that spin on our cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if "XDG_RUNTIME_DIR" not in os.environ:  # or Mesa's GPU driver prints an error of its own
+        os.environ.setdefault("WAYLAND_DISPLAY", os.devnull)
     try:
         from rlx_run.cli.main import run
 

@@ -15,11 +15,13 @@ def bench(model: ModelOptions, shape: BenchOptions, output: ReportOptions) -> No
         return
     used, possible, peak = report["decode_gb_s"], report["read_gb_s"], report["peak_memory_bytes"]
     steps = f"{shape.decode_tokens} steps of {shape.parallel}"
+    threads = f", {report['threads']} threads" if report["threads"] else ""
+    share = f", {used / possible:.0%} of a plain read ({possible:.1f})" if possible else ""
     rows: list[tuple[str, object]] = [
-        ("backend", f"{report['backend']}, {report['threads']} threads, at depth {shape.depth}"),
+        ("backend", f"{report['backend']}{threads}, at depth {shape.depth}"),
         ("prefill", f"{report['prefill_tok_s']:,.1f} tokens/s ({shape.prompt_tokens} tokens)"),
         ("decode", f"{report['decode_tok_s']:,.1f} tokens/s ({steps})"),
-        ("bandwidth", f"{used:.1f} GB/s, {used / possible:.0%} of a plain read ({possible:.1f})"),
+        ("bandwidth", f"{used:.1f} GB/s{share}"),
         ("peak memory", f"{peak / 1e6:,.0f} MB" if peak else "unknown"),
     ]
     for phase, by_op in report.get("profile", {}).items():

@@ -81,9 +81,10 @@ def bench(model: ModelOptions, shape: BenchOptions, progress: Progress) -> dict[
         progress("Timing", repeat + 1, shape.repeats)
 
     prefill, decode = (statistics.median(rates[name]) for name in phases)
-    report = {
+    is_gpu = work.backend.name.startswith("gpu")
+    report: dict[str, Any] = {
         "backend": work.backend.name,
-        "threads": threads,
+        "threads": None if is_gpu else threads,
         "prompt_tokens": shape.prompt_tokens,
         "decode_tokens": shape.decode_tokens,
         "depth": shape.depth,
@@ -94,7 +95,7 @@ def bench(model: ModelOptions, shape: BenchOptions, progress: Progress) -> dict[
         "peak_memory_bytes": peak_memory(),
     }
     del work, phases, phase  # so that measuring the bandwidth takes the model's place in memory
-    report["read_gb_s"] = read_bandwidth(threads) / 1e9
+    report["read_gb_s"] = None if is_gpu else read_bandwidth(threads) / 1e9
     if shape.profile:
         report["profile"] = {
             name: {op: seconds / shape.repeats for op, seconds in totals.most_common()}

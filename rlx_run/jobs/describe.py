@@ -3,7 +3,8 @@
 from dataclasses import asdict
 from typing import Any
 
-from rlx_run.backends.cpu.packing import in_memory, tiled_bytes
+from rlx_run.backends.cpu.packing import tiled_bytes
+from rlx_run.backends.widening import runnable
 from rlx_run.errors import RlxError
 from rlx_run.families import commands_for
 from rlx_run.options import ModelOptions
@@ -64,7 +65,7 @@ def _memory(source: ModelSource, options: ModelOptions) -> dict[str, int]:
     matrices = {matrix for op in source.program for matrix in op.matrices}
     context, per_token = source.context_limit(options.max_seq), source.config.kv_bytes_per_token
     return {
-        "weights_bytes": sum(tiled_bytes(in_memory(m, options.packed)) for m in matrices),
+        "weights_bytes": sum(tiled_bytes(runnable(m, options.packed)) for m in matrices),
         "kv_bytes_per_token": per_token,
         "context": context,
         "kv_bytes_at_full_context": per_token * context,

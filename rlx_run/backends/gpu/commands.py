@@ -50,7 +50,7 @@ class Command:
 
 
 class Recorder:
-    """A recording depends only on the numbers of tokens, so it can be made before they are known."""
+    """A recording depends only on how many tokens there are, so it can be made ahead."""
 
     def __init__(self, device: Device, commands: list[Command]) -> None:
         self._device, self.commands, self._generation = device, commands, device.generation

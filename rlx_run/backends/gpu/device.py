@@ -63,7 +63,7 @@ class Device:
                     "or --device cpu"
                 ) from error
             raise ModelError(
-                f"{self.name} was lost, or failed ({why}); load the model again, or use --device cpu"
+                f"{self.name} was lost, or failed ({why}); load the model again, or use the cpu"
             ) from error
 
     def pipeline(

@@ -137,7 +137,10 @@ class Lowering:
                 reads[f"weight{number}_data"] = piece.buffer
             gate = op.gate and self._pieces[op.gate][start]
             reads |= {"gate_data": gate.buffer} if gate else {}
-            settings = {"matrices": matrices, "gate": gate and gate.settings("gate")}
+            settings: dict[str, Any] = {
+                "matrices": matrices,
+                "gate": gate and gate.settings("gate"),
+            }
             settings |= {"source": source, "residual": residual, "columns": op.x.width}
             self._add("matmul", settings, reads, out, sum(_padded(m["rows"]) for m in matrices))
 
