@@ -25,6 +25,10 @@ class HubUnreachableError(RlxError):
     exit_status = 3
 
 
+class PromptTooLongError(RlxError):
+    """A prompt does not fit the context, or the memory for it."""
+
+
 class ModelError(RlxError):
     """The model itself failed, whatever was asked of it."""
 

@@ -4,6 +4,7 @@ import codecs
 import io
 import itertools
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -25,6 +26,11 @@ def accessing(path: Path | str, verb: str = "read") -> Iterator[None]:
         yield
     except OSError as error:
         raise RlxError(f"cannot {verb} {path}: {error.strerror or error}") from None
+
+
+def expanded(name: str | os.PathLike[str]) -> Path:
+    """A shell leaves the ~ in --flag=~/file as it is."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111 - which raises for an unknown user
 
 
 def decode_text(stream: BinaryIO, name: Path | str) -> str:
@@ -57,9 +63,15 @@ def read_lines(stream: BinaryIO, name: Path | str) -> Iterator[tuple[int, Callab
             yield number, partial(decode_text, io.BytesIO(line), f"line {number} of {name}")
 
 
-def parse_json(text: str | bytes, name: Path | str) -> Any:
+def finite(spelling: str) -> float:
+    if not math.isfinite(number := float(spelling)):
+        raise ValueError(f"{spelling:.20} is no finite number")
+    return number
+
+
+def parse_json(text: str | bytes, name: Path | str, number: Callable[[str], float] = float) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, parse_float=number, parse_constant=number)
     except (ValueError, RecursionError) as error:
         raise RlxError(f"{name} is not valid JSON: {error}") from None
 
@@ -80,8 +92,9 @@ def read_json_object(path: Path) -> dict[str, Any]:
 @contextmanager
 def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[Path]:
     """Yields a file to write, which then takes the place of `path` or, on failure, vanishes."""
-    hidden = path.with_name(f".{os.urandom(8).hex()}{PARTIAL}")
     with accessing(path, "write"), ExitStack() as cleanup:
+        path = Path(os.path.realpath(path))  # a link stays one
+        hidden = path.with_name(f".{os.urandom(8).hex()}{PARTIAL}")
         cleanup.callback(hidden.unlink, missing_ok=True)
         draft = hidden
         with suppress(AttributeError, OSError):  # with no name, not even a kill leaves it behind

@@ -8,15 +8,15 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
-from rlx_run.files import parse_json, read_text
+from rlx_run.files import expanded, parse_json, read_text
 
 T = TypeVar("T")
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_GRAMMAR_BYTES = 1 << 20
+FUNCTION_KEYS = {"type", "name", "description", "strict", "return"}
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,18 @@ def choice(*names: str) -> Kind:
 
 
 def path(metavar: str = "FILE") -> Kind:
-    return Kind(str, metavar, "a name", lambda value: _checked(os.fspath(value), value != ""))
+    def clean(value: Any) -> str:
+        name = _checked(os.fspath(value), value != "")
+        return str(expanded(name)) if name.startswith("~") else name
+
+    return Kind(str, metavar, "a name", clean)
+
+
+def word(metavar: str) -> Kind:
+    def clean(value: Any) -> str:
+        return _checked(str(value).strip(), isinstance(value, str) and bool(value.strip()))
+
+    return Kind(str, metavar, "text that is not empty", clean)
 
 
 def several(metavar: str, pattern: str, expected: str) -> Kind:
@@ -90,7 +101,7 @@ def _devices(value: Any) -> tuple[str, ...]:
 
 def _choices(value: Any) -> tuple[str, ...]:
     choices = (value,) if isinstance(value, str) else tuple(value)
-    _checked(choices, all(isinstance(one, str) and one for one in choices))
+    _checked(choices, bool(choices) and all(isinstance(one, str) and one for one in choices))
     return _bounded(choices)
 
 
@@ -136,7 +147,7 @@ def _json_or_its_file(value: Any, flag: str) -> Any:
     if isinstance(value, str) and value.lstrip("\ufeff \t\r\n").startswith(("{", "[")):
         return parse_json(value.lstrip("\ufeff"), flag)
     if isinstance(value, str | os.PathLike):
-        return parse_json(read_text(Path(value)), value if isinstance(value, str) else Path(value))
+        return parse_json(read_text(expanded(value)), expanded(value))
     return value
 
 
@@ -152,8 +163,10 @@ class GrammarText(str):
 
 
 def _grammar(value: Any) -> GrammarText:
-    is_text = isinstance(value, GrammarText) or re.search(r"::=|\n|^\s*start\s*:", os.fspath(value))
-    return _bounded(GrammarText(value if is_text else read_text(Path(value))))
+    is_text = isinstance(value, GrammarText) or re.search(
+        r"::=|\n|^\s*\??start\s*:", os.fspath(value)
+    )
+    return _bounded(GrammarText(value if is_text else read_text(expanded(value))))
 
 
 def _tools(value: Any) -> tuple[dict[str, Any], ...]:
@@ -164,7 +177,10 @@ def _tools(value: Any) -> tuple[dict[str, Any], ...]:
     for tool in tools:
         function = dict(tool).get("function", tool)
         fits = dict(tool).get("type", "function") == "function" and isinstance(function, dict)
-        _checked(tool, fits and isinstance(function.get("parameters") or {}, dict))
+        parameters = _checked(function, fits).get("parameters") or {}
+        _checked(tool, isinstance(parameters, dict) and parameters.get("type") in ("object", None))
+        # Under another key, such as input_schema, they would not be enforced.
+        _checked(tool, "parameters" in function or not function.keys() - FUNCTION_KEYS)
         name = function.get("name")
         taken.add(
             _checked(name, bool(re.fullmatch(r"[\w.:/-]{1,128}", name)) and name not in taken)
@@ -191,15 +207,18 @@ STOPS = Kind(
 )
 # The library also takes a LlamaBaseConfig here, which the builder checks.
 CONFIG = Kind(str, "FILE", "a name", lambda value: _checked(value, value != ""))
-
-
 SIZE = Kind(str, "SIZE", "a size such as 500MB or 2GiB", _size)
 BIASES = Kind(str, "ID=X,...", "token ids, each with a number from -100 to 100", _biases)
-SCHEMA = Kind(str, "FILE|JSON", "a JSON Schema object of at most 1 MiB", _schema)
+SCHEMA = Kind(str, "FILE|JSON", "a JSON Schema of at most 1 MiB, or a Pydantic class", _schema)
 REGEX = Kind(str, "PATTERN", "text of at most 1 MiB", lambda value: _bounded(TEXT.clean(value)))
-CHOICES = Kind(list[str], "TEXT", "texts that are not empty, of at most 1 MiB in all", _choices)
+CHOICES = Kind(list[str], "TEXT", "one or more texts, none empty, of 1 MiB at most", _choices)
 GRAMMAR = Kind(str, "FILE", "a GBNF or Lark grammar of at most 1 MiB", _grammar)
-TOOLS = Kind(str, "FILE", "a list of functions in OpenAI's form, each with its own name", _tools)
+TOOLS = Kind(
+    str,
+    "FILE",
+    'a list of functions, each with its own "name" and an object\'s "parameters"',
+    _tools,
+)
 TOOL_CHOICE = Kind(str, "CHOICE", "auto, none, required, or the name of a tool", _tool_choice)
 ORIGINS = several("ORIGIN", r"\*|[\w-]+://[^/\s]+", "* or an origin, such as https://example.com")
 HOSTS = several("NAME", r"[\w.-]+|\[[\w:]+\]", "a host's name, with no port")

@@ -1,5 +1,6 @@
 """Each option, declared once. The CLI's flags and the library's arguments derive from these."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
@@ -18,6 +19,19 @@ def option(default: Any, kind: Kind, summary: str, short: str | None = None) -> 
 
 def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def in_field_names(message: str, names: Mapping[str, str]) -> tuple[str, list[str]]:
+    """For a reader who gave fields, and not flags. Also returns the fields that it names."""
+    named = []
+
+    def renamed(match: re.Match[str]) -> str:
+        if match[0] in names:
+            named.append(names[match[0]])
+        return names.get(match[0], match[0])
+
+    quoted = r"""(?<!\w)(['"]).*?(\1|$)"""  # which is the reader's own text
+    return re.sub(f"{quoted}|--[a-z-]+", renamed, message), named
 
 
 class Options:
@@ -179,7 +193,9 @@ class GenerationOptions(ReplyOptions):
 
     schema: Any = option(None, kinds.SCHEMA, "Reply in JSON that fits this JSON Schema.")
     regex: str | None = option(None, kinds.REGEX, "Reply with text that this pattern matches.")
-    choice: tuple[str, ...] = option((), kinds.CHOICES, "Reply with one of these. Repeatable.")
+    choice: tuple[str, ...] | None = option(
+        None, kinds.CHOICES, "Reply with one of these. Repeatable."
+    )
     grammar: str | None = option(None, kinds.GRAMMAR, "Reply within this GBNF or Lark grammar.")
 
     tools: tuple[dict[str, Any], ...] = option((), kinds.TOOLS, "Offer these JSON-described tools.")
@@ -222,13 +238,16 @@ class GenerationOptions(ReplyOptions):
         return self.must_call or bool(self.changed(*CONSTRAINTS))
 
 
+FIELD_NAMES = {flag_name(declared.name): declared.name for declared in fields(GenerationOptions)}
+
+
 @dataclass(frozen=True)
 class ServerOptions(Options):
     """Where `serve` listens, and whom it answers."""
 
-    host: str = option("127.0.0.1", path("ADDRESS"), "Listen on this address.")
+    host: str = option("127.0.0.1", kinds.word("ADDRESS"), "Listen on this address.")
     port: int = option(8080, whole(0, 65535), "Listen on this port; 0 takes a free one.")
-    api_key: str | None = option(None, path("KEY"), "Require this bearer token.")
+    api_key: str | None = option(None, kinds.word("KEY"), "Require this bearer token.")
     cors_origin: tuple[str, ...] = option(
         (), kinds.ORIGINS, "Let pages of this origin, or * for any, call the server. Repeatable."
     )
@@ -259,7 +278,7 @@ class BatchOptions(Options):
     output: str | None = option(None, path(), "JSON Lines of results ('-' is stdout).", "-o")
     resume: bool = option(False, FLAG, "Continue the output after its last whole record.")
     overwrite: bool = option(False, FLAG, "Replace the output if it exists.")
-    ray: str | None = option(None, path("ADDRESS"), "Run on this Ray cluster, or on 'auto'.")
+    ray: str | None = option(None, kinds.word("ADDRESS"), "Run on this Ray cluster, or on 'auto'.")
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import pytest
 from served import wait_for
 from support import BONSAI, COMMAND, LLAMA32, outcome, posix_only
 
-from rlx_run import RlxError, load
+from rlx_run import RlxError, UsageError, load
 from rlx_run.runner.many import ROWS_AHEAD
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -94,6 +94,36 @@ def test_a_line_replaces_the_jobs_constraint_and_a_cut_one_exits_4(piped):
     assert (cut["cut_short"], chosen["text"], "cut_short" in chosen) == (True, "no", False)
 
 
+def test_a_null_is_an_absent_key(piped):
+    keys = ("id", "max_tokens", "temperature", "schema", "system", "custom_id", "messages", "seed")
+    flags = ("--regex", "[ab]{5}", "--system", "S")
+    assert piped([dict.fromkeys(keys) | {"prompt": "x"}], *flags) == piped(
+        [{"prompt": "x"}], *flags
+    )
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (json.dumps(HELLO, indent=1).encode(), "one whole JSON object"),
+        ('{"prompt": "x"}'.encode("utf-16"), "save it as UTF-8"),
+        (b'{"prompt": "x", "metadata": NaN}', "no finite number"),
+        (b'{"prompt": "x", "top_p": 2}', "line 1: top_p must"),
+        (b'{"prompt": "x", "body": "text"}', "unknown option 'body'"),
+    ],
+)
+def test_the_last_word_names_the_first_cause(cli, data, cause):
+    ran = cli("batch", "-i", "-", "-o", "-", *SAMPLED, "-q", stdin=data)
+    assert (ran.status, cause in ran.err) == (1, True)
+
+
+def test_a_cut_reply_in_openais_form_exits_4(piped):
+    body = {"messages": HELLO, "max_tokens": 1, "response_format": {"type": "json_object"}}
+    assert piped([{"custom_id": "a", "body": body | {"logit_bias": {"123": 100}}}], status=4)[0][
+        "cut_short"
+    ]
+
+
 def test_openais_lines_are_answered_in_its_shape(piped):
     body = {"model": "m", "messages": HELLO, "temperature": 0, "max_completion_tokens": 3}
     row = {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body}
@@ -160,6 +190,24 @@ def test_an_output_is_never_harmed(cli, job):
     assert len(records(output.read_bytes())) == 400
 
 
+def test_resuming_never_pairs_a_record_with_another_row(cli, job, tmp_path):
+    source, output, schema = job[2], job[4], tmp_path / "schema.json"
+    schema.write_text('{"const": 1}')
+    source.write_bytes(lines({"id": name, "prompt": "x", "schema": str(schema)} for name in "abc"))
+    assert cli(*job).status == 0
+    first, _, third = (whole := output.read_bytes()).splitlines(keepends=True)
+    output.write_bytes(first + third)
+    cli(*job, "--resume").refused(1, "line 2", "not the record")
+
+    output.write_bytes(first)
+    schema.write_text('{"const": 2}')
+    cli(*job, "--resume").refused(1, "different input")
+    schema.write_text('{"const": 1}')
+    source.write_bytes(source.read_bytes().replace(b"\n", b"\r\n\r\n"))
+    assert cli(*job, "--resume").status == 0
+    assert records(output.read_bytes()) == records(whole)
+
+
 def test_generate_many_streams_shares_a_prefix_and_keeps_memory_flat():
     runner, taken = load(BONSAI), itertools.count()
     prompts = ([7] * 70 + [*b"%09d" % next(taken)][::-1] for _ in itertools.repeat(None))
@@ -183,3 +231,14 @@ def test_generate_many_raises_in_the_turn_of_the_bad_prompt():
     with pytest.raises(RlxError, match=r"prompt 2.*9999"):
         next(results)
     assert next(results).finish_reason == "length"
+
+
+def test_generate_many_loses_nothing_when_its_input_fails():
+    runner = load(BONSAI)
+    results = runner.generate_many(([10 // n] for n in (2, 1, 0)), max_tokens=1)
+    assert [next(results).prompt_token_ids for _ in range(2)] == [[5], [10]]
+    with pytest.raises(ZeroDivisionError):
+        next(results)
+    for one_prompt in ("text", HELLO, [1, 2], None):
+        with pytest.raises(UsageError, match="several prompts"):
+            runner.generate_many(one_prompt)

@@ -31,6 +31,17 @@ def test_each_turn_sees_the_ones_before():
     assert second == runner.chat([{"role": r, "content": c} for r, c in turns], max_tokens=8).text
 
 
+def test_loading_keeps_the_system_message_and_saving_keeps_a_link(tmp_path):
+    conversation, file = Conversation(load(LLAMA32), "S", max_tokens=2), tmp_path / "chat.json"
+    file.write_text('[{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]')
+    conversation.load(file)
+    assert conversation.reply("c").to_message() == conversation.messages[3]
+    file.unlink()
+    (link := tmp_path / "link").symlink_to(file)
+    conversation.save(link)
+    assert json.loads(file.read_text())["messages"][0] == {"role": "system", "content": "S"}
+
+
 def test_it_samples_as_the_model_recommends(tmp_path):
     assert load(BONSAI).with_recommended({"top_k": 3}) == {
         "temperature": 0.5,
@@ -82,12 +93,12 @@ def test_a_reply_is_markdown_and_never_markup(monkeypatch):
     console = Console(file=io.StringIO(), width=80)
     monkeypatch.setattr(chat_screen, "Console", lambda: console)
     reply = "# Title\n\n**b** [red]x[/red] <div>y</div> \x1b[2J &#27;\n\n"
-    reply += "```\na\n\nb\n```\n1. one\n\n2. two\n\nend"
+    reply += "```\na\n\nb\n```\n1. one\n\n2. two\n\n__init__\nend"
     chat_screen._show_markdown(iter(reply))
     shown = console.file.getvalue()
     assert "b [red]x[/red] <div>y</div> \\x1b[2J" in shown
     assert not re.search("[\x1b#*`]", shown)
-    assert re.search(r"Title.* a\s+b\s+1 one\s+2 two\s+end", shown, re.S)
+    assert re.search(r"Title.* a\s+b\s+1 one\s+2 two\s+__init__ *\nend", shown, re.S)
 
 
 @posix_only

@@ -133,7 +133,6 @@ def test_wrong_usage(cli, arguments, word):
         ([*RUN, "--prompt-ids", "1,9999", "--show-prompt"], ["9999"]),
         ([*RUN, "--prompt-ids", "1,2,3", "--max-seq", 2], ["3 tokens", "holds 2"]),
         ([*RUN, "--prompt-file", "absent.txt"], ["absent.txt"]),
-        ([*RUN, "-p", "x", "--device", "gpu"], ["gpu"]),
         ([*RUN, "-p", "x", "--chat-template", "vicuna"], ["vicuna", "chatml"]),
         (["run", "-w", LLAMA2, "-p", "x", "--system", "s"], ["no chat template"]),
     ],
@@ -149,7 +148,6 @@ def test_refusals(cli, arguments, words):
         (["--date", "today"], "--date has no effect"),
         (["--max-seq", 5000], "past the model's own 4096"),
         (["--max-seq", 30, "--ignore-eos"], "context is full"),
-        (["--device", "gpu,reference"], "trying the next"),
     ],
 )
 def test_nothing_is_ignored_in_silence(cli, flags, warning):
@@ -163,7 +161,7 @@ def test_the_environment(cli, monkeypatch):
     monkeypatch.setenv("RLX_DEVICE", "reference")
     request = ["bonsai", "-p", "x", "-n", 1, "--json"]
     assert cli(*request).json["backend"] == "reference"
-    request += ["--device", "auto"]
+    request += ["--device", "cpu"]
     assert cli(*request).json["backend"] == f"cpu-{TIERS[0]}"
     assert cli("--version").out == f"rlx-run {__version__}, arithmetic 1, {TIERS[0]}\n"
     monkeypatch.setenv("RLX_ISA", "avx2" if "neon" in TIERS else "neon")
@@ -258,3 +256,11 @@ def test_a_template_file_of_the_wrong_kind(cli, tmp_path):
 
 def test_a_model_without_its_flag(cli):
     cli("inspect", BONSAI).refused(2, "--weights")
+
+
+def test_a_tilde_is_the_home_folder_in_any_path(cli, tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    (tmp_path / "prompt").write_text("x")
+    (tmp_path / "schema").write_text('{"const": 7}')
+    assert cli(*RUN, "--prompt-file=~/prompt", "--schema=~/schema").out == "7\n"

@@ -50,6 +50,32 @@ def test_a_model_that_loves_whitespace_still_ends():
     assert text in ('{"ok": true}', '{"ok": false}')
 
 
+OPEN_FLAG = {"properties": FLAG["properties"], "required": ["ok"]}
+SMALL = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        (OPEN_FLAG, FLAG),
+        ({"name": "n", "strict": True, "schema": FLAG}, FLAG),
+        ({"type": "json_schema", "json_schema": {"name": "n", "schema": FLAG}}, FLAG),
+        (FLAG | {"x-note": 1, "propertyOrdering": ["ok"]}, FLAG),
+        ({"type": "array", "items": SMALL, "maxItems": 2, "uniqueItems": False}, None),
+        ({"allOf": [FLAG | {"additionalProperties": {"const": 1}}, {"required": ["b"]}]}, None),
+    ],
+)
+def test_schemas_as_people_write_them(given, meant):
+    for seed in range(3):
+        result = RUNNER.generate("x", schema=given, temperature=1, seed=seed, logit_bias={125: 99})
+        jsonschema.validate(result.parsed, meant or given)
+
+
+def test_no_choices_is_not_free_text():
+    with pytest.raises(UsageError, match="--choice"):
+        RUNNER.generate("x", choice=[])
+
+
 def test_a_pydantic_class():
     class Pet(pydantic.BaseModel):
         model_config = {"extra": "forbid"}
@@ -77,6 +103,8 @@ def test_a_pydantic_class():
         ({"choice": ["yes", "yes!", " the 😀", 'a"\\|b']}, r'yes!?| the 😀|a"\\\|b'),
         ({"choice": ["<|im_end|>", "</s>"]}, r"<\|im_end\|>|</s>"),
         ({"grammar": 'root ::= "(" item ")"\nitem ::= [a-c] | root'}, r"\(+[a-c]\)+"),
+        ({"grammar": r'root ::= "\u00e9\u0022\\u0041" [\u0041-\u0043]'}, r'é"\\u0041[A-C]'),
+        ({"grammar": '?start: "a" | "b"'}, "[ab]"),
         ({"grammar": 'start: WORD ("," WORD)~2\nWORD: /[xy]{2}/'}, "[xy]{2},[xy]{2},[xy]{2}"),
     ],
 )
@@ -135,6 +163,11 @@ def test_files_as_people_save_them(cli, tmp_path):
         (["--schema", '{"$ref": "#/$defs/absent"}'], 1, "absent"),
         (["--schema", '{"type": "integer", "minimum": 2, "maximum": 1}'], 1, "cannot be enforced"),
         (["--schema", '{"items": ' * 300 + "{}" + "}" * 300], 1, "cannot be enforced"),
+        (["--schema", '{"name": "string"}'], 1, "properties"),
+        (["--schema", '{"type": "string", "maxlength": 3}'], 1, "maxLength"),
+        (["--schema", '{"const": 9007199254740993}'], 1, "not exact"),
+        (["--schema", '{"type": "object", "minProperties": 2}'], 1, "minProperties"),
+        (["--schema", '{"properties": 3, "required": 3}'], 1, "cannot be enforced"),
         (["--schema", "{oops}"], 1, "not valid JSON"),
         (["--schema", "absent.json"], 1, "absent.json"),
         (["--schema", "[]"], 2, "JSON Schema"),

@@ -1,5 +1,6 @@
 """The server's plain routes, its guards, and its life as a process."""
 
+import asyncio
 import http.client
 import json
 import signal
@@ -10,11 +11,12 @@ from urllib.parse import urlencode, urlsplit
 import pytest
 from served import serving, wait_for
 from soak import soak
+from starlette.exceptions import HTTPException
 from support import BONSAI, LLAMA2, LLAMA32, posix_only
 
 from rlx_run import load
 from rlx_run.options import ServerOptions
-from rlx_run.server import app
+from rlx_run.server import app, guard
 
 GENERATE = "/api/llama2/generate?max_tokens=1"
 ENDLESS = {"prompt": "x", "max_tokens": 100_000, "ignore_eos": True, "temperature": 2}
@@ -62,7 +64,8 @@ def test_tokenize_health_metrics_and_the_api_page(cli, server):
     server.call(GENERATE)
     assert server.metrics()["time_to_first_token_seconds_count"] > 0
     assert "/v1/completions" in server.call("/openapi.json").json["paths"]
-    assert server.call("/absent").json["error"]["message"] == "Not Found"
+    assert "/v1" in server.call("/chat/completions").json["error"]["message"]
+    assert server.call("/health", None, "HEAD").status == 200
 
 
 @pytest.mark.parametrize(
@@ -147,6 +150,56 @@ def test_sigterm_lets_a_reply_finish():
             server.process.send_signal(signal.SIGTERM)
             assert b'"finish_reason": "length"' in response.read()
         assert server.process.wait(60) == 0
+
+
+@posix_only
+def test_a_second_ctrl_c_stops_at_once():
+    with (
+        serving("-w", LLAMA32) as server,
+        server.open("/v1/completions", ENDLESS | {"stream": True}),
+    ):
+        server.process.send_signal(signal.SIGINT)
+        wait_for(lambda: "Ctrl-C" in server.log.read_text())
+        server.process.send_signal(signal.SIGINT)
+        assert (server.process.wait(60), server.log.read_text().count("\n")) == (130, 2)
+
+
+def test_a_body_that_stalls_is_given_up():
+    with pytest.raises(HTTPException, match="408"):
+        asyncio.run(guard._Body(asyncio.Event().wait, deadline=0).receive_within_limits())
+
+
+def test_an_empty_key_does_not_open_the_server(cli, monkeypatch):
+    cli("serve", "-w", LLAMA2, "--api-key", " ").refused(2, "--api-key")
+    monkeypatch.setenv("RLX_API_KEY", "")
+    cli("serve", "-w", LLAMA2).refused(2, "RLX_API_KEY")
+
+
+def test_the_context_is_what_the_memory_holds():
+    with serving("-w", BONSAI, "--kv-cache-size", "128KiB") as server:
+        room = server.call("/v1/models").json["data"][0]["max_model_len"]
+        fits, past = (server.call("/v1/completions", {"prompt": [1] * n}) for n in (room, room + 1))
+        assert (room, fits.status) == (128, 200)
+        assert past.json["error"]["code"] == "context_length_exceeded"
+
+
+def test_offsets_point_into_the_echoed_text(server):
+    body = {"prompt": "Once</s> upon a", "echo": True, "logprobs": 0, "max_tokens": 1}
+    (choice,) = server.call("/v1/completions", body).json["choices"]
+    tokens, offsets = (choice["logprobs"][key] for key in ("tokens", "text_offset"))
+    assert offsets[:2] == [0, 0]  # the start token, and the first word
+    assert (offsets[tokens.index("</s>")], offsets[-1]) == (4, len(body["prompt"]))
+
+
+def test_an_error_names_the_field_and_quotes_the_client_unchanged(server):
+    def error(**fields):
+        return server.call("/v1/chat/completions", {"messages": []} | fields).json["error"]
+
+    refusal = error(tool_choice="use --seed", tools=[{"name": "f"}])
+    assert refusal["message"].startswith("tool_choice is 'use --seed'")
+    assert (refusal["param"], error(stop=3)["param"]) == ("tool_choice", "stop")
+    harmless = {"prompt": "x", "stop": "", "top_k": -1, "metadata": {}, "store": True}
+    assert server.call("/v1/completions", harmless).status == 200
 
 
 def test_a_short_soak():

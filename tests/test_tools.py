@@ -38,6 +38,8 @@ def tagged(arguments, name="f"):
         ("tagged", tagged("{}", "unknown"), None, []),
         ("tagged", tagged("{oops}"), None, []),
         ("tagged", tagged('{"a": NaN}'), None, []),
+        ("tagged", tagged("{}", "unknown") + tagged("{}"), tagged("{}", "unknown"), [{}]),
+        ("tagged", tagged("{oops}") + "\n" + tagged("{}"), tagged("{oops}"), [{}]),
         ("tagged", tagged("{}")[:-20], None, []),
         ("bare", '{"name": "f", "parameters": {"a": 1}}', "", [{"a": 1}]),
         (
@@ -133,5 +135,9 @@ def test_a_round_trip_on_the_command_line(cli, tmp_path):
     assert cli(*request, "-p", "x", "--tool-choice", "required", "-n", 3).status == 4
     cli(*request, "-p", "x", "--tool-choice", "absent").refused(2, "absent")
     cli(*request, "-p", "x", "--raw").refused(2, "template")
-    for bad in ([WEATHER, WEATHER], [{"type": "retrieval"}], [3], {"name": "a b"}):
+    misplaced = [
+        {"name": "f", "input_schema": CITY},
+        {"name": "f", "parameters": {"type": "array"}},
+    ]
+    for bad in ([WEATHER, WEATHER], [{"type": "retrieval"}], [3], {"name": "a b"}, *misplaced):
         cli("run", "-w", BONSAI, "-p", "x", "--tools", json.dumps(bad)).refused(2, "--tools")

@@ -23,6 +23,7 @@ KEPT_BYTES, KEPT_TOKENS = 512_000_000, 16384
 class Budget:
     left_in_file: frozenset[Tensor]
     kv_tokens: int  # that fit beside the rest, over all sequences
+    most_kv_tokens: int  # that would fit with all the weights left in their file
     kept_tokens: int  # up to so many, a new page is taken before a finished prompt is dropped
     limit: str  # for messages
 
@@ -70,6 +71,8 @@ def plan(
         log.warning("%s: %.2f GB of weights stay in their file, which is slower", limit, size / 1e9)
     if kv_bytes < total - used:
         limit = f"--kv-cache-size is {kv_bytes / 1e6:g} MB"
-    tokens = int(min(kv_bytes, total - used)) // page_bytes * PAGE_TOKENS
+    tokens, most = (
+        int(min(kv_bytes, total - taken)) // page_bytes * PAGE_TOKENS for taken in (used, fixed)
+    )
     kept = tokens if options.kv_cache_size else min(KEPT_TOKENS, KEPT_BYTES // max(token_bytes, 1))
-    return Budget(frozenset(left), tokens, min(kept, tokens), limit)
+    return Budget(frozenset(left), tokens, most, min(kept, tokens), limit)

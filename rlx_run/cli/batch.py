@@ -45,25 +45,24 @@ def batch(
             _check_target(target, options.input)
             check_free(target, options.resume, options.overwrite)
         terminal.progress.enabled &= bool(target) or not sys.stdout.isatty()
-        tally = run_batch(
-            model,
-            Job(defaults, framing),
-            options,
-            stream,
-            target or terminal.write,
-            terminal.progress,
-        )
+        job, write = Job(defaults, framing), target or terminal.write
+        try:
+            tally = run_batch(model, job, options, stream, write, terminal.progress)
+        except KeyboardInterrupt:
+            if target:
+                log.info("stopped; the same command with --resume goes on from here")
+            raise
 
-    new, seconds = tally["rows"] - tally["kept"], time.perf_counter() - started
-    kept = f", after {tally['kept']:,} from before" if tally["kept"] else ""
-    log.info("%s rows in %.1f s%s", f"{new:,}", seconds, kept)
-    if tally["failed"]:
+    new, seconds = tally.rows - tally.kept, time.perf_counter() - started
+    kept = f", after {tally.kept:,} from before" if tally.kept else ""
+    log.info("%s in %.1f s%s", "1 row" if new == 1 else f"{new:,} rows", seconds, kept)
+    if tally.failed:
         raise RlxError(
-            f'{tally["failed"]:,} of {tally["rows"]:,} rows failed; their records have an "error"'
+            f"{tally.failed:,} of {tally.rows:,} rows failed, the first at {tally.first_error}"
         )
-    if tally["cut_short"]:
+    if tally.cut_short:
         raise CutShortError(
-            f'{tally["cut_short"]:,} constrained replies are marked "cut_short"; raise --max-tokens'
+            f'{tally.cut_short:,} of {tally.rows:,} records are "cut_short"; raise --max-tokens'
         )
 
 

@@ -1,6 +1,7 @@
 """`cache`."""
 
 import datetime
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +25,9 @@ def cache(options: CacheOptions, output: ReportOptions) -> None:
     if options.cache_dir is None:
         raise UsageError("no cache was named; pass --cache-dir, or set RLX_CACHE_DIR")
     root = own_folder(options.cache_dir)
-    if options.clear:
+    if not os.path.isdir(root):  # noqa: PTH112 - never raises
+        log.warning("there is no cache in %s", options.cache_dir)
+    elif options.clear:
         log.info("removing %.1f MB", sum(file.size for file in stored_files(root)) / 1e6)
         trim(root, -1)
     models: dict[str, dict[str, Any]] = {}

@@ -1,11 +1,10 @@
 """`chat`."""
 
-import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rlx_run.cli import terminal
@@ -70,14 +69,15 @@ def _piped_lines() -> Iterator[str]:
 def _take(conversation: "Conversation", line: str, quiet: bool) -> None:
     from rlx_run.cli.chat_screen import show_reply
 
-    command, argument = [*line.split(maxsplit=1), "", ""][:2]
-    if command.startswith("/") and not command.startswith("//"):
-        _obey(conversation, command.lower(), argument.strip())
-    elif command:
-        with closing(conversation.say(line.replace("//", "/", command.startswith("//")))) as tokens:
+    if is_command := re.fullmatch(r"\s*(/(?!/)\S*)(.*)", line, re.S):
+        _obey(conversation, is_command[1].lower(), is_command[2].strip())
+    elif line.strip():
+        with closing(conversation.say(re.sub(r"^(\s*)//", r"\1/", line))) as tokens:
             show_reply(tokens, quiet)
-        if conversation.last and conversation.last.finish_reason == "length":
-            log.warning("the reply was cut short, by --max-tokens or by the end of the context")
+        if (last := conversation.last) and last.finish_reason == "length":
+            at_limit = len(last.token_ids) == conversation.options.max_tokens
+            cause = "--max-tokens" if at_limit else "the end of the context"
+            log.warning("the reply was cut short by %s", cause)
 
 
 def _obey(conversation: "Conversation", command: str, argument: str) -> None:
@@ -90,11 +90,16 @@ def _obey(conversation: "Conversation", command: str, argument: str) -> None:
         case "/reset", "":
             conversation.reset()
             log.info("this is a new conversation")
-        case "/save" | "/load", name if name:
-            file = Path(os.path.expanduser(name.strip("'\"")))  # noqa: PTH111 - never raises
+        case "/save" | "/load", "":
+            raise RlxError(f"{command} needs the name of a file")
+        case "/save" | "/load", name:
+            file = name.strip("'\"")
             (conversation.save if command == "/save" else conversation.load)(file)
             log.info("%s holds %d messages", file, len(conversation.messages))
         case "/help", _:
             terminal.write(HELP)
         case _:
-            raise RlxError(f"{command:.40} is no command, or is not used so; /help lists them")
+            raise RlxError(
+                f"{command:.40} is no command, or is not used so; /help lists them, "
+                "and // starts a message with a slash"
+            )

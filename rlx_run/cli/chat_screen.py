@@ -1,10 +1,11 @@
 """The terminal's side of a chat: an editor for messages, and replies as Markdown."""
 
 import itertools
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from markdown_it import MarkdownIt
@@ -21,6 +22,7 @@ from rlx_run.files import accessing
 
 # HTML stays text, where rich would drop it.
 PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
+LOCAL_MODES = 3  # among a terminal's attributes
 
 
 def messages_typed(history: str | None) -> Iterator[str]:
@@ -47,11 +49,26 @@ def messages_typed(history: str | None) -> Iterator[str]:
 def show_reply(tokens: Iterable[Token], quiet: bool) -> None:
     texts = _after_reasoning(tokens, quiet)
     if sys.stdout is not None and sys.stdout.isatty():
-        _show_markdown(texts)
+        with _without_echo():
+            _show_markdown(texts)
         return
     for text in texts:
         terminal.write(text)
     terminal.write("\n")
+
+
+@contextmanager
+def _without_echo() -> Iterator[None]:
+    """Keys typed during a reply wait for the editor, and do not scramble the screen."""
+    with ExitStack() as restore:
+        if sys.platform != "win32" and os.isatty(0):
+            import termios
+
+            restore.callback(termios.tcsetattr, 0, termios.TCSANOW, termios.tcgetattr(0))
+            quiet = termios.tcgetattr(0)
+            quiet[LOCAL_MODES] &= ~termios.ECHO
+            termios.tcsetattr(0, termios.TCSANOW, quiet)
+        yield
 
 
 def _after_reasoning(tokens: Iterable[Token], quiet: bool) -> Iterator[str]:
@@ -75,10 +92,10 @@ def _show_markdown(texts: Iterator[str]) -> None:
     """Only the last block is drawn again, since what has scrolled away cannot be."""
     console, pending = Console(), ""
     texts = itertools.chain([next(texts, "")], texts)  # a progress bar has the screen until then
-    try:
-        with Live(
-            console=console, transient=True, refresh_per_second=15, redirect_stderr=False
-        ) as live:
+    with Live(
+        console=console, transient=True, refresh_per_second=15, redirect_stderr=False
+    ) as live:
+        try:
             for text in texts:
                 pending += terminal.harmless(text.replace("\r", ""))
                 if finished := _finished_blocks(pending):
@@ -86,8 +103,9 @@ def _show_markdown(texts: Iterator[str]) -> None:
                     live.update(rendered(pending))
                     console.print(rendered(finished), "")
                 live.update(rendered(pending))
-    finally:
-        console.print(rendered(pending), "")
+        finally:
+            live.update("")  # or a block taller than the screen would be left there twice
+            console.print(rendered(pending), "")
 
 
 def _finished_blocks(text: str) -> str:
@@ -99,4 +117,9 @@ def _finished_blocks(text: str) -> str:
 def rendered(text: str) -> Markdown:
     markdown = Markdown("", hyperlinks=False)
     markdown.parsed = PARSER.parse(text)
+    for inline in (child for block in markdown.parsed for child in block.children or ()):
+        if inline.type == "softbreak":  # as in a poem
+            inline.type = "hardbreak"
+        elif inline.markup in ("_", "__") and inline.nesting:  # as in __init__
+            inline.type, inline.tag, inline.content = "text", "", inline.markup
     return markdown

@@ -79,7 +79,7 @@ def _typed(declared: Field[Any], value: Any) -> Any:
     if isinstance(value, str) and wanted in (bool, int, float):
         with suppress(KeyError, ValueError):
             return SWITCH_WORDS[value.strip().lower()] if wanted is bool else wanted(value)
-    return value
+    return None if value in ([], ()) else value  # a repeatable flag that was not given
 
 
 def _parameter(declared: Field[Any]) -> inspect.Parameter:

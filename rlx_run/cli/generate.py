@@ -35,7 +35,7 @@ def generate(
 
     content = _read(given)
     builder = family.builder(**vars(model))
-    source = builder.progress(terminal.progress)._open()
+    source = builder.progress(terminal.progress).open_source()
     prompt = user_prompt(source.tokenizer, content, options, given.system, given.raw)
     check_prompt(prompt.ids, source.config, model.max_seq or source.config.context_length)
     if given.show_prompt:
@@ -49,7 +49,7 @@ def generate(
 
     with builder.runner_type(source, model, terminal.progress) as runner:
         warned = warn_of_unread_stdin()
-        result = _print(runner._start(prompt, options), output)
+        result = _print(runner.submit(prompt, options), output)
     if not warned:  # a slow writer may have caught up
         warn_of_unread_stdin()
     result.check_whole()

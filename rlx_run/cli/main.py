@@ -81,7 +81,9 @@ def run(arguments: list[str]) -> int:
     except typer.TyperException as error:
         message, status = error.format_message(), error.exit_code
         if "unexpected extra argument" in message:
-            message += "; a model goes after --weights, and a prompt in quotes after --prompt"
+            message += (
+                "; each value follows its flag, as in --weights FILE, in quotes if it has spaces"
+            )
     except MemoryError:
         message, status = "out of memory; try a smaller model, prompt or --prefill-chunk", 1
     terminal.write_error(message)

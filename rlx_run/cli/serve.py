@@ -1,7 +1,10 @@
 """`serve`."""
 
+import os
+
 from rlx_run.cli import terminal
 from rlx_run.cli.flags import QuietOptions
+from rlx_run.errors import UsageError
 from rlx_run.families import FAMILIES
 from rlx_run.options import GenerationOptions, ModelOptions, ServerOptions, TemplateOptions
 
@@ -11,6 +14,8 @@ def serve(
 ) -> None:
     """Serve a model over HTTP, with OpenAI's routes and a chat page."""
     model.required_weights()
+    if os.environ.get("RLX_API_KEY") == "" and not options.api_key:  # a secret that failed to load
+        raise UsageError("RLX_API_KEY is empty; give it a key, or unset it to serve without one")
     from rlx_run.server import app
     from rlx_run.text.prompt import chat_prompt
 

@@ -20,7 +20,7 @@ import numpy as np
 from rlx_run.backends.base import Backend
 from rlx_run.backends.budget import PAGE_TOKENS
 from rlx_run.checkpoint.blocks import Bytes
-from rlx_run.errors import RlxError, log
+from rlx_run.errors import RlxError, UsageError, log
 from rlx_run.files import PARTIAL, accessing, replacing
 
 LAYOUT_VERSION = 1  # of a file, and of the page in it
@@ -53,7 +53,7 @@ def common_length(one: Sequence[int], other: Sequence[int]) -> int:
 
 def own_folder(cache_dir: str) -> Path:
     """Nothing outside it is ever read or removed."""
-    return Path(os.path.expanduser(cache_dir)) / "rlx-prompts"  # noqa: PTH111 - never raises
+    return Path(cache_dir) / "rlx-prompts"
 
 
 def stored_files(root: Path) -> Iterator[Stored]:
@@ -93,8 +93,9 @@ class DiskCache:
             status = self._root.stat()
         if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o022):
             raise RlxError(f"others can write to {self._root}; choose a --cache-dir of your own")
-        if self._size < self._file_bytes:
-            log.warning("--cache-size is less than one page, of %d bytes", self._file_bytes)
+        if self._size < self._file_bytes:  # a forgotten unit would empty the cache
+            raise UsageError(f"--cache-size must hold a page, which is {self._file_bytes:,} bytes")
+        trim(self._root, self._size)
 
     def load(
         self, parent: bytes, wanted: tuple[int, ...], more_than: int
@@ -129,14 +130,15 @@ class DiskCache:
                 os.utime(path, ns=used_at)
             except OSError:
                 new.append((path, used_at, entry))
+        if not new:
+            return
         try:
             trim(self._root, self._size - len(new) * self._file_bytes)
             for path, used_at, entry in new:
                 self._write(path, entry)
                 with suppress(FileNotFoundError):
                     os.utime(path, ns=used_at)
-            if new:
-                trim(self._root, self._size)  # another process may have written meanwhile
+            trim(self._root, self._size)  # another process may have written meanwhile
         except (RlxError, OSError) as error:
             if not self._has_warned:
                 self._has_warned = True

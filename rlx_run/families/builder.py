@@ -74,9 +74,9 @@ class RunnerBuilder(Generic[Runner]):
         return self
 
     def build(self) -> Runner:
-        return self.runner_type(self._open(), self._options, self._progress)
+        return self.runner_type(self.open_source(), self._options, self._progress)
 
-    def _open(self) -> ModelSource:
+    def open_source(self) -> ModelSource:
         """Reads the header, and no weight."""
         source, family = ModelSource(self._options, self._progress), self.runner_type.FAMILY
         path, found = source.checkpoint.path, source.checkpoint.architecture

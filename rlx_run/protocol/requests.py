@@ -55,6 +55,10 @@ def options_of(
 ) -> GenerationOptions:
     given = {name: getattr(request, name) for name in PLAIN_OPTIONS} | more
     options = {"max_tokens": default_tokens} | runner.with_recommended(given)
+    if options.get("top_k") == -1:  # as other servers spell "all"
+        del options["top_k"]
+    if options.get("stop") in ("", [""]):
+        del options["stop"]
     if "seed" in options and options["seed"] < 0:  # OpenAI's are signed
         options["seed"] += 2**64
     checked = GenerationOptions.from_keywords(options)
@@ -74,7 +78,15 @@ class Shared(PlainOptions):  # type: ignore[misc]
     logit_bias: dict[int, float] | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    # These change no result.
     user: str = ""
+    metadata: Any = None
+    store: bool = False
+    service_tier: str = ""
+    prediction: Any = None
+    prompt_cache_key: str = ""
+    prompt_cache_retention: str = ""
+    safety_identifier: str = ""
 
     def _each(self, prompts: list[Prompt], options: GenerationOptions) -> list[Choice]:
         """Choice i of a prompt has the seed after that of choice i - 1."""
@@ -119,13 +131,6 @@ class ChatRequest(Shared):
     reasoning_effort: Literal["none"] | None = None
     chat_template_kwargs: TemplateSettings = TemplateSettings()
     modalities: list[Literal["text"]] = []  # noqa: RUF012
-    # These change no result.
-    metadata: Any = None
-    store: bool = False
-    service_tier: str = ""
-    prediction: Any = None
-    prompt_cache_key: str = ""
-    safety_identifier: str = ""
 
     def choices(self, runner: LlamaBaseRunner, template: TemplateOptions) -> list[Choice]:
         limits = {self.max_tokens, self.max_completion_tokens} - {None}

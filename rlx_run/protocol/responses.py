@@ -5,38 +5,40 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import fields
+from functools import cached_property
 from typing import Any
 
 from rlx_run import __version__
 from rlx_run.engine.request import Token
 from rlx_run.engine.sampling import Candidate, TokenLogprob
+from rlx_run.errors import PromptTooLongError, RlxError
 from rlx_run.native import ARITHMETIC_VERSION
-from rlx_run.options import GenerationOptions, flag_name
+from rlx_run.options import FIELD_NAMES, in_field_names
 from rlx_run.protocol.requests import ChatRequest, Choice, CompletionRequest
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.results import Generation
 
 Json = dict[str, Any]
-FIELD_NAMES = {flag_name(option.name): option.name for option in fields(GenerationOptions)}
-FIELD_NAMES |= {"--schema": "response_format", "--chat-template": "--chat-template"}
+Row = tuple[str, float | None, dict[str, float] | None, int]  # of a completion's log-probabilities
+OPENAI_NAMES = FIELD_NAMES | {"--schema": "response_format"}
+del OPENAI_NAMES["--chat-template"]  # only the server's owner can give one
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+# Where pydantic says a mistake is, less the branch of a union that it tried.
+NOT_A_FIELD = re.compile(r"body|query|str|int|(list|dict)\[.*")
 
 
-def error_body(message: str, status: int = 400, param: str | None = None) -> Json:
-    """The library's messages name flags, where a client has fields."""
-    named = [FIELD_NAMES.get(flag, flag) for flag in re.findall(r"--[a-z-]+", message)]
-    param = param or next((name for name in named if not name.startswith("-")), None)
-    message = re.sub(r"--[a-z-]+", lambda flag: FIELD_NAMES.get(flag[0], flag[0]), message)
+def error_body(cause: RlxError | str, status: int = 400, param: str | None = None) -> Json:
+    message, named = in_field_names(str(cause), OPENAI_NAMES)
     kind = ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    code = "context_length_exceeded" if "but the context holds" in message else None
+    code = "context_length_exceeded" if isinstance(cause, PromptTooLongError) else None
+    param = param or next(iter(named), None)
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 def invalid_body(problems: Sequence[Mapping[str, Any]]) -> Json:
     """For pydantic's errors. They also hold the input, which is left out."""
     first = problems[0]
-    place = ".".join(str(part) for part in first["loc"] if part not in ("body", "query"))[:100]
+    place = ".".join(p for p in map(str, first["loc"]) if not NOT_A_FIELD.fullmatch(p))[:100]
     if first["type"] == "json_invalid":
         return error_body("the body is not valid JSON")
     why = "this field is not supported" if first["type"] == "extra_forbidden" else first["msg"]
@@ -56,7 +58,6 @@ class Response:
             "model": runner.name,
             "system_fingerprint": f"rlx-run-{__version__}-arithmetic-{ARITHMETIC_VERSION}",
         }
-        self._counts = Counter[int]()  # for each choice: tool calls, or characters, so far
 
     def whole(self, results: Sequence[Generation]) -> Json:
         choices = [
@@ -83,7 +84,7 @@ class Response:
         if isinstance(event, Generation):
             ending = {"finish_reason": event.finish_reason, "seed": event.seed}
             yield self._chunk(index, self._delta(index, Token(0, "", "", None)) | ending)
-        elif any(event[1:]):
+        elif event.text or event.reasoning or event.logprob or event.tool_calls:
             yield self._chunk(index, self._delta(index, event))
 
     def last_chunks(self, results: Sequence[Generation]) -> Iterator[Json]:
@@ -119,6 +120,10 @@ class Response:
 class ChatResponse(Response):
     ID_PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
+    @cached_property
+    def _calls_sent(self) -> Counter[int]:
+        return Counter()
+
     def _whole(self, index: int, result: Generation) -> Json:
         message = result.to_message() | {"refusal": None}
         if result.tool_calls and not result.text:
@@ -130,8 +135,8 @@ class ChatResponse(Response):
         return {"delta": {"role": "assistant", "content": ""}}
 
     def _delta(self, index: int, token: Token) -> Json:
-        calls = enumerate(token.tool_calls, self._counts[index])
-        self._counts[index] += len(token.tool_calls)
+        calls = enumerate(token.tool_calls, self._calls_sent[index])
+        self._calls_sent[index] += len(token.tool_calls)
         parts = {
             "content": token.text,
             "reasoning_content": token.reasoning,
@@ -152,49 +157,64 @@ class ChatResponse(Response):
 class CompletionResponse(Response):
     ID_PREFIX, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
 
+    @cached_property
+    def _characters_sent(self) -> list[int]:
+        return [len(self._echo(index)) for index in range(len(self._choices))]
+
     def _whole(self, index: int, result: Generation) -> Json:
         logprobs = None
         if result.logprobs is not None:
-            first = result.prompt_token_ids[:1] if self._request.echo else []
-            logprobs = self._logprobs(
-                index, [*first, *(result.prompt_logprobs or []), *result.logprobs]
-            )
+            rows = [*self._echo_rows(index, result), *self._reply_rows(index, result.logprobs)]
+            logprobs = _columns(rows)
         return {"text": self._echo(index) + result.text, "logprobs": logprobs}
 
     def _opening(self, index: int) -> Json:
         return {"text": self._echo(index)} if self._request.echo else {}
 
     def _delta(self, index: int, token: Token) -> Json:
-        return {
-            "text": token.text,
-            "logprobs": token.logprob and self._logprobs(index, [token.logprob]),
-        }
+        logprobs = token.logprob and _columns([*self._reply_rows(index, [token.logprob])])
+        return {"text": token.text, "logprobs": logprobs}
 
     def _echo(self, index: int) -> str:
         prompt = self._choices[index].prompt
         return (prompt.text or self._tokenizer.decode(prompt.ids)) if self._request.echo else ""
 
-    def _logprobs(self, index: int, entries: Iterable[TokenLogprob | int]) -> Json:
-        """A bare id is the first token of an echo, which follows nothing."""
-        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        tokenizer = self._tokenizer
+    def _echo_rows(self, index: int, result: Generation) -> Iterator[Row]:
+        """The text lacks a start token, and the space that a tokenizer may add."""
+        if result.prompt_logprobs is None:
+            return
+        text, at, offset = self._echo(index).encode(), 0, 0
+        entries = [None, *result.prompt_logprobs]  # the first token follows nothing
+        for token_id, entry in zip(result.prompt_token_ids, entries, strict=True):
+            yield self._row(token_id, entry, offset)
+            data = self._tokenizer.token_bytes(token_id)
+            shown = next(x for x in (data, data.removeprefix(b" "), b"") if text.startswith(x, at))
+            at, offset = at + len(shown), offset + _characters(shown)
+
+    def _reply_rows(self, index: int, entries: Iterable[TokenLogprob]) -> Iterator[Row]:
         for entry in entries:
-            token_id, logprob = entry, None
-            top: dict[str, float] | None = None
-            if isinstance(entry, TokenLogprob):
-                token_id, logprob = entry.id, entry.logprob
-                top = {}
-                for candidate in (*entry.top, Candidate(token_id, logprob)):  # two may read alike
-                    top.setdefault(tokenizer.piece(candidate.id), candidate.logprob)
-            assert isinstance(token_id, int)
-            row = (tokenizer.piece(token_id), logprob, top, self._counts[index])
-            for column, value in zip(columns.values(), row, strict=True):
-                column.append(value)
-            if not tokenizer.is_control(token_id):  # a character counts at its first byte
-                self._counts[index] += sum(
-                    b & 0xC0 != 0x80 for b in tokenizer.token_bytes(token_id)
-                )
-        return columns
+            yield self._row(entry.id, entry, self._characters_sent[index])
+            if not self._tokenizer.is_control(entry.id):
+                self._characters_sent[index] += _characters(self._tokenizer.token_bytes(entry.id))
+
+    def _row(self, token_id: int, entry: TokenLogprob | None, offset: int) -> Row:
+        piece = self._tokenizer.piece
+        if entry is None:
+            return piece(token_id), None, None, offset
+        top: dict[str, float] = {}
+        for candidate in (*entry.top, Candidate(token_id, entry.logprob)):  # two may read alike
+            top.setdefault(piece(candidate.id), candidate.logprob)
+        return piece(token_id), entry.logprob, top, offset
+
+
+def _columns(rows: Sequence[Row]) -> Json:
+    names = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+    return {name: [row[number] for row in rows] for number, name in enumerate(names)}
+
+
+def _characters(utf8: bytes) -> int:
+    """Each counts at its first byte."""
+    return sum(byte & 0xC0 != 0x80 for byte in utf8)
 
 
 def response_to(

@@ -78,17 +78,22 @@ class LlamaBaseRunner:
     def stream(self, prompt: PromptInput, **options: Any) -> Stream:
         """As `generate`, a piece of text at a time."""
         checked = GenerationOptions.from_keywords(options)
-        return self._start(make_prompt(self.tokenizer, prompt, checked), checked)
+        return self.submit(make_prompt(self.tokenizer, prompt, checked), checked)
 
     def generate_many(self, prompts: Iterable[PromptInput], **options: Any) -> Iterator[Generation]:
         """`generate` for each prompt, in order, and many at a time. Each has a seed of its own."""
-        if isinstance(prompts, str):
+        first = prompts[0] if isinstance(prompts, Sequence) and prompts else None
+        if (
+            isinstance(prompts, str)
+            or not isinstance(prompts, Iterable)
+            or isinstance(first, Mapping | int)
+        ):
             raise UsageError("generate_many takes several prompts; for one, use generate")
         job = GenerationOptions.from_keywords(options)
 
         def start(row: int, prompt: PromptInput) -> Stream | RlxError:
             try:
-                return self._start(
+                return self.submit(
                     make_prompt(self.tokenizer, prompt, job), seeded(job, row), keeps=False
                 )
             except RlxError as error:  # in its turn, so that the results before it are not lost
@@ -136,15 +141,17 @@ class LlamaBaseRunner:
         return self._extend(token_ids([token_id]), anew=False)
 
     @property
-    def _room(self) -> int:
+    def room(self) -> int:
+        """The most tokens that one sequence may have, in this context and this memory."""
         return min(self.max_seq, self._budget.kv_tokens)
 
-    def _start(self, prompt: Prompt, options: GenerationOptions, keeps: bool = True) -> Stream:
+    def submit(self, prompt: Prompt, options: GenerationOptions, keeps: bool = True) -> Stream:
+        """`stream`, for the commands, which make their own prompts."""
         check_prompt(prompt.ids, self.config, self.max_seq)
         check_room(len(prompt.ids), self.config, self._budget)
         check_ids(options.logit_bias or (), self.config)
         constraint = self._guide.constraint(prompt, options)
-        request = Request(prompt, options, self.tokenizer, self._room, constraint, keeps)
+        request = Request(prompt, options, self.tokenizer, self.room, constraint, keeps)
         return Stream(request, self._driver, self._progress, self.backend, self._load_s)
 
     def _extend(self, ids: list[int], anew: bool) -> Floats:
@@ -169,8 +176,6 @@ def _disk_cache(source: ModelSource, options: ModelOptions, backend: Backend) ->
         if options.cache_size:
             log.warning("--cache-size has no effect without --cache-dir")
         return None
-    device = (
-        "cpu" if backend.name.startswith("cpu") else backend.name
-    )  # every tier's bits are alike
+    device = "cpu" if backend.name.startswith("cpu") else backend.name  # tiers give the same bits
     identity = f"{source.identity} {options.packed} {device} {ARITHMETIC_VERSION}"
     return DiskCache(options.cache_dir, options.cache_size, source.name, identity, backend)

@@ -9,7 +9,7 @@ from typing import Any
 
 from rlx_run.engine.request import Token
 from rlx_run.errors import RlxError, log
-from rlx_run.files import parse_json, read_json_object, read_text, replacing, to_json
+from rlx_run.files import expanded, parse_json, read_json_object, read_text, replacing, to_json
 from rlx_run.options import GenerationOptions
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.results import Generation
@@ -26,7 +26,7 @@ class Conversation:
     def __init__(self, runner: LlamaBaseRunner, system: str | None = None, **options: Any) -> None:
         self._runner = runner
         options = {"max_tokens": REPLY_TOKENS} | runner.with_recommended(options)
-        self._options = GenerationOptions.from_keywords(options)
+        self.options = GenerationOptions.from_keywords(options)
         self.system = system
         self.messages: list[dict[str, Any]] = []
         self.last: Generation | None = None  # the latest reply, if it was not stopped
@@ -36,11 +36,19 @@ class Conversation:
     def reset(self) -> None:
         self.messages, self._first_seen = [], 0
 
+    def reply(self, text: str) -> Generation:
+        """As `say`, all at once."""
+        for _ in self.say(text):
+            pass
+        assert self.last
+        return self.last
+
     def say(self, text: str) -> Generator[Token, None, None]:
         """The tokens of the reply. If it is stopped midway, it is kept as far as it got."""
         question = {"role": "user", "content": text}
-        prompt, self.last, said = self._fit([*self.messages, question]), None, ""
-        with self._runner._start(prompt, self._options) as stream:
+        messages = self.messages  # a reset meanwhile leaves this reply behind with the rest
+        prompt, self.last, said = self._fit([*messages, question]), None, ""
+        with self._runner.submit(prompt, self.options) as stream:
             try:
                 for token in stream.tokens():
                     said += token.text
@@ -48,27 +56,28 @@ class Conversation:
                 self.last = stream.result()
             finally:
                 partial = {"role": "assistant", "content": said}
-                self.messages += [question, self.last.to_message() if self.last else partial]
+                messages += [question, self.last.to_message() if self.last else partial]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Replaces an earlier chat, and no other kind of file."""
-        if os.path.exists(path := Path(path)) and not _is_chat(path):  # noqa: PTH110 - never raises
+        if os.path.exists(path := expanded(path)) and not _is_chat(path):  # noqa: PTH110 - never raises
             raise RlxError(f"{path} exists, and is no saved chat; choose another name")
         saved = {"format": FORMAT, "version": VERSION, "messages": self._with_system(self.messages)}
         with replacing(path, 0o600) as draft:
             draft.write_text(to_json(saved, indent=2) + "\n", encoding="utf-8")
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Takes a saved chat, or a plain list of messages."""
-        listed = messages_in(parse_json(read_text(Path(path)), Path(path)), Path(path))
+        """Takes a saved chat, or a plain list of messages, and any system message in it."""
+        file = expanded(path)
+        listed = messages_in(parse_json(read_text(file), file), file)
         messages = clean_messages(listed) if listed != [] else []
-        has_system = messages and messages[0]["role"] == "system"
-        self.system = messages.pop(0)["content"] if has_system else None
+        if messages and messages[0]["role"] == "system":
+            self.system = messages.pop(0)["content"]
         self.messages, self._first_seen = messages, 0
 
     def _fit(self, messages: list[dict[str, Any]]) -> Prompt:
-        room = self._runner._room
-        limit = room - min(self._options.max_tokens, room // 4)
+        room = self._runner.room
+        limit = room - min(self.options.max_tokens, room // 4)
         turns = [i for i, message in enumerate(messages) if message["role"] == "user"]
         starts = [min(self._first_seen, turns[-1]), *(i for i in turns if i > self._first_seen)]
         if len((prompt := self._render(messages[starts[0] :])).ids) <= limit:
@@ -86,7 +95,7 @@ class Conversation:
         return prompt
 
     def _render(self, messages: list[dict[str, Any]]) -> Prompt:
-        return chat_prompt(self._runner.tokenizer, self._with_system(messages), self._options)
+        return chat_prompt(self._runner.tokenizer, self._with_system(messages), self.options)
 
     def _with_system(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return [{"role": "system", "content": self.system}, *messages] if self.system else messages

@@ -33,8 +33,9 @@ class Driver:
                 if engine:
                     engine.step()
             read = prompt_length if request.done else min(request.computed, prompt_length)
-            if reported < (reported := read):
-                progress("Reading the prompt", reported, prompt_length)
+            if read > reported:
+                progress("Reading the prompt", read, prompt_length)
+            reported = read
         if request.error:
             raise request.error
 

@@ -14,12 +14,16 @@ ROWS_AHEAD = 2 * MOST_RUNNING
 
 
 def ahead(items: Iterable[T], count: int = ROWS_AHEAD) -> Iterator[T]:
-    """The same items, each made `count` before it is asked for."""
+    """The same items, each made `count` before it is asked for. A failure comes in its turn."""
     made: deque[T] = deque()
-    for item in items:
-        made.append(item)
-        if len(made) > count:
-            yield made.popleft()
+    try:
+        for item in items:
+            made.append(item)
+            if len(made) > count:
+                yield made.popleft()
+    except Exception:
+        yield from made
+        raise
     while made:
         yield made.popleft()
 

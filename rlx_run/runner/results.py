@@ -55,9 +55,14 @@ class Generation:
         except ValueError as error:  # from a validator that JSON Schema cannot express
             raise RlxError(f"the reply is no valid {options.schema.__name__}: {error}") from error
 
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether it is a constrained reply that ran out of tokens."""
+        return bool(self._options and self._options.is_bound) and self.finish_reason == "length"
+
     def check_whole(self) -> None:
-        """Raises CutShortError if a constrained reply ran out of tokens."""
-        if self._options and self._options.is_bound and self.finish_reason == "length":
+        """Raises CutShortError if it is cut short."""
+        if self._options and self.is_cut_short:
             at_limit = len(self.token_ids) == self._options.max_tokens
             remedy = "raise --max-tokens" if at_limit else "the context is full"
             raise CutShortError(

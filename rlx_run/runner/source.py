@@ -16,7 +16,7 @@ from rlx_run.checkpoint.hf_tokenizer import SAMPLING_KEYS
 from rlx_run.checkpoint.locate import open_checkpoint
 from rlx_run.checkpoint.requantize import requantize
 from rlx_run.checkpoint.tensor import Tensor
-from rlx_run.errors import RlxError, UsageError, log
+from rlx_run.errors import PromptTooLongError, RlxError, UsageError, log
 from rlx_run.model.config import LlamaBaseConfig
 from rlx_run.model.llama import forward
 from rlx_run.model.ops import Op
@@ -40,7 +40,7 @@ class ModelSource:
         self.opened_at = time.perf_counter()
         self.checkpoint = open_checkpoint(options, progress)
         given = options.required_weights()
-        is_local = os.path.exists(os.path.expanduser(given))  # noqa: PTH110, PTH111 - never raise
+        is_local = os.path.exists(given)  # noqa: PTH110 - never raises
         self.name = Path(given).absolute().name if is_local else given
 
     @cached_property
@@ -131,19 +131,16 @@ def check_prompt(ids: list[int], config: LlamaBaseConfig, max_seq: int, start: i
     check_ids(ids, config)
     if start + len(ids) > max_seq:
         remedy = "shorten it" + (", or raise --max-seq" if max_seq < config.context_length else "")
-        raise RlxError(
+        raise PromptTooLongError(
             f"the prompt has {start + len(ids)} tokens, but the context holds {max_seq}; {remedy}"
         )
 
 
 def check_room(tokens: int, config: LlamaBaseConfig, budget: Budget) -> None:
     if (short := tokens - budget.kv_tokens) > 0:
-        raise RlxError(
-            f"{tokens} tokens need {math.ceil(short * config.kv_bytes_per_token / 1e6):,} MB more "
-            f"memory; there is room for {budget.kv_tokens}, since {budget.limit}"
-            + (
-                ""
-                if "kv-cache" in budget.limit
-                else f"; --max-seq {tokens} sets theirs aside first"
-            )
+        needed = math.ceil(short * config.kv_bytes_per_token / 1e6)
+        remedy = f"; --max-seq {tokens} sets theirs aside first" * (tokens <= budget.most_kv_tokens)
+        raise PromptTooLongError(
+            f"{tokens} tokens need {needed:,} MB more memory; "
+            f"there is room for {budget.kv_tokens}, since {budget.limit}{remedy}"
         )

@@ -4,12 +4,14 @@ import os
 import signal
 import socket
 from pathlib import Path
+from types import FrameType
 
 import uvicorn
-from fastapi import FastAPI, Request
+from fastapi import Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse
+from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
@@ -33,7 +35,12 @@ WARM_UP_TOKENS = 16
 
 def make_app(runner: LlamaBaseRunner, template: TemplateOptions, options: ServerOptions) -> FastAPI:
     app = FastAPI(
-        title="rlx-run", version=__version__, default_response_class=JsonReply, redoc_url=None
+        title="rlx-run",
+        version=__version__,
+        default_response_class=JsonReply,
+        redoc_url=None,
+        # The guard checks the key. This only lets the API page ask for one.
+        dependencies=[Depends(HTTPBearer(auto_error=False))] if options.api_key else [],
     )
     service = Service(runner, template, options.max_requests)
     app.include_router(openai_routes.routes(service))
@@ -50,11 +57,12 @@ def make_app(runner: LlamaBaseRunner, template: TemplateOptions, options: Server
 
     @app.exception_handler(RlxError)
     async def refused(http: Request, error: RlxError) -> JsonReply:
-        return error_reply(str(error), status_of(error))
+        return error_reply(error, status_of(error))
 
     @app.exception_handler(HTTPException)
     async def not_served(http: Request, error: HTTPException) -> JsonReply:
-        return error_reply(error.detail, error.status_code, error.headers)
+        hint = "; OpenAI's routes are under /v1" if error.detail == "Not Found" else ""
+        return error_reply(error.detail + hint, error.status_code, error.headers)
 
     @app.exception_handler(RequestValidationError)
     async def invalid(http: Request, error: RequestValidationError) -> JsonReply:
@@ -66,9 +74,8 @@ def make_app(runner: LlamaBaseRunner, template: TemplateOptions, options: Server
 def bind(options: ServerOptions) -> socket.socket:
     """Takes the port before a model is loaded, and does not listen yet."""
     try:
-        family, kind, protocol, _, address = min(
-            socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
-        )
+        found = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found)  # IPv4, if the name has both
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
         listener.bind(address)
@@ -78,6 +85,15 @@ def bind(options: ServerOptions) -> socket.socket:
     if not is_loopback(options.host) and not options.api_key:
         log.warning("anyone who reaches this machine can use the server; set --api-key")
     return listener
+
+
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit and sig == signal.SIGINT:
+            os._exit(128 + sig)  # with no unwinding, since a thread may be inside a step
+        if not self.should_exit and self.server_state.tasks:
+            log.info("answering the requests under way; Ctrl-C stops at once")
+        super().handle_exit(sig, frame)
 
 
 def serve(
@@ -90,7 +106,7 @@ def serve(
     app = make_app(runner, template, options)
     runner.prefill([0] * min(WARM_UP_TOKENS, runner.max_seq))
     # The access log would hold the prompts of GET requests.
-    server = uvicorn.Server(uvicorn.Config(app, access_log=False, log_level="error", ws="none"))
+    server = _Server(uvicorn.Config(app, access_log=False, log_level="error", ws="none"))
     signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises it again when it is done
     with accessing(f"port {options.port}", "listen on"):
         listener.listen(server.config.backlog)

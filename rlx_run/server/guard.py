@@ -1,5 +1,6 @@
 """Who may call the server, and with how much. Any web page can send requests to loopback."""
 
+import asyncio
 import hmac
 import ipaddress
 import re
@@ -14,6 +15,8 @@ from rlx_run.options import ServerOptions
 from rlx_run.server.replies import error_reply
 
 MAX_BODY_BYTES = 4 << 20
+MAX_BODY_SECONDS = 30  # or an upload that stalls would keep the server from stopping
+CLIENT_GONE = 499
 # These need no key, and a link on any site may lead to them.
 PUBLIC = re.compile(r"/|/page/[\w.]+|/health|/docs|/openapi\.json")
 
@@ -26,6 +29,27 @@ def is_loopback(host: str) -> bool:
 
 
 @dataclass
+class _Body:
+    receive: Receive
+    deadline: float | None  # until it is whole
+    size: int = 0
+    is_gone: bool = False
+
+    async def receive_within_limits(self) -> Message:
+        try:
+            async with asyncio.timeout_at(self.deadline):
+                message = await self.receive()
+        except TimeoutError:
+            raise HTTPException(408, f"the body did not come in {MAX_BODY_SECONDS} s") from None
+        self.size += len(message.get("body", b""))
+        self.is_gone = message["type"] == "http.disconnect"
+        if not message.get("more_body"):
+            self.deadline = None
+        _check_size(self.size)
+        return message
+
+
+@dataclass
 class Guard:
     app: ASGIApp
     options: ServerOptions
@@ -34,17 +58,11 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        received = 0
-
-        async def receive_within_limit() -> Message:
-            nonlocal received
-            message = await receive()
-            _check_size(received := received + len(message.get("body", b"")))
-            return message
+        body = _Body(receive, asyncio.get_running_loop().time() + MAX_BODY_SECONDS)
 
         async def send_counted(message: Message) -> None:
             if message["type"] == "http.response.start":
-                self.responses.labels(message["status"]).inc()
+                self.responses.labels(CLIENT_GONE if body.is_gone else message["status"]).inc()
             await send(message)
 
         try:
@@ -53,7 +71,7 @@ class Guard:
             reply = error_reply(refusal.detail, refusal.status_code, refusal.headers)
             return await reply(scope, receive, send_counted)
         MutableHeaders(scope=scope)["content-type"] = "application/json"  # curl -d says otherwise
-        return await self.app(scope, receive_within_limit, send_counted)
+        return await self.app(scope, body.receive_within_limits, send_counted)
 
     def _check(self, headers: Headers, is_public: bool) -> None:
         options, host = self.options, headers.get("host", "").lower()

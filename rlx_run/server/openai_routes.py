@@ -21,8 +21,8 @@ def routes(service: Service) -> APIRouter:
         "object": "model",
         "created": int(time.time()),
         "owned_by": "rlx-run",
+        "max_model_len": runner.room,
     }
-    model["max_model_len"] = runner.max_seq
 
     async def answer(request: ChatRequest | CompletionRequest, http: Request) -> Response:
         running = await service.start(http, partial(request.choices, runner, service.template))

@@ -63,6 +63,7 @@ def routes(service: Service) -> APIRouter:
         return {"token_ids": ids, "pieces": [tokenizer.piece(i) for i in ids]}
 
     @router.get("/health")
+    @router.head("/health", include_in_schema=False)
     async def health() -> dict[str, str]:
         """The server listens only once its model is loaded and warm."""
         return {"status": "ok"}

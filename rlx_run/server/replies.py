@@ -17,8 +17,10 @@ class JsonReply(JSONResponse):
         return to_json(content).encode()
 
 
-def error_reply(message: str, status: int, headers: Mapping[str, str] | None = None) -> JsonReply:
-    return JsonReply(error_body(message, status), status, headers)
+def error_reply(
+    cause: RlxError | str, status: int, headers: Mapping[str, str] | None = None
+) -> JsonReply:
+    return JsonReply(error_body(cause, status), status, headers)
 
 
 def status_of(error: RlxError) -> int:
@@ -38,7 +40,7 @@ def event_stream(events: AsyncIterator[str], error_name: str | None = None) -> S
                 yield one
                 await asyncio.sleep(0)  # in a burst, other streams and hang-ups get their turn
         except RlxError as error:  # too late for a status
-            yield event(to_json(error_body(str(error), status_of(error))), error_name)
+            yield event(to_json(error_body(error, status_of(error))), error_name)
 
     headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
     return StreamingResponse(with_errors(), headers=headers, media_type="text/event-stream")

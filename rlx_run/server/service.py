@@ -6,8 +6,9 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, suppress
 
-from fastapi import HTTPException, Request
+from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
 
 from rlx_run.engine.request import Token
 from rlx_run.options import TemplateOptions
@@ -31,7 +32,7 @@ class Running:
         self._events: asyncio.Queue[Event | Exception] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
         for index in range(len(streams)):
-            threading.Thread(target=self._relay, args=(index,), daemon=True).start()
+            threading.Thread(target=self._relay, args=(index,)).start()
 
     async def events(self) -> AsyncIterator[Event]:
         while len(self._results) < len(self._streams):
@@ -49,8 +50,9 @@ class Running:
     async def close_on_hang_up(self, http: Request) -> None:
         """The end of the response counts as one, so this also tidies up after an error."""
         try:
-            while (await http.receive())["type"] != "http.disconnect":
-                pass
+            with suppress(HTTPException):  # a GET may bring a body too, and go past a limit
+                while (await http.receive())["type"] != "http.disconnect":
+                    pass
         finally:
             for stream in self._streams:
                 stream.close()
@@ -101,6 +103,6 @@ class Service:
     def _submit(self, prepare: Callable[[], list[Choice]]) -> tuple[list[Choice], list[Stream]]:
         choices = prepare()
         with ExitStack() as on_failure:
-            streams = [on_failure.enter_context(self.runner._start(*choice)) for choice in choices]
+            streams = [on_failure.enter_context(self.runner.submit(*choice)) for choice in choices]
             on_failure.pop_all()
         return choices, streams

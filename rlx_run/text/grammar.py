@@ -1,23 +1,21 @@
 """Says a request's schema, pattern, choices or tool calls as one grammar of llguidance's."""
 
 import json
-from typing import Any
+import re
 
 from llguidance import LLMatcher, grammar_from
 
 from rlx_run.errors import RlxError
 from rlx_run.options import CONSTRAINTS, GenerationOptions
+from rlx_run.text.schema import prepared
 from rlx_run.text.tools import ARGUMENTS_KEY, CLOSE, OPEN, Form
 
-# With spaces in fixed places, a model cannot pad forever. A schema may not ask to be half enforced.
-JSON_SETTINGS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-JSON_SETTINGS |= {"lenient": False, "coerce_one_of": False}
 ANYTHING = r"/(.|\n)*/"
 
 
 def grammar_for(options: GenerationOptions, form: Form) -> str:
     """Refuses whatever cannot be enforced in full."""
-    flag = "--tools" if options.functions else options.changed(*CONSTRAINTS)[0]
+    flag = " with ".join(options.changed(*CONSTRAINTS) + ["--tools"] * bool(options.functions))
     try:
         grammar = _with_tools(options, form) if options.functions else _alone(options)
         has_failed, notes = LLMatcher.validate_grammar_with_warnings(grammar)
@@ -30,12 +28,22 @@ def grammar_for(options: GenerationOptions, form: Form) -> str:
 
 def _alone(options: GenerationOptions) -> str:
     if options.schema is not None:
-        return LLMatcher.grammar_from_json_schema(_schema(options.schema))
+        return LLMatcher.grammar_from_json_schema(prepared(options.schema))
     if options.regex is not None:
         return LLMatcher.grammar_from_regex(options.regex)
     if options.choice:
         return LLMatcher.grammar_from_lark("start: " + " | ".join(map(_literal, options.choice)))
-    return grammar_from("grammar", f"{options.grammar}\n")
+    text = f"{options.grammar}\n"
+    if not re.search(r"^\s*[\w-]+\s*::=", text, re.M):
+        return LLMatcher.grammar_from_lark(text)
+    return grammar_from("gbnf", re.sub(r"\\(\\|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})", _spelled, text))
+
+
+def _spelled(escape: re.Match[str]) -> str:
+    """llguidance's reader of GBNF drops the leading zeros of a Unicode escape."""
+    if escape[1] == "\\":
+        return escape[0]
+    return chr(code) if (code := int(escape[1][1:], 16)) > 127 else f"\\x{code:02x}"
 
 
 def _with_tools(options: GenerationOptions, form: Form) -> str:
@@ -46,7 +54,7 @@ def _with_tools(options: GenerationOptions, form: Form) -> str:
         is_enforced = options.must_call or tool.get("strict")
         rules.append(
             f"arguments{number}: %json "
-            + _schema({"type": "object"} | (declared if is_enforced else {}))
+            + prepared({"type": "object"} | (declared if is_enforced else {}))
         )
         opening = f'{{"name": "{tool["name"]}", "{ARGUMENTS_KEY[form]}": '
         bodies.append(f'{_literal(opening)} arguments{number} "}}"')
@@ -60,17 +68,12 @@ def _with_tools(options: GenerationOptions, form: Form) -> str:
     if options.must_call:
         start = calls
     elif options.schema is not None:
-        start = f"{calls} | answer\nanswer: %json {_schema(options.schema)}"
+        start = f"{calls} | answer\nanswer: %json {prepared(options.schema)}"
     elif form == "tagged":  # free text, but for the calls in it
         start = f'(opened rest)* TEXT\nopened[lazy]: TEXT "{OPEN}"\nTEXT: {ANYTHING}'
     else:
         start = r"call | /\s*[^{\s](.|\n)*/"
     return LLMatcher.grammar_from_lark("\n".join([f"start: {start}", *rules]))
-
-
-def _schema(schema: Any) -> str:
-    plain = schema.model_json_schema() if isinstance(schema, type) else schema  # type: ignore[attr-defined]
-    return json.dumps(plain | {"x-guidance": JSON_SETTINGS})
 
 
 def _literal(text: str) -> str:

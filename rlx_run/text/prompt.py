@@ -94,7 +94,7 @@ def chat_prompt(
             log.warning("this model has no %s token; the chat template may not suit it", needed)
     if not source:
         raise RlxError(
-            "this model has no chat template, which --system and messages need; name one with "
+            "this model has no chat template, which messages and --system need; name one with "
             f"--chat-template (a file, {', '.join(template.BUILT_IN)})"
         )
     for name, variable in (("think", "enable_thinking"), ("date", "strftime_now|date_string")):

@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-import math
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rlx_run.files import to_json
+from rlx_run.files import finite, to_json
 
 # "tagged" is Qwen's: JSON between two tags, anywhere. "bare" is Llama 3's: a reply of JSON alone.
 Form = Literal["tagged", "bare"]
@@ -44,21 +43,25 @@ class CallFinder:
 
     def push(self, text: str, last: bool) -> tuple[str, tuple[ToolCall, ...]]:
         self._held += text
-        text, calls = self._tagged() if self._form == "tagged" else self._bare(last)
+        text, calls = self._tagged(last) if self._form == "tagged" else self._bare(last)
         if last and (self._held.strip() or not self.count):
             text += self._held
         return text, tuple(calls)
 
-    def _tagged(self) -> tuple[str, list[ToolCall]]:
+    def _tagged(self, last: bool) -> tuple[str, list[ToolCall]]:
         text, calls = "", list[ToolCall]()
         while (at := self._held.find(OPEN)) >= 0:
             before, body = self._held[:at].rstrip(), self._held[at + len(OPEN) :]
             text, self._held = text + before, self._held[len(before) :]
             value, rest = _leading_json(body) if CLOSE in body else (None, "")
-            if not rest.startswith(CLOSE) or not (call := self._call(value)):
+            is_closed = rest.startswith(CLOSE)
+            if is_closed and (call := self._call(value)):
+                calls.append(call)
+                self._held = rest.removeprefix(CLOSE)
+            elif is_closed or last:  # it is text after all, and a call may still follow
+                text, self._held = text + self._held.removesuffix(body), body
+            else:
                 return text, calls
-            calls.append(call)
-            self._held = rest.removeprefix(CLOSE)
         begun = next(n for n in range(len(OPEN), -1, -1) if self._held.endswith(OPEN[:n]))
         safe = len(self._held[: len(self._held) - begun].rstrip())
         text, self._held = text + self._held[:safe], self._held[safe:]
@@ -94,12 +97,6 @@ class CallFinder:
 
 def _leading_json(text: str) -> tuple[Any, str]:
     """The value that the text starts with, or None, and what follows it."""
-
-    def finite(spelling: str) -> float:
-        if not math.isfinite(number := float(spelling)):
-            raise ValueError(spelling)
-        return number
-
     try:
         decoder = json.JSONDecoder(parse_float=finite, parse_constant=finite)
         value, end = decoder.raw_decode(text := text.lstrip())

@@ -6,12 +6,11 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 
 from rlx_run.backends.base import Span, add_pages, not_finite
-from rlx_run.backends.budget import PAGE_TOKENS, plan
+from rlx_run.backends.budget import PAGE_TOKENS, Budget, plan
 from rlx_run.backends.gpu import step
 from rlx_run.backends.gpu.commands import Command, Recorder
 from rlx_run.backends.gpu.device import Buffer, Device
@@ -56,7 +55,7 @@ class GpuBackend:
         if (most := self._pages.most * PAGE_TOKENS) < self.budget.kv_tokens:
             limit = f"{device.name} takes buffers of {device.largest_buffer / 1e6:,.0f} MB"
             kept = min(most, self.budget.kept_tokens)
-            self.budget = replace(self.budget, kv_tokens=most, kept_tokens=kept, limit=limit)
+            self.budget = Budget(frozenset(), most, most, kept, limit)
 
     @property
     def dispatches(self) -> int:

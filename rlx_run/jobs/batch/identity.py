@@ -2,23 +2,38 @@
 
 import hashlib
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import lru_cache
 
 import numpy as np
 
+from rlx_run.errors import RlxError
+from rlx_run.files import expanded, read_text
 from rlx_run.jobs.batch.rows import Job, Row
 from rlx_run.native import ARITHMETIC_VERSION, core
 from rlx_run.options import ModelOptions
 from rlx_run.runner.source import ModelSource
 from rlx_run.text.template import read_template
 
+MAY_NAME_A_FILE = ("schema", "grammar", "tools", "chat_template")
+
 
 def of_input(rows: Iterable[Row]) -> tuple[str, int]:
-    """And the number of rows."""
-    digest, count = hashlib.sha256(), 0
+    """With the files that its lines name. Also returns the number of rows."""
+    digest, count, of_file = hashlib.sha256(), 0, lru_cache(_of_file)
     for row in rows:
-        digest.update(f"{row.line} {row.text if isinstance(row.text, str) else ''}\n".encode())
+        named = (row.given.get(key) for key in MAY_NAME_A_FILE)
+        files = [of_file(name) for name in named if isinstance(name, str)]
+        digest.update(ascii((row.given, files)).encode())
         count += 1
     return digest.hexdigest(), count
+
+
+def _of_file(name: str) -> str | None:
+    with suppress(RlxError, OSError, ValueError):
+        if expanded(name).is_file():
+            return hashlib.sha256(read_text(expanded(name)).encode()).hexdigest()
+    return None
 
 
 def of_model(source: ModelSource, options: ModelOptions) -> str:

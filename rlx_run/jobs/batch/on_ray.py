@@ -11,7 +11,8 @@ from typing import Any
 
 from rlx_run.errors import RlxError
 from rlx_run.jobs.batch import identity
-from rlx_run.jobs.batch.rows import Job, Record, Row, records
+from rlx_run.jobs.batch.records import records
+from rlx_run.jobs.batch.rows import Job, Record, Row
 from rlx_run.options import ModelOptions
 from rlx_run.progress import silent
 from rlx_run.runner.base import LlamaBaseRunner

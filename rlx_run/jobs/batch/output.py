@@ -3,22 +3,34 @@
 import json
 import os
 import sys
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 from rlx_run.errors import RlxError
 from rlx_run.files import accessing, read_json_object, replacing, to_json
-from rlx_run.jobs.batch.rows import Record
+from rlx_run.jobs.batch.rows import Record, Row
 
 NOTE_VERSION = 1
 
 
-class Tally(Counter[str]):
+@dataclass
+class Tally:
+    rows: int = 0
+    kept: int = 0  # of them, from an earlier run
+    failed: int = 0
+    cut_short: int = 0
+    first_error: str = ""
+
     def count(self, record: Record) -> None:
-        self.update(rows=1, failed=bool(record.get("error")), cut_short="cut_short" in record)
+        self.rows += 1
+        self.cut_short += "cut_short" in record
+        if error := record.get("error"):
+            self.failed += 1
+            message = error.get("message") if isinstance(error, dict) else error
+            self.first_error = self.first_error or f"line {record.get('line')}: {message}"
 
 
 def check_free(path: Path, resume: bool, overwrite: bool) -> None:
@@ -28,21 +40,28 @@ def check_free(path: Path, resume: bool, overwrite: bool) -> None:
 
 
 @contextmanager
-def continuing(path: Path, job: dict[str, str], resume: bool, tally: Tally) -> Iterator[BinaryIO]:
-    """Yields the file, open after its last whole record. `tally` has counted those."""
+def continuing(
+    path: Path, job: dict[str, str], resume: bool, rows: Iterator[Row], tally: Tally
+) -> Iterator[Callable[[str], None]]:
+    """Yields what adds a line. The rows that have their records are first taken, and counted."""
     note = path.with_name(f"{path.name}.job")
     with accessing(path, "write"), path.open("a+b") as file:
         _lock(file, path)
         if resume and file.tell() > 0:
             _check_same(note, job, path)
-            file.truncate(_count_whole(file, path, tally))
+            file.truncate(_count_whole(file, path, rows, tally))
         else:
             if note.exists() and "rlx-run batch" not in read_json_object(note):
                 raise RlxError(f"{note} is in the way; move it, or choose another --output")
             file.truncate(0)
             with replacing(note) as draft:
                 draft.write_text(to_json({"rlx-run batch": NOTE_VERSION, **job}, indent=2) + "\n")
-        yield file
+
+        def write(line: str) -> None:
+            file.write(line.encode())
+            file.flush()
+
+        yield write
         os.fsync(file.fileno())
 
 
@@ -65,7 +84,7 @@ def _check_same(note: Path, job: dict[str, str], path: Path) -> None:
         raise RlxError(f"{path} was begun with a different {' and '.join(different)}; {remedy}")
 
 
-def _count_whole(file: BinaryIO, path: Path, tally: Tally) -> int:
+def _count_whole(file: BinaryIO, path: Path, rows: Iterator[Row], tally: Tally) -> int:
     """The size of the records that are whole. Only the last can have been torn."""
     size = file.seek(0)
     for line in file:
@@ -75,8 +94,13 @@ def _count_whole(file: BinaryIO, path: Path, tally: Tally) -> int:
             record = None
         if not isinstance(record, dict):
             if file.read(1):
-                raise RlxError(f"line {tally['rows'] + 1} of {path} is damaged; cut the file there")
+                raise RlxError(f"line {tally.rows + 1} of {path} is damaged; cut the file there")
             break
+        if (row := next(rows, None)) is None or row.id != record.get("custom_id", record.get("id")):
+            raise RlxError(
+                f"line {tally.rows + 1} of {path} is not the record of the input's next row; "
+                "cut the file there"
+            )
         tally.count(record)
         size += len(line)
     return size

@@ -1,6 +1,5 @@
 """A whole job: its input, where its rows run, and its output."""
 
-import itertools
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -11,7 +10,8 @@ from typing import BinaryIO
 from rlx_run.files import accessing, to_json
 from rlx_run.jobs.batch import identity, output
 from rlx_run.jobs.batch.on_ray import records_on_ray
-from rlx_run.jobs.batch.rows import Job, Record, Row, read_rows, records
+from rlx_run.jobs.batch.records import records
+from rlx_run.jobs.batch.rows import Job, Record, Row, read_rows
 from rlx_run.options import BatchOptions, ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.base import LlamaBaseRunner
@@ -61,28 +61,18 @@ def run_batch(
             parts["input"], total = identity.of_input(read_rows(stream, name))
             stream.seek(start)
 
-        write = (
-            target
-            if callable(target)
-            else _writer(
-                stack.enter_context(output.continuing(target, parts, options.resume, tally))
+        rows = read_rows(stream, name)
+        if isinstance(target, Path):
+            target = stack.enter_context(
+                output.continuing(target, parts, options.resume, rows, tally)
             )
-        )
-        kept = tally["kept"] = tally["rows"]
-        for record in answer(itertools.islice(read_rows(stream, name), kept, None)):
-            write(to_json(record) + "\n")
+        tally.kept = tally.rows
+        for record in answer(rows):
+            target(to_json(record) + "\n")
             tally.count(record)
             if total:
-                progress("Rows", tally["rows"] - kept, total - kept)
+                progress("Rows", tally.rows - tally.kept, total - tally.kept)
     return tally
-
-
-def _writer(file: BinaryIO) -> Callable[[str], None]:
-    def write(line: str) -> None:
-        file.write(line.encode())
-        file.flush()
-
-    return write
 
 
 def _check(source: ModelSource, job: Job) -> None:

@@ -1,0 +1,66 @@
+"""Lines of OpenAI's Batch API, answered in its shape."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from pydantic import ValidationError
+
+from rlx_run.errors import RlxError, UsageError
+from rlx_run.jobs.batch.rows import Job, Record, Row
+from rlx_run.options import TemplateOptions
+from rlx_run.protocol.requests import PLAIN_OPTIONS, ChatRequest, CompletionRequest, Strict
+from rlx_run.protocol.responses import error_body, invalid_body, response_to
+from rlx_run.runner.base import LlamaBaseRunner
+from rlx_run.runner.many import row_seed
+
+# Flags that a body has a field for, and those that go with any body.
+BODY_FLAGS = (*PLAIN_OPTIONS, "stop", "logit_bias")
+OTHER_FLAGS = ("speculate", *vars(TemplateOptions()))
+
+
+class Line(Strict):
+    custom_id: str
+    body: dict[str, Any]
+    method: Literal["POST"] = "POST"
+    url: Literal["/v1/chat/completions", "/v1/completions"] | None = None
+
+
+def start(runner: LlamaBaseRunner, job: Job, row: Row) -> Callable[[], Record]:
+    options, framing = job.options, job.framing
+    others = (name for name in vars(options) if name not in BODY_FLAGS + OTHER_FLAGS)
+    if flags := options.changed(*others) + framing.changed(*vars(framing)):
+        raise UsageError(f"the flag '{flags[0]}' does not reach a line in OpenAI's form")
+    try:
+        parsed = Line.model_validate(row.given)
+        is_chat = "chat" in parsed.url if parsed.url else "messages" in parsed.body
+        defaults = options.picked(BODY_FLAGS) | {"seed": row_seed(options.seed, [row.id])}
+        if parsed.body.get("max_completion_tokens") is not None:
+            del defaults["max_tokens"]
+        body = defaults | {key: value for key, value in parsed.body.items() if value is not None}
+        request = (ChatRequest if is_chat else CompletionRequest).model_validate(body)
+    except ValidationError as error:
+        raise UsageError(invalid_body(error.errors())["error"]["message"]) from None
+    if request.stream:
+        raise UsageError("a batch cannot stream")
+    choices = request.choices(runner, TemplateOptions(**options.picked(vars(TemplateOptions()))))
+    streams = [runner.submit(prompt, own, keeps=False) for prompt, own in choices]
+
+    def finish() -> Record:
+        results = [stream.result() for stream in streams]
+        whole = response_to(runner, request, choices).whole(results)
+        whole |= {"id": f"{whole['id'].partition('-')[0]}-{row.line}", "created": 0}  # repeatable
+        response = {"status_code": 200, "request_id": f"req_{row.line}", "body": whole}
+        marks = {"cut_short": True} if any(result.is_cut_short for result in results) else {}
+        return _record(row) | {"response": response} | marks
+
+    return finish
+
+
+def failure(row: Row, error: RlxError) -> Record:
+    described = error_body(error)["error"]
+    content = {"code": described["code"] or "invalid_request", "message": described["message"]}
+    return _record(row) | {"error": content, "line": row.line}
+
+
+def _record(row: Row) -> Record:
+    return {"id": f"batch_req_{row.line}", "custom_id": row.id, "response": None, "error": None}

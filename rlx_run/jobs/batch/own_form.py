@@ -1,0 +1,63 @@
+"""Lines that give a prompt and options, as the command line does."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from rlx_run.errors import RlxError, UsageError
+from rlx_run.jobs.batch.rows import INPUTS, Job, Record, Row
+from rlx_run.options import CONSTRAINTS, FIELD_NAMES, GenerationOptions, in_field_names
+from rlx_run.runner.base import LlamaBaseRunner
+from rlx_run.runner.many import seeded
+from rlx_run.text.messages import clean_messages
+from rlx_run.text.prompt import token_ids, user_prompt
+
+FRAMING = ("system", "raw")
+
+
+def start(runner: LlamaBaseRunner, job: Job, row: Row) -> Callable[[], Record]:
+    given, options = row.given, _options(job, row)
+    framing = replace(job.framing, **{key: given[key] for key in FRAMING if key in given})
+    system = framing.system
+    match [(key, given[key]) for key in INPUTS if key in given]:
+        case [("prompt", str(text))]:
+            content: Any = text
+        case [("messages", messages)]:
+            content = clean_messages(messages)
+            system = given.get("system") if content[0]["role"] == "system" else system
+        case [("prompt_ids", ids)]:
+            if system is not None:
+                raise UsageError("prompt_ids are taken as they are, and so get no system message")
+            content = token_ids(ids)
+        case _:
+            raise UsageError(
+                'a line needs one of "prompt", which is text, "messages" and "prompt_ids"'
+            )
+    prompt = user_prompt(runner.tokenizer, content, options, system, framing.raw)
+    stream = runner.submit(prompt, options, keeps=False)
+
+    def finish() -> Record:
+        result = stream.result()
+        return _record(row, result.to_dict() | ({"cut_short": True} if result.is_cut_short else {}))
+
+    return finish
+
+
+def failure(row: Row, error: RlxError) -> Record:
+    return _record(row, {"line": row.line, "error": in_field_names(str(error), FIELD_NAMES)[0]})
+
+
+def _options(job: Job, row: Row) -> GenerationOptions:
+    own = {k: v for k, v in row.given.items() if k not in ("id", "metadata", *INPUTS, *FRAMING)}
+    defaults = vars(job.options)
+    if own.keys() & {*CONSTRAINTS}:
+        defaults = defaults | dict.fromkeys(CONSTRAINTS)
+    options = GenerationOptions.from_keywords(defaults | own)
+    if "seed" in own:
+        return options
+    return seeded(options, [row.id] if "id" in row.given else row.place)
+
+
+def _record(row: Row, content: Record) -> Record:
+    carried = {"metadata": row.given["metadata"]} if "metadata" in row.given else {}
+    return {"id": row.id} | content | carried

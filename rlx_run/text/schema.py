@@ -1,0 +1,113 @@
+"""Prepares a JSON Schema for llguidance. Whatever fits the result also fits the original."""
+
+import json
+from collections.abc import Iterator
+from difflib import get_close_matches
+from typing import Any
+
+Node = dict[str, Any]
+
+# Keywords, by what their values are.
+SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "contains"}
+SCHEMAS |= {"anyOf", "allOf", "oneOf", "not", "if", "then", "else", "propertyNames"}
+NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
+UPPER_BOUNDS, LOWER_BOUNDS = {"maximum", "exclusiveMaximum"}, {"minimum", "exclusiveMinimum"}
+CONSTRAINING = {
+    *SCHEMAS, *NAMED_SCHEMAS, *UPPER_BOUNDS, *LOWER_BOUNDS,
+    "$ref", "type", "enum", "const", "required", "format", "pattern", "multipleOf", "uniqueItems",
+    "minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties",
+}  # fmt: skip
+KNOWN = CONSTRAINING | {
+    "$schema", "$id", "$anchor", "$comment", "title", "description", "default", "examples",
+    "deprecated", "readOnly", "writeOnly", "contentEncoding", "contentMediaType", "nullable",
+    "minContains", "maxContains", "dependentRequired", "dependentSchemas", "dependencies",
+    "unevaluatedItems", "unevaluatedProperties", "example",
+}  # fmt: skip
+EXACT = 2**53 - 1  # llguidance reads numbers as doubles
+MOST_SPELLINGS_CHECKED = 200
+
+# With spaces in fixed places, a model cannot pad forever. A schema may not ask to be half enforced.
+SETTINGS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+SETTINGS |= {"lenient": False, "coerce_one_of": False}
+
+
+def prepared(given: Any) -> str:
+    """Raises ValueError where llguidance would enforce less than was meant, and not say so."""
+    plain = given.model_json_schema() if isinstance(given, type) else given  # type: ignore[attr-defined]
+    schema = json.loads(json.dumps(_unwrapped(plain)))
+    nodes = list(_nodes(schema))
+    _check_keywords(nodes)
+    # Where schemas combine, closing one would forbid the properties of another.
+    may_close = not any(_combines(node) for node in nodes)
+    for node in nodes:
+        _keep_numbers_exact(node)
+        if node.get("uniqueItems") is False:
+            del node["uniqueItems"]
+        if node.get("minProperties", 0) > max(1, len(node.get("required", ()))):
+            raise ValueError("minProperties could be met by repeating a key; use required")
+        if properties := node.get("properties"):
+            if may_close and "type" not in node and not node.keys() & {"enum", "const"}:
+                node["type"] = "object"
+            if may_close and {*node.get("required", ())} <= {*properties}:
+                node.setdefault("additionalProperties", False)  # or small models invent keys
+    return json.dumps(schema | {"x-guidance": SETTINGS})
+
+
+def _unwrapped(schema: Node) -> Node:
+    """People copy OpenAI's `response_format`, or its inner part, whole."""
+    match schema:
+        case {"type": "json_schema", "json_schema": {"schema": dict(inner)}}:
+            return inner
+        case {"name": str(), "schema": dict(inner)} if not schema.keys() & CONSTRAINING:
+            return inner
+    return schema
+
+
+def _nodes(schema: Node) -> Iterator[Node]:
+    pending: list[Any] = [schema]
+    while pending:
+        match pending.pop():
+            case list(several):
+                pending += several
+            case dict(node):
+                yield node
+                pending += [node[key] for key in node.keys() & SCHEMAS]
+                named = (node[key] for key in node.keys() & NAMED_SCHEMAS)
+                pending += [list(one.values()) for one in named if isinstance(one, dict)]
+
+
+def _check_keywords(nodes: list[Node]) -> None:
+    """The standard ignores an unknown keyword, which is seldom what its writer wants."""
+    unknown: set[str] = set()
+    for node in nodes:
+        others = [key for key in node if key not in KNOWN and not key.startswith("x-")]
+        if others and not node.keys() & CONSTRAINING:
+            raise ValueError(
+                f'{others[0]!r:.40} is no keyword of JSON Schema; fields go under "properties"'
+            )
+        unknown.update(others)
+    by_folded = {key.casefold(): key for key in CONSTRAINING}
+    for key in sorted(unknown)[:MOST_SPELLINGS_CHECKED]:
+        if close := get_close_matches(key.casefold()[:40], by_folded, 1, cutoff=0.85):
+            raise ValueError(f"{key!r:.40} is no keyword; did you mean {by_folded[close[0]]!r}?")
+
+
+def _combines(node: Node) -> bool:
+    has_two = node.keys() & {"anyOf", "$ref"} and node.keys() & {"properties", "required"}
+    return bool(has_two or node.keys() & {"allOf", "oneOf"} or node.keys() >= {"anyOf", "$ref"})
+
+
+def _keep_numbers_exact(node: Node) -> None:
+    """Generated schemas often give the range of 64 bits, which is narrowed."""
+    for key in node.keys() & (UPPER_BOUNDS | LOWER_BOUNDS):
+        if isinstance(bound := node[key], int | float) and abs(bound) > EXACT:
+            if (bound > 0) != (key in UPPER_BOUNDS):
+                raise ValueError(f"{key} is past 2**53, where numbers are not exact")
+            node[key] = EXACT if bound > 0 else -EXACT
+    json.loads(json.dumps([node.get("const"), node.get("enum")]), parse_int=_exact)
+
+
+def _exact(digits: str) -> int:
+    if abs(number := int(digits)) > EXACT:
+        raise ValueError(f"{digits:.40} is past 2**53, where numbers are not exact")
+    return number
