@@ -42,7 +42,7 @@ def device():
 
 def both(device, program):
     """A GPU does not round activations, and nor does the reference when it is not packed."""
-    gpu = GpuBackend(device, program, ModelOptions(), 2**20, silent)
+    gpu = GpuBackend(device, program, ModelOptions(), 64, silent)  # so that its pages must grow
     return gpu, ReferenceBackend(program, ModelOptions(packed=False), 2**20)
 
 
@@ -131,6 +131,13 @@ def test_pages_are_shared_and_kept_on_disk(tmp_path):
     with load(LLAMA32, device="gpu", cache_dir=tmp_path) as runner:
         assert ask(runner, IDS[:90]) == (89, pytest.approx(expected, abs=0.01))
     assert ask(load(LLAMA32, cache_dir=tmp_path), IDS[:90])[0] == 0
+
+
+def test_finished_prompts_take_no_more_memory():
+    runner = load(LLAMA32, device="gpu", max_seq=128)
+    for start in range(4):
+        runner.generate(IDS[start : start + 100], max_tokens=1)
+    assert runner.stats()["pages_kept"] == 128 // 32
 
 
 def test_smollm2_gives_the_answer_of_the_cpu(smollm2):

@@ -1,4 +1,4 @@
-"""One submission a step. Weights, keys and values stay on the device, and logits come back."""
+"""Runs a step on a GPU. Weights, keys and values stay on the device, and logits come back."""
 
 import math
 import re
@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from rlx_run.backends.base import Span, add_pages, not_finite
-from rlx_run.backends.budget import PAGE_TOKENS, Budget, plan
+from rlx_run.backends.budget import PAGE_TOKENS, USUAL_CONTEXT, Budget, plan
 from rlx_run.backends.gpu import step
 from rlx_run.backends.gpu.commands import Command, Recorder
 from rlx_run.backends.gpu.device import Buffer, Device
@@ -25,7 +25,7 @@ from rlx_run.model.ops import Op, kv_bytes
 from rlx_run.options import ModelOptions
 from rlx_run.progress import Progress
 
-MOST_TOKENS, MOST_WANTED = 512, 64  # in one submission
+MOST_TOKENS, MOST_WANTED = 512, 64  # in one pass through the model
 
 
 class GpuBackend:
@@ -51,11 +51,8 @@ class GpuBackend:
             self._pages = Pages(device, program)
             pieces = self._upload(program, sources, progress)
             self._build(Lowering(device, program, pieces, self._pages.buffers))
+            self._reserve_pages(options.max_seq or min(context, USUAL_CONTEXT), options)
         self.page_bytes, self._width = self._pages.page_bytes, program[-1].width
-        if (most := self._pages.most * PAGE_TOKENS) < self.budget.kv_tokens:
-            limit = f"{device.name} takes buffers of {device.largest_buffer / 1e6:,.0f} MB"
-            kept = min(most, self.budget.kept_tokens)
-            self.budget = Budget(frozenset(), most, most, kept, limit)
 
     @property
     def dispatches(self) -> int:
@@ -93,13 +90,26 @@ class GpuBackend:
             description = step.describe(spans, self._rotations)
             self._step.grow(1 << description.nbytes.bit_length())
             self._step.write(0, description)
-            self._device.raw.queue.submit([self._recorder.take(tokens, wanted)])
+            for recording in self._recorder.take(tokens, wanted):
+                self._device.raw.queue.submit([recording])
         with self._timed("record the next step"):  # while this one runs
             self._recorder.prepare(*((len(spans), len(spans)) if wanted else (tokens, 0)))
         with self._timed("wait"):
             stride, offset = self._logits.result.stride, self._logits.offset
             rows = self._logits_buffer.read(0, 4 * wanted * stride).view(np.float32)
         return rows.reshape(wanted, stride)[:, offset : offset + self._width]
+
+    def _reserve_pages(self, context: int, options: ModelOptions) -> None:
+        """A model that leaves no room for them fails now. Finished prompts never take more."""
+        device, pages, budget = self._device, self._pages, self.budget
+        tokens, limit = budget.kv_tokens, budget.limit
+        if pages.most * PAGE_TOKENS < tokens:
+            tokens = pages.most * PAGE_TOKENS
+            limit = f"{device.name} takes buffers of {device.largest_buffer / 1e6:,.0f} MB"
+        reserved = tokens if options.kv_cache_size else min(context, tokens)
+        pages.most = tokens // PAGE_TOKENS
+        pages.reserve(math.ceil(reserved / PAGE_TOKENS))
+        self.budget = Budget(frozenset(), tokens, tokens, reserved, limit)
 
     def _upload(
         self, program: list[Op], sources: dict[Tensor, Tensor], progress: Progress

@@ -10,6 +10,7 @@ from rlx_run.backends.gpu.lowering import Dispatch, Result
 from rlx_run.backends.gpu.weights import TILE_ROWS
 
 MOST_UNTILED_TOKENS = 8
+TILED_AT_ONCE = 6  # dispatches in a submission: a driver resets a GPU that is busy for seconds
 UNTILED_ROWS, TILE_TOKENS = 4, 64  # that a workgroup of matmul.wgsl takes
 
 
@@ -54,7 +55,7 @@ class Recorder:
 
     def __init__(self, device: Device, commands: list[Command]) -> None:
         self._device, self.commands, self._generation = device, commands, device.generation
-        self._ready: dict[tuple[int, int], wgpu.GPUCommandBuffer] = {}
+        self._ready: dict[tuple[int, int], list[wgpu.GPUCommandBuffer]] = {}
 
     def prepare(self, tokens: int, wanted: int) -> None:
         if self._generation != self._device.generation:
@@ -62,13 +63,18 @@ class Recorder:
                 command.bind()
             self._generation, self._ready = self._device.generation, {}
         if (tokens, wanted) not in self._ready:
-            encoder = self._device.raw.create_command_encoder()
-            compute = encoder.begin_compute_pass()
-            for command in self.commands:
-                command.record(compute, tokens, wanted)
-            compute.end()
-            self._ready = {(tokens, wanted): encoder.finish()}
+            size = TILED_AT_ONCE if tokens > MOST_UNTILED_TOKENS else len(self.commands)
+            runs = (self.commands[at : at + size] for at in range(0, len(self.commands), size))
+            self._ready = {(tokens, wanted): [self._record(run, tokens, wanted) for run in runs]}
 
-    def take(self, tokens: int, wanted: int) -> wgpu.GPUCommandBuffer:
+    def take(self, tokens: int, wanted: int) -> list[wgpu.GPUCommandBuffer]:
         self.prepare(tokens, wanted)
         return self._ready.pop((tokens, wanted))
+
+    def _record(self, commands: list[Command], tokens: int, wanted: int) -> wgpu.GPUCommandBuffer:
+        encoder = self._device.raw.create_command_encoder()
+        compute = encoder.begin_compute_pass()
+        for command in commands:
+            command.record(compute, tokens, wanted)
+        compute.end()
+        return encoder.finish()

@@ -85,10 +85,18 @@ class Device:
                 for i, kind in enumerate(kinds)
             ]
             layouts = [self.raw.create_bind_group_layout(entries=entries)]
-            self._pipelines[code] = self.raw.create_compute_pipeline(
-                layout=self.raw.create_pipeline_layout(bind_group_layouts=layouts),
-                compute={"module": self.raw.create_shader_module(code=code), "entry_point": "main"},
-            )
+            layout = self.raw.create_pipeline_layout(bind_group_layouts=layouts)
+            try:
+                compute = {
+                    "module": self.raw.create_shader_module(code=code),
+                    "entry_point": "main",
+                }
+                self._pipelines[code] = self.raw.create_compute_pipeline(
+                    layout=layout, compute=compute
+                )
+            except wgpu.GPUError as error:
+                why = " ".join(str(error).split())
+                raise RlxError(f"{self.name} cannot compile {shader}.wgsl: {why:.600}") from error
         return self._pipelines[code]
 
 
@@ -120,6 +128,8 @@ class Buffer:
             self._device.raw.queue.submit([encoder.finish()])
             self._device.generation += 1
             self.raw = new
+            self.read(0, 0)
+            old.destroy()  # or bindings would keep it until all the others had grown too
 
     def _allocate(self, size: int) -> wgpu.GPUBuffer:
         device, size = self._device, size + -size % 16 or 16

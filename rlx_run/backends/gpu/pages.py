@@ -10,8 +10,6 @@ from rlx_run.backends.gpu.device import Buffer, Device
 from rlx_run.checkpoint.blocks import Bytes
 from rlx_run.model.ops import Attention, Op, kv_bytes
 
-FIRST_PAGES = 8
-
 
 @dataclass(frozen=True, eq=False)
 class Page:
@@ -28,13 +26,15 @@ class Pages:
         self.most = device.largest_buffer // max(self._shares.values(), default=1)
         self._count, self._free = 0, list[int]()
 
+    def reserve(self, count: int) -> None:
+        for op, buffer in self.buffers.items():
+            buffer.grow(count * self._shares[op])
+        self._free += reversed(range(self._count, count))
+        self._count = count
+
     def new(self) -> Page:
         if not self._free:
-            count = max(self._count + 1, min(self._count * 3 // 2 + FIRST_PAGES, self.most))
-            for op, buffer in self.buffers.items():
-                buffer.grow(count * self._shares[op])
-            self._free += reversed(range(self._count, count))
-            self._count = count
+            self.reserve(max(self._count + 1, min(self._count * 3 // 2, self.most)))
         page = Page(self._free.pop())
         weakref.finalize(page, self._free.append, page.index)
         return page
