@@ -1,5 +1,6 @@
 """Constrained output, checked by jsonschema, pydantic and `re`. The fixtures would write noise."""
 
+import itertools
 import json
 import re
 from typing import Literal
@@ -7,10 +8,13 @@ from typing import Literal
 import jsonschema
 import pydantic
 import pytest
+from llguidance import LLMatcher, LLTokenizer
 from schemas import varied_schema
 from support import BONSAI, LLAMA2, LLAMA32, outcome
 
 from rlx_run import CutShortError, RlxError, UsageError, load
+from rlx_run.options import GenerationOptions
+from rlx_run.text.grammar import grammar_for
 
 RUNNERS = {model.stem: load(model) for model in (BONSAI, LLAMA2, LLAMA32)}
 RUNNER = RUNNERS[BONSAI.stem]
@@ -58,6 +62,8 @@ SMALL = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
     ("given", "meant"),
     [
         (OPEN_FLAG, FLAG),
+        ({"type": "object", "propertyNames": {"type": "string"}}, None),
+        ({"properties": {"a": {"description": "", "markdownDescription": ""}}}, None),
         ({"name": "n", "strict": True, "schema": FLAG}, FLAG),
         ({"type": "json_schema", "json_schema": {"name": "n", "schema": FLAG}}, FLAG),
         (FLAG | {"x-note": 1, "propertyOrdering": ["ok"]}, FLAG),
@@ -69,6 +75,31 @@ def test_schemas_as_people_write_them(given, meant):
     for seed in range(3):
         result = RUNNER.generate("x", schema=given, temperature=1, seed=seed, logit_bias={125: 99})
         jsonschema.validate(result.parsed, meant or given)
+
+
+def test_a_number_stays_within_its_bounds():
+    """Every spelling near a bound that the grammar lets through is checked."""
+    ends = [-2, -1.5, -1, -0.5, -0.25, 0, 0.001, 0.5, 0.55, 1, 1.5, 2, 10]
+    spellings = {
+        f"{sign}{abs(end):{form}}"
+        for end in ends
+        for sign in ("", "-")
+        for form in ("", ".1f", ".3f")
+    }
+    keys = itertools.product(("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum"))
+    vocabulary, accepted = LLTokenizer("byte"), 0
+    for names, bounds in itertools.product(keys, itertools.combinations(ends, 2)):
+        schema = {"type": "number", **dict(zip(names, bounds, strict=True))}
+        matcher = LLMatcher(vocabulary, grammar_for(GenerationOptions(schema=schema), "bare"))
+        for spelling in spellings:
+            tokens = [*spelling.encode(), vocabulary.eos_token]
+            if matcher.validate_tokens(tokens) == len(tokens):
+                accepted += 1
+                assert jsonschema.Draft202012Validator(schema).is_valid(float(spelling)), (
+                    schema,
+                    spelling,
+                )
+    assert accepted > 2000
 
 
 def test_no_choices_is_not_free_text():
@@ -163,7 +194,9 @@ def test_files_as_people_save_them(cli, tmp_path):
         (["--schema", '{"$ref": "#/$defs/absent"}'], 1, "absent"),
         (["--schema", '{"type": "integer", "minimum": 2, "maximum": 1}'], 1, "cannot be enforced"),
         (["--schema", '{"items": ' * 300 + "{}" + "}" * 300], 1, "cannot be enforced"),
-        (["--schema", '{"name": "string"}'], 1, "properties"),
+        (["--schema", '{"name": "Ada"}'], 1, "properties"),
+        (["--schema", '{"type": "object", "name": {"type": "string"}}'], 1, "properties"),
+        (["--schema", '{"properties": {"a": {"required": true}}}'], 1, "list of names"),
         (["--schema", '{"type": "string", "maxlength": 3}'], 1, "maxLength"),
         (["--schema", '{"const": 9007199254740993}'], 1, "not exact"),
         (["--schema", '{"type": "object", "minProperties": 2}'], 1, "minProperties"),

@@ -23,6 +23,8 @@ KNOWN = CONSTRAINING | {
     "minContains", "maxContains", "dependentRequired", "dependentSchemas", "dependencies",
     "unevaluatedItems", "unevaluatedProperties", "example",
 }  # fmt: skip
+NEEDLESS = {"uniqueItems": False, "propertyNames": {"type": "string"}}  # and yet refused
+TYPES = ("string", "number", "integer", "boolean", "array", "object")
 EXACT = 2**53 - 1  # llguidance reads numbers as doubles
 MOST_SPELLINGS_CHECKED = 200
 
@@ -38,17 +40,22 @@ def prepared(given: Any) -> str:
     nodes = list(_nodes(schema))
     _check_keywords(nodes)
     # Where schemas combine, closing one would forbid the properties of another.
-    may_close = not any(_combines(node) for node in nodes)
+    combined = [inner for node in nodes if _combines(node) for inner in _nodes(node)]
+    stay_open = {*map(id, nodes if any("$ref" in node for node in combined) else combined)}
     for node in nodes:
         _keep_numbers_exact(node)
-        if node.get("uniqueItems") is False:
-            del node["uniqueItems"]
-        if node.get("minProperties", 0) > max(1, len(node.get("required", ()))):
+        _avoid_narrow_open_ranges(node)
+        for key, says_nothing in NEEDLESS.items():
+            if node.get(key) == says_nothing:
+                del node[key]
+        if not isinstance(required := node.get("required", []), list):
+            raise ValueError("required must be a list of names, beside properties")
+        if node.get("minProperties", 0) > max(1, len(required)):
             raise ValueError("minProperties could be met by repeating a key; use required")
-        if properties := node.get("properties"):
-            if may_close and "type" not in node and not node.keys() & {"enum", "const"}:
-                node["type"] = "object"
-            if may_close and {*node.get("required", ())} <= {*properties}:
+        if (properties := node.get("properties")) and id(node) not in stay_open:
+            if not node.keys() & {"enum", "const"}:
+                node.setdefault("type", "object")
+            if {*required} <= {*properties}:
                 node.setdefault("additionalProperties", False)  # or small models invent keys
     return json.dumps(schema | {"x-guidance": SETTINGS})
 
@@ -81,9 +88,10 @@ def _check_keywords(nodes: list[Node]) -> None:
     unknown: set[str] = set()
     for node in nodes:
         others = [key for key in node if key not in KNOWN and not key.startswith("x-")]
-        if others and not node.keys() & CONSTRAINING:
+        is_bare_root = node is nodes[0] and not node.keys() & CONSTRAINING
+        if fields := [key for key in others if is_bare_root or _is_a_field(node, key)]:
             raise ValueError(
-                f'{others[0]!r:.40} is no keyword of JSON Schema; fields go under "properties"'
+                f'{fields[0]!r:.40} is no keyword of JSON Schema; fields go under "properties"'
             )
         unknown.update(others)
     by_folded = {key.casefold(): key for key in CONSTRAINING}
@@ -92,9 +100,30 @@ def _check_keywords(nodes: list[Node]) -> None:
             raise ValueError(f"{key!r:.40} is no keyword; did you mean {by_folded[close[0]]!r}?")
 
 
+def _is_a_field(node: Node, key: str) -> bool:
+    kind = node[key].get("type") if isinstance(node[key], dict) else node[key]
+    return kind in TYPES and "properties" not in node and node.get("type", "object") == "object"
+
+
 def _combines(node: Node) -> bool:
-    has_two = node.keys() & {"anyOf", "$ref"} and node.keys() & {"properties", "required"}
-    return bool(has_two or node.keys() & {"allOf", "oneOf"} or node.keys() >= {"anyOf", "$ref"})
+    """The branches of a oneOf must exclude each other as written, which a discriminator ensures."""
+    parts = sum(key in node for key in ("anyOf", "oneOf", "$ref"))
+    parts += bool(node.keys() & {"properties", "required"})
+    return parts > 1 or "allOf" in node or ("oneOf" in node and "discriminator" not in node)
+
+
+def _avoid_narrow_open_ranges(node: Node) -> None:
+    """llguidance lets an exclusive bound through when the other bound is less than 1 away."""
+    lows, highs = (
+        [node[key] for key in node.keys() & keys] for keys in (LOWER_BOUNDS, UPPER_BOUNDS)
+    )
+    if lows and highs and 0 < (width := min(highs) - max(lows)) < 1:
+        low, high = max(lows), min(highs)
+        if node.pop("exclusiveMinimum", None) == low:
+            low += width / 1024
+        if node.pop("exclusiveMaximum", None) == high:
+            high -= width / 1024
+        node |= {"minimum": low, "maximum": high}
 
 
 def _keep_numbers_exact(node: Node) -> None:
