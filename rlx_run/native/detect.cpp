@@ -51,13 +51,13 @@ std::vector<const Tier*> detect() {
     constexpr unsigned VBMI = 1u << 1, VNNI = 1u << 11, YMM_STATE = 0x06, ZMM_STATE = 0xe6;
     if (cpuid(0).eax >= 7 && has(cpuid(1).ecx, FMA_XSAVE_AVX_F16C)) {
         const Registers features = cpuid(7);
-        if (has(saved_registers(), ZMM_STATE) && has(features.ebx, F_DQ_BW_VL) &&
-            has(features.ecx, VNNI)) {
-            if (has(features.ecx, VBMI)) tiers.push_back(&AVX512_VBMI_TIER);
-            tiers.push_back(&AVX512_TIER);
+        const bool avx2 = has(saved_registers(), YMM_STATE) && has(features.ebx, AVX2);
+        if (avx2 && has(saved_registers(), ZMM_STATE) && has(features.ebx, F_DQ_BW_VL)) {
+            if (has(features.ecx, VNNI | VBMI)) tiers.push_back(&AVX512_VBMI_TIER);
+            if (has(features.ecx, VNNI)) tiers.push_back(&AVX512_TIER);
+            tiers.push_back(&AVX512_BW_TIER);
         }
-        if (has(saved_registers(), YMM_STATE) && has(features.ebx, AVX2))
-            tiers.push_back(&AVX2_TIER);
+        if (avx2) tiers.push_back(&AVX2_TIER);
     }
 #elif defined(RLX_NEON) && defined(__linux__)
     if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) tiers.push_back(&NEON_TIER);

@@ -89,6 +89,7 @@ struct Tier {
     int32_t (*read_through)(const uint8_t* data, size_t size);
 };
 
-extern const Tier PORTABLE_TIER, AVX2_TIER, AVX512_TIER, AVX512_VBMI_TIER, NEON_TIER;
+extern const Tier PORTABLE_TIER, AVX2_TIER, AVX512_BW_TIER, AVX512_TIER, AVX512_VBMI_TIER,
+    NEON_TIER;
 
 }  // namespace rlx

@@ -83,51 +83,16 @@ INLINE I32 as_int(F32 x) { return {_mm256_castps_si256(x.v)}; }
 INLINE F32 to_float(I32 x) { return {_mm256_cvtepi32_ps(x.v)}; }
 INLINE I32 round_to_int(F32 x) { return {_mm256_cvtps_epi32(x.v)}; }
 
-template <int MaxCode, int R>
-struct Dots {
-    // All but the largest codes add up in the two halves of a lane, which are joined once. A half
-    // may wrap on the way, since it ends within 16 bits.
-    static constexpr bool IN_HALVES = MaxCode < FULL_BYTE;
-    __m256i sums[R];
-
-    static INLINE __m256i join(__m256i x) { return _mm256_madd_epi16(x, _mm256_set1_epi16(1)); }
-
-    static INLINE int32_t start_for(I32 activations, int bias) {
-        const auto half = [&](__m256i lanes) { return uint32_t(-bias * sum_lanes({lanes})); };
-        const __m256i first = _mm256_blend_epi32(activations.v, splat(0).v, 0xcc);
-        return int32_t((half(first) & 0xffff) | half((activations ^ I32{first}).v) << 16);
-    }
-    INLINE void start(int32_t value) {
-        UNROLLED_FOR (int r = 0; r < R; ++r) sums[r] = splat(value).v;
-    }
-    // A stage at a time: Zen 3 runs a quarter slower where multiplications and additions alternate.
-    INLINE void add(const I32* codes, I32 activations) {
-        __m256i x[R];
-        const auto stage = [&](auto step) {
-            UNROLLED_FOR (int r = 0; r < R; ++r) x[r] = step(r);
-        };
-        if constexpr (IN_HALVES) {
-            stage([&](int r) { return _mm256_maddubs_epi16(codes[r].v, activations.v); });
-            stage([&](int r) { return _mm256_add_epi16(sums[r], x[r]); });
-        } else {  // moving the sign across keeps pairs from saturating
-            stage([&](int r) { return _mm256_sign_epi8(activations.v, codes[r].v); });
-            stage([&](int r) { return _mm256_maddubs_epi16(_mm256_abs_epi8(codes[r].v), x[r]); });
-            stage([&](int r) { return join(x[r]); });
-            stage([&](int r) { return _mm256_add_epi32(sums[r], x[r]); });
-        }
-        UNROLLED_FOR (int r = 0; r < R; ++r) {
-#ifdef __GNUC__
-            asm("" : "+x"(x[r]));  // or the compiler regroups the sums and runs out of registers
-#endif
-            sums[r] = x[r];
-        }
-    }
-    INLINE I32 total(int r) const { return {IN_HALVES ? join(sums[r]) : sums[r]}; }
-};
+INLINE I32 multiply_pairs(I32 a, I32 b) { return {_mm256_maddubs_epi16(a.v, b.v)}; }
+INLINE I32 join_halves(I32 x) { return {_mm256_madd_epi16(x.v, _mm256_set1_epi16(1))}; }
+INLINE I32 magnitudes(I32 x) { return {_mm256_abs_epi8(x.v)}; }
+INLINE I32 times_signs(I32 x, I32 of) { return {_mm256_sign_epi8(x.v, of.v)}; }
 
 }  // namespace
 }  // namespace rlx
 
+#include "dots_in_pairs.h"
+// The kernels come after the whole layer.
 #include "../kernels/table.h"
 
 constinit const rlx::Tier rlx::AVX2_TIER = rlx::make_tier("avx2");

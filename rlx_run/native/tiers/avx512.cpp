@@ -14,7 +14,6 @@ namespace {
 constexpr int LANES = 16;
 constexpr Blocking INTEGER_BLOCKING{2, 6}, FLOAT_BLOCKING{2, 12};
 constexpr int K_QUANT_PANEL_RUNS = 3;
-constexpr int BYTE_BIAS = 128;
 
 struct F32 {
     __m512 v;
@@ -87,6 +86,18 @@ INLINE I32 as_int(F32 x) { return {_mm512_castps_si512(x.v)}; }
 INLINE F32 to_float(I32 x) { return {_mm512_cvtepi32_ps(x.v)}; }
 INLINE I32 round_to_int(F32 x) { return {_mm512_cvtps_epi32(x.v)}; }
 
+#ifdef WITHOUT_VNNI
+constexpr int BYTE_BIAS = 0;
+
+INLINE I32 multiply_pairs(I32 a, I32 b) { return {_mm512_maddubs_epi16(a.v, b.v)}; }
+INLINE I32 join_halves(I32 x) { return {_mm512_madd_epi16(x.v, _mm512_set1_epi16(1))}; }
+INLINE I32 magnitudes(I32 x) { return {_mm512_abs_epi8(x.v)}; }
+INLINE I32 times_signs(I32 x, I32 of) {
+    return {_mm512_mask_sub_epi8(x.v, _mm512_movepi8_mask(of.v), splat(0).v, x.v)};
+}
+#else
+constexpr int BYTE_BIAS = 128;
+
 template <int MaxCode, int R>
 struct Dots {
     __m512i sums[R];
@@ -111,14 +122,20 @@ struct Dots {
     }
     INLINE I32 total(int r) const { return {sums[r]}; }
 };
+#endif
 
 }  // namespace
 }  // namespace rlx
 
+#ifdef WITHOUT_VNNI
+#include "dots_in_pairs.h"
+#endif
 #include "../kernels/table.h"
 
-#ifdef WITH_VBMI
+#if defined(WITH_VBMI)
 constinit const rlx::Tier rlx::AVX512_VBMI_TIER = rlx::make_tier("avx512", &rlx::AVX512_TIER);
+#elif defined(WITHOUT_VNNI)
+constinit const rlx::Tier rlx::AVX512_BW_TIER = rlx::make_tier("avx512", &rlx::AVX2_TIER);
 #else
 constinit const rlx::Tier rlx::AVX512_TIER = rlx::make_tier("avx512");
 #endif
