@@ -53,14 +53,14 @@ constexpr FormatKernels FORMATS[] = {
     format<Single>("F32"),          format<Half>("F16"),
     format<BrainFloat>("BF16"),     format<Q2_0<64>>("Q2_0"),
     format<Q2_0<128>>("Q2_0_g128"), format<Q4_0>("Q4_0"),
-    format<Q8_0>("Q8_0"),           format<Q4_K>("Q4_K"),
-    format<Q6_K>("Q6_K"),
+    format<Q8_0>("Q8_0"),           format<Q3_K>("Q3_K"),
+    format<Q4_K>("Q4_K"),           format<Q5_K>("Q5_K"),
+    format<Q6_K>("Q6_K"),           format<IQ4_XS>("IQ4_XS"),
 #ifndef ONLY_COMMON
     format<Q4_1>("Q4_1"),           format<Q5_0>("Q5_0"),
     format<Q5_1>("Q5_1"),           format<Q2_K>("Q2_K"),
-    format<Q3_K>("Q3_K"),           format<Q5_K>("Q5_K"),
-    format<IQ4_NL>("IQ4_NL"),       format<IQ4_XS>("IQ4_XS"),
-    format<TQ1_0>("TQ1_0"),         format<TQ2_0>("TQ2_0"),
+    format<IQ4_NL>("IQ4_NL"),       format<TQ1_0>("TQ1_0"),
+    format<TQ2_0>("TQ2_0"),
 #endif
 #endif
 };
