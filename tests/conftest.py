@@ -13,6 +13,10 @@ from rlx_run.checkpoint.locate import locate
 from rlx_run.cli.main import run
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-shape", action="store_true", help="in every type, beside llama.cpp")
+
+
 @dataclass
 class Ran:
     status: int

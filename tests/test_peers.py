@@ -4,6 +4,7 @@ import decimal
 import difflib
 import heapq
 import inspect
+import itertools
 import random
 
 import numpy as np
@@ -122,11 +123,16 @@ def test_scaled_rope_from_a_llama_folder(tmp_path, rope_type):
 
 
 SHAPES = ("bonsai-1.7b", "bonsai-4b", "bonsai-8b", "llama32-1b", "llama32-3b")
-RECIPES = ("Q2_0", "Q1_0", "Q4_0", "Q4_K_M", "Q8_0")
+RECIPES = ("Q2_0", "Q4_0", "Q1_0", "Q8_0", "Q4_K_M")
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize("shape", SHAPES)
+def pytest_generate_tests(metafunc):
+    """Each shape and each recipe once, unless every pair is asked for."""
+    if "recipe" in metafunc.fixturenames:
+        pair_up = itertools.product if metafunc.config.getoption("every_shape") else zip
+        metafunc.parametrize(("shape", "recipe"), list(pair_up(SHAPES, RECIPES)))
+
+
 def test_published_shapes_match_llama_cpp(tmp_path, shaped_model, shape, recipe):
     peer("llama_cpp")
     path = shaped_model(tmp_path / "m.gguf", shape, recipe)

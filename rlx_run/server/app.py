@@ -91,9 +91,10 @@ class _Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.should_exit and sig == signal.SIGINT:
             os._exit(128 + sig)  # with no unwinding, since a thread may be inside a step
-        if not self.should_exit and self.server_state.tasks:
-            log.info("answering the requests under way; Ctrl-C stops at once")
+        is_first = not self.should_exit
         super().handle_exit(sig, frame)
+        if is_first and self.server_state.tasks:
+            log.info("answering the requests under way; Ctrl-C stops at once")
 
 
 def serve(
