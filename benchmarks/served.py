@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -9,7 +10,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from email.message import Message
 from pathlib import Path
@@ -72,28 +73,33 @@ def wait_for(condition: Callable[[], T | None]) -> T:
 
 @contextmanager
 def serving(*flags: object) -> Iterator[Served]:
-    with running(sys.executable, "-m", "rlx_run", "serve", "--port", 0, *flags) as served:
+    with running(sys.executable, "-m", "rlx_run", "serve", *flags) as served:
         yield served
 
 
 @contextmanager
 def running(*command: object) -> Iterator[Served]:
-    """Any server that prints its address on loopback."""
+    """Any server that takes --host and --port, once its /health says that it is ready."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        host, port = free.getsockname()
     with (
         tempfile.TemporaryDirectory() as folder,
         (log := Path(folder) / "log").open("wb") as output,
     ):
-        process = subprocess.Popen(
-            list(map(str, command)), stdin=subprocess.DEVNULL, stdout=output, stderr=output
-        )
+        words = [*map(str, command), "--host", host, "--port", str(port)]
+        process = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        served = Served(process, f"http://{host}:{port}", log)
 
-        def address() -> re.Match[str] | None:
+        def is_ready() -> bool:
             if process.poll() is not None:
                 raise RuntimeError(log.read_text(errors="replace"))
-            return re.search(r"(http://127\.0\.0\.1:\d+)\s", log.read_text(errors="replace"))
+            with suppress(urllib.error.URLError):
+                return served.call("/health").status == 200
+            return False
 
         try:
-            yield Served(process, wait_for(address)[1], log)
+            wait_for(is_ready)
+            yield served
         finally:
             process.kill()
             process.wait()

@@ -18,7 +18,7 @@ from pathlib import Path
 from compare import ROOT, Benchmark, print_header, print_row
 from contenders import LLAMA_CPP_PYTHON, RLX_RUN, output_of, seconds_to_first_byte
 from schemas import varied_schema
-from served import Served, running, serving, wait_for
+from served import Served, running, serving
 
 import rlx_run
 
@@ -64,17 +64,7 @@ class Workloads:
             return float(tokens / (time.perf_counter() - started))
 
         def command_line() -> float:
-            request = (
-                "--prompt-ids",
-                1000,
-                "-n",
-                REPLY_TOKENS,
-                "--ignore-eos",
-                "--temp",
-                1,
-                "--seed",
-                0,
-            )
+            request = f"--prompt-ids 1000 -n {REPLY_TOKENS} --ignore-eos --temp 1 --seed 0".split()
             result = json.loads(output_of(RLX_RUN, "run", *self.flags, *request, "--json"))
             return float((REPLY_TOKENS - 1) / result["timings"]["decode_s"])
 
@@ -94,7 +84,6 @@ class Workloads:
                 theirs = stack.enter_context(
                     running(self.llama_server, "-m", self.model, *settings)
                 )
-                wait_for(lambda: theirs.call("/health").status == 200)
                 what = "Server, tokens/s: 8 clients, against the peer's"
                 pair(what, partial(rate, ours, 8), partial(rate, theirs, 8))
 
