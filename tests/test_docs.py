@@ -65,4 +65,5 @@ def test_the_flags_in_the_manual_exist(cli):
     helps = "".join(cli(*command, "--help").out for command in commands)
     flags = re.compile(r"--[a-z][a-z-]+")
     manual = "".join(page.read_text() for page in PAGES if page.name != "performance.md")
+    manual = re.sub(r"`pytest .*?`", "", manual)
     assert set(flags.findall(manual)) <= set(flags.findall(helps))
