@@ -55,7 +55,9 @@ class Workloads:
     def server(self) -> None:
         def rate(server: Served, clients: int) -> float:
             """The one-token prompt makes every step one of decoding."""
-            body = {"max_tokens": REPLY_TOKENS, "ignore_eos": True, "temperature": 1}
+            body: dict[str, object] = {"max_tokens": REPLY_TOKENS, "temperature": 1}
+            # Only ASCII, since the peer fails on broken UTF-8; and varied, so that guesses miss.
+            body |= {"logit_bias": dict.fromkeys(range(90), 100)}
             bodies = [body | {"prompt": [1000 + n], "seed": n} for n in range(clients)]
             with ThreadPoolExecutor(clients) as pool:
                 started = time.perf_counter()
