@@ -14,7 +14,7 @@ from rlx_run.checkpoint.hf_folder import read_hf_folder
 from rlx_run.checkpoint.hf_tokenizer import find_tokenizer, read_hf_tokenizer
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
-from rlx_run.files import accessing
+from rlx_run.files import accessing, expanded
 from rlx_run.options import SourceOptions
 from rlx_run.progress import Progress, silent
 
@@ -29,7 +29,7 @@ PROMPT_SETTINGS = (
 
 def locate(name: str, progress: Progress = silent) -> Path:
     """The local file or folder for a name, downloaded first if it is one of the hub's."""
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 - leaves an unknown ~user as it is
+    path = expanded(name)
     with accessing(path):
         if path.exists():
             return path
