@@ -10,7 +10,7 @@ namespace {
 
 void attend(const AttentionTask& task, float* scratch) {
     const int count = task.count, dims = task.head_dim;
-    const int shortest = task.lengths[0], longest = task.lengths[count - 1];
+    const int longest = task.lengths[count - 1];
     const int pages = (longest + PAGE_TOKENS - 1) / PAGE_TOKENS;
     const size_t padded_dims = (dims + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS;
     const FloatRows queries{scratch, padded_dims}, mixed{queries[count], padded_dims};
@@ -25,27 +25,22 @@ void attend(const AttentionTask& task, float* scratch) {
                                   scores.from(0, page * PAGE_TOKENS), false, upcoming);
     }
 
+    // Up to `longest`, values are finite, so a weight of zero masks one. Past it they may be NaN.
     float totals[QUERY_BLOCK];
-    for (int q = 0; q < count; ++q)
+    for (int q = 0; q < count; ++q) {
         totals[q] = exponentiate(scores[q], task.lengths[q], task.scale);
+        for (int i = task.lengths[q]; i < longest; ++i) scores[q][i] = 0;
+    }
 
-    // Adds the values at positions [from, to) for some of the queries.
-    const auto mix = [&](int first, int some, int from, int to) {
-        while (from < to) {
-            const int page = from / PAGE_TOKENS, slot = from % PAGE_TOKENS;
-            const int run = to - from < PAGE_TOKENS - slot ? to - from : PAGE_TOKENS - slot;
-            for (int dim = 0; dim < dims; dim += TILE_ROWS) {
-                const size_t at = task.values + 2 * (dim * PAGE_TOKENS + slot * TILE_ROWS);
-                multiply_float_tile<Half>(task.pages[page] + at, run, scores.from(first, from),
-                                          some, mixed.from(first, dim), from > 0,
-                                          task.pages[page + 1 < pages ? page + 1 : page] + at);
-            }
-            from += run;
+    for (int page = 0; page < pages; ++page) {
+        const int from = page * PAGE_TOKENS, last = page + 1 == pages;
+        for (int dim = 0; dim < dims; dim += TILE_ROWS) {
+            const size_t at = task.values + 2 * dim * PAGE_TOKENS;
+            multiply_float_tile<Half>(task.pages[page] + at, last ? longest - from : PAGE_TOKENS,
+                                      scores.from(0, from), count, mixed.from(0, dim), page > 0,
+                                      task.pages[last ? page : page + 1] + at);
         }
-    };
-    // A masked position may hold anything, so it is skipped, never multiplied by zero.
-    mix(0, count, 0, shortest);
-    for (int q = 1; q < count; ++q) mix(q, count - q, task.lengths[q - 1], task.lengths[q]);
+    }
 
     for (int q = 0; q < count; ++q) {
         const float inverse = 1 / totals[q];
