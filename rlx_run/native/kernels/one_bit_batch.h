@@ -45,21 +45,29 @@ void tabulate(const BatchGroup& group, BatchTable& table) {
     }
 }
 
-// One group of one row. `bits` is the first of its four bytes.
-INLINE I32 add_up(const uint8_t* table, const uint8_t* bits) {
+// Rows are taken in the order of their bytes in a tile, this many side by side.
+constexpr int ABREAST = 2;
+
+// Adds one group of some rows to their sums. `bits` is the first of the first row's four bytes.
+INLINE void add_group(const uint8_t* table, const uint8_t* bits, const F32 (&scales)[2],
+                      F32 (&sums)[ABREAST][2]) {
     // An x86 address can multiply an index by 8. The rest is done before the mask, for nothing.
     constexpr size_t ENTRY = sizeof(I32), STEP = ENTRY < 8 ? ENTRY : 8, REST = ENTRY / STEP;
-    I32 sum{};
-    UNROLLED_FOR (int i = 0; i < 4; ++i) {
-        const size_t byte = bits[i * Q1_0::ROWS];
+    I32 packed[ABREAST];
+    for_each<4, ABREAST>([&](int i, int r) {
+        const size_t byte = bits[i * Q1_0::ROWS + r];
         size_t steps = byte * REST & 15 * REST;
         forget(steps);
         const I32 low = load_words(table + steps * STEP + 2 * i * 16 * ENTRY);
-        sum = i == 0 ? low : add_shorts(sum, low);
-        sum = add_shorts(sum,
-                         load_words(table + (byte & 0xf0) * ENTRY / 16 + (2 * i + 1) * 16 * ENTRY));
-    }
-    return sum;
+        const I32 high = load_words(table + (byte & 0xf0) * ENTRY / 16 + (2 * i + 1) * 16 * ENTRY);
+        packed[r] = add_shorts(i == 0 ? low : add_shorts(packed[r], low), high);
+    });
+    F32 floats[ABREAST][2];
+    for_each<ABREAST, 2>([&](int r, int h) {
+        floats[r][h] = to_float(h ? packed[r] & splat(int32_t(0xffff0000)) : packed[r] << 16);
+    });
+    for_each<ABREAST, 2>(
+        [&](int r, int h) { sums[r][h] = fma(floats[r][h], scales[h], sums[r][h]); });
 }
 
 // Adds a block to the total of every row, from its group First on. Between spans, the sums of the
@@ -82,21 +90,25 @@ void add_block(const Product& job, size_t block, const BatchGroup* groups, Batch
         float weight_scales[F::ROWS];
         UNROLLED_FOR (int row = 0; row < F::ROWS; row += LANES)
             store(weight_scales + row, load_halves(tile + 2 * row));
-        ROLLED_FOR (unsigned row = 0; row < F::ROWS; ++row) {
-            prefetch(tile + F::TILE_BYTES + row * F::BYTES);
-            const uint8_t *bits = tile + F::first_byte_of(row), *table = (const uint8_t*)tables;
-            forget(bits), forget(table);
-            BatchFloats sums = First ? pending[top + row] : BatchFloats{splat(0.0f), splat(0.0f)};
-            UNROLLED_FOR (int g = 0; g < SPAN; ++g) {
-                const I32 sum =
-                    add_up(table + g * sizeof(BatchTable), bits + 4 * (First + g) * F::ROWS);
-                const I32 halves[] = {sum << 16, sum & splat(int32_t(0xffff0000))};
-                UNROLLED_FOR (int h = 0; h < 2; ++h)
-                    sums.halves[h] = fma(to_float(halves[h]), scales[g][h], sums.halves[h]);
-            }
-            UNROLLED_FOR (int h = 0; h < 2; ++h) {
-                F32& to = (LAST ? totals : pending)[top + row].halves[h];
-                to = LAST ? fma(sums.halves[h], splat(weight_scales[row]), to) : sums.halves[h];
+        ROLLED_FOR (size_t lane = 0; lane < F::QUARTER; ++lane) {
+            prefetch(tile + F::TILE_BYTES + lane * 4 * F::BYTES);
+            UNROLLED_FOR (int j = 0; j < 4; j += ABREAST) {
+                const size_t place = top + 4 * lane + j;
+                const uint8_t *bits = tile + F::bits_at(4 * First, 0) + 4 * lane,
+                              *table = (const uint8_t*)tables;
+                forget(bits), forget(table);
+                F32 sums[ABREAST][2];
+                for_each<ABREAST, 2>([&](int r, int h) {
+                    sums[r][h] = First ? pending[place + r].halves[h] : splat(0.0f);
+                });
+                UNROLLED_FOR (int g = 0; g < SPAN; ++g)
+                    add_group(table + g * sizeof(BatchTable), bits + 4 * g * F::ROWS + j, scales[g],
+                              sums);
+                for_each<ABREAST, 2>([&](int r, int h) {
+                    const F32 scale = splat(weight_scales[(j + r) * F::QUARTER + lane]);
+                    F32& to = (LAST ? totals : pending)[place + r].halves[h];
+                    to = LAST ? fma(sums[r][h], scale, to) : sums[r][h];
+                });
             }
         }
     }
@@ -115,10 +127,12 @@ void multiply_one_bit_batch(const Product& job) {
     for (size_t block = 0; block < job.blocks; ++block)
         add_block<0>(job, block, groups + block * Q1_0::GROUPS, totals + job.rows, totals);
 
-    for (int top = 0; top < job.rows; top += TILE_ROWS) {
+    for (int row = 0; row < job.rows; row += Q1_0::QUARTER) {
+        const auto* first =
+            (const float*)(totals + row - row % Q1_0::ROWS + row / Q1_0::QUARTER % 4);
         for (int t = 0; t < job.tokens; ++t) {
-            transpose<uint32_t>((const uint8_t*)(totals + top) + t * sizeof(float), sizeof *totals,
-                                TILE_ROWS, floats_of(job.out)[t] + top);
+            transpose<uint32_t, Q1_0::QUARTER>((const uint8_t*)(first + t), 4 * sizeof *totals,
+                                               Q1_0::QUARTER, floats_of(job.out)[t] + row);
         }
     }
 }
