@@ -1,5 +1,6 @@
 """The process that the `rlx-run` command is."""
 
+import gc
 import os
 import signal
 import sys
@@ -13,8 +14,11 @@ def main() -> NoReturn:
     if "XDG_RUNTIME_DIR" not in os.environ:  # or Mesa's GPU driver prints an error of its own
         os.environ.setdefault("WAYLAND_DISPLAY", os.devnull)
     try:
+        gc.disable()  # imports make many objects and no garbage
         from rlx_run.cli.main import run
 
+        gc.freeze()
+        gc.enable()
         sys.exit(run(sys.argv[1:]))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

@@ -1,5 +1,6 @@
 """The `rlx-run` command: its subcommands, and how each kind of failure ends it."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Annotated
 
@@ -55,7 +56,7 @@ def _top_level(
         raise typer.Exit(UsageError.exit_status)
 
 
-def make_app() -> typer.Typer:
+def make_app(arguments: list[str]) -> typer.Typer:
     app = typer.Typer(
         cls=Group,
         add_completion=False,
@@ -64,18 +65,24 @@ def make_app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     app.callback(invoke_without_command=True)(_top_level)
+
+    def add(name: str, summary: str | None, function: Callable[..., None]) -> None:
+        # Declaring every command's flags is slow, and one that is not named is only listed.
+        command = as_command(function) if name in arguments else lambda: None
+        app.command(name, cls=Command, help=summary)(command)
+
     for name, family in FAMILIES.items():
         summary = f"Generate text with {family.summary} ({', '.join(family.architectures)})."
-        app.command(name, cls=Command, help=summary)(as_command(partial(generate.generate, family)))
+        add(name, summary, partial(generate.generate, family))
     for tool in TOOLS:
-        app.command(tool.__name__, cls=Command, help=tool.__doc__)(as_command(tool))
+        add(tool.__name__, tool.__doc__, tool)
     return app
 
 
 def run(arguments: list[str]) -> int:
     """The exit status."""
     try:
-        return make_app()(arguments, prog_name="rlx-run", standalone_mode=False) or 0
+        return make_app(arguments)(arguments, prog_name="rlx-run", standalone_mode=False) or 0
     except RlxError as error:
         message, status = str(error), error.exit_status
     except typer.TyperException as error:
