@@ -264,3 +264,5 @@ def test_a_tilde_is_the_home_folder_in_any_path(cli, tmp_path, monkeypatch):
     (tmp_path / "prompt").write_text("x")
     (tmp_path / "schema").write_text('{"const": 7}')
     assert cli(*RUN, "--prompt-file=~/prompt", "--schema=~/schema").out == "7\n"
+    for flag in ("--weights", "--tokenizer", "--config", "--chat-template"):
+        cli(*RUN, "-p", "x", f"{flag}=~/absent").refused(1, str(tmp_path / "absent"))

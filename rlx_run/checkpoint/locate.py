@@ -47,7 +47,7 @@ def open_checkpoint(options: SourceOptions, progress: Progress = silent) -> Chec
     file = weights_in(path, options.format) if path.is_dir() else path
     config = None
     if isinstance(options.config, str | os.PathLike):
-        config = HfConfig.read(Path(options.config))
+        config = HfConfig.read(expanded(options.config))
     first_bytes(file)  # which refuses a pipe, whatever --format says
     if (kind := options.format or format_of(file)) == "safetensors":
         checkpoint = read_hf_folder(path, file, config)
