@@ -1,5 +1,6 @@
 """The command line as scripts meet it: flags, streams and exit statuses."""
 
+import json
 import os
 import re
 import signal
@@ -191,6 +192,13 @@ def test_bench(cli):
     assert sum(report["profile"]["prefill"].values()) <= 40 / report["prefill_tok_s"]
     assert "decode attention" in cli(*request).out
     cli(*request, "--depth", 4090).refused(1, "4130", "4096")
+
+
+@posix_only
+def test_peak_memory_is_not_that_of_the_parent():
+    ballast = b"x" * 300_000_000
+    result = run_process("bench", "-w", BONSAI, "--prompt-tokens", 1, "-n", 1, "--json")
+    assert 10_000_000 < json.loads(result.stdout)["peak_memory_bytes"] < len(ballast)
 
 
 def test_text_from_a_file_cannot_drive_the_terminal(cli, tmp_path):

@@ -15,7 +15,7 @@ def bench(model: ModelOptions, shape: BenchOptions, output: ReportOptions) -> No
         return
     used, possible, peak = report["decode_gb_s"], report["read_gb_s"], report["peak_memory_bytes"]
     steps = f"{shape.decode_tokens} steps of {shape.parallel}"
-    threads = f", {report['threads']} threads" if report["threads"] else ""
+    threads = f", {count} thread{'s' * (count > 1)}" if (count := report["threads"]) else ""
     share = f", {used / possible:.0%} of a plain read ({possible:.1f})" if possible else ""
     rows: list[tuple[str, object]] = [
         ("backend", f"{report['backend']}{threads}, at depth {shape.depth}"),

@@ -5,6 +5,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -127,6 +128,8 @@ def peak_memory() -> int | None:
     """The most that this process has had resident, in bytes, where the system tells."""
     if sys.platform == "win32":
         return None
+    if sys.platform == "linux":  # whose getrusage also counts the process that started this one
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
     import resource
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
