@@ -1,12 +1,12 @@
 """Times rlx-run beside its peers, in turns, and prints the tables of docs/performance.md.
 
 Run it with nothing else running. A figure is a median, with half its range after the ±.
+Ratios are taken within each round.
 """
 
 import argparse
 import json
 import re
-import subprocess
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -60,10 +60,7 @@ class Benchmark:
             Contender(ALWAYS, contenders.llama_cpp_python),
         ]
         for program in self.programs:
-            try:
-                running += program.at_its_best(self.model(name), self.threads)
-            except subprocess.CalledProcessError:
-                print(f"{row}: {program.name} cannot run it", file=sys.stderr)
+            running += program.at_its_best(self.model(name), self.threads)
         for number in range(self.rounds):
             for contender in running[:: -1 if number % 2 else 1]:
                 figures = contender.measure(self.model(name), self.threads, depth)
@@ -86,7 +83,7 @@ class Benchmark:
             "Decode",
             "Best peer",
             "Ratio",
-            f"Over {ALWAYS}",
+            f"Over {ALWAYS}, in round 1",
             "Of read bandwidth",
             "Peak memory",
         )
@@ -181,20 +178,31 @@ def print_header(*cells: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
     add = parser.add_argument
     add("--llama-bench", type=Path, action="append", default=[], help="a peer; repeatable")
     add("--models", type=Path, default=ROOT / "build/models", help="where to find or make them")
-    add("--threads", type=int, default=2)
-    add("--rounds", type=int, default=3)
+    add("--threads", type=int, default=2, help="for each program")
+    add("--rounds", type=int, default=3, help="runs of each program")
     add("--only", default="", help="a pattern for the names of rows, or 'extras'")
     add("--chart", type=Path, help="an SVG file to draw the ratios in")
     given = parser.parse_args()
-    rows = [row for row in ROWS if re.search(given.only, row)]
+    try:
+        rows = [row for row in ROWS if re.search(given.only, row, re.IGNORECASE)]
+        programs = [LlamaBench(program) for program in given.llama_bench]
+    except (re.error, OSError) as error:
+        parser.error(f"--only: {error}" if isinstance(error, re.error) else str(error))
     if not rows and given.only != "extras":
-        parser.error(f"no row's name matches {given.only!r}")
+        parser.error(f"{given.only!r} matches none of: {'; '.join(ROWS)}")
+    if min(given.threads, given.rounds) < 1:
+        parser.error("--threads and --rounds must be at least 1")
+    if given.chart and not (rows and given.chart.parent.is_dir()):
+        parser.error("--chart needs some rows, and a folder that exists")
+    if len({ALWAYS, *(program.name for program in programs)}) <= len(programs):
+        parser.error("peers are named by their folders, so these must differ")
 
-    programs = [LlamaBench(program) for program in given.llama_bench]
     benchmark = Benchmark(given.models, given.threads, given.rounds, programs)
     ratios = benchmark.throughput(rows) if rows else {}
     if given.chart:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 import time
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 PROMPT_TOKENS, DECODE_TOKENS = 512, 128
-TRIAL_SIZES = ("-p", 96, "-n", 16)  # for choosing among a peer's settings
+TRIAL_SIZES, TRIAL_ROUNDS = ("-p", 96, "-n", 16), 2  # for choosing among a peer's settings
 RLX_RUN = Path(sys.executable).with_name("rlx-run")
 LLAMA_CPP_PYTHON = (sys.executable, Path(__file__).with_name("llama_cpp_python.py"))
 # Tried on a llama-bench that knows them: ik_llama.cpp's repacking, with its fused Q, K and V.
@@ -29,9 +30,13 @@ class Contender:
 
 
 def output_of(*command: object) -> str:
-    return subprocess.run(
-        list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True, check=True
-    ).stdout.decode(errors="replace")
+    words = list(map(str, command))
+    done = subprocess.run(
+        words, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", check=False
+    )
+    if done.returncode:
+        raise ChildProcessError(f"{shlex.join(words)} failed:\n{done.stderr[-500:].strip()}")
+    return done.stdout
 
 
 def seconds_to_first_byte(*command: object) -> float:
@@ -77,13 +82,16 @@ class LlamaBench:
         self.name = next(name for name in folders if name not in ("bin", "build"))
 
     def at_its_best(self, model: Path, threads: int) -> list[Contender]:
-        """With the settings that win a short trial of prefill, and those that win at decode."""
+        """With the settings that win a short trial of prefill, and those that win at decode.
+        There are none if it cannot run the model."""
         known = tuple(flag for flag in OPTIONAL_SETTINGS if f"{flag}," in self._usage)
-        trials = {
-            flags: self._run(model, threads, flags, *TRIAL_SIZES)
-            for flags in (known[:count] for count in range(len(known) + 1))
-        }
-        best = {max(trials, key=lambda flags: trials[flags][phase]) for phase in PHASES}
+        trials = []
+        for flags in [known[:count] for count in range(len(known) + 1)] * TRIAL_ROUNDS:
+            try:
+                trials.append((flags, self._run(model, threads, flags, *TRIAL_SIZES)))
+            except ChildProcessError as error:
+                print(error, file=sys.stderr)
+        best = {max(trials, key=lambda trial: trial[1][phase])[0] for phase in PHASES if trials}
         return [
             Contender(" ".join([self.name, *f]), partial(self._measure, f)) for f in sorted(best)
         ]
