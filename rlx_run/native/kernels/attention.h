@@ -25,7 +25,8 @@ void attend(const AttentionTask& task, float* scratch) {
                                   scores.from(0, page * PAGE_TOKENS), false, upcoming);
     }
 
-    // Up to `longest`, values are finite, so a weight of zero masks one. Past it they may be NaN.
+    // Up to `longest` values are finite, so a weight of zero changes nothing but the sign of a
+    // zero, which no result shows. Past it they may be NaN, and are never read.
     float totals[QUERY_BLOCK];
     for (int q = 0; q < count; ++q) {
         totals[q] = exponentiate(scores[q], task.lengths[q], task.scale);

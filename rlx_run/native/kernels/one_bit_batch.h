@@ -45,8 +45,9 @@ void tabulate(const BatchGroup& group, BatchTable& table) {
     }
 }
 
-// Rows are taken in the order of their bytes in a tile, this many side by side.
-constexpr int ABREAST = 2;
+// Rows are taken, and their sums kept, in the order of their bytes in a tile: one from each quarter
+// in turn. This many go side by side.
+constexpr int ABREAST = 2, QUARTERS = Q1_0::ROWS / Q1_0::QUARTER;
 
 // Adds one group of some rows to their sums. `bits` is the first of the first row's four bytes.
 INLINE void add_group(const uint8_t* table, const uint8_t* bits, const F32 (&scales)[2],
@@ -91,11 +92,11 @@ void add_block(const Product& job, size_t block, const BatchGroup* groups, Batch
         UNROLLED_FOR (int row = 0; row < F::ROWS; row += LANES)
             store(weight_scales + row, load_halves(tile + 2 * row));
         ROLLED_FOR (size_t lane = 0; lane < F::QUARTER; ++lane) {
-            prefetch(tile + F::TILE_BYTES + lane * 4 * F::BYTES);
-            UNROLLED_FOR (int j = 0; j < 4; j += ABREAST) {
-                const size_t place = top + 4 * lane + j;
-                const uint8_t *bits = tile + F::bits_at(4 * First, 0) + 4 * lane,
-                              *table = (const uint8_t*)tables;
+            prefetch(tile + F::TILE_BYTES + lane * QUARTERS * F::BYTES);
+            UNROLLED_FOR (int j = 0; j < QUARTERS; j += ABREAST) {
+                const size_t place = top + QUARTERS * lane + j;
+                const uint8_t* bits = tile + F::bits_at(4 * First, 0) + QUARTERS * lane;
+                const uint8_t* table = (const uint8_t*)tables;
                 forget(bits), forget(table);
                 F32 sums[ABREAST][2];
                 for_each<ABREAST, 2>([&](int r, int h) {
@@ -127,12 +128,15 @@ void multiply_one_bit_batch(const Product& job) {
     for (size_t block = 0; block < job.blocks; ++block)
         add_block<0>(job, block, groups + block * Q1_0::GROUPS, totals + job.rows, totals);
 
-    for (int row = 0; row < job.rows; row += Q1_0::QUARTER) {
-        const auto* first =
-            (const float*)(totals + row - row % Q1_0::ROWS + row / Q1_0::QUARTER % 4);
-        for (int t = 0; t < job.tokens; ++t) {
-            transpose<uint32_t, Q1_0::QUARTER>((const uint8_t*)(first + t), 4 * sizeof *totals,
-                                               Q1_0::QUARTER, floats_of(job.out)[t] + row);
+    // Back to a row of floats for each token, a quarter of a tile at a time.
+    for (int top = 0; top < job.rows; top += Q1_0::ROWS) {
+        for (int j = 0; j < QUARTERS; ++j) {
+            for (int t = 0; t < job.tokens; ++t) {
+                transpose<uint32_t, Q1_0::QUARTER>(
+                    (const uint8_t*)(totals + top + j) + t * sizeof(float),
+                    QUARTERS * sizeof *totals, Q1_0::QUARTER,
+                    floats_of(job.out)[t] + top + j * Q1_0::QUARTER);
+            }
         }
     }
 }
