@@ -29,14 +29,14 @@ class Contender:
     measure: Callable[[Path, int, int], Figures]  # of a model, with threads, at a depth
 
 
-def output_of(*command: object) -> str:
+def output_of(*command: object, on_stderr: bool = False) -> str:
     words = list(map(str, command))
     done = subprocess.run(
         words, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", check=False
     )
     if done.returncode:
         raise ChildProcessError(f"{shlex.join(words)} failed:\n{done.stderr[-500:].strip()}")
-    return done.stdout
+    return done.stderr if on_stderr else done.stdout
 
 
 def seconds_to_first_byte(*command: object) -> float:
@@ -98,10 +98,11 @@ class LlamaBench:
 
     def _measure(self, flags: Sequence[str], model: Path, threads: int, depth: int) -> Figures:
         if depth and "--n-depth" not in self._usage:
-            # Its sibling takes steps of the same two sizes at every depth.
+            # Its sibling takes steps of the same two sizes at the first depth and the last.
             sweep = (self._program.with_name("llama-sweep-bench"), "-m", model, "-t", threads)
             sizes = ("-c", depth + PROMPT_TOKENS, "-ub", PROMPT_TOKENS)
-            lines = output_of(*sweep, *flags, *sizes, "--output-format", "jsonl").splitlines()
+            report = ("--sweep-stride", depth // PROMPT_TOKENS, "--output-format", "jsonl")
+            lines = output_of(*sweep, *flags, *sizes, *report, on_stderr=True).splitlines()
             deepest = json.loads([line for line in lines if '"speed_pp"' in line][-1])
             return _figures(deepest["speed_pp"], deepest["speed_tg"])
         at_depth = ("-d", depth) if depth else ()
