@@ -20,6 +20,7 @@ from random_models import PUBLISHED, write_model
 
 ROOT = Path(__file__).parent.parent
 US, ALWAYS = "rlx-run", "llama-cpp-python"
+ALWAYS_NO_FLASH = f"{ALWAYS} {contenders.NO_FLASH}"
 # Each row's model, and the tokens already in its context.
 ROWS = {
     "Bonsai-1.7B Q1_0": ("bonsai-1.7b-Q1_0", 0),
@@ -58,6 +59,7 @@ class Benchmark:
         running = [
             Contender(US, contenders.rlx_run),
             Contender(ALWAYS, contenders.llama_cpp_python),
+            Contender(ALWAYS_NO_FLASH, partial(contenders.llama_cpp_python, flash=False)),
         ]
         for program in self.programs:
             running += program.at_its_best(self.model(name), self.threads)
@@ -100,7 +102,8 @@ class Benchmark:
                 ratios.setdefault(row, []).append(median(ratio))
             share = median(run["decode_gb_s"] / run["read_gb_s"] for run in ours)
             peak = max(run["peak_memory_bytes"] or 0 for run in ours)
-            cells.append(" / ".join(f"{ours[0][p] / peers[ALWAYS][0][p]:.1f}" for p in PHASES))
+            always = {p: max(peers[n][0][p] for n in (ALWAYS, ALWAYS_NO_FLASH)) for p in PHASES}
+            cells.append(" / ".join(f"{ours[0][p] / always[p]:.1f}" for p in PHASES))
             print_row(*cells, f"{share:.0%}", f"{peak / 1e6:,.0f} MB")
         return ratios
 

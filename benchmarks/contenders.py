@@ -18,6 +18,7 @@ RLX_RUN = Path(sys.executable).with_name("rlx-run")
 LLAMA_CPP_PYTHON = (sys.executable, Path(__file__).with_name("llama_cpp_python.py"))
 # Tried on a llama-bench that knows them: ik_llama.cpp's repacking, with its fused Q, K and V.
 OPTIONAL_SETTINGS = ("-rtr", "-mqkv")
+NO_FLASH = "without flash attention"
 
 PHASES = ("prefill_tok_s", "decode_tok_s")
 Figures = dict[str, Any]  # with each of the PHASES
@@ -67,8 +68,9 @@ def rlx_run(model: Path, threads: int, depth: int, *flags: object) -> Figures:
     return figures
 
 
-def llama_cpp_python(model: Path, threads: int, depth: int) -> Figures:
-    rates = output_of(*LLAMA_CPP_PYTHON, model, threads, depth, PROMPT_TOKENS, DECODE_TOKENS)
+def llama_cpp_python(model: Path, threads: int, depth: int, flash: bool = True) -> Figures:
+    sizes = (depth, PROMPT_TOKENS, DECODE_TOKENS)
+    rates = output_of(*LLAMA_CPP_PYTHON, model, threads, *sizes, int(flash))
     return _figures(*map(float, rates.split()))
 
 
@@ -83,34 +85,45 @@ class LlamaBench:
 
     def at_its_best(self, model: Path, threads: int) -> list[Contender]:
         """With the settings that win a short trial of prefill, and those that win at decode.
+        The latter also run without flash attention, which a short trial cannot judge.
         There are none if it cannot run the model."""
         known = tuple(flag for flag in OPTIONAL_SETTINGS if f"{flag}," in self._usage)
         trials = []
         for flags in [known[:count] for count in range(len(known) + 1)] * TRIAL_ROUNDS:
             try:
-                trials.append((flags, self._run(model, threads, flags, *TRIAL_SIZES)))
+                trials.append((flags, self._run(model, threads, flags, "-fa", 1, *TRIAL_SIZES)))
             except ChildProcessError as error:
                 print(error, file=sys.stderr)
-        best = {max(trials, key=lambda trial: trial[1][phase])[0] for phase in PHASES if trials}
+        if not trials:
+            return []
+        prefill, decode = (max(trials, key=lambda trial: trial[1][phase])[0] for phase in PHASES)
         return [
-            Contender(" ".join([self.name, *f]), partial(self._measure, f)) for f in sorted(best)
+            Contender(
+                " ".join([self.name, *flags, *([] if flash else [NO_FLASH])]),
+                partial(self._measure, flags, flash),
+            )
+            for flags, flash in sorted({(prefill, True), (decode, True), (decode, False)})
         ]
 
-    def _measure(self, flags: Sequence[str], model: Path, threads: int, depth: int) -> Figures:
+    def _measure(
+        self, flags: Sequence[str], flash: bool, model: Path, threads: int, depth: int
+    ) -> Figures:
         if depth and "--n-depth" not in self._usage:
             # Its sibling takes steps of the same two sizes at the first depth and the last.
             sweep = (self._program.with_name("llama-sweep-bench"), "-m", model, "-t", threads)
             sizes = ("-c", depth + PROMPT_TOKENS, "-ub", PROMPT_TOKENS)
             report = ("--sweep-stride", depth // PROMPT_TOKENS, "--output-format", "jsonl")
-            lines = output_of(*sweep, *flags, *sizes, *report, on_stderr=True).splitlines()
+            settings = (*flags, "-fa", "on" if flash else "off")
+            lines = output_of(*sweep, *settings, *sizes, *report, on_stderr=True).splitlines()
             deepest = json.loads([line for line in lines if '"speed_pp"' in line][-1])
             return _figures(deepest["speed_pp"], deepest["speed_tg"])
         at_depth = ("-d", depth) if depth else ()
-        return self._run(model, threads, flags, "-p", PROMPT_TOKENS, "-n", DECODE_TOKENS, *at_depth)
+        job = ("-p", PROMPT_TOKENS, "-n", DECODE_TOKENS, *at_depth)
+        return self._run(model, threads, flags, "-fa", int(flash), *job)
 
-    def _run(self, model: Path, threads: int, flags: Sequence[str], *sizes: object) -> Figures:
-        settings = [word for flag in ("-fa", *flags) for word in (flag, "1")]
-        command = (self._program, "-m", model, "-t", threads, *settings, *sizes)
+    def _run(self, model: Path, threads: int, flags: Sequence[str], *more: object) -> Figures:
+        settings = [word for flag in flags for word in (flag, "1")]
+        command = (self._program, "-m", model, "-t", threads, *settings, *more)
         report = json.loads(output_of(*command, "-r", 1, "-o", "json"))
         return _figures(*(test["avg_ts"] for test in report))
 

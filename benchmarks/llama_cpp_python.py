@@ -1,8 +1,8 @@
 """Runs llama-cpp-python in a process of its own, importing no more than a user's script would.
 
-llama_cpp_python.py MODEL THREADS DEPTH PROMPT_TOKENS DECODE_TOKENS   prints the two rates
-llama_cpp_python.py MODEL THREADS PROMPT                              prints the first token
-llama_cpp_python.py MODEL THREADS FILE ROWSxTOKENS                    times a loop over prompts
+llama_cpp_python.py MODEL THREADS DEPTH PROMPT_TOKENS DECODE_TOKENS FLASH   prints the two rates
+llama_cpp_python.py MODEL THREADS PROMPT                                    prints the first token
+llama_cpp_python.py MODEL THREADS FILE ROWSxTOKENS                          times a loop of prompts
 """
 
 import sys
@@ -11,10 +11,10 @@ import time
 from llama_cpp import Llama, llama_synchronize
 
 
-def load(path: str, threads: str, context: int) -> Llama:
+def load(path: str, threads: str, context: int, flash: bool = True) -> Llama:
     count = int(threads)
     return Llama(
-        path, n_ctx=context, n_threads=count, n_threads_batch=count, flash_attn=True, verbose=False
+        path, n_ctx=context, n_threads=count, n_threads_batch=count, flash_attn=flash, verbose=False
     )
 
 
@@ -50,9 +50,9 @@ def main(path: str, threads: str, *job: str) -> None:
         model = load(path, threads, 512)
         print(next(model.generate(model.tokenize(job[0].encode()), temp=0)), flush=True)
         return
-    depth, prompt_tokens, decode_tokens = map(int, job)
+    depth, prompt_tokens, decode_tokens, flash = map(int, job)
     tokens = list(range(1000, 1000 + depth + prompt_tokens))
-    model = load(path, threads, len(tokens))
+    model = load(path, threads, len(tokens), bool(flash))
     model.eval(tokens[: max(depth, 8)])  # which also warms up
     prefill = rate(model, depth, [tokens[depth:]])
     print(prefill, rate(model, depth, [[token] for token in tokens[:decode_tokens]]))
