@@ -131,6 +131,8 @@ def tensor_shapes(shape: Shape) -> Mapping[str, tuple[int, ...]]:
     layer |= {"ffn_gate": (ffn, hidden), "ffn_up": (ffn, hidden), "ffn_down": (hidden, ffn)}
     if shape.arch == "qwen3":
         layer |= {"attn_q_norm": (shape.head_dim,), "attn_k_norm": (shape.head_dim,)}
+    if shape.arch == "qwen2":
+        layer |= {"attn_q.bias": (q,), "attn_k.bias": (kv,), "attn_v.bias": (kv,)}
     outer = {"token_embd": (shape.vocab, hidden), "output_norm": (hidden,)}
     outer |= {} if shape.tied else {"output": (shape.vocab, hidden)}
     return outer | {f"blk.{i}.{k}": v for i in range(shape.layers) for k, v in layer.items()}
@@ -152,7 +154,10 @@ def write_model(path: Path, recipe: str, shape: Shape = Shape()) -> Path:
     metadata |= {f"{shape.arch}.{key}": value for key, value in sizes.items()}
     rng = np.random.default_rng(1)
     tensors = [
-        Tensor.of_floats(f"{name}.weight", rng.uniform(0.6, 1.4, size).astype(np.float32))
+        Tensor.of_floats(
+            name if name.endswith(".bias") else f"{name}.weight",
+            rng.uniform(0.6, 1.4, size).astype(np.float32),
+        )
         if len(size) == 1
         else random_matrix(
             rng, f"{name}.weight", matrix_type(recipe, name, shape), size[0], size[1], 1.5

@@ -1,0 +1,106 @@
+"""Requests whose results are frozen, and the script that records them in fixtures/released.
+
+    PYTHONPATH=benchmarks python tests/released.py PATH/TO/RELEASED/rlx-run
+
+It adds what is missing, and never replaces what a release has written.
+"""
+
+import hashlib
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from random_models import Shape, write_model
+from support import BONSAI, FIXTURES, LLAMA2, LLAMA32, QWEN2, SMOLLM2, outcome
+
+from rlx_run.checkpoint import ARCHITECTURES, blocks
+from rlx_run.checkpoint.gguf_reader import read_gguf
+
+RELEASED = FIXTURES / "released"
+BITS = RELEASED / "bits.json"
+
+SAMPLED = {"temperature": 0.9, "seed": 7}
+FILTERED = SAMPLED | {"top_k": 40, "top_p": 0.95, "min_p": 0.01, "logit_bias": {"70": 1.5}}
+FILTERED |= {"repeat_penalty": 1.1, "presence_penalty": 0.2, "frequency_penalty": 0.1}
+IDS = {"prompt_ids": [i * i % 293 for i in range(101)], "max_tokens": 8, "ignore_eos": True}
+BY_IDS = {"greedy": IDS | {"prompt_logprobs": 1}, "sampled": IDS | FILTERED}
+
+TEXT = {"prompt": "Once upon a time, é <|im_end|> 123", "max_tokens": 24}
+TURNS = [("system", "Be brief."), ("user", "Hello"), ("assistant", "Hi"), ("user", "And then?")]
+CHAT = {"messages": [{"role": role, "content": text} for role, text in TURNS], "max_tokens": 60}
+CHAT |= {"chat_template": "chatml"} | SAMPLED
+FIELDS = {"age": {"type": "integer", "minimum": 0, "maximum": 99}, "pet": {"enum": ["cat", "dog"]}}
+FIELDS |= {"name": {"type": "string", "maxLength": 3}, "size": {"type": "number"}}
+SCHEMA = {"type": "object", "properties": FIELDS, "required": list(FIELDS)}
+BY_TEXT = {
+    "text": TEXT,
+    "raw": TEXT | SAMPLED | {"raw": True, "stop": ["e"]},
+    "chat": CHAT,
+    "schema": CHAT | {"schema": SCHEMA},
+    "regex": CHAT | {"regex": "[a-z]{3}-[0-9]+!"},
+    "grammar": CHAT | {"grammar": 'root ::= "(" ([a-c] | root) ")"'},
+    "tool": CHAT | {"tools": [{"name": "f", "parameters": SCHEMA}], "tool_choice": "f"},
+}
+
+# A model's name: its weights, or the type and architecture of random ones; flags; requests.
+CASES = {
+    f"{arch} {type_name}": ((type_name, arch), [], BY_IDS)
+    for arch in ARCHITECTURES
+    for type_name in blocks.TYPES
+}
+CASES |= {path.stem: (path, [], BY_IDS | BY_TEXT) for path in (LLAMA2, LLAMA32, BONSAI, QWEN2)}
+CASES |= {
+    f"tiny-llama2 as {name}": (LLAMA2, ["--quantize", name], BY_IDS)
+    for name in ("BF16", "Q8_0", "Q4_0", "Q2_0")
+}
+CASES["tiny-bonsai unpacked"] = (BONSAI, ["--no-packed"], BY_IDS)
+CASES["smollm2"] = (SMOLLM2, [], {"text": TEXT, "schema": BY_TEXT["schema"]})
+
+JOBS = {"gguf": BONSAI, "folder": QWEN2}
+JOB_FLAGS = ["--input", RELEASED / "rows.jsonl", "-n", 6, "--temperature", 1, "--system", "S"]
+
+
+def digest(data):
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def digests(run, case, folder):
+    """Of each request's whole JSON. `run` takes arguments and stdin, and returns stdout."""
+    weights, flags, requests = CASES[case]
+    found = {}
+    if isinstance(weights, tuple):
+        weights = write_model(folder / "m.gguf", weights[0], Shape(weights[1]))
+        tensors = read_gguf(weights).read_tensors().values()
+        # If this one differs, numpy has drawn other numbers, and the kernels are not to blame.
+        found["weights"] = digest(b"".join(t.read(0, t.rows).tobytes() for t in tensors))
+    rows = "".join(json.dumps({"id": name} | row) + "\n" for name, row in requests.items())
+    lines = run(["batch", "-w", weights, "-i", "-", "-o", "-", "--logprobs", 3, *flags], rows)
+    for record in map(json.loads, lines.splitlines()):
+        assert record.get("logprobs"), record
+        found[record["id"]] = digest(json.dumps(outcome(record)).encode())
+    return found
+
+
+def record(command):
+    def run(arguments, stdin=""):
+        words = [command, *map(str, arguments), "--quiet"]
+        return subprocess.run(words, input=stdin, text=True, stdout=subprocess.PIPE).stdout
+
+    bits = json.loads(BITS.read_text()) if BITS.exists() else {}
+    with tempfile.TemporaryDirectory() as folder:
+        bits |= {case: digests(run, case, Path(folder)) for case in CASES if case not in bits}
+    lines = (f"{json.dumps(case)}: {json.dumps(found)}" for case, found in bits.items())
+    BITS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+    if not (chat := RELEASED / "chat.json").exists():
+        typed = f"/system Be brief.\nHello, é\nAnd then?\n/save {chat}\n"
+        run(["chat", "-w", BONSAI, "-n", 6, "--temperature", 0, "--think"], typed)
+    for name, weights in JOBS.items():
+        if not (output := RELEASED / f"{name}.jsonl").exists():
+            run(["batch", "-w", weights, "-o", output, *JOB_FLAGS])
+
+
+if __name__ == "__main__":
+    record(sys.argv[1])
