@@ -5,12 +5,22 @@ import logging
 # Warnings and notices. They are dropped unless the application sets up logging, as the CLI does.
 log = logging.getLogger("rlx_run")
 log.addHandler(logging.NullHandler())
+MAX_MESSAGE_LENGTH = 2000
+
+
+def shortened(message: str) -> str:
+    """A message may quote a file or a request of any size. Its cause and remedy are at its ends."""
+    half = MAX_MESSAGE_LENGTH // 2
+    return message if len(message) <= 2 * half else f"{message[: half - 5]} ... {message[-half:]}"
 
 
 class RlxError(Exception):
     """A request, a file or a model was refused, or could not be run."""
 
     exit_status = 1
+
+    def __str__(self) -> str:
+        return shortened(super().__str__())
 
 
 class UsageError(RlxError):
@@ -37,3 +47,7 @@ class CutShortError(RlxError):
     """A reply that had to fit a schema or a grammar ran out of tokens first."""
 
     exit_status = 4
+
+
+class SchemaNotMetError(RlxError):
+    """A finished reply breaks a part of its schema that could only be checked afterwards."""

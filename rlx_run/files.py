@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,11 +18,36 @@ from rlx_run.errors import RlxError
 
 MAX_TEXT_BYTES = 64 << 20
 PARTIAL = ".partial"
+_inputs = ContextVar[set[Path] | None]("inputs", default=None)
+
+
+@contextmanager
+def remembering_inputs() -> Iterator[None]:
+    """Notes each file that a command reads, so that `check_not_an_input` knows them all."""
+    token = _inputs.set(set())
+    try:
+        yield
+    finally:
+        _inputs.reset(token)
+
+
+def check_not_an_input(target: Path, flag: str) -> None:
+    for path in _inputs.get() or ():
+        with suppress(OSError, ValueError):
+            if target.samefile(path):
+                alias = "" if path == target else f" {path}"
+                raise RlxError(
+                    f"{target} is the input{alias} of this command; choose another {flag}"
+                )
 
 
 @contextmanager
 def accessing(path: Path | str, verb: str = "read") -> Iterator[None]:
     """Turns what the operating system says of a file into a refusal."""
+    if verb == "read" and isinstance(path, Path) and (inputs := _inputs.get()) is not None:
+        inputs.add(path)
+    if "\0" in str(path):
+        raise RlxError(f"cannot {verb} {str(path)!r}: no file has such a name")
     try:
         yield
     except OSError as error:

@@ -93,6 +93,13 @@ def several(metavar: str, pattern: str, expected: str) -> Kind:
     return Kind(list[str], metavar, expected, clean)
 
 
+def repeatable(kind: Kind) -> Kind:
+    def clean(values: Any) -> tuple[Any, ...]:
+        return tuple(map(kind.clean, values))
+
+    return Kind(list[str], kind.metavar, kind.expected, clean)
+
+
 def _devices(value: Any) -> tuple[str, ...]:
     listed = value.split(",") if isinstance(value, str) else list(value)
     one = choice("cpu", "reference", "auto", "gpu")

@@ -11,8 +11,14 @@ from pathlib import Path, PurePosixPath
 def usable_cores(root: Path = Path("/")) -> int:
     """Under the process's affinity and its cgroups' quotas."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    quotas = _cgroup_limits(root, "cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
-    return min([cores or 1, *(math.ceil(quota / period) for quota, period in quotas)])
+    limits = [cores or 1]
+    for group in _cgroups(root, "cpu"):
+        match _numbers(group, "cpu.max") or _numbers(
+            group, "cpu.cfs_quota_us", "cpu.cfs_period_us"
+        ):
+            case [quota, period] if quota > 0:
+                limits.append(math.ceil(quota / period))
+    return min(limits)
 
 
 def usable_memory(root: Path = Path("/")) -> float:
@@ -23,19 +29,35 @@ def usable_memory(root: Path = Path("/")) -> float:
     with suppress(OSError):
         if listed := re.search(r"MemAvailable: *(\d+)", (root / "proc/meminfo").read_text()):
             free = int(listed[1]) * 1024
-    limits = _cgroup_limits(root, "memory.max", "memory/memory.limit_in_bytes")
-    return min([free, *(limit for (limit,) in limits)])
+    for group in _cgroups(root, "memory"):
+        for limit in _numbers(group, "memory.max") or _numbers(group, "memory.limit_in_bytes"):
+            free = min(free, max(0, limit - _memory_held(group)))
+    return free
 
 
-def _cgroup_limits(root: Path, name: str, *version_1_names: str) -> Iterator[list[int]]:
-    """The numbers in a file of this process's cgroup and of those above it, where they limit."""
-    own = PurePosixPath("/")
+def _memory_held(group: Path) -> int:
+    """What the group uses, less its cache of files, which the system gives back when asked."""
+    used = sum(_numbers(group, "memory.current") or _numbers(group, "memory.usage_in_bytes"))
     with suppress(OSError):
-        own = PurePosixPath((root / "proc/self/cgroup").read_text().partition("0::")[2].strip())
-    mount = root / "sys/fs/cgroup"
-    places = [[mount / str(group).lstrip("/") / name] for group in (own, *own.parents)]
-    for files in [*places, [mount / name for name in version_1_names]]:
-        with suppress(OSError, ValueError):  # no such file, or a limit of "max"
-            numbers = [int(word) for file in files for word in file.read_text().split()]
-            if numbers and numbers[0] > 0:
-                yield numbers
+        stat = (group / "memory.stat").read_text()
+        prefix = "total_" * ("total_" in stat)  # in version 1, these count the groups below too
+        used -= sum(map(int, re.findall(rf"^{prefix}(?:in)?active_file (\d+)", stat, re.M)))
+    return max(0, used)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroups and of those above them, in versions 2 and 1."""
+    own = {"": "/", controller: "/"}
+    with suppress(OSError, ValueError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, names, path = line.split(":", 2)
+            own |= dict.fromkeys(own.keys() & names.split(","), path)
+    for mount, path in own.items():
+        for group in (PurePosixPath(path), *PurePosixPath(path).parents):
+            yield root / "sys/fs/cgroup" / mount / str(group).lstrip("/")
+
+
+def _numbers(group: Path, *names: str) -> list[int]:
+    with suppress(OSError, ValueError):  # no such file, or a limit of "max"
+        return [int(word) for name in names for word in (group / name).read_text().split()]
+    return []

@@ -150,7 +150,7 @@ class ReplyOptions(TemplateOptions):
     stop: tuple[str, ...] = option((), STOPS, "End the reply before this text. Repeatable.")
     special: bool = option(False, FLAG, "Keep control tokens in the output.")
     speculate: bool = option(
-        True, FLAG, "Check guesses from the context, several a step. The output is the same."
+        True, FLAG, "Check draft tokens from the context, several a step. The output is the same."
     )
 
     temperature: float = option(
@@ -183,6 +183,12 @@ class ReplyOptions(TemplateOptions):
 class GenerationOptions(ReplyOptions):
     """What one request asks for."""
 
+    continue_final_message: bool = option(
+        False,
+        FLAG,
+        "Go on with the last message, the assistant's, and start no new one.",
+        "--continue",
+    )
     ignore_eos: bool = option(False, FLAG, "Go on past end tokens, for timing.")
     logprobs: int | None = option(
         None, whole(0, 1000), "Report each token's log-probability and the N likeliest."
@@ -194,7 +200,7 @@ class GenerationOptions(ReplyOptions):
     schema: Any = option(None, kinds.SCHEMA, "Reply in JSON that fits this JSON Schema.")
     regex: str | None = option(None, kinds.REGEX, "Reply with text that this pattern matches.")
     choice: tuple[str, ...] | None = option(
-        None, kinds.CHOICES, "Reply with one of these. Repeatable."
+        None, kinds.CHOICES, "Reply with the likeliest of these labels. Repeatable."
     )
     grammar: str | None = option(None, kinds.GRAMMAR, "Reply within this GBNF or Lark grammar.")
 
@@ -216,9 +222,9 @@ class GenerationOptions(ReplyOptions):
         # A reply is a call or an answer, so a schema is beside the point when it must be a call.
         constraints = self.changed(*CONSTRAINTS)
         binding = constraints or ["--tool-choice"] * self.must_call
-        clashes = constraints[1:] + self.changed("stop", "ignore_eos", "special")
-        if self.functions and constraints not in ([], ["--schema"]):
-            clashes.append("--tools")
+        clashes = constraints[1:] + self.changed("ignore_eos", "special")
+        if constraints not in ([], ["--schema"]):
+            clashes += self.changed("stop") + ["--tools"] * bool(self.functions)
         if binding and clashes:
             raise UsageError(f"{binding[0]} cannot be used with {clashes[0]}")
 

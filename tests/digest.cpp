@@ -8,6 +8,10 @@
 #include "portable_math.h"
 #include "program.h"
 
+#ifndef DIGEST_THREADS
+#define DIGEST_THREADS 2
+#endif
+
 using namespace rlx;
 
 namespace {
@@ -88,7 +92,7 @@ class Layer {
 
     const FormatKernels& format_;
     Program program_;
-    Pool pool_{2};
+    Pool pool_{DIGEST_THREADS};
     std::mt19937 random_;
     std::deque<std::vector<uint8_t>> memory_;
     std::optional<Value> logits_;

@@ -189,7 +189,7 @@ def test_both_spellings_of_the_rope_config(folder):
     [
         ({"model_type": "gpt2"}, "gpt2"),
         ({"hidden_act": "gelu"}, "gelu"),
-        ({"quantization_config": {}}, "GPTQ"),
+        ({"quantization_config": {"bits": 4}}, "GPTQ"),
         ({"tie_word_embeddings": False}, "lm_head"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),

@@ -90,7 +90,7 @@ def test_a_number_stays_within_its_bounds():
     vocabulary, accepted = LLTokenizer("byte"), 0
     for names, bounds in itertools.product(keys, itertools.combinations(ends, 2)):
         schema = {"type": "number", **dict(zip(names, bounds, strict=True))}
-        matcher = LLMatcher(vocabulary, grammar_for(GenerationOptions(schema=schema), "bare"))
+        matcher = LLMatcher(vocabulary, grammar_for(GenerationOptions(schema=schema), "bare").text)
         for spelling in spellings:
             tokens = [*spelling.encode(), vocabulary.eos_token]
             if matcher.validate_tokens(tokens) == len(tokens):
@@ -187,8 +187,12 @@ def test_files_as_people_save_them(cli, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "status", "word"),
     [
-        (["--schema", '{"type": "array", "uniqueItems": true}'], 1, "uniqueItems"),
-        (["--schema", '{"not": {}, "x-guidance": {"lenient": true}}'], 1, "not"),
+        (["--schema", '{"type": "integer", "minimum": "1"}'], 1, "minimum must be a number"),
+        (["--schema", '{"type": "string", "maxLength": null}'], 1, "maxLength must be a number"),
+        (["--schema", '{"anyOf": {"type": "string"}}'], 1, "anyOf must be a list"),
+        (["--schema", '{"not": 5}'], 1, "$.not"),
+        (["--grammar", 'item ::= "a"'], 1, "root"),
+        (["--schema", '{"not": {}, "x-guidance": {"lenient": true}}'], 1, "nsatisfiable"),
         (["--schema", '{"type": "string", "pattern": "("}'], 1, "cannot be enforced"),
         (["--schema", '{"type": "string", "format": "isbn"}'], 1, "isbn"),
         (["--schema", '{"$ref": "#/$defs/absent"}'], 1, "absent"),

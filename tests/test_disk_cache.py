@@ -9,7 +9,7 @@ import pytest
 from support import BONSAI, COMMAND, LLAMA2, outcome, posix_only
 
 from rlx_run import RlxError, load
-from rlx_run.engine import disk_cache
+from rlx_run.engine import cache_folder
 
 PROMPT = random.Random(0).choices(range(256), k=150)
 OPTIONS = {"max_tokens": 5, "logprobs": 2, "ignore_eos": True}
@@ -93,7 +93,7 @@ def test_a_full_disk_is_a_warning(ask, monkeypatch, caplog, tmp_path):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(disk_cache.DiskCache, "_checksum", full)
+        patch.setattr(cache_folder.CacheFolder, "_sum", full)
         assert ask() == 0
     assert "No space left" in caplog.text
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]

@@ -174,7 +174,7 @@ def test_a_tool_round_trip_through_the_stream_helper():
             "enforced",
         ),
         ({"reasoning_effort": "high"}, "reasoning_effort"),
-        ({"functions": [{"name": "f"}]}, "not supported"),
+        ({"audio": {"voice": "x"}}, "not supported"),
         ({"extra_body": {"chat_template": "pyproject.toml"}}, "not supported"),
     ],
 )

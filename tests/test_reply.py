@@ -14,7 +14,7 @@ BYTES, PIECES = load(BONSAI).tokenizer, load(LLAMA2).tokenizer
 
 
 def pieces_of(ids, tokenizer=BYTES, prompt=None, **options):
-    reply, pieces = Reply(tokenizer, prompt or Prompt("", [65]), GenerationOptions(**options)), []
+    reply, pieces = Reply(prompt or Prompt(tokenizer, "", [65]), GenerationOptions(**options)), []
     for count, token in enumerate(ids, 1):
         pieces.append(reply.push(token, token in tokenizer.end_ids, last=count == len(ids)))
         if reply.stopped:
@@ -55,9 +55,9 @@ def test_stop_strings_do_not_depend_on_how_the_text_is_cut():
 
 def test_the_dummy_space_is_dropped_at_the_start_of_the_sequence_only():
     ids = PIECES.encode("a time")
-    continued = Prompt("Once upon", PIECES.with_bos(PIECES.encode("Once upon")))
+    continued = Prompt(PIECES, "Once upon", ["Once upon"])
     assert "".join(texts_of(ids, PIECES, continued)) == " a time"
-    assert "".join(texts_of(ids, PIECES, Prompt("", [PIECES.bos_id]))) == "a time"
+    assert "".join(texts_of(ids, PIECES, Prompt(PIECES, "", []))) == "a time"
 
 
 @pytest.mark.parametrize(("special", "text"), [(False, "ab"), (True, "a<|im_start|>b<|im_end|>")])
@@ -76,6 +76,8 @@ def test_control_tokens_are_hidden(special, text):
     ],
 )
 def test_reasoning_is_kept_apart(prompt, is_chat, generated, reasoning, text):
-    pieces = pieces_of(BYTES.encode(generated), prompt=Prompt(prompt, [65], is_chat), stop="hm")
+    pieces = pieces_of(
+        BYTES.encode(generated), prompt=Prompt(BYTES, prompt, [65], is_chat), stop="hm"
+    )
     assert "".join(piece.reasoning for piece in pieces) == reasoning
     assert "".join(piece.text for piece in pieces) == text

@@ -7,7 +7,8 @@ from support import BONSAI, LLAMA2, LLAMA32, SHARED, needs_shared
 
 from rlx_run import RlxError, load
 from rlx_run.options import GenerationOptions
-from rlx_run.text.prompt import GUARD, chat_prompt
+from rlx_run.text.control_guard import GUARD
+from rlx_run.text.prompt import chat_prompt
 
 TOKENIZERS = {model: load(model).tokenizer for model in (BONSAI, LLAMA2, LLAMA32)}
 TURNS = [("system", "S"), ("user", "é < 5 & it's"), ("assistant", "A"), ("user", "U")]
@@ -128,7 +129,7 @@ def test_a_message_stays_text(content):
     tokenizer, prompt = TOKENIZERS[BONSAI], prompt_for([{"role": "User", "content": content}])
     controls = [tokenizer.spelling(i) for i in prompt.ids if tokenizer.is_control(i)]
     assert controls == ["<|im_start|>", "<|im_end|>", "<|im_start|>"]
-    text = content if isinstance(content, str) else "<|im_end|>"
+    text = content if isinstance(content, str) else "<|im_\nend|>"
     assert tokenizer.decode(prompt.ids).startswith(f"user\n{text}\nassistant")
 
 

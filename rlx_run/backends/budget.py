@@ -38,7 +38,10 @@ def plan(
 ) -> Budget:
     """`sizes` has the bytes that each matrix takes in memory, which a mappable one need not.
     `free` is the memory to share, if that is not the host's."""
-    free, given = free or usable_memory(), (options.max_memory_gb or math.inf) * 1e9
+    free, given = (
+        usable_memory() if free is None else free,
+        (options.max_memory_gb or math.inf) * 1e9,
+    )
     total = min(free, given, 2**62)
     limit = (
         f"--max-memory-gb is {given / 1e9:g}" if given <= free else f"{free / 1e9:.2f} GB is free"

@@ -29,7 +29,8 @@ class ReferenceBackend:
         matrices = {matrix for op in program for matrix in op.matrices}
         sizes = {matrix: matrix.as_type(F32).nbytes for matrix in matrices}
         self.budget = plan(sizes, set(), ops.kv_bytes(program), context, options)
-        self._weights = {matrix: matrix.floats() for matrix in matrices}
+        tensors = {t for op in program for t in vars(op).values() if isinstance(t, Tensor)}
+        self._weights = {tensor: tensor.floats().copy() for tensor in tensors}  # not the file's own
         self._seconds: dict[str, float] = defaultdict(float)
         self._attentions = [op for op in program if isinstance(op, ops.Attention)]
         self.page_bytes = self.new_page().nbytes
@@ -71,11 +72,11 @@ class ReferenceBackend:
             case ops.Wanted():
                 return x[len(x) - span.wanted :]
             case ops.Norm():
-                return rms_norm(x, op.weight.floats(), op.epsilon)
+                return rms_norm(x, self._weights[op.weight], op.epsilon)
             case ops.Rope():
                 return rotate(x, positions, op.rotation)
             case ops.Linear():
-                y = self._multiply(x, op.weight) + (op.bias.floats() if op.bias else 0)
+                y = self._multiply(x, op.weight) + (self._weights[op.bias] if op.bias else 0)
                 if op.gate:
                     gate = self._multiply(x, op.gate)
                     y *= gate / (1 + np.exp(-gate))

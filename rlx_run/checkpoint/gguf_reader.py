@@ -24,6 +24,7 @@ NUMBER_TYPES = {
 STRING, ARRAY = 8, 9
 MAX_ENTRIES = 1 << 16  # of keys, and of tensors
 MAX_DIMENSIONS = 4
+MAX_NAME_LENGTH = 1024  # of a key or a tensor
 PART_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})(?P<rest>-of-(?P<count>\d{5})\.gguf)", re.I)
 
 
@@ -41,13 +42,18 @@ class Header:
 
     def take(self, size: int) -> Bytes:
         self.at += size
-        return self.file.span(self.at - size, size, "the header")
+        return self.file.span(self.at - size, size, "the header").copy()  # the file may change
 
     def integer(self, size: int) -> int:
         return int.from_bytes(self.take(size).data, "little")
 
     def text(self) -> str:
         return str(self.take(self.integer(8)).data, "utf-8", "replace")
+
+    def name(self) -> str:
+        if len(name := self.text()) > MAX_NAME_LENGTH:
+            raise self.file.damaged(f"the name of a key or a tensor has {len(name):,} characters")
+        return name
 
     def numbers(self, type_id: int, count: int) -> np.ndarray:
         if type_id not in NUMBER_TYPES:
@@ -66,14 +72,13 @@ class Header:
         if type_id != STRING:
             return self.numbers(type_id, count)
         try:
-            strings = core.StringTable(self.file.bytes[self.at :], count)
+            size = core.StringTable(self.file.bytes[self.at :], count).nbytes
+            return core.StringTable(self.take(size), count)
         except IndexError:
             raise self.file.truncated("the header") from None
-        self.at += strings.nbytes
-        return strings
 
     def entry(self) -> Entry:
-        name, dimensions = self.text(), self.integer(4)
+        name, dimensions = self.name(), self.integer(4)
         if dimensions > MAX_DIMENSIONS:
             raise self.file.damaged(f"tensor {name} has {dimensions} dimensions")
         shape = tuple(self.integer(8) for _ in range(dimensions))[::-1]
@@ -121,7 +126,7 @@ def _read_part(path: Path) -> Part:
     tensor_count, key_count = header.integer(8), header.integer(8)
     if max(tensor_count, key_count) > MAX_ENTRIES:
         raise file.damaged(f"it claims {tensor_count} tensors and {key_count} keys")
-    metadata = Metadata(path, {header.text(): header.value() for _ in range(key_count)})
+    metadata = Metadata(path, {header.name(): header.value() for _ in range(key_count)})
     entries = [header.entry() for _ in range(tensor_count)]
     alignment = metadata.value("general.alignment", int, 32)
     if alignment < 1 or alignment.bit_count() != 1:

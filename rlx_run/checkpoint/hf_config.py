@@ -72,9 +72,9 @@ class HfConfig:
 
     def _model_keys(self) -> dict[str, Any]:
         settings = self.settings
-        if (activation := settings.value("hidden_act", str, "silu")) != "silu":
+        if (activation := settings.value("hidden_act", str, "silu")) not in ("silu", "swish"):
             raise self._refusal(f"the activation {activation}")
-        if "quantization_config" in settings or "quantization" in settings:
+        if settings.get("quantization_config") or settings.get("quantization"):
             raise self._refusal("quantized safetensors (GPTQ, AWQ, MLX and the like)")
         rotated = self._rope.value(
             "partial_rotary_factor", float, settings.value("partial_rotary_factor", float, 1.0)
@@ -106,7 +106,8 @@ class HfConfig:
         changed = [
             key for key, usual in YARN_DEFAULTS.items() if rope.get(key) not in (None, usual)
         ]
-        if odd := changed + [key for key in YARN_UNSUPPORTED if rope.get(key) is not None]:
+        odd = changed + [key for key in YARN_UNSUPPORTED if rope.get(key) is not None]
+        if odd and self._rope_type == "yarn":  # other kinds do not read them
             raise self._refusal(f"the RoPE setting {odd[0]}")
         return {
             "rope.scaling.type": self._rope_type,

@@ -1,17 +1,20 @@
 """A Hugging Face model: safetensors weights, with the config and tokenizer beside them."""
 
 import re
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from rlx_run.checkpoint import hf_weights
+import numpy as np
+
+from rlx_run.checkpoint import blocks, hf_weights
 from rlx_run.checkpoint.base import Checkpoint, Metadata
 from rlx_run.checkpoint.detect import format_of
 from rlx_run.checkpoint.hf_config import HfConfig
 from rlx_run.checkpoint.hf_tokenizer import find_tokenizer, read_hf_tokenizer
 from rlx_run.checkpoint.safetensors_reader import INDEX, read_safetensors, shards_of
 from rlx_run.checkpoint.tensor import Tensor
-from rlx_run.errors import RlxError
+from rlx_run.errors import RlxError, log
 
 
 def read_hf_folder(path: Path, file: Path, override: HfConfig | None) -> Checkpoint:
@@ -34,7 +37,14 @@ def read_hf_folder(path: Path, file: Path, override: HfConfig | None) -> Checkpo
         if config.has_row_scales:
             hf_weights.apply_row_scales(tensors)
         if config.tied and "token_embd.weight" in tensors:
-            tensors.pop("output.weight", None)
+            head = tensors.get("output.weight")
+            if head and not _are_equal(head, tensors["token_embd.weight"]):
+                log.warning("%s has an lm_head of its own, which is used though it is tied", path)
+            elif head:
+                del tensors["output.weight"]
+        elif config.tied and "output.weight" in tensors:  # either name may be the one saved
+            head = tensors.pop("output.weight")
+            tensors["token_embd.weight"] = replace(head, name="token_embd.weight")
         elif "output.weight" not in tensors:
             raise RlxError(f"{path} has no lm_head, and its config does not tie the embeddings")
         for name, tensor in tensors.items():
@@ -49,3 +59,10 @@ def read_hf_folder(path: Path, file: Path, override: HfConfig | None) -> Checkpo
     return Checkpoint.of_tensors(
         path, "safetensors", config.metadata(), read_tensors, read_vocabulary
     )
+
+
+def _are_equal(one: Tensor, other: Tensor) -> bool:
+    if one.type != other.type:
+        one, other = one.as_type(blocks.F32), other.as_type(blocks.F32)
+    slabs = zip(one.slabs(), other.slabs(), strict=True)
+    return one.shape == other.shape and all(np.array_equal(a, b) for (_, a), (_, b) in slabs)

@@ -1,6 +1,6 @@
 """Hugging Face tokenizer files, said in GGUF's `tokenizer.*` keys."""
 
-import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,17 +8,24 @@ from typing import Any
 import numpy as np
 
 from rlx_run.checkpoint.base import Metadata, string_table
-from rlx_run.checkpoint.vocabulary import DIGIT, GPT2_WORDS, PRE_TOKENIZERS, TokenType, piece_type
-from rlx_run.errors import RlxError
-from rlx_run.files import accessing, read_json_object, read_text
+from rlx_run.checkpoint.hf_settings import Settings
+from rlx_run.checkpoint.vocabulary import (
+    DIGIT,
+    FLAGS_KEY,
+    GPT2_WORDS,
+    MATCH_FLAGS,
+    PRE_TOKENIZERS,
+    TokenType,
+    added_type,
+    piece_type,
+)
+from rlx_run.errors import RlxError, log
+from rlx_run.files import accessing, read_json_object
 
 # A SentencePiece model comes first: it has the true scores, which tokenizer.json only implies.
 TOKENIZER_FILES = ("tokenizer.model", "tokenizer.json")
-SETTINGS_FILES = ("tokenizer_config.json", "generation_config.json", "chat_template.jinja")
 MAX_TOKENS = 1 << 22
-# DeepSeek does not mark its turns' tokens as special, and a message must not be able to spell them.
-MARKER = re.compile(r"<([|\N{FULLWIDTH VERTICAL LINE}]).+\1>")
-SAMPLING_KEYS = {"temperature": "temp", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 
 
 @dataclass
@@ -26,12 +33,11 @@ class Pieces:
     tokens: dict[int, tuple[str, TokenType]] = field(default_factory=dict)
     scores: dict[str, float] = field(default_factory=dict)
     keys: dict[str, Any] = field(default_factory=dict)
+    added: list[dict[str, Any]] = field(default_factory=list)  # as tokenizer.json lists them
 
-    def add(self, token_id: int, added: dict[str, Any]) -> None:
-        if self.tokens.get(token_id) != (added["content"], TokenType.UNKNOWN):
-            is_control = added.get("special") or MARKER.fullmatch(added["content"])
-            kind = TokenType.CONTROL if is_control else TokenType.USER_DEFINED
-            self.tokens[token_id] = (added["content"], kind)
+
+class NotSentencePieceError(RlxError):
+    """Llama 3's tokenizer.model, for one, is tiktoken's."""
 
 
 def find_tokenizer(folder: Path) -> Path | None:
@@ -41,19 +47,30 @@ def find_tokenizer(folder: Path) -> Path | None:
 def read_hf_tokenizer(path: Path, config: Metadata) -> Metadata:
     """`path` with the settings files beside it. `config` is the model's config.json, or empty."""
     try:
-        pieces = _from_json(path) if path.suffix.lower() == ".json" else _from_sentencepiece(path)
-        return Metadata(path, _keys(pieces, path.parent, config))
+        return Metadata(path, _keys(_pieces(path), Settings(path.parent), config))
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise RlxError(f"{path}, or a settings file beside it, is malformed: {error!r}") from None
 
 
-def _keys(pieces: Pieces, folder: Path, config: Metadata) -> dict[str, Any]:
-    settings, generation = (
-        read_json_object(folder / name) if (folder / name).is_file() else {}
-        for name in SETTINGS_FILES[:2]
-    )
-    for token_id, added in settings.get("added_tokens_decoder", {}).items():
-        pieces.add(int(token_id), added)
+def _pieces(path: Path) -> Pieces:
+    if path.suffix.lower() == ".json":
+        return _from_json(path)
+    beside = path.with_name("tokenizer.json")
+    if not (path.name == TOKENIZER_FILES[0] and beside.is_file()):
+        return _from_sentencepiece(path)
+    try:
+        pieces = _from_sentencepiece(path)
+    except NotSentencePieceError:
+        return _from_json(beside)
+    pieces.added = read_json_object(beside).get("added_tokens", [])
+    return pieces
+
+
+def _keys(pieces: Pieces, settings: Settings, config: Metadata) -> dict[str, Any]:
+    added = settings.added_tokens(pieces.added)
+    for i, token in added.items():
+        if pieces.tokens.get(i) != (text := token["content"], TokenType.UNKNOWN):
+            pieces.tokens[i] = (text, added_type(text, bool(token.get("special"))))
     # llama.cpp wants a token for every row of the embedding.
     count = max(max(pieces.tokens) + 1, config.value("vocab_size", int, 0))
     if count > MAX_TOKENS:
@@ -61,46 +78,37 @@ def _keys(pieces: Pieces, folder: Path, config: Metadata) -> dict[str, Any]:
     tokens = [pieces.tokens.get(i) or (f"[PAD{i}]", TokenType.UNUSED) for i in range(count)]
     table = string_table(text for text, _ in tokens)
 
+    def found(spellings: list[Any]) -> list[int]:
+        return [i for i in map(table.find, filter(None, spellings)) if i >= 0]
+
     def ids_of(role: str) -> list[int]:
-        named = settings.get(f"{role}_token")
-        named = named["content"] if isinstance(named, dict) else named
-        ids = [table.find(named)] if named and table.find(named) >= 0 else []
-        for listed in (generation.get(f"{role}_token_id"), config.get(f"{role}_token_id")):
-            ids += [] if listed is None else np.array(listed, np.uint32).ravel().tolist()
+        ids = found([settings.token(role)])
+        for listed in (settings.generation.get(f"{role}_token_id"), config.get(f"{role}_token_id")):
+            ids += [] if listed in (None, -1) else np.array(listed, np.uint32).ravel().tolist()
         return list(dict.fromkeys(ids))
 
+    flagged = {flag: [i for i, token in added.items() if token.get(flag)] for flag in MATCH_FLAGS}
+    flagged["special"] = found(settings.special_tokens())
     keys = {
         "tokenizer.ggml.tokens": table,
         "tokenizer.ggml.token_type": np.array([kind for _, kind in tokens], np.int32),
         "tokenizer.ggml.eos_token_ids": np.array(ids_of("eos"), np.uint32),
         **{f"tokenizer.ggml.{r}_token_id": ids[0] for r in ("bos", "eos") if (ids := ids_of(r))},
+        **{FLAGS_KEY + flag: np.array(ids, np.uint32) for flag, ids in flagged.items() if ids},
         **pieces.keys,
     }
+    for role, name in (("pad", "padding"), ("unk", "unknown")):
+        keys |= {f"tokenizer.ggml.{name}_token_id": i for i in found([settings.token(role)])}
     if keys["tokenizer.ggml.model"] == "llama":
         scores = [pieces.scores.get(text, -1e9) for text, _ in tokens]
         keys["tokenizer.ggml.scores"] = np.array(scores, np.float32)
-        if settings.get("add_prefix_space") is False:
+        if settings.tokenizer.get("add_prefix_space") is False:
             keys["tokenizer.ggml.add_space_prefix"] = False
-        if settings.get("legacy") is False:
+        if settings.tokenizer.get("legacy") is False:
             keys["tokenizer.rlx.space_at_start_only"] = True
-    for name, key in SAMPLING_KEYS.items():
-        if type(generation.get(name)) in (int, float) and 0 <= generation[name] < 2**31:
-            keys[f"general.sampling.{key}"] = (np.int32 if key == "top_k" else float)(
-                generation[name]
-            )
-    if settings.get("add_bos_token") is not None:
-        keys["tokenizer.ggml.add_bos_token"] = settings["add_bos_token"]
-    if template := _chat_template(folder / SETTINGS_FILES[2], settings.get("chat_template")):
-        keys["tokenizer.chat_template"] = template
-    return keys
-
-
-def _chat_template(file: Path, listed: Any) -> Any:
-    if file.is_file():
-        return read_text(file)
-    if isinstance(listed, list):
-        return {entry["name"]: entry["template"] for entry in listed}.get("default")
-    return listed
+    if (adds_bos := settings.tokenizer.get("add_bos_token")) is not None:
+        keys["tokenizer.ggml.add_bos_token"] = adds_bos
+    return keys | settings.sampling_keys() | settings.template_keys()
 
 
 def _from_sentencepiece(path: Path) -> Pieces:
@@ -112,7 +120,15 @@ def _from_sentencepiece(path: Path) -> Pieces:
     try:
         model.LoadFromSerializedProto(data)
     except RuntimeError:
-        raise RlxError(f"{path} is not a SentencePiece model, tokenizer.json or GGUF") from None
+        raise NotSentencePieceError(
+            f"{path} is not a SentencePiece model, tokenizer.json or GGUF"
+        ) from None
+    with suppress(RuntimeError):  # only a Unigram model has a second best way to encode a text
+        if model.NBestEncodeAsIds("a", 2):
+            raise RlxError(f"{path} is a Unigram tokenizer; only BPE is supported")
+    odd = "\N{LATIN SMALL LIGATURE FI}A"
+    if (normalized := model.Normalize(odd)).removeprefix(SPACE) != odd:
+        log.warning("%s normalizes text, which rlx-run does not; some ids may differ", path)
     tests = {
         TokenType.UNKNOWN: model.IsUnknown,
         TokenType.CONTROL: model.IsControl,
@@ -120,6 +136,8 @@ def _from_sentencepiece(path: Path) -> Pieces:
         TokenType.BYTE: model.IsByte,
     }
     pieces = Pieces(keys={"tokenizer.ggml.model": "llama"})
+    if not normalized.startswith(SPACE):
+        pieces.keys["tokenizer.ggml.add_space_prefix"] = False
     for i in range(model.GetPieceSize()):
         kind = next((kind for kind, test in tests.items() if test(i)), TokenType.NORMAL)
         pieces.tokens[i] = (model.IdToPiece(i), kind)
@@ -133,6 +151,13 @@ def _from_json(path: Path) -> Pieces:
         raise RlxError(f"{path} holds no vocabulary; use the tokenizer.json, or its folder")
     if model.get("type", "BPE") != "BPE":
         raise RlxError(f"{path} is a {model['type']} tokenizer; only BPE is supported")
+    for key in ("continuing_subword_prefix", "end_of_word_suffix"):
+        if model.get(key):
+            raise RlxError(f"{path} sets {key}, which is not supported")
+    normalizers = [step["type"] for step in _steps(spec.get("normalizer"))]
+    allowed = {"Prepend", "Replace"} if model.get("byte_fallback") else {"NFC"}
+    if not allowed.issuperset(normalizers):
+        raise RlxError(f"{path} normalizes text by {normalizers}, which is not supported")
     pieces = Pieces({i: (text, TokenType.NORMAL) for text, i in model["vocab"].items()})
     merges = [rule if isinstance(rule, str) else " ".join(rule) for rule in model["merges"]]
     if model.get("byte_fallback"):  # SentencePiece, with its scores turned into an order of merges
@@ -144,11 +169,9 @@ def _from_json(path: Path) -> Pieces:
             pieces.tokens[i] = (text, TokenType.UNKNOWN if is_unknown else piece_type(text))
         schemes = {step.get("prepend_scheme") for step in _steps(spec.get("pre_tokenizer"))}
         pieces.keys["tokenizer.rlx.space_at_start_only"] = "first" in schemes
-        pieces.keys["tokenizer.ggml.add_space_prefix"] = "never" not in schemes
+        is_bare = "never" in schemes or normalizers == ["Replace"]
+        pieces.keys["tokenizer.ggml.add_space_prefix"] = not is_bare
     else:
-        normalizers = [step["type"] for step in _steps(spec.get("normalizer"))]
-        if normalizers not in ([], ["NFC"]):
-            raise RlxError(f"{path} normalizes text by {normalizers}, which is not supported")
         pieces.keys = {
             "tokenizer.ggml.model": "gpt2",
             "tokenizer.ggml.pre": _pre_tokenizer_name(path, spec.get("pre_tokenizer")),
@@ -156,8 +179,7 @@ def _from_json(path: Path) -> Pieces:
             "tokenizer.rlx.ignore_merges": bool(model.get("ignore_merges")),
             "tokenizer.rlx.nfc": bool(normalizers),
         }
-    for added in spec.get("added_tokens", []):
-        pieces.add(added["id"], added)
+    pieces.added = spec.get("added_tokens", [])
     pieces.keys["tokenizer.ggml.add_bos_token"] = any(
         step["type"] == "TemplateProcessing" and "SpecialToken" in step["single"][0]
         for step in _steps(spec.get("post_processor"))

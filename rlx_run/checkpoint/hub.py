@@ -13,7 +13,8 @@ from huggingface_hub import errors
 
 from rlx_run.checkpoint.detect import names_a_model
 from rlx_run.checkpoint.gguf_reader import PART_NAME
-from rlx_run.checkpoint.hf_tokenizer import SETTINGS_FILES, TOKENIZER_FILES
+from rlx_run.checkpoint.hf_settings import OLDER_FILES, SETTINGS_FILES
+from rlx_run.checkpoint.hf_tokenizer import TOKENIZER_FILES
 from rlx_run.checkpoint.safetensors_reader import INDEX
 from rlx_run.errors import HubUnreachableError, RlxError, log
 from rlx_run.progress import Progress
@@ -24,13 +25,41 @@ TIMEOUT_S = 30
 SIDE_FILES = ("config.json", INDEX, *TOKENIZER_FILES, *SETTINGS_FILES)
 
 
+class NoChoiceError(RlxError):
+    """No file of a listing answers the request."""
+
+
+NOT_CACHED = (
+    errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError, errors.HFValidationError,
+    errors.CacheNotFound, NoChoiceError, OSError,
+)  # fmt: skip
+
+
 def fetch(repo: str, revision: str | None, selector: str | None, progress: Progress) -> Path:
     """The local GGUF, or folder of safetensors. The network is used only for what is absent."""
+    with suppress(*NOT_CACHED):
+        listing = [file.path for file in hub.get_cached_repo_tree(repo, revision=revision)]
+        files = choose_files(repo, listing, selector)
+        return _entry_point(_snapshot(repo, revision, files, local_files_only=True), files)
+    # Other clients fill the cache file by file, and leave no word of what else the hub has.
+    found = _among_cached_files(repo, revision, selector)
+    if found and found.name == selector and not PART_NAME.fullmatch(found.name):
+        return found
     try:
-        with suppress(errors.LocalEntryNotFoundError, NoChoiceError):
-            return _from_cache(repo, revision, selector)
+        return _download(repo, revision, selector, progress)
+    except RlxError as error:
+        if not found:
+            raise
+        log.warning("using %s, though the cache may lack files of it: %s", found, error)
+        return found
+
+
+def _download(repo: str, revision: str | None, selector: str | None, progress: Progress) -> Path:
+    try:
         if hub.constants.HF_HUB_OFFLINE:
-            raise RlxError(f"{repo} is not in the cache, and HF_HUB_OFFLINE forbids downloading it")
+            raise RlxError(
+                f"{repo} is not in the cache whole, and HF_HUB_OFFLINE forbids downloading it"
+            )
         listing = hub.model_info(repo, revision=revision, timeout=TIMEOUT_S).siblings or []
         files = choose_files(repo, (file.rfilename for file in listing), selector)
         log.info("downloading from %s: %s", repo, ", ".join(files))
@@ -51,23 +80,27 @@ def fetch(repo: str, revision: str | None, selector: str | None, progress: Progr
         raise _unreachable(repo, str(error)) from None
     except OSError as error:
         raise RlxError(f"cannot download {repo}: {error}") from None
-
-
-class NoChoiceError(RlxError):
-    """No file of a listing answers the request."""
+    except RuntimeError as error:  # all that Xet, the hub's own transport, raises
+        if re.search(r"\(os error (13|28|30|122)\)", str(error)):  # a disk that takes no more
+            raise RlxError(f"cannot download {repo}: {error}") from None
+        raise _unreachable(repo, f"the download failed: {error}") from None
 
 
 def choose_files(repo: str, listing: Iterable[str], selector: str | None) -> list[str]:
     """The files that are needed, the weights first."""
     names = sorted(listing)
     shards = [name for name in names if re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", name)]
-    side = [name for name in SIDE_FILES if name in names]
+    older = () if TOKENIZER_FILES[1] in names else OLDER_FILES
+    side = [name for name in (*SIDE_FILES, *older) if name in names]
     if shards and selector in (None, *shards):
         return shards + side
     if selector in names and selector.endswith(".bin"):  # llama2.c, unless it proves a pickle
         folder = re.escape(selector.removesuffix(PurePosixPath(selector).name))
         return [selector, *(n for n in names if re.fullmatch(rf"{folder}tok(enizer|\d+)\.bin", n))]
     ggufs = [name for name in names if name.lower().endswith(".gguf") and names_a_model(name)]
+    if selector is None or not PART_NAME.fullmatch(selector):  # parts beside the whole are its copy
+        present = set(map(_base_name, ggufs))
+        ggufs = [name for name in ggufs if _whole_of(name) not in present]
     for wanted in [selector] if selector else DEFAULT_TYPES:
         pattern = rf"(.*[-./])?{re.escape(wanted)}(-00001-of-\d+)?(\.gguf)?"
         if matches := [name for name in ggufs if re.fullmatch(pattern, name, re.I)]:
@@ -87,14 +120,24 @@ def choose_files(repo: str, listing: Iterable[str], selector: str | None) -> lis
     raise NoChoiceError(f"choose one file of {repo}, by adding :TYPE or :FILE from: {offered}")
 
 
-def _from_cache(repo: str, revision: str | None, selector: str | None) -> Path:
-    try:
-        listing = [file.path for file in hub.get_cached_repo_tree(repo, revision=revision)]
-    except errors.CachedRepoTreeNotFoundError:  # another client filled the cache, file by file
-        folder = Path(hub.snapshot_download(repo, revision=revision, local_files_only=True))
-        listing = [file.relative_to(folder).as_posix() for file in folder.rglob("*")]
-    files = choose_files(repo, listing, selector)
-    return _entry_point(_snapshot(repo, revision, files, local_files_only=True), files)
+def _base_name(name: str) -> str:
+    return PurePosixPath(name).name.lower()
+
+
+def _whole_of(name: str) -> str | None:
+    part = PART_NAME.fullmatch(_base_name(name))
+    return f"{part['stem']}.gguf" if part else None
+
+
+def _among_cached_files(repo: str, revision: str | None, selector: str | None) -> Path | None:
+    with suppress(*NOT_CACHED):
+        cached = hub.scan_cache_dir().repos
+        for snapshot in (s for one in cached if one.repo_id == repo for s in one.revisions):
+            if (revision or "main") in (snapshot.commit_hash, *snapshot.refs):
+                folder = snapshot.snapshot_path
+                listing = [file.file_path.relative_to(folder).as_posix() for file in snapshot.files]
+                return _entry_point(folder, choose_files(repo, listing, selector))
+    return None
 
 
 def _snapshot(repo: str, revision: str | None, files: list[str], **settings: Any) -> Path:

@@ -20,6 +20,7 @@ from rlx_run.progress import Progress, silent
 
 WEIGHT_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pt", ".pth")
 HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([^:]+))?(?::(.+))?", re.ASCII)
+TOOL_TEMPLATE = "tokenizer.chat_template.tool_use"
 PROMPT_SETTINGS = (
     "tokenizer.chat_template",
     "tokenizer.ggml.bos_token_id",
@@ -99,8 +100,8 @@ def _inherit_settings(vocabulary: Metadata, checkpoint: Checkpoint) -> None:
     """A tokenizer file alone does not say how the model is prompted."""
     if checkpoint.format == "llama2c":
         vocabulary |= llama2c.PROMPT_SETTINGS
-    if all(key in vocabulary for key in PROMPT_SETTINGS):
-        return
     with suppress(RlxError):  # the model's own may be replaced because it is damaged
         own = checkpoint.read_vocabulary()
-        vocabulary |= {key: own[key] for key in PROMPT_SETTINGS if key in own.keys() - vocabulary}
+        wanted = [*PROMPT_SETTINGS, *[TOOL_TEMPLATE] * (PROMPT_SETTINGS[0] not in vocabulary)]
+        wanted += [key for key in own if key.startswith("general.sampling.")]
+        vocabulary |= {key: own[key] for key in wanted if key in own and key not in vocabulary}

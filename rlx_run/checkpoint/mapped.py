@@ -1,15 +1,22 @@
 """A weights file mapped into memory. Every read is checked against its size."""
 
+import math
 import mmap
 import os
+import weakref
 from pathlib import Path
 
 import numpy as np
 
 from rlx_run.checkpoint.blocks import BlockType, Bytes
 from rlx_run.checkpoint.tensor import Tensor
-from rlx_run.errors import RlxError
+from rlx_run.errors import ModelError, RlxError
 from rlx_run.files import accessing
+from rlx_run.native import core
+
+
+class _Mapping(mmap.mmap):
+    guard: core.TruncationGuard  # lives as long as any view of the memory
 
 
 class MappedFile:
@@ -18,11 +25,24 @@ class MappedFile:
         with accessing(path), path.open("rb") as stream:
             if not stream.peek(1):
                 raise RlxError(f"{path} is empty; download it again")
-            self._map = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-            status = os.fstat(stream.fileno())
+            self._map = _Mapping(stream.fileno(), 0, access=mmap.ACCESS_READ)
+            self._handle = os.dup(stream.fileno())
+            weakref.finalize(self, os.close, self._handle)
+            self._status = status = os.fstat(self._handle)
         # No write leaves the time of the last change as it was, and no program can set it.
         self._origin = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         self.bytes: Bytes = np.frombuffer(self._map, np.uint8)
+        self._map.guard = core.TruncationGuard(self.bytes)
+
+    def check_unchanged(self) -> None:
+        """Called after reading. A file that was renamed or removed is still the one mapped."""
+        now, then = os.fstat(self._handle), self._status
+        is_same = (now.st_size, now.st_mtime_ns) == (then.st_size, then.st_mtime_ns)
+        if not is_same or self._map.guard.has_faulted:
+            raise ModelError(
+                f"{self.path} was changed while in use; load it again. To replace a model that is "
+                "running, write the new one under another name, and then rename it"
+            )
 
     def damaged(self, why: str) -> RlxError:
         return RlxError(f"{self.path} is damaged: {why}")
@@ -43,13 +63,12 @@ class MappedFile:
             raise self.damaged(f"tensor {name} of type {kind.name} has the shape {list(shape)}")
 
         def read(start: int, stop: int) -> Bytes:
-            return data.reshape(tensor.rows, -1)[start:stop]
+            return data.reshape(math.prod(shape[:-1]), -1)[start:stop]
 
         def release() -> None:
             if hasattr(mmap, "MADV_DONTNEED"):
                 slack = offset % mmap.PAGESIZE
                 self._map.madvise(mmap.MADV_DONTNEED, offset - slack, len(data) + slack)
 
-        tensor = Tensor(name, kind, shape, read, release, mapped=True, origin=self._origin)
-        data = self.span(offset, tensor.nbytes, f"tensor {name}")
-        return tensor
+        data = self.span(offset, kind.bytes_for(math.prod(shape)), f"tensor {name}")
+        return Tensor(name, kind, shape, read, release, True, self._origin, self.check_unchanged)

@@ -26,6 +26,7 @@ class Tensor:
     release: Callable[[], None] = lambda: None  # gives back the memory that reading took
     mapped: bool = False  # `read` gives the file's own bytes, and takes no memory
     origin: tuple[int, ...] = ()  # changes whenever its file does
+    check_unchanged: Callable[[], None] = lambda: None  # raises if its file was written meanwhile
 
     @classmethod
     def of_floats(cls, name: str, values: Floats) -> Self:
@@ -45,6 +46,7 @@ class Tensor:
         step = max(1, SLAB_WEIGHTS // self.shape[-1] // SLAB_ROW_MULTIPLE) * SLAB_ROW_MULTIPLE
         for start in range(first, end := end or self.rows, step):
             yield start, self.read(start, min(start + step, end))
+        self.check_unchanged()
         self.release()
 
     def floats(self) -> Floats:
@@ -65,6 +67,7 @@ class Tensor:
 
     def floats_of_rows(self, start: int, stop: int) -> Floats:
         values = blocks.decode(self.type, self.read(start, stop))
+        self.check_unchanged()
         if not np.isfinite(values).all():
             raise self.not_finite()
         return values

@@ -14,6 +14,18 @@ class TokenType(IntEnum):
     BYTE = 6
 
 
+# The way that turns are marked, whether or not a file calls such a token special.
+MARKER = re.compile(r"<([|\N{FULLWIDTH VERTICAL LINE}])[^<>\n]+\1>")
+# Ids of added tokens with a flag of Hugging Face's are listed under this, plus the flag's name.
+FLAGS_KEY = "tokenizer.rlx.added."
+MATCH_FLAGS = ("lstrip", "rstrip", "single_word", "normalized")
+
+
+def added_type(spelling: str, is_special: bool) -> TokenType:
+    is_control = is_special or MARKER.fullmatch(spelling)
+    return TokenType.CONTROL if is_control else TokenType.USER_DEFINED
+
+
 def piece_type(spelling: str) -> TokenType:
     """Of an ordinary piece of a SentencePiece vocabulary."""
     return TokenType.BYTE if re.fullmatch(r"<0x[0-9A-F]{2}>", spelling) else TokenType.NORMAL

@@ -33,7 +33,7 @@ def batch(
 
     started = time.perf_counter()
     with ExitStack() as stack:
-        with accessing(options.input):
+        with accessing(Path(options.input)):
             is_piped = options.input == STDIN and sys.stdin is not None
             stream = (
                 sys.stdin.buffer
@@ -56,6 +56,8 @@ def batch(
     new, seconds = tally.rows - tally.kept, time.perf_counter() - started
     kept = f", after {tally.kept:,} from before" if tally.kept else ""
     log.info("%s in %.1f s%s", "1 row" if new == 1 else f"{new:,} rows", seconds, kept)
+    if tally.out_of_memory:
+        log.warning('%s records are "out_of_memory", and ended early', f"{tally.out_of_memory:,}")
     if tally.failed:
         raise RlxError(
             f"{tally.failed:,} of {tally.rows:,} rows failed, the first at {tally.first_error}"

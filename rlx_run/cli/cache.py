@@ -3,6 +3,7 @@
 import datetime
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from rlx_run.cli import terminal
@@ -20,7 +21,7 @@ class CacheOptions(Options):
 
 def cache(options: CacheOptions, output: ReportOptions) -> None:
     """List the prompt cache on disk, or clear it."""
-    from rlx_run.engine.disk_cache import own_folder, stored_files, trim
+    from rlx_run.engine.cache_folder import own_folder, remove, stored_files
 
     if options.cache_dir is None:
         raise UsageError("no cache was named; pass --cache-dir, or set RLX_CACHE_DIR")
@@ -28,11 +29,13 @@ def cache(options: CacheOptions, output: ReportOptions) -> None:
     if not os.path.isdir(root):  # noqa: PTH112 - never raises
         log.warning("there is no cache in %s", options.cache_dir)
     elif options.clear:
-        log.info("removing %.1f MB", sum(file.size for file in stored_files(root)) / 1e6)
-        trim(root, -1)
+        files = list(stored_files(root))
+        log.info("removing %.1f MB", sum(file.size for file in files) / 1e6)
+        for file in files:
+            remove(file)
     models: dict[str, dict[str, Any]] = {}
     for file in sorted(stored_files(root)):
-        name = file.path.parent.name
+        name = Path(file.path).parent.name
         entry = models.setdefault(name, {"model": name.rpartition("-")[0], "pages": 0, "bytes": 0})
         used = datetime.datetime.fromtimestamp(file.used_at_ns // 10**9).isoformat()
         entry |= {

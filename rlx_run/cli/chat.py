@@ -5,12 +5,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rlx_run.cli import terminal
 from rlx_run.cli.flags import QuietOptions
 from rlx_run.errors import RlxError, log
 from rlx_run.families import FAMILIES
+from rlx_run.files import check_not_an_input, read_lines
 from rlx_run.kinds import TEXT, path
 from rlx_run.options import ModelOptions, ReplyOptions, option
 
@@ -40,6 +42,8 @@ def chat(model: ModelOptions, options: ReplyOptions, given: ChatOptions, typed: 
 
     with FAMILIES["run"].builder(**vars(model)).progress(terminal.progress).build() as runner:
         conversation = Conversation(runner, given.system, **options.picked(typed))
+        if given.history:
+            check_not_an_input(Path(given.history), "--history")
         is_person = sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()
         if is_person:
             log.info("/help lists the commands")
@@ -60,8 +64,6 @@ def chat(model: ModelOptions, options: ReplyOptions, given: ChatOptions, typed: 
 
 def _piped_lines() -> Iterator[str]:
     """Each is answered before the next is read."""
-    from rlx_run.files import read_lines
-
     if sys.stdin is not None:
         yield from (decode() for _, decode in read_lines(sys.stdin.buffer, "stdin"))
 
@@ -74,7 +76,11 @@ def _take(conversation: "Conversation", line: str, quiet: bool) -> None:
     elif line.strip():
         with closing(conversation.say(re.sub(r"^(\s*)//", r"\1/", line))) as tokens:
             show_reply(tokens, quiet)
-        if (last := conversation.last) and last.finish_reason == "length":
+        if (
+            (last := conversation.last)
+            and last.finish_reason == "length"
+            and not last.out_of_memory
+        ):
             at_limit = len(last.token_ids) == conversation.options.max_tokens
             cause = "--max-tokens" if at_limit else "the end of the context"
             log.warning("the reply was cut short by %s", cause)

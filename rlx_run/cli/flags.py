@@ -10,10 +10,15 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
+from rlx_run.cli.terminal import reporting, write
+from rlx_run.errors import log
+from rlx_run.files import remembering_inputs
 from rlx_run.kinds import FLAG
 from rlx_run.options import ModelOptions, Options, flag_name, option
 
 FROM_ENVIRONMENT = {declared.name for declared in fields(ModelOptions)} | {"api_key"}
+# Given twice, a flag keeps its last value. With these, that loses input, and so earns a warning.
+HOLD_INPUT = ("messages", "tools", "prompt_ids", "input")
 SWITCH_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True)
 SWITCH_WORDS |= dict.fromkeys(("0", "false", "no", "off"), False)
 
@@ -43,6 +48,9 @@ def _unconverted(parameters: list[Any]) -> list[Any]:
     takes longer than loading a small model."""
 
     def process(parameter: Any, context: Any, value: Any) -> Any:
+        if parameter.name == "help" and value:  # so that it fails as any other output does
+            write(context.get_help() + "\n")
+            raise typer.Exit
         return parameter.callback(context, parameter, value) if parameter.callback else value
 
     for parameter in parameters:
@@ -56,15 +64,15 @@ def as_command(function: Callable[..., None]) -> Callable[..., None]:
     wants_names = groups.pop("typed", None)
 
     def command(**values: Any) -> None:
-        from rlx_run.cli.terminal import reporting
-
-        given = {
-            name: group(**{flag.name: _typed(flag, values[flag.name]) for flag in fields(group)})
-            for name, group in groups.items()
-        }
-        if wants_names:
-            given["typed"] = {name for name, value in values.items() if value not in (None, [])}
-        with reporting(quiet=bool(values.get("quiet")), once=not wants_names):
+        with reporting(bool(values.get("quiet")), once=not wants_names), remembering_inputs():
+            given = {
+                name: group(
+                    **{flag.name: _typed(flag, values[flag.name]) for flag in fields(group)}
+                )
+                for name, group in groups.items()
+            }
+            if wants_names:
+                given["typed"] = {name for name, value in values.items() if value not in (None, [])}
             function(**given)
 
     parameters = [_parameter(declared) for group in groups.values() for declared in fields(group)]
@@ -76,6 +84,12 @@ def as_command(function: Callable[..., None]) -> Callable[..., None]:
 def _typed(declared: Field[Any], value: Any) -> Any:
     """Text that is not of the option's type is left for the option to refuse."""
     wanted = declared.metadata["kind"].typed_as
+    if value and declared.name in HOLD_INPUT:
+        if len(value) > 1:
+            log.warning(
+                "%s was given more than once; only the last is used", flag_name(declared.name)
+            )
+        return value[-1]
     if isinstance(value, str) and wanted in (bool, int, float):
         with suppress(KeyError, ValueError):
             return SWITCH_WORDS[value.strip().lower()] if wanted is bool else wanted(value)
@@ -99,6 +113,7 @@ def _parameter(declared: Field[Any]) -> inspect.Parameter:
         show_default=False,
         envvar=f"RLX_{declared.name.upper()}" if declared.name in FROM_ENVIRONMENT else None,
     )
+    typed_as = list[str] if declared.name in HOLD_INPUT else kind.typed_as
     return inspect.Parameter(
-        declared.name, inspect.Parameter.KEYWORD_ONLY, default=info, annotation=kind.typed_as | None
+        declared.name, inspect.Parameter.KEYWORD_ONLY, default=info, annotation=typed_as | None
     )

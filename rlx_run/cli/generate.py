@@ -37,7 +37,7 @@ def generate(
     builder = family.builder(**vars(model))
     source = builder.progress(terminal.progress).open_source()
     prompt = user_prompt(source.tokenizer, content, options, given.system, given.raw)
-    check_prompt(prompt.ids, source.config, model.max_seq or source.config.context_length)
+    check_prompt(prompt, source.config, model.max_seq or source.config.context_length)
     if given.show_prompt:
         text = prompt.text or source.tokenizer.decode(prompt.ids, special=True)
         if output.json:
@@ -53,10 +53,9 @@ def generate(
     if not warned:  # a slow writer may have caught up
         warn_of_unread_stdin()
     result.check_whole()
-    if result.finish_reason == "length" and len(result.token_ids) < options.max_tokens:
-        held = len(prompt.ids) + len(result.token_ids)
-        full = "context" if held == runner.max_seq else "memory"
-        log.warning("the reply was cut short: the %s is full, at %d tokens", full, held)
+    is_early = result.finish_reason == "length" and len(result.token_ids) < options.max_tokens
+    if is_early and not result.out_of_memory:  # of which the runner has warned
+        log.warning("the reply was cut short: the context is full, at %d tokens", runner.max_seq)
     log.info(
         "%s",
         _summary(result, untemplated=bool(prompt.text and not prompt.is_chat and not given.raw)),
@@ -109,7 +108,7 @@ def _summary(result: "Generation", untemplated: bool) -> str:
         + (f" at {(prompt - cached) / timings.prefill_s:,.0f}/s" if new else ""),
         f"{new} new" + (f" at {(new - 1) / timings.decode_s:,.1f}/s" if new > 1 else ""),
         *(["no chat template"] if untemplated else []),
-        f"finish: {result.finish_reason}",
+        f"finish: {'out of memory' if result.out_of_memory else result.finish_reason}",
         *([] if result.seed is None else [f"seed {result.seed}"]),
         result.backend,
     ]

@@ -11,7 +11,7 @@ from typing import Any
 
 from rlx_run.errors import UsageError, log
 from rlx_run.files import accessing, decode_text, parse_json, read_text
-from rlx_run.kinds import FLAG, TEXT, Kind, path
+from rlx_run.kinds import FLAG, TEXT, Kind, path, repeatable
 from rlx_run.options import Options, option
 
 STDIN = "-"
@@ -26,21 +26,24 @@ IDS = Kind(str, "1,2,3", "whole numbers with commas between", _ids)
 
 @dataclass(frozen=True)
 class TextOptions(Options):
-    prompt: str | None = option(None, TEXT, "The input. Without any, it is piped stdin.", "-p")
-    prompt_file: str | None = option(
-        None, path(), "A file of input ('-' is stdin). It follows --prompt after a blank line."
+    prompt: tuple[str, ...] = option(
+        (), repeatable(TEXT), "The input. Without any, it is piped stdin. Repeatable.", "-p"
+    )
+    prompt_file: tuple[str, ...] = option(
+        (), repeatable(path()), "A file of input ('-' is stdin), after any --prompt. Repeatable."
     )
     raw: bool = option(False, FLAG, "Use no chat template, and read control tokens' spellings.")
 
     def read(self) -> str:
-        if self.prompt is None and self.prompt_file is None:
+        if not self.prompt and not self.prompt_file:
             if sys.stdin is None or sys.stdin.isatty() or not (text := read_input(STDIN)):
                 raise UsageError("no prompt was given; pass --prompt, or pipe text to stdin")
             return text
-        file = None if self.prompt_file is None else read_input(self.prompt_file)
-        if file == "" and self.prompt:
-            log.warning("--prompt-file is empty")
-        return "\n\n".join(part for part in (self.prompt, file) if part)
+        files = [read_input(name) for name in self.prompt_file]
+        text = "\n\n".join(filter(None, (*self.prompt, *files)))
+        if text and "" in files:
+            log.warning("--prompt-file is empty: %s", self.prompt_file[files.index("")])
+        return text
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from rlx_run.errors import RlxError, log
+from rlx_run.errors import RlxError, log, shortened
 from rlx_run.files import to_json
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 READER_GONE = 141
 SECONDS_BEFORE_A_BAR = 0.3
+MOST_WARNINGS = 1000
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -63,7 +64,7 @@ def write_aside(text: str, style: str | None = "dim") -> None:
 
 
 def write_error(message: str) -> None:
-    write_aside(f"error: {' '.join(message.splitlines())}\n", "red")
+    write_aside(f"error: {shortened(harmless(' '.join(message.splitlines())))}\n", "red")
 
 
 def _is_terminal() -> bool:
@@ -120,7 +121,11 @@ class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno < logging.WARNING:
             write_aside(f"{record.getMessage()}\n")
-        elif (message := record.getMessage()) not in self._said:
+        elif (message := shortened(record.getMessage())) not in self._said:
+            if len(self._said) > MOST_WARNINGS:
+                return
+            if len(self._said) == MOST_WARNINGS:  # a server's clients could fill its log
+                message += "; no more warnings are shown"
             self._said |= {message} if self._once else set()
             write_aside(f"warning: {message}\n", "yellow")
 

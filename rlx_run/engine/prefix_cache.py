@@ -12,7 +12,8 @@ from typing import Any
 
 from rlx_run.backends.base import Backend
 from rlx_run.backends.budget import PAGE_TOKENS
-from rlx_run.engine.disk_cache import DiskCache, Entry, common_length, page_key
+from rlx_run.engine.cache_folder import common_length, page_key
+from rlx_run.engine.disk_cache import DiskCache, Entry
 
 
 @dataclass(eq=False)
@@ -29,9 +30,10 @@ class Node:
 class Lease:
     """The pages of one sequence. The first are those of `nodes`, and the rest its own."""
 
-    keeps: bool  # whether memory is worth spending to keep other prompts meanwhile
+    cache_prompt: bool  # whether memory is worth spending to keep other prompts meanwhile
     pages: list[Any] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
+    expected: int | None = None  # tokens that the cache held when the sequence began to wait
 
 
 class PrefixCache:
@@ -43,15 +45,14 @@ class PrefixCache:
         self.idle: OrderedDict[Node, None] = OrderedDict()
         self._root = Node(b"", (), None, {})
 
+    def peek(self, tokens: Sequence[int]) -> int:
+        """How many of the first tokens are in full pages in memory."""
+        return len(self._full_pages(tokens)) * PAGE_TOKENS
+
     def open(self, lease: Lease, reusable: Sequence[int], length: int) -> int | None:
         """Takes pages for `length` tokens, and returns how many of the first, `reusable`, they
         hold already. None if there are too few pages."""
-        while node := self._last(lease).children.get(self._next_tokens(lease, reusable)):
-            if len(node.tokens) < PAGE_TOKENS:
-                break
-            self._hold(lease, node)
-        if not self._has_room(lease, length):
-            self._let_go(lease)
+        if not self._start(lease, self._full_pages(reusable), length):
             return None
         while wanted := self._next_tokens(lease, reusable):
             if (found := self._copy_best(lease, wanted)) < PAGE_TOKENS:
@@ -60,6 +61,15 @@ class PrefixCache:
             self._share(lease, wanted)
         self.grow(lease, length)
         return len(lease.nodes) * PAGE_TOKENS
+
+    def fork(self, lease: Lease, source: Lease, computed: int, length: int) -> int | None:
+        """As `open`, for a sequence that starts with all that `source` has computed."""
+        if not self._start(lease, source.nodes, length):
+            return None
+        self.grow(lease, length)
+        for at in range(len(source.nodes), math.ceil(computed / PAGE_TOKENS)):
+            self._backend.write_page(lease.pages[at], self._backend.read_page(source.pages[at]))
+        return computed
 
     def grow(self, lease: Lease, length: int) -> bool:
         """False, with nothing taken, if there are too few pages."""
@@ -79,12 +89,37 @@ class PrefixCache:
         if rest := self._next_tokens(lease, computed):
             self._share(lease, rest)
         nodes = lease.nodes
-        self._let_go(lease)
+        self.let_go(lease)
         if self._disk:
             parents = [self._root, *nodes]
-            self._disk.store(
+            self._disk.note_use(
                 [Entry(p.key, n.tokens, n.page) for p, n in zip(parents, nodes, strict=False)]
             )
+
+    def let_go(self, lease: Lease) -> None:
+        self.in_use -= len(lease.pages) - len(lease.nodes)
+        for node in reversed(lease.nodes):
+            node.users -= 1
+            if node.users == 0:
+                self.idle[node] = None
+                self.in_use -= 1
+        lease.pages, lease.nodes = [], []
+
+    def _full_pages(self, tokens: Sequence[int]) -> list[Node]:
+        nodes = [self._root]
+        for end in range(PAGE_TOKENS, len(tokens) + 1, PAGE_TOKENS):
+            if (node := nodes[-1].children.get(tuple(tokens[end - PAGE_TOKENS : end]))) is None:
+                break
+            nodes.append(node)
+        return nodes[1:]
+
+    def _start(self, lease: Lease, nodes: list[Node], length: int) -> bool:
+        """False, with nothing taken, if the rest of `length` tokens would not fit after them."""
+        for node in nodes:
+            self._hold(lease, node)
+        if not (fits := self._has_room(lease, length)):
+            self.let_go(lease)
+        return fits
 
     def _copy_best(self, lease: Lease, wanted: tuple[int, ...]) -> int:
         """Adds a page with as many of these tokens as any has, and returns their number."""
@@ -119,21 +154,14 @@ class PrefixCache:
         lease.pages[at : at + 1] = [node.page]
         lease.nodes.append(node)
 
-    def _let_go(self, lease: Lease) -> None:
-        self.in_use -= len(lease.pages) - len(lease.nodes)
-        for node in reversed(lease.nodes):
-            node.users -= 1
-            if node.users == 0:
-                self.idle[node] = None
-                self.in_use -= 1
-        lease.pages, lease.nodes = [], []
-
     def _add_page(self, lease: Lease) -> None:
         """Memory grows to the budget's size for kept prompts, and past that only with use."""
-        kept = self._backend.budget.kept_tokens // PAGE_TOKENS if lease.keeps else 0
+        kept = self._backend.budget.kept_tokens // PAGE_TOKENS if lease.cache_prompt else 0
         self._most_in_use = max(self._most_in_use, self.in_use + 1)
         if self.idle and self.in_use + len(self.idle) >= max(kept, self._most_in_use):
             oldest, _ = self.idle.popitem(last=False)
+            if self._disk:
+                self._disk.before_overwriting(oldest.page)
             lease.pages.append(oldest.siblings.pop(oldest.tokens).page)
         else:
             lease.pages.append(self._backend.new_page())

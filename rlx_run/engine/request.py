@@ -1,22 +1,22 @@
 """One generation in progress."""
 
+import itertools
 import time
 from collections import deque
-from collections.abc import Sequence
-from itertools import zip_longest
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
 
 from rlx_run.checkpoint.blocks import Floats
+from rlx_run.engine.choices import LabelScorer
 from rlx_run.engine.drafts import Drafter
 from rlx_run.engine.sampling import Sampler, TokenLogprob, token_logprob
+from rlx_run.engine.task import Task
+from rlx_run.errors import PromptTooLongError
 from rlx_run.options import GenerationOptions
+from rlx_run.text.constraint import Choices, Constraint
 from rlx_run.text.prompt import Prompt
 from rlx_run.text.reply import Reply
-from rlx_run.text.tokenizer import Tokenizer
 from rlx_run.text.tools import ToolCall
-
-if TYPE_CHECKING:
-    from rlx_run.text.constraint import Constraint
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -29,39 +29,49 @@ class Token(NamedTuple):
     tool_calls: tuple[ToolCall, ...] = ()
 
 
-class Request:
+class Request(Task):
     def __init__(
         self,
         prompt: Prompt,
         options: GenerationOptions,
-        tokenizer: Tokenizer,
         max_seq: int,
-        constraint: "Constraint | None" = None,
-        keeps: bool = True,
+        kv_tokens: int,
+        constraint: Constraint | None = None,
+        cache_prompt: bool = True,
     ) -> None:
-        """A request that `keeps` lets the cache of prompts grow on its behalf."""
-        self.prompt, self.options, self.keeps = prompt, options, keeps
-        self.tokens = list(prompt.ids)  # and then those generated
-        self.computed = 0  # how many of them the backend holds
+        """`max_seq` tokens fit the context, and `kv_tokens` the memory."""
+        super().__init__(list(prompt.ids), cache_prompt)
+        self.prompt, self.options, self.constraint = prompt, options, constraint
         self.sampler = Sampler(options, prompt.ids)
-        self.room = min(options.max_tokens, max_seq - len(prompt.ids))
+        self._max_length = min(max_seq, kv_tokens)
+        self._tokens_left = min(options.max_tokens, self._max_length - len(prompt.ids))
+        self._is_memory_bound = kv_tokens < min(max_seq, len(prompt.ids) + options.max_tokens)
         self._drafter = Drafter(self.tokens) if options.speculate else None
-        self._end_ids = frozenset() if options.ignore_eos else tokenizer.end_ids
-        self._reply = Reply(tokenizer, prompt, options)
-        self._constraint = constraint
+        self._end_ids = frozenset() if options.ignore_eos else prompt.tokenizer.end_ids
+        self._reply = Reply(prompt, options)
+        self._branches: Iterator[Task] = iter(())
+        if isinstance(constraint, Choices):
+            self._scorer = LabelScorer(constraint.labels, self.sampler, options.logprobs or 0)
 
         # Whichever thread runs a step fills these, for the request's own thread to read.
         self.output: deque[Token] = deque()
         self.prompt_logprobs: list[TokenLogprob] = []
+        self.choice_probabilities: dict[str, float] | None = None
         self.cached_tokens: int | None = None
-        self.finish_reason: FinishReason | None = None if self.room or self._scoring else "length"
+        self.finish_reason: FinishReason | None = None
         self.error: Exception | None = None
         self.cancelled = False
         self.first_token_at = self.last_token_at = self.started_at = time.perf_counter()
+        if not self._tokens_left and not self._scoring:
+            self.finish_reason = "length"
 
     @property
     def done(self) -> bool:
         return self.finish_reason is not None or self.error is not None or self.cancelled
+
+    @property
+    def ran_out_of_memory(self) -> bool:
+        return self._is_memory_bound and self.finish_reason == "length"
 
     @property
     def is_decoding(self) -> bool:
@@ -69,13 +79,11 @@ class Request:
 
     @property
     def first_wanted(self) -> int:
-        """The place of the first token whose logits are still needed."""
         return len(self.prompt_logprobs) if self._scoring else len(self.tokens) - 1
 
     def begin(self, cached: int) -> bool:
-        """Goes on from so many tokens. False if it had begun before, and was pre-empted."""
-        self.computed = cached
-        if is_new := self.cached_tokens is None:
+        super().begin(cached)
+        if is_new := self.cached_tokens is None:  # and otherwise it was pre-empted
             self.cached_tokens = cached
             self.first_token_at = self.last_token_at = self.started_at = time.perf_counter()
         return is_new
@@ -85,21 +93,23 @@ class Request:
             self.error = error
 
     def draft(self, most: int) -> list[int]:
-        """Guesses at the next tokens, for a step to run after the last one."""
-        return self._drafter.draft(min(most, self.room - 1)) if self._drafter else []
+        return self._drafter.draft(min(most, self._tokens_left - 1)) if self._drafter else []
+
+    def next_branches(self, most: int) -> list[Task]:
+        return list(itertools.islice(self._branches, most))
 
     def record(self, ran: Sequence[int], logits: Floats) -> None:
-        """Takes the rows of logits for the last tokens that a step ran, up to a wrong guess."""
+        """Rows after a wrong draft token are dropped."""
         known = len(self.tokens) - self.computed
         self.computed += min(known, len(ran))
         while self._scoring and len(logits):
             target, top = self.tokens[self.first_wanted + 1], self.options.prompt_logprobs or 0
             self.prompt_logprobs.append(token_logprob(logits[0], target, top))
             logits = logits[1:]
-        if not self.room and not self._scoring:
+        if not self._tokens_left and not self._scoring:
             self.finish_reason = "length"
-        for row, guess in zip_longest(logits, ran[known:]):
-            if self.done or self._advance(row) != guess:
+        for row, drafted in itertools.zip_longest(logits, ran[known:]):
+            if self.done or (token_id := self._advance(row)) is None or token_id != drafted:
                 break
             self.computed += 1
 
@@ -108,17 +118,42 @@ class Request:
         is_asked = self.options.prompt_logprobs is not None
         return is_asked and len(self.prompt_logprobs) < len(self.prompt.ids) - 1
 
-    def _advance(self, logits: Floats) -> int:
-        """Chooses the next token, from the logits that follow the last one."""
-        constraint = self._constraint
-        token_id = self.sampler.sample(constraint.restrict(logits) if constraint else logits)
-        self.tokens.append(token_id)
-        self.room -= 1
+    def _advance(self, logits: Floats) -> int | None:
+        """Chooses the next token from the logits after the last. None if a whole label is due."""
+        constraint, sampler, top = self.constraint, self.sampler, self.options.logprobs
+        allowed = constraint.restrict(logits) if constraint else logits
+        if isinstance(constraint, Choices) and not constraint.is_reasoning(
+            sampler.pick(sampler.penalized(allowed))
+        ):
+            self._score_labels(constraint, logits)
+            return None
+        token_id = sampler.sample(allowed)
         is_end = token_id in self._end_ids
         is_whole = is_end or (constraint is not None and constraint.push(token_id))
-        piece = self._reply.push(token_id, is_end, last=is_whole or not self.room)
-        top = self.options.logprobs
         logprob = None if top is None else token_logprob(logits, token_id, top)
+        self._append(token_id, logprob, is_end, is_whole)
+        return token_id
+
+    def _score_labels(self, choices: Choices, logits: Floats) -> None:
+        longest, room = max(map(len, choices.labels.values())), self._max_length - len(self.tokens)
+        if longest > room:
+            raise PromptTooLongError(
+                f"the longest --choice has {longest} tokens, and there is room for {room} more"
+            )
+        self._branches = self._scorer.start(self, logits, self._append_label)
+
+    def _append_label(self) -> None:
+        entries, self.choice_probabilities = self._scorer.choose()
+        for count, entry in enumerate(entries[: self._tokens_left], 1):
+            logprob = None if self.options.logprobs is None else entry
+            self._append(entry.id, logprob, is_end=False, is_whole=count == len(entries))
+
+    def _append(
+        self, token_id: int, logprob: TokenLogprob | None, is_end: bool, is_whole: bool
+    ) -> None:
+        self.tokens.append(token_id)
+        self._tokens_left -= 1
+        piece = self._reply.push(token_id, is_end, last=is_whole or not self._tokens_left)
 
         self.last_token_at = time.perf_counter()
         if len(self.tokens) == len(self.prompt.ids) + 1:
@@ -126,6 +161,5 @@ class Request:
         self.output.append(Token(token_id, piece.text, piece.reasoning, logprob, piece.tool_calls))
         if is_whole or self._reply.stopped:
             self.finish_reason = "tool_calls" if self._reply.has_called else "stop"
-        elif not self.room:
+        elif not self._tokens_left:
             self.finish_reason = "length"
-        return token_id

@@ -6,7 +6,7 @@ numpy is used only where IEEE arithmetic fixes its result: elementwise operation
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,10 +37,14 @@ def log_normalizer(logits: Floats) -> float:
     return float(logits.max()) + core.log(softmax_weights(logits)[1])
 
 
-def token_logprob(logits: Floats, token_id: int, top: int) -> TokenLogprob:
+def token_logprobs(logits: Floats, ids: Iterable[int], top: int) -> list[TokenLogprob]:
     normalizer = log_normalizer(logits)
     likeliest = [Candidate(i, float(logits[i]) - normalizer) for i in core.top_k(logits, top)]
-    return TokenLogprob(token_id, float(logits[token_id]) - normalizer, likeliest)
+    return [TokenLogprob(i, float(logits[i]) - normalizer, likeliest) for i in ids]
+
+
+def token_logprob(logits: Floats, token_id: int, top: int) -> TokenLogprob:
+    return token_logprobs(logits, [token_id], top)[0]
 
 
 def uniform(seed: int, position: int) -> float:
@@ -63,6 +67,9 @@ class Sampler:
         self._position = len(prompt)
         self._seen = set(prompt)
         self._generated: Counter[int] = Counter()
+        biases = options.logit_bias or {}
+        self._biased_ids = np.array(list(biases), int)
+        self._biases = np.array(list(biases.values()), np.float32)
         self.seed: int | None = None
         if options.temperature > 0:
             self.seed = int.from_bytes(os.urandom(4)) if options.seed is None else options.seed
@@ -71,21 +78,23 @@ class Sampler:
 
     def sample(self, logits: Floats) -> int:
         """The next token of the sequence."""
-        logits = self._penalized(logits)
-        if self.seed is None:
-            token_id = int(logits.argmax())
-        else:
-            token_id = self._draw(logits, uniform(self.seed, self._position))
+        token_id = self.pick(self.penalized(logits))
         self._position += 1
         self._seen.add(token_id)
         self._generated[token_id] += 1
         return token_id
 
-    def _penalized(self, logits: Floats) -> Floats:
+    def pick(self, logits: Floats) -> int:
+        """One of their places, which does not count as a token of the sequence."""
+        if self.seed is None:
+            return int(logits.argmax())
+        return self._draw(logits, uniform(self.seed, self._position))
+
+    def penalized(self, logits: Floats) -> Floats:
         options = self._options
         if options.logit_bias:
             logits = logits.copy()
-            logits[list(options.logit_bias)] += np.array([*options.logit_bias.values()], np.float32)
+            logits[self._biased_ids] += self._biases
         if options.repeat_penalty != 1:
             logits, seen, penalty = logits.copy(), list(self._seen), options.repeat_penalty
             old = logits[seen]

@@ -5,7 +5,7 @@ from pathlib import Path
 from rlx_run.checkpoint.gguf_writer import write_gguf
 from rlx_run.checkpoint.requantize import FILE_TYPES
 from rlx_run.errors import RlxError, UsageError, log
-from rlx_run.files import accessing
+from rlx_run.files import accessing, check_not_an_input
 from rlx_run.options import WeightTypeOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.source import ModelSource
@@ -23,11 +23,12 @@ def convert(options: WeightTypeOptions, output: Path, overwrite: bool, progress:
     _ = source.program  # refuses a model that would not run
     if len(source.tokenizer) == 0:
         log.warning("these weights have no tokenizer, so the GGUF will have none; see --tokenizer")
+    check_not_an_input(output, "--output")
     checkpoint = source.checkpoint
     metadata = {k: v for k, v in checkpoint.metadata.items() if not k.startswith("tokenizer.")}
     metadata |= {
         k: v
-        for k, v in checkpoint.read_vocabulary().items()
+        for k, v in source.vocabulary.items()
         if k.startswith(("tokenizer.", "general.sampling."))
     }
     if options.quantize:

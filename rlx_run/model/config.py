@@ -13,7 +13,7 @@ from rlx_run.checkpoint.gguf_reader import read_gguf
 from rlx_run.checkpoint.hf_config import MAX_HEAD_DIM
 from rlx_run.errors import RlxError, log
 from rlx_run.model.rope import SCALINGS, YARN_FAST_TURNS, YARN_SLOW_TURNS, RopeConfig
-from rlx_run.native import core
+from rlx_run.native import core, standard_floats
 
 # GGUF settings that would change the logits, and the values with which they do not.
 _NEUTRAL_SETTINGS = {
@@ -105,6 +105,7 @@ class LlamaBaseConfig:
         return cls.from_checkpoint(read_gguf(Path(path)))
 
     @classmethod
+    @standard_floats()
     def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
         if reason := why_unsupported(checkpoint):
             raise RlxError(f"{checkpoint.path} has {reason}")

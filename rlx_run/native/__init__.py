@@ -1,6 +1,8 @@
 """The C++ inner loops, and the choice of instruction set for them."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,7 +10,7 @@ from numpy.typing import NDArray
 from rlx_run.errors import RlxError, UsageError
 from rlx_run.native import _core as core
 
-__all__ = ["ARITHMETIC_VERSION", "chosen_tier", "core", "softmax_weights"]
+__all__ = ["ARITHMETIC_VERSION", "chosen_tier", "core", "softmax_weights", "standard_floats"]
 
 # Rises whenever any request's tokens or log-probabilities change. See docs/arithmetic.md.
 ARITHMETIC_VERSION = 1
@@ -24,6 +26,16 @@ def chosen_tier() -> str:
     if tier not in usable:
         raise RlxError(f"RLX_ISA is {tier}, which this CPU lacks; it has {', '.join(usable)}")
     return tier
+
+
+@contextmanager
+def standard_floats() -> Iterator[None]:
+    """Python's and numpy's arithmetic also follows the rounding mode that a caller has set."""
+    floats = core.StandardFloats()
+    try:
+        yield
+    finally:
+        floats.restore()
 
 
 def softmax_weights(

@@ -11,6 +11,7 @@
 #include "portable_math.h"
 #include "program.h"
 #include "string_table.h"
+#include "truncation.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -110,6 +111,12 @@ void bind_program(nb::module_& m) {
 }
 
 void bind_math(nb::module_& m) {
+    struct Scope {
+        std::optional<StandardFloats> floats{std::in_place};
+    };
+    nb::class_<Scope>(m, "StandardFloats").def(nb::init<>()).def("restore", [](Scope& self) {
+        self.floats.reset();
+    });
     m.def("log", &portable_log);
     m.def("top_k", [](Array<const float> values, int32_t k) {
         return top_k(values.data(), int32_t(values.size()), k);
@@ -164,4 +171,10 @@ NB_MODULE(_core, m) {
     bind_program(m);
     bind_math(m);
     bind_strings(m);
+    nb::class_<TruncationGuard>(m, "TruncationGuard")
+        .def("__init__",
+             [](TruncationGuard* self, Array<const uint8_t> mapping) {
+                 new (self) TruncationGuard(mapping.data(), mapping.size());
+             })
+        .def_prop_ro("has_faulted", &TruncationGuard::has_faulted);
 }

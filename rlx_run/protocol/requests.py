@@ -1,11 +1,12 @@
 """OpenAI's request bodies. A field is honoured, known to change nothing, or refused."""
 
 from dataclasses import fields, replace
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 
-from rlx_run.errors import UsageError
+from rlx_run.errors import UsageError, log
+from rlx_run.kinds import GrammarText
 from rlx_run.options import GenerationOptions, TemplateOptions
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.conversation import REPLY_TOKENS
@@ -21,6 +22,20 @@ PLAIN_OPTIONS = (
     *SAMPLING, "max_tokens", "repeat_penalty", "presence_penalty", "frequency_penalty",
     "ignore_eos",
 )  # fmt: skip
+# What OpenAI's later API, llama.cpp and vLLM call our fields.
+OTHER_NAMES = {
+    "max_completion_tokens": "max_tokens",
+    "n_predict": "max_tokens",
+    "repetition_penalty": "repeat_penalty",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "guided_regex": "regex",
+    "guided_json": "json_schema",
+}
+MAX_FIELDS = 200
+T = TypeVar("T")
+# Otherwise pydantic describes each of a million wrong items, for each branch of a union.
+Items = Annotated[list[T], Field(fail_fast=True)]
 
 
 class Choice(NamedTuple):
@@ -34,9 +49,11 @@ class Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, given: Any) -> Any:
-        return (
-            {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
-        )
+        if not isinstance(given, dict):
+            return given
+        if len(given) > MAX_FIELDS:
+            raise ValueError(f"it has {len(given):,} fields")
+        return {name: value for name, value in given.items() if value is not None}
 
 
 _declared: dict[str, Any] = {
@@ -55,11 +72,15 @@ def options_of(
 ) -> GenerationOptions:
     given = {name: getattr(request, name) for name in PLAIN_OPTIONS} | more
     options = {"max_tokens": default_tokens} | runner.with_recommended(given)
-    if options.get("top_k") == -1:  # as other servers spell "all"
-        del options["top_k"]
+    # As in llama.cpp and vLLM, -1 is no limit, or any seed.
+    for name, meant in (("max_tokens", runner.max_seq), ("top_k", None), ("seed", None)):
+        if options.get(name) == -1:
+            options[name] = meant
+    if options.get("top_p") == 0:  # the likeliest token alone
+        options |= {"top_p": None, "top_k": 1}
     if options.get("stop") in ("", [""]):
         del options["stop"]
-    if "seed" in options and options["seed"] < 0:  # OpenAI's are signed
+    if (options.get("seed") or 0) < 0:  # OpenAI's are signed
         options["seed"] += 2**64
     checked = GenerationOptions.from_keywords(options)
     # Clients send these with every request, and greedy decoding would warn of them each time.
@@ -69,31 +90,6 @@ def options_of(
 class StreamOptions(Strict):
     include_usage: bool = False
     include_obfuscation: bool = False
-
-
-class Shared(PlainOptions):  # type: ignore[misc]
-    model: str = Field("", description="Any name gets the one model that is being served.")
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    stop: str | list[str] = []  # noqa: RUF012 - pydantic copies it
-    logit_bias: dict[int, float] | None = None
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    # These change no result.
-    user: str = ""
-    metadata: Any = None
-    store: bool = False
-    service_tier: str = ""
-    prediction: Any = None
-    prompt_cache_key: str = ""
-    prompt_cache_retention: str = ""
-    safety_identifier: str = ""
-
-    def _each(self, prompts: list[Prompt], options: GenerationOptions) -> list[Choice]:
-        """Choice i of a prompt has the seed after that of choice i - 1."""
-        seeds = [
-            None if options.seed is None else (options.seed + i) % 2**64 for i in range(self.n)
-        ]
-        return [Choice(prompt, replace(options, seed=seed)) for prompt in prompts for seed in seeds]
 
 
 class JsonSchema(Strict):
@@ -115,72 +111,176 @@ class ResponseFormat(Strict):
         return {"type": "object"} if self.type == "json_object" else None
 
 
+class Shared(PlainOptions):  # type: ignore[misc]
+    model: str = Field("", description="Any name gets the one model that is being served.")
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    stop: str | Items[str] = []  # noqa: RUF012 - pydantic copies it
+    logit_bias: dict[Any, Any] | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    json_schema: dict[str, Any] | None = None
+    grammar: str = Field("", description="The text of a GBNF or Lark grammar.")
+    regex: str | None = None
+    choice: Items[str] | None = None
+    # These change no result.
+    user: str = ""
+    metadata: Any = None
+    store: bool = False
+    service_tier: str = ""
+    prediction: Any = None
+    cache_prompt: bool = True
+    prompt_cache_key: str = ""
+    prompt_cache_options: Any = None
+    prompt_cache_retention: str = ""
+    safety_identifier: str = ""
+    id_slot: Literal[-1] = -1
+    repeat_last_n: Literal[-1] = -1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_our_names(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for other in sorted(given.keys() & OTHER_NAMES):
+            given, ours = dict(given), OTHER_NAMES[other]
+            if (value := given.pop(other)) is not None:
+                if given.get(ours) not in (None, value):
+                    raise ValueError(f"{ours} and {other} differ; give one of them")
+                given[ours] = value
+        return given
+
+    @property
+    def count(self) -> int:
+        """Of its choices."""
+        return self.n
+
+    def _shared_options(self) -> dict[str, Any]:
+        """A string is never taken for the name of a file."""
+        schema = self.response_format.as_schema()
+        if schema is not None and self.json_schema is not None:
+            raise UsageError("response_format cannot be used with json_schema")
+        return {
+            "schema": self.json_schema if schema is None else schema,
+            "grammar": GrammarText(self.grammar) if self.grammar else None,
+            **{name: getattr(self, name) for name in ("stop", "logit_bias", "regex", "choice")},
+        }
+
+    def _each(self, prompts: list[Prompt], options: GenerationOptions) -> list[Choice]:
+        """Choice i of a prompt has the seed after that of choice i - 1."""
+        seeds = [
+            None if options.seed is None else (options.seed + i) % 2**64 for i in range(self.n)
+        ]
+        return [Choice(prompt, replace(options, seed=seed)) for prompt in prompts for seed in seeds]
+
+
 class TemplateSettings(Strict):
     enable_thinking: bool | None = None
 
 
 class ChatRequest(Shared):
-    messages: list[dict[str, Any]]
-    max_completion_tokens: int | None = None
+    messages: Items[dict[str, Any]]
+    max_completion_tokens: int | None = Field(None, description="The same as max_tokens.")
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
-    response_format: ResponseFormat = ResponseFormat(type="text")
-    tools: list[dict[str, Any]] = []  # noqa: RUF012
+    tools: Items[dict[str, Any]] = []  # noqa: RUF012
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
+    functions: Items[dict[str, Any]] = []  # noqa: RUF012
+    function_call: str | dict[str, Any] = "auto"
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
     reasoning_effort: Literal["none"] | None = None
+    verbosity: Literal["low", "medium", "high"] = "medium"
     chat_template_kwargs: TemplateSettings = TemplateSettings()
-    modalities: list[Literal["text"]] = []  # noqa: RUF012
+    modalities: Items[Literal["text"]] = []  # noqa: RUF012
 
     def choices(self, runner: LlamaBaseRunner, template: TemplateOptions) -> list[Choice]:
-        limits = {self.max_tokens, self.max_completion_tokens} - {None}
-        if len(limits) > 1:
-            raise UsageError("max_tokens and max_completion_tokens differ; give one of them")
         if self.top_logprobs and not self.logprobs:
             raise UsageError("top_logprobs needs logprobs to be true")
+        if self.add_generation_prompt == self.continue_final_message:
+            raise UsageError("add_generation_prompt must be the opposite of continue_final_message")
+        if self.verbosity != "medium":
+            log.warning("verbosity has no effect on this model; ask for it in a message")
         think = False if self.reasoning_effort else self.chat_template_kwargs.enable_thinking
         options = options_of(
             runner,
             self,
             REPLY_TOKENS,
             **vars(template) | ({} if think is None else {"think": think}),
-            max_tokens=next(iter(limits), None),
             logprobs=self.top_logprobs if self.logprobs else None,
-            schema=self.response_format.as_schema(),
-            **self.model_dump(
-                include={"stop", "logit_bias", "tools", "tool_choice", "parallel_tool_calls"}
-            ),
+            continue_final_message=self.continue_final_message,
+            **self._shared_options(),
+            **self._tool_options(),
         )
         prompt = chat_prompt(runner.tokenizer, self.messages, options)
-        is_answering = self.messages[-1].get("role") == "tool"
+        is_answering = self.messages[-1].get("role") in ("tool", "function")
         if options.functions and not (prompt.tool_form or options.must_call or is_answering):
             raise UsageError(NO_TOOLS)
-        if think and not may_reason(runner.tokenizer, prompt, options):
+        if think and not may_reason(prompt, options):
             raise UsageError("enable_thinking is true, but this model does not reason")
         return self._each([prompt], options)
 
+    def _tool_options(self) -> dict[str, Any]:
+        tools, choice, many = self.tools, self.tool_choice, self.parallel_tool_calls
+        if self.functions or self.function_call != "auto":  # the older form, with one call a reply
+            if tools or choice != "auto":
+                raise UsageError("functions and function_call cannot be used with tools")
+            tools = [{"type": "function", "function": function} for function in self.functions]
+            choice, many = self.function_call, False
+            if isinstance(choice, dict):
+                choice = {"type": "function", "function": choice}
+        elif isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+            tools, choice = _allowed(tools, choice.get("allowed_tools", choice))
+        return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": many}
+
+
+def _allowed(tools: list[dict[str, Any]], allowed: Any) -> tuple[list[dict[str, Any]], str]:
+    """The model is shown only those that it may call."""
+
+    def name_of(tool: Any) -> str | None:
+        match tool:
+            case {"function": {"name": str(name)}} | {"name": str(name)}:
+                return name
+        return None
+
+    match allowed:
+        case {"mode": "auto" | "required" as mode, "tools": [*listed]}:
+            if (names := set(map(name_of, listed))) <= set(map(name_of, tools)):
+                return [tool for tool in tools if name_of(tool) in names], mode
+    raise UsageError("allowed_tools needs a mode, auto or required, and a list from among tools")
+
 
 class CompletionRequest(Shared):
-    prompt: str | list[int] | list[str] | list[list[int]] = Field(union_mode="smart")
+    prompt: str | Items[int] | Items[str] | Items[Items[int]] = Field(union_mode="smart")
     echo: bool = False
     logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
     best_of: Literal[1] = 1
     suffix: Literal[""] = ""
 
-    def choices(self, runner: LlamaBaseRunner, template: TemplateOptions) -> list[Choice]:
-        given: Any = self.prompt
-        prompts = (
-            [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
-        )
-        if len(prompts) * self.n > MAX_CHOICES:
+    @property
+    def count(self) -> int:
+        if (count := len(self._prompts) * self.n) > MAX_CHOICES:
             raise UsageError(f"the number of prompts, times n, may be {MAX_CHOICES} at most")
+        return count
+
+    def choices(self, runner: LlamaBaseRunner, template: TemplateOptions) -> list[Choice]:
+        _ = self.count
         if self.stream and self.echo and self.logprobs is not None:
             raise UsageError("echo with logprobs cannot be streamed")
         options = options_of(
             runner,
             self,
             COMPLETION_TOKENS,
+            logprobs=self.logprobs,
             prompt_logprobs=self.logprobs if self.echo else None,
-            **self.model_dump(include={"stop", "logit_bias", "logprobs"}),
+            **self._shared_options(),
         )
-        return self._each([make_prompt(runner.tokenizer, one, options) for one in prompts], options)
+        prompts = [make_prompt(runner.tokenizer, one, options) for one in self._prompts]
+        return self._each(prompts, options)
+
+    @property
+    def _prompts(self) -> list[Any]:
+        given: Any = self.prompt
+        is_one = isinstance(given, str) or not given or isinstance(given[0], int)
+        return [given] if is_one else given

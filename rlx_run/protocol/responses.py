@@ -11,7 +11,7 @@ from typing import Any
 from rlx_run import __version__
 from rlx_run.engine.request import Token
 from rlx_run.engine.sampling import Candidate, TokenLogprob
-from rlx_run.errors import PromptTooLongError, RlxError
+from rlx_run.errors import PromptTooLongError, RlxError, SchemaNotMetError, shortened
 from rlx_run.native import ARITHMETIC_VERSION
 from rlx_run.options import FIELD_NAMES, in_field_names
 from rlx_run.protocol.requests import ChatRequest, Choice, CompletionRequest
@@ -23,14 +23,18 @@ Row = tuple[str, float | None, dict[str, float] | None, int]  # of a completion'
 OPENAI_NAMES = FIELD_NAMES | {"--schema": "response_format"}
 del OPENAI_NAMES["--chat-template"]  # only the server's owner can give one
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+ERROR_CODES: dict[type, str] = {
+    PromptTooLongError: "context_length_exceeded",
+    SchemaNotMetError: "schema_not_met",
+}
 # Where pydantic says a mistake is, less the branch of a union that it tried.
 NOT_A_FIELD = re.compile(r"body|query|str|int|(list|dict)\[.*")
 
 
 def error_body(cause: RlxError | str, status: int = 400, param: str | None = None) -> Json:
-    message, named = in_field_names(str(cause), OPENAI_NAMES)
+    message, named = in_field_names(shortened(str(cause)), OPENAI_NAMES)
     kind = ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    code = "context_length_exceeded" if isinstance(cause, PromptTooLongError) else None
+    code = ERROR_CODES.get(type(cause))
     param = param or next(iter(named), None)
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
@@ -42,6 +46,7 @@ def invalid_body(problems: Sequence[Mapping[str, Any]]) -> Json:
     if first["type"] == "json_invalid":
         return error_body("the body is not valid JSON")
     why = "this field is not supported" if first["type"] == "extra_forbidden" else first["msg"]
+    why = why.removeprefix("Value error, ")
     return error_body(f"{place or 'the body'}: {why}", param=place or None)
 
 
@@ -61,12 +66,7 @@ class Response:
 
     def whole(self, results: Sequence[Generation]) -> Json:
         choices = [
-            {
-                "index": i,
-                **self._whole(i, result),
-                "finish_reason": result.finish_reason,
-                "seed": result.seed,
-            }
+            {"index": i, **self._whole(i, result), **self._ending(result)}
             for i, result in enumerate(results)
         ]
         return self._head | {
@@ -82,14 +82,19 @@ class Response:
 
     def chunks(self, index: int, event: Token | Generation) -> Iterator[Json]:
         if isinstance(event, Generation):
-            ending = {"finish_reason": event.finish_reason, "seed": event.seed}
-            yield self._chunk(index, self._delta(index, Token(0, "", "", None)) | ending)
+            nothing = self._delta(index, Token(0, "", "", None))
+            yield self._chunk(index, nothing | self._ending(event))
         elif event.text or event.reasoning or event.logprob or event.tool_calls:
             yield self._chunk(index, self._delta(index, event))
 
     def last_chunks(self, results: Sequence[Generation]) -> Iterator[Json]:
         if self._request.stream_options.include_usage:
             yield self._head | {"object": self.CHUNK, "choices": [], "usage": self._usage(results)}
+
+    def _ending(self, result: Generation) -> Json:
+        rare = {name: getattr(result, name) for name in ("choice_probabilities", "out_of_memory")}
+        ending = {"finish_reason": result.finish_reason, "seed": result.seed}
+        return ending | {name: value for name, value in rare.items() if value}
 
     def _chunk(self, index: int, content: Json) -> Json:
         choice = {"index": index, "logprobs": None, "finish_reason": None} | content
@@ -128,8 +133,15 @@ class ChatResponse(Response):
         message = result.to_message() | {"refusal": None}
         if result.tool_calls and not result.text:
             message["content"] = None
+        if result.tool_calls and self._request.functions:
+            del message["tool_calls"]
+            message["function_call"] = result.tool_calls[0].to_openai()["function"]
         logprobs = None if result.logprobs is None else self._logprobs(result.logprobs)
         return {"message": message, "logprobs": logprobs}
+
+    def _ending(self, result: Generation) -> Json:
+        is_older = result.tool_calls and self._request.functions
+        return super()._ending(result) | ({"finish_reason": "function_call"} if is_older else {})
 
     def _opening(self, index: int) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}
@@ -142,7 +154,9 @@ class ChatResponse(Response):
             "reasoning_content": token.reasoning,
             "tool_calls": [{"index": number, **call.to_openai()} for number, call in calls],
         }
-        delta = {name: part for name, part in parts.items() if part}
+        delta: Json = {name: part for name, part in parts.items() if part}
+        if token.tool_calls and self._request.functions:
+            delta["function_call"] = delta.pop("tool_calls")[0]["function"]
         return {"delta": delta, "logprobs": token.logprob and self._logprobs([token.logprob])}
 
     def _logprobs(self, entries: Iterable[TokenLogprob]) -> Json:

@@ -7,12 +7,13 @@ from typing import Any, ClassVar, Self
 
 from rlx_run.backends.base import Backend, Span
 from rlx_run.checkpoint.blocks import Floats
+from rlx_run.engine.cache_folder import CacheFolder
 from rlx_run.engine.disk_cache import DiskCache
 from rlx_run.engine.engine import Engine
 from rlx_run.engine.request import Request
 from rlx_run.engine.sampling import TokenLogprob
 from rlx_run.errors import RlxError, UsageError, log
-from rlx_run.native import ARITHMETIC_VERSION
+from rlx_run.native import ARITHMETIC_VERSION, standard_floats
 from rlx_run.options import GenerationOptions, ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.driver import Driver
@@ -145,14 +146,19 @@ class LlamaBaseRunner:
         """The most tokens that one sequence may have, in this context and this memory."""
         return min(self.max_seq, self._budget.kv_tokens)
 
+    @standard_floats()
     def submit(self, prompt: Prompt, options: GenerationOptions, keeps: bool = True) -> Stream:
         """`stream`, for the commands, which make their own prompts."""
-        check_prompt(prompt.ids, self.config, self.max_seq)
+        check_prompt(prompt, self.config, self.max_seq)
         check_room(len(prompt.ids), self.config, self._budget)
         check_ids(options.logit_bias or (), self.config)
         constraint = self._guide.constraint(prompt, options)
-        request = Request(prompt, options, self.tokenizer, self.room, constraint, keeps)
+        request = Request(prompt, options, self.max_seq, self._budget.kv_tokens, constraint, keeps)
         return Stream(request, self._driver, self._progress, self.backend, self._load_s)
+
+    def step(self) -> None:
+        """Runs one step of all the open streams, for a caller that reads them without waiting."""
+        self._driver.step()
 
     def _extend(self, ids: list[int], anew: bool) -> Floats:
         with self._driver.turn() as engine:
@@ -161,7 +167,7 @@ class LlamaBaseRunner:
             if last is None:
                 raise UsageError("decode continues a sequence; call prefill first")
             start = last.start + len(last.tokens)
-            check_prompt(ids, self.config, self.max_seq, start)
+            check_prompt(Prompt(self.tokenizer, None, ids), self.config, self.max_seq, start)
             check_room(start + len(ids), self.config, self._budget)
             for at in range(0, len(ids), engine.prefill_chunk):
                 chunk = ids[at : at + engine.prefill_chunk]
@@ -178,4 +184,7 @@ def _disk_cache(source: ModelSource, options: ModelOptions, backend: Backend) ->
         return None
     device = "cpu" if backend.name.startswith("cpu") else backend.name  # tiers give the same bits
     identity = f"{source.identity} {options.packed} {device} {ARITHMETIC_VERSION}"
-    return DiskCache(options.cache_dir, options.cache_size, source.name, identity, backend)
+    size, page_bytes = options.cache_size, backend.page_bytes
+    return DiskCache(
+        CacheFolder(options.cache_dir, size, source.name, identity, page_bytes), backend
+    )

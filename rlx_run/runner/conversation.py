@@ -80,17 +80,18 @@ class Conversation:
         limit = room - min(self.options.max_tokens, room // 4)
         turns = [i for i, message in enumerate(messages) if message["role"] == "user"]
         starts = [min(self._first_seen, turns[-1]), *(i for i in turns if i > self._first_seen)]
-        if len((prompt := self._render(messages[starts[0] :])).ids) <= limit:
+        if (prompt := self._render(messages[starts[0] :])).fits(limit):
             return prompt
         # Dropping turns means computing the rest again, so it makes room for several more.
         fitting = bisect_left(
-            starts, True, key=lambda i: len(self._render(messages[i:]).ids) <= 0.7 * limit
+            starts, True, key=lambda i: self._render(messages[i:]).fits(int(0.7 * limit))
         )
         start = starts[min(fitting, len(starts) - 1)]
-        if len((prompt := self._render(messages[start:])).ids) <= room and start > starts[0]:
+        if (prompt := self._render(messages[start:])).fits(room) and start > starts[0]:
             self._first_seen = start
+            full = "context" if room == self._runner.max_seq else "memory"
             log.warning(
-                "the context is full: the model no longer sees the first %d messages", start
+                "the %s is full: the model no longer sees the first %d messages", full, start
             )
         return prompt
 

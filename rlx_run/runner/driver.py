@@ -3,11 +3,12 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rlx_run.engine.engine import Engine
 from rlx_run.engine.request import Request, Token
 from rlx_run.errors import RlxError
+from rlx_run.native import standard_floats
 from rlx_run.progress import Progress
 
 
@@ -29,15 +30,20 @@ class Driver:
             if request.output:
                 yield request.output.popleft()
                 continue
-            with self.turn(request) as engine:
-                if engine:
-                    engine.step()
+            self.step(request)
             read = prompt_length if request.done else min(request.computed, prompt_length)
             if read > reported:
                 progress("Reading the prompt", read, prompt_length)
             reported = read
+        self._save_prompts()
         if request.error:
             raise request.error
+
+    def step(self, request: Request | None = None) -> None:
+        """Runs one, unless another thread's serves `request` first."""
+        with self.turn(request) as engine:
+            if engine:
+                engine.step()
 
     def withdraw(self, request: Request) -> None:
         """From any thread. Its pages are free at once, or at the end of the step under way."""
@@ -61,16 +67,21 @@ class Driver:
                 self._changed.wait_for(lambda: served() or not self._busy)
                 if not served():
                     self._busy = mine = True
-            yield engine if mine else None
+            with standard_floats():
+                yield engine if mine else None
         finally:
             if mine:
                 with self._changed:
                     self._end_turn()
 
     def close(self) -> None:
-        engine, self._engine = self._engine, None
-        if engine:
-            engine.fail_all(RlxError("this runner has been closed"))
+        if engine := self._engine:
+            engine.fail_all(closed := RlxError("this runner has been closed"))
+            try:
+                self._save_prompts()
+            finally:
+                self._engine = None
+                engine.fail_all(closed)  # any that came meanwhile
 
     @property
     def engine(self) -> Engine:
@@ -81,6 +92,15 @@ class Driver:
             engine.fail_all(RlxError("a generation cannot continue across a fork"))
             engine.start_over()
         return engine
+
+    def _save_prompts(self) -> None:
+        """Waits for the disk cache. While other requests run, their steps keep it busy."""
+        with suppress(RlxError):  # another thread has closed the runner
+            while (disk := self.engine.disk) and self.engine.is_idle:
+                with self.turn():
+                    pass  # the end of a turn hands over more pages
+                if not disk.wait():
+                    break
 
     def _end_turn(self) -> None:
         try:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from rlx_run.engine.engine import MOST_RUNNING
+from rlx_run.engine.scheduler import MOST_RUNNING
 from rlx_run.options import GenerationOptions
 
 T = TypeVar("T")

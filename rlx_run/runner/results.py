@@ -8,12 +8,16 @@ from typing import Any, Self
 
 from rlx_run.engine.request import FinishReason, Request, Token
 from rlx_run.engine.sampling import TokenLogprob
-from rlx_run.errors import CutShortError, RlxError, UsageError
+from rlx_run.errors import CutShortError, RlxError, UsageError, log
 from rlx_run.files import parse_json
 from rlx_run.options import GenerationOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.driver import Driver
+from rlx_run.text.constraint import GrammarConstraint
 from rlx_run.text.tools import ToolCall
+
+# These are in the JSON only when they say something, so that older golden files still match.
+OPTIONAL_FIELDS = ("_options", "prompt_logprobs", "choice_probabilities", "out_of_memory")
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class Generation:
     timings: Timings
     prompt_logprobs: list[TokenLogprob] | None = None
     _options: GenerationOptions | None = field(default=None, repr=False, compare=False)
+    choice_probabilities: dict[str, float] | None = None
+    out_of_memory: bool = False  # it ended early, where a machine with more would have gone on
 
     @cached_property
     def parsed(self) -> Any:
@@ -64,7 +70,8 @@ class Generation:
         """Raises CutShortError if it is cut short."""
         if self._options and self.is_cut_short:
             at_limit = len(self.token_ids) == self._options.max_tokens
-            remedy = "raise --max-tokens" if at_limit else "the context is full"
+            full = "memory" if self.out_of_memory else "context"
+            remedy = "raise --max-tokens" if at_limit else f"the {full} is full"
             raise CutShortError(
                 f"the constrained reply was cut short after {len(self.token_ids)} tokens; {remedy}"
             )
@@ -72,10 +79,9 @@ class Generation:
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints."""
         fields = asdict(replace(self, _options=None))
-        del fields["_options"]
-        if self.prompt_logprobs is None:
-            del fields["prompt_logprobs"]
-        return fields
+        return {
+            k: v for k, v in fields.items() if k not in OPTIONAL_FIELDS or v not in (None, False)
+        }
 
     def to_message(self) -> dict[str, Any]:
         """The reply as the next message of its conversation, in OpenAI's form."""
@@ -96,6 +102,7 @@ class Stream(Iterator[str]):
         self._request, self._driver, self._progress = request, driver, progress
         self._backend, self._load_s = backend, load_s
         self._tokens: list[Token] = []
+        self._is_checked = False
         self._withdraw = weakref.finalize(self, driver.withdraw, request)
         driver.submit(request)
 
@@ -137,6 +144,8 @@ class Stream(Iterator[str]):
             ),
             prompt_logprobs=None if options.prompt_logprobs is None else request.prompt_logprobs,
             _options=options,
+            choice_probabilities=request.choice_probabilities,
+            out_of_memory=request.ran_out_of_memory,
         )
 
     def tokens(self) -> Iterator[Token]:
@@ -144,3 +153,27 @@ class Stream(Iterator[str]):
         for token in self._driver.tokens(self._request, self._progress):
             self._tokens.append(token)
             yield token
+        self._check_end()
+
+    def poll(self) -> tuple[list[Token], bool]:
+        """The tokens that are ready, without running a step, and whether they are the last."""
+        is_done, output = self._request.done, self._request.output
+        self._tokens += (ready := [output.popleft() for _ in range(len(output))])
+        return ready, is_done
+
+    def _check_end(self) -> None:
+        """Outside the engine's turn, since checking a schema takes a while."""
+        request, tokens = self._request, self._tokens
+        if self._is_checked:
+            return
+        if request.ran_out_of_memory:
+            log.warning(
+                "the reply was cut short: the memory is full, at %d tokens; "
+                "raise --kv-cache-size or --max-memory-gb, or free some",
+                len(request.tokens),
+            )
+        is_whole = request.finish_reason in ("stop", "tool_calls")
+        if is_whole and isinstance(request.constraint, GrammarConstraint):
+            calls = [call for token in tokens for call in token.tool_calls]
+            request.constraint.check("".join(token.text for token in tokens), calls)
+        self._is_checked = True

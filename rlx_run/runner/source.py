@@ -12,7 +12,7 @@ from rlx_run.backends.base import Backend
 from rlx_run.backends.budget import Budget
 from rlx_run.backends.choose import load_backend
 from rlx_run.checkpoint.base import Metadata
-from rlx_run.checkpoint.hf_tokenizer import SAMPLING_KEYS
+from rlx_run.checkpoint.hf_settings import SAMPLING_KEYS
 from rlx_run.checkpoint.locate import open_checkpoint
 from rlx_run.checkpoint.requantize import requantize
 from rlx_run.checkpoint.tensor import Tensor
@@ -21,9 +21,11 @@ from rlx_run.model.config import LlamaBaseConfig
 from rlx_run.model.llama import forward
 from rlx_run.model.ops import Op
 from rlx_run.model.weights import Weights
+from rlx_run.native import standard_floats
 from rlx_run.options import ModelOptions, SourceOptions
 from rlx_run.progress import Progress, silent
 from rlx_run.text.loading import load_tokenizer
+from rlx_run.text.prompt import Prompt
 from rlx_run.text.tokenizer import Tokenizer
 
 # Embeddings have some spare rows. With more than this share of them, the tokenizer is suspect.
@@ -33,6 +35,7 @@ BONSAI_SAMPLING = {"temperature": 0.5, "top_p": 0.85, "top_k": 20}
 
 
 class ModelSource:
+    @standard_floats()
     def __init__(self, options: SourceOptions, progress: Progress = silent) -> None:
         if not isinstance(options.config, str | os.PathLike | LlamaBaseConfig | None):
             raise UsageError(f"config must be a path or a LlamaBaseConfig, not {options.config!r}")
@@ -55,20 +58,22 @@ class ModelSource:
         return given
 
     @cached_property
+    @standard_floats()
     def tensors(self) -> dict[str, Tensor]:
         return requantize(self.checkpoint.read_tensors(), getattr(self._options, "quantize", None))
 
     @cached_property
+    @standard_floats()
     def program(self) -> list[Op]:
         return forward(self.config, Weights(self.checkpoint.path, self.tensors))
 
     @cached_property
-    def _vocabulary(self) -> Metadata:
+    def vocabulary(self) -> Metadata:
         return self.checkpoint.read_vocabulary()
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        tokenizer, rows = load_tokenizer(self._vocabulary), self.config.vocab_size
+        tokenizer, rows = load_tokenizer(self.vocabulary), self.config.vocab_size
         mismatch = f"the tokenizer has {len(tokenizer):,} tokens, and the model {rows:,}"
         if len(tokenizer) > rows:
             raise RlxError(f"{mismatch}; they do not belong together")
@@ -78,45 +83,56 @@ class ModelSource:
             log.warning("%s; they may not belong together", mismatch)
         return tokenizer
 
+    @standard_floats()
     def load(self, options: ModelOptions, progress: Progress = silent) -> Backend:
         context = options.max_seq or self.config.context_length
         return load_backend(self.program, options, context, progress)
 
     @cached_property
+    @standard_floats()
     def recommended(self) -> dict[str, float]:
         """How its makers say to sample it, or else how such models usually are."""
-        keys = self._vocabulary
+        keys = self.vocabulary
         stated = {
             name: keys.optional(f"general.sampling.{key}", int if name == "top_k" else float)
-            for name, key in SAMPLING_KEYS.items()
+            for name, _, key in SAMPLING_KEYS
         }
         is_bonsai = self.tensors["token_embd.weight"].type.name.startswith(("Q1_0", "Q2_0"))
         usual = BONSAI_SAMPLING if is_bonsai else USUAL_SAMPLING
         given = {name: round(value, 6) for name, value in stated.items() if value is not None}
         given = {name: value for name, value in given.items() if value >= 0}  # -1 turns one off
+        given = {name: value for name, value in given.items() if value or name == "temperature"}
         return given if "temperature" in given else usual | given
 
     @cached_property
     def identity(self) -> str:
         """Differs whenever the operations or the weights do, without reading many weights."""
-        digest = hashlib.sha256()
+        digest, places = hashlib.sha256(), {op: at for at, op in enumerate(self.program)}
         for op in self.program:
             digest.update(type(op).__name__.encode())
-            for value in vars(op).values():
+            for field, value in vars(op).items():
+                digest.update(f" {field}=".encode())
                 if isinstance(value, Tensor):
                     digest.update(
                         repr((value.name, value.type, value.shape, value.origin)).encode()
                     )
                     digest.update(value.read(0, 1).tobytes())
-                elif not isinstance(value, Op):
-                    digest.update(repr(value).encode())
+                else:
+                    digest.update(repr(places[value] if isinstance(value, Op) else value).encode())
         return digest.hexdigest()
 
     def context_limit(self, max_seq: int | None) -> int:
-        own = self.config.context_length
-        if max_seq and max_seq > own:
-            log.warning("--max-seq is past the model's own %d tokens, where text degrades", own)
-        return max_seq or own
+        longest = longest_context(self.config)
+        if max_seq and max_seq > longest:
+            log.warning("--max-seq is past the model's own %d tokens, where text degrades", longest)
+        return max_seq or self.config.context_length
+
+
+def longest_context(config: LlamaBaseConfig) -> int:
+    """A config that turns YaRN on often leaves the context at its original length."""
+    rope = config.rope
+    stretched = rope.original_context * rope.factor if rope.scaling == "yarn" else 0
+    return max(config.context_length, int(stretched))
 
 
 def check_ids(ids: Iterable[int], config: LlamaBaseConfig) -> None:
@@ -125,15 +141,19 @@ def check_ids(ids: Iterable[int], config: LlamaBaseConfig) -> None:
         raise RlxError(f"token id {bad} is out of range; this model's are 0 to {size - 1}")
 
 
-def check_prompt(ids: list[int], config: LlamaBaseConfig, max_seq: int, start: int = 0) -> None:
-    if not ids:
-        raise UsageError("the prompt is empty")
-    check_ids(ids, config)
-    if start + len(ids) > max_seq:
-        remedy = "shorten it" + (", or raise --max-seq" if max_seq < config.context_length else "")
+def check_prompt(prompt: Prompt, config: LlamaBaseConfig, max_seq: int, start: int = 0) -> None:
+    estimate = prompt.far_past(max_seq)
+    if (count := estimate or start + len(prompt.ids)) > max_seq:
+        remedy = "shorten it"
+        if max_seq < (longest := longest_context(config)):
+            remedy += f", or raise --max-seq, up to {longest}"
         raise PromptTooLongError(
-            f"the prompt has {start + len(ids)} tokens, but the context holds {max_seq}; {remedy}"
+            f"the prompt has {'about ' * bool(estimate)}{count} tokens, "
+            f"but the context holds {max_seq}; {remedy}"
         )
+    if not prompt.ids:
+        raise UsageError("the prompt is empty")
+    check_ids(prompt.ids, config)
 
 
 def check_room(tokens: int, config: LlamaBaseConfig, budget: Budget) -> None:

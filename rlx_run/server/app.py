@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+from functools import partial
 from pathlib import Path
 from types import FrameType
 
@@ -21,7 +22,7 @@ from rlx_run.files import accessing
 from rlx_run.options import ServerOptions, TemplateOptions
 from rlx_run.protocol.responses import invalid_body
 from rlx_run.runner.base import LlamaBaseRunner
-from rlx_run.server import openai_routes, plain_routes
+from rlx_run.server import connections, openai_routes, plain_routes
 from rlx_run.server.guard import Guard, is_loopback
 from rlx_run.server.replies import JsonReply, error_reply, status_of
 from rlx_run.server.service import Service
@@ -31,6 +32,7 @@ PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"
 }
 WARM_UP_TOKENS = 16
+BACKLOG = 2048
 
 
 def make_app(runner: LlamaBaseRunner, template: TemplateOptions, options: ServerOptions) -> FastAPI:
@@ -48,7 +50,7 @@ def make_app(runner: LlamaBaseRunner, template: TemplateOptions, options: Server
     app.mount("/page", StaticFiles(directory=PAGE))
     app.add_middleware(Guard, options=options, responses=service.metrics.responses)
     if options.cors_origin:
-        everything = {"allow_methods": ["*"], "allow_headers": ["*"]}
+        everything = {key: ["*"] for key in ("allow_methods", "allow_headers", "expose_headers")}
         app.add_middleware(CORSMiddleware, allow_origins=options.cors_origin, **everything)  # type: ignore[arg-type]
 
     @app.get("/", include_in_schema=False)
@@ -61,8 +63,15 @@ def make_app(runner: LlamaBaseRunner, template: TemplateOptions, options: Server
 
     @app.exception_handler(HTTPException)
     async def not_served(http: Request, error: HTTPException) -> JsonReply:
-        hint = "; OpenAI's routes are under /v1" if error.detail == "Not Found" else ""
-        return error_reply(error.detail + hint, error.status_code, error.headers)
+        message, route = error.detail, f"{http.method} {http.scope['path']:.100}"
+        if message in ("Not Found", "Method Not Allowed"):
+            listed = ", ".join(
+                f"{method.upper()} {path}"
+                for path, methods in app.openapi()["paths"].items()
+                for method in methods
+            )
+            message = f"this server has no {route}; it has {listed}"
+        return error_reply(message, error.status_code, error.headers)
 
     @app.exception_handler(RequestValidationError)
     async def invalid(http: Request, error: RequestValidationError) -> JsonReply:
@@ -88,6 +97,11 @@ def bind(options: ServerOptions) -> socket.socket:
 
 
 class _Server(uvicorn.Server):
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():  # asyncio has one number for this and for its batches
+            listener.listen(BACKLOG)
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.should_exit and sig == signal.SIGINT:
             os._exit(128 + sig)  # with no unwinding, since a thread may be inside a step
@@ -106,11 +120,19 @@ def serve(
     """Returns after SIGTERM, once the requests under way have been answered."""
     app = make_app(runner, template, options)
     runner.prefill([0] * min(WARM_UP_TOKENS, runner.max_seq))
-    # The access log would hold the prompts of GET requests.
-    server = _Server(uvicorn.Config(app, access_log=False, log_level="error", ws="none"))
+    config = uvicorn.Config(
+        app,
+        http=partial(connections.Connection, connections.connection_limit(), {}),  # type: ignore[arg-type]
+        ws="none",
+        backlog=connections.ACCEPTED_AT_ONCE,
+        timeout_keep_alive=connections.IDLE_SECONDS,
+        access_log=False,  # it would hold the prompts of GET requests
+        log_level="error",
+    )
+    server = _Server(config)
     signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises it again when it is done
     with accessing(f"port {options.port}", "listen on"):
-        listener.listen(server.config.backlog)
+        listener.listen(BACKLOG)
     host = f"[{options.host}]" if ":" in options.host else options.host
     log.info("serving %s on http://%s:%d", runner.name, host, listener.getsockname()[1])
     server.run([listener])

@@ -15,6 +15,7 @@ from rlx_run.options import ServerOptions
 from rlx_run.server.replies import error_reply
 
 MAX_BODY_BYTES = 4 << 20
+MAX_BRACKETS = 250_000  # each list or object takes thirty times its bytes once it is parsed
 MAX_BODY_SECONDS = 30  # or an upload that stalls would keep the server from stopping
 CLIENT_GONE = 499
 # These need no key, and a link on any site may lead to them.
@@ -33,6 +34,7 @@ class _Body:
     receive: Receive
     deadline: float | None  # until it is whole
     size: int = 0
+    brackets: int = 0
     is_gone: bool = False
 
     async def receive_within_limits(self) -> Message:
@@ -41,7 +43,10 @@ class _Body:
                 message = await self.receive()
         except TimeoutError:
             raise HTTPException(408, f"the body did not come in {MAX_BODY_SECONDS} s") from None
-        self.size += len(message.get("body", b""))
+        self.size += len(data := message.get("body", b""))
+        self.brackets += data.count(b"[") + data.count(b"{")
+        if self.brackets > MAX_BRACKETS:
+            raise HTTPException(413, f"the body has more than {MAX_BRACKETS:,} of [ and {{")
         self.is_gone = message["type"] == "http.disconnect"
         if not message.get("more_body"):
             self.deadline = None

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi.concurrency import run_in_threadpool
 
 from rlx_run.files import to_json
 from rlx_run.protocol.requests import ChatRequest, CompletionRequest
@@ -25,10 +26,14 @@ def routes(service: Service) -> APIRouter:
     }
 
     async def answer(request: ChatRequest | CompletionRequest, http: Request) -> Response:
-        running = await service.start(http, partial(request.choices, runner, service.template))
+        prepare = partial(request.choices, runner, service.template)
+        running = await service.start(http, prepare, request.count)
         response = response_to(runner, request, running.choices)
         if not request.stream:
-            return JsonReply(response.whole(await running.results()))
+            results = await running.results()  # and a large body takes a while to write
+            return await run_in_threadpool(
+                lambda: JsonReply(response.whole(results), headers=running.headers)
+            )
 
         async def events() -> AsyncIterator[str]:
             for chunk in response.first_chunks():
@@ -40,7 +45,7 @@ def routes(service: Service) -> APIRouter:
                 yield event(to_json(chunk))
             yield event("[DONE]")
 
-        return event_stream(events())
+        return event_stream(events(), running.headers)
 
     @router.post("/chat/completions")
     async def chat_completions(request: ChatRequest, http: Request) -> Response:

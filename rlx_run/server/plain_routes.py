@@ -1,7 +1,7 @@
 """Routes for curl and for monitors."""
 
 from collections.abc import AsyncIterator
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -10,7 +10,7 @@ from pydantic import AliasChoices, Field
 from rlx_run.engine.request import Token
 from rlx_run.options import GenerationOptions
 from rlx_run.protocol.requests import Choice, PlainOptions, Strict, options_of
-from rlx_run.server.replies import event, event_stream
+from rlx_run.server.replies import JsonReply, event, event_stream
 from rlx_run.server.service import Running, Service
 from rlx_run.text.prompt import make_prompt, user_prompt
 
@@ -40,7 +40,7 @@ def routes(service: Service) -> APIRouter:
             options = options_of(runner, query, GenerationOptions.max_tokens)
             return [Choice(make_prompt(tokenizer, query.prompt, options, special=False), options)]
 
-        return event_stream(_pieces(await service.start(http, prepare), query.prompt), "error")
+        return _event_stream(await service.start(http, prepare), echo=query.prompt)
 
     @router.get("/api/llama2/chat")
     async def chat(query: Annotated[ChatQuery, Query()], http: Request) -> Response:
@@ -54,13 +54,14 @@ def routes(service: Service) -> APIRouter:
             system = query.system_prompt or None
             return [Choice(user_prompt(tokenizer, query.prompt, options, system), options)]
 
-        return event_stream(_pieces(await service.start(http, prepare), ""), "error")
+        return _event_stream(await service.start(http, prepare), echo="")
 
     @router.post("/tokenize")
-    def tokenize(request: TokenizeRequest) -> dict[str, Any]:
+    def tokenize(request: TokenizeRequest) -> JsonReply:
         """The ids of the text alone, with no start token or template."""
         ids = tokenizer.encode(request.prompt, special=request.raw)
-        return {"token_ids": ids, "pieces": [tokenizer.piece(i) for i in ids]}
+        pieces = {i: tokenizer.piece(i) for i in set(ids)}
+        return JsonReply({"token_ids": ids, "pieces": [pieces[i] for i in ids]})
 
     @router.get("/health")
     @router.head("/health", include_in_schema=False)
@@ -75,11 +76,17 @@ def routes(service: Service) -> APIRouter:
     return router
 
 
+def _event_stream(running: Running, echo: str) -> Response:
+    return event_stream(_pieces(running, echo), running.headers, "error")
+
+
 async def _pieces(running: Running, echo: str) -> AsyncIterator[str]:
     if echo:
         yield event(echo)
     async for _, what in running.events():
         if not isinstance(what, Token):
+            if what.out_of_memory:
+                yield event("the memory is full", "out_of_memory")
             steps, seconds = len(what.token_ids) - 1, what.timings.decode_s
             yield event(f"{steps / seconds if seconds else 0:.1f}", "speed")
             continue

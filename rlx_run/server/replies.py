@@ -7,7 +7,7 @@ from typing import Any
 
 from fastapi.responses import JSONResponse, StreamingResponse
 
-from rlx_run.errors import ModelError, RlxError
+from rlx_run.errors import ModelError, RlxError, SchemaNotMetError
 from rlx_run.files import to_json
 from rlx_run.protocol.responses import error_body
 
@@ -24,7 +24,7 @@ def error_reply(
 
 
 def status_of(error: RlxError) -> int:
-    return 500 if isinstance(error, ModelError) else 400
+    return {ModelError: 500, SchemaNotMetError: 422}.get(type(error), 400)
 
 
 def event(data: str, name: str | None = None) -> str:
@@ -33,7 +33,9 @@ def event(data: str, name: str | None = None) -> str:
     return f"event: {name}\n{lines}\n" if name else f"{lines}\n"
 
 
-def event_stream(events: AsyncIterator[str], error_name: str | None = None) -> StreamingResponse:
+def event_stream(
+    events: AsyncIterator[str], headers: Mapping[str, str], error_name: str | None = None
+) -> StreamingResponse:
     async def with_errors() -> AsyncIterator[str]:
         try:
             async for one in events:
@@ -42,5 +44,5 @@ def event_stream(events: AsyncIterator[str], error_name: str | None = None) -> S
         except RlxError as error:  # too late for a status
             yield event(to_json(error_body(error, status_of(error))), error_name)
 
-    headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+    headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no", **headers}
     return StreamingResponse(with_errors(), headers=headers, media_type="text/event-stream")

@@ -1,16 +1,19 @@
 """Between the event loop and the runner: admits requests, and relays their tokens."""
 
 import asyncio
-import threading
+import logging
 import time
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from contextvars import ContextVar
 
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
 from rlx_run.engine.request import Token
+from rlx_run.errors import UsageError, log
 from rlx_run.options import TemplateOptions
 from rlx_run.protocol.requests import Choice
 from rlx_run.runner.base import LlamaBaseRunner
@@ -18,91 +21,137 @@ from rlx_run.runner.results import Generation, Stream
 from rlx_run.server.metrics import Metrics
 
 RETRY_AFTER_S = 2
+MAX_WARNINGS_LENGTH = 1000
 Event = tuple[int, Token | Generation]  # of the choice with this index
+_warnings = ContextVar[list[str] | None]("warnings", default=None)
+
+
+class _ToTheClient(logging.Handler):
+    """A warning about a request is of more use to its sender than in the server's log."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (warnings := _warnings.get()) is not None:
+            warnings.append(record.getMessage())
+
+
+log.addHandler(_ToTheClient(logging.WARNING))
 
 
 class Running:
-    """The choices of one request. Each has a thread, which takes its turn at running steps."""
+    """The choices of one request."""
 
-    def __init__(
-        self, choices: list[Choice], streams: list[Stream], on_first_token: Callable[[], None]
-    ) -> None:
-        self.choices, self._streams, self._on_first_token = choices, streams, on_first_token
+    def __init__(self, on_first_token: Callable[[], None]) -> None:
+        self.choices: list[Choice] = []
+        self.streams: list[Stream] = []
+        self.warnings: list[str] = []
+        self._on_first_token = on_first_token
+        self._begun, self._ended = set[int](), set[int]()
         self._results: dict[int, Generation] = {}
-        self._events: asyncio.Queue[Event | Exception] = asyncio.Queue()
-        self._loop = asyncio.get_running_loop()
-        for index in range(len(streams)):
-            threading.Thread(target=self._relay, args=(index,)).start()
+        self._events: asyncio.Queue[tuple[int, Token | Exception | None]] = asyncio.Queue()
+
+    def collect(self) -> bool:
+        """Takes the tokens that are ready. True once every choice has ended."""
+        for index, stream in enumerate(self.streams):
+            if index not in self._ended:
+                tokens, is_done = stream.poll()
+                if tokens and index not in self._begun:
+                    self._begun.add(index)
+                    self._on_first_token()
+                for token in [*tokens, *[None] * is_done]:
+                    self._events.put_nowait((index, token))
+                self._ended |= {index} if is_done else set()
+        return len(self._ended) == len(self.streams)
+
+    def fail(self, error: Exception) -> None:
+        self._events.put_nowait((0, error))
 
     async def events(self) -> AsyncIterator[Event]:
-        while len(self._results) < len(self._streams):
-            if isinstance(event := await self._events.get(), Exception):
+        while len(self._results) < len(self.streams):
+            index, event = await self._events.get()
+            if isinstance(event, Exception):
                 raise event
-            if isinstance(event[1], Generation):
-                self._results[event[0]] = event[1]
-            yield event
+            if event is None:
+                self._results[index] = await run_in_threadpool(self.streams[index].result)
+            yield index, event or self._results[index]
 
     async def results(self) -> list[Generation]:
         async for _ in self.events():
             pass
         return [result for _, result in sorted(self._results.items())]
 
-    async def close_on_hang_up(self, http: Request) -> None:
+    @property
+    def headers(self) -> dict[str, str]:
+        text = ascii("; ".join(dict.fromkeys(self.warnings)))[1:-1]
+        return {"Rlx-Warning": text[:MAX_WARNINGS_LENGTH].strip()} if text else {}
+
+
+class Service:
+    """One thread runs the steps, however many requests there are."""
+
+    def __init__(
+        self, runner: LlamaBaseRunner, template: TemplateOptions, most_choices: int
+    ) -> None:
+        self.runner, self.template, self.metrics = runner, template, Metrics(runner)
+        self._most_choices, self._choices = most_choices, 0
+        self._running: list[Running] = []
+        self._stepper = ThreadPoolExecutor(1, "rlx-steps")
+        self._pump: asyncio.Task[None] | None = None
+        self._watchers: set[asyncio.Task[None]] = set()  # the loop holds tasks only weakly
+
+    async def start(
+        self, http: Request, prepare: Callable[[], list[Choice]], count: int = 1
+    ) -> Running:
+        """`prepare` makes `count` choices, off the event loop: a long prompt takes a while."""
+        if count > self._most_choices:
+            raise UsageError(
+                f"this request has {count} choices (n, times the prompts), "
+                f"and the server's --max-requests is {self._most_choices}"
+            )
+        if self._choices + count > self._most_choices:
+            raise HTTPException(429, "the queue is full", {"Retry-After": str(RETRY_AFTER_S)})
+        arrived_at, first_token_s = time.perf_counter(), self.metrics.first_token_s
+        running = Running(lambda: first_token_s.observe(time.perf_counter() - arrived_at))
+        self._choices += count
+        _warnings.set(running.warnings)
+        try:
+            await run_in_threadpool(self._submit, running, prepare)
+        except BaseException:
+            self._choices -= count
+            raise
+        self._running.append(running)
+        if self._pump is None or self._pump.done():
+            self._pump = asyncio.create_task(self._run_steps())
+        watcher = asyncio.create_task(self._close_on_hang_up(http, running, count))
+        self._watchers.add(watcher)
+        watcher.add_done_callback(self._watchers.discard)
+        return running
+
+    def _submit(self, running: Running, prepare: Callable[[], list[Choice]]) -> None:
+        running.choices = prepare()
+        with ExitStack() as on_failure:
+            for choice in running.choices:
+                running.streams.append(on_failure.enter_context(self.runner.submit(*choice)))
+            on_failure.pop_all()
+
+    async def _run_steps(self) -> None:
+        """Each step's tokens are sent while the next one runs."""
+        while self._running:
+            step = asyncio.get_running_loop().run_in_executor(self._stepper, self.runner.step)
+            self._running = [running for running in self._running if not running.collect()]
+            try:
+                await step
+            except Exception as error:
+                for running in self._running:
+                    running.fail(error)
+                self._running = []
+
+    async def _close_on_hang_up(self, http: Request, running: Running, count: int) -> None:
         """The end of the response counts as one, so this also tidies up after an error."""
         try:
             with suppress(HTTPException):  # a GET may bring a body too, and go past a limit
                 while (await http.receive())["type"] != "http.disconnect":
                     pass
         finally:
-            for stream in self._streams:
+            self._choices -= count
+            for stream in running.streams:
                 stream.close()
-
-    def _relay(self, index: int) -> None:
-        def send(event: Event | Exception) -> None:
-            with suppress(RuntimeError):  # the server has stopped
-                self._loop.call_soon_threadsafe(self._events.put_nowait, event)
-
-        try:
-            for count, token in enumerate(self._streams[index].tokens()):
-                if count == 0:
-                    self._on_first_token()
-                send((index, token))
-            send((index, self._streams[index].result()))
-        except Exception as error:
-            send(error)
-
-
-class Service:
-    def __init__(
-        self, runner: LlamaBaseRunner, template: TemplateOptions, most_requests: int
-    ) -> None:
-        self.runner, self.template, self.metrics = runner, template, Metrics(runner)
-        self._most_requests, self._preparing = most_requests, 0
-        self._watchers: set[asyncio.Task[None]] = set()  # the loop holds tasks only weakly
-
-    async def start(self, http: Request, prepare: Callable[[], list[Choice]]) -> Running:
-        """`prepare` runs off the event loop, since a long prompt takes a while to tokenize."""
-        stats, arrived_at = self.runner.stats(), time.perf_counter()
-        if self._preparing + stats["running"] + stats["waiting"] >= self._most_requests:
-            raise HTTPException(429, "the queue is full", {"Retry-After": str(RETRY_AFTER_S)})
-        self._preparing += 1
-        try:
-            choices, streams = await run_in_threadpool(self._submit, prepare)
-        finally:
-            self._preparing -= 1
-        running = Running(
-            choices,
-            streams,
-            lambda: self.metrics.first_token_s.observe(time.perf_counter() - arrived_at),
-        )
-        watcher = asyncio.create_task(running.close_on_hang_up(http))
-        self._watchers.add(watcher)
-        watcher.add_done_callback(self._watchers.discard)
-        return running
-
-    def _submit(self, prepare: Callable[[], list[Choice]]) -> tuple[list[Choice], list[Stream]]:
-        choices = prepare()
-        with ExitStack() as on_failure:
-            streams = [on_failure.enter_context(self.runner.submit(*choice)) for choice in choices]
-            on_failure.pop_all()
-        return choices, streams

@@ -1,7 +1,9 @@
 """Byte-level BPE, as in Llama 3, Qwen and SmolLM2."""
 
 import unicodedata
+from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain, islice
 
 import regex
 
@@ -16,11 +18,17 @@ _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _INVISIBLE = sorted(set(range(256)) - set(_VISIBLE))
 LETTERS = {b: chr(b) for b in _VISIBLE} | {b: chr(256 + i) for i, b in enumerate(_INVISIBLE)}
 _BYTES = {letter: bytes([byte]) for byte, letter in LETTERS.items()}
+WORDS_AT_ONCE = 10_000  # which bounds the memory, and how long the GIL is held
+# Older GGUFs do not name their pre-tokenizer. These tokens tell the families apart.
+FAMILY_TOKENS = {
+    "llama-bpe": ("<|begin_of_text|>", "<|end_of_text|>"),
+    "smollm": ("<|im_start|>", "<repo_name>"),
+}
 
 
 class ByteBpeTokenizer(Tokenizer):
     def __init__(self, vocabulary: Metadata) -> None:
-        name = vocabulary.value("tokenizer.ggml.pre", str, "default")
+        name = _pre_tokenizer_name(vocabulary)
         if name not in PRE_TOKENIZERS:
             raise RlxError(
                 f"{vocabulary.source} has the pre-tokenizer {name!r}; "
@@ -41,18 +49,42 @@ class ByteBpeTokenizer(Tokenizer):
         return [regex.compile(f"({pattern})") for pattern in self._pre.patterns]
 
     def _encode_plain(self, text: str) -> list[int]:
-        words = [unicodedata.normalize("NFC", text) if self._composes else text]
+        words: Iterator[str] = iter(
+            [unicodedata.normalize("NFC", text) if self._composes else text]
+        )
         for splitter in self._splitters:
-            words = [piece for word in words for piece in splitter.split(word) if piece]
+            words = filter(None, chain.from_iterable(map(splitter.splititer, words)))
         if lost := self._missing.intersection(text.encode()):
             log.warning(
                 "this vocabulary has no token for the byte %#04x; it is left out", min(lost)
             )
-        spelled = [word.encode().decode("latin-1").translate(self._letters) for word in words]
-        ids = core.merge_pairs(spelled, self._tokens, self._merges, self._whole_words_first)
+        ids = []
+        while some := list(islice(words, WORDS_AT_ONCE)):
+            spelled = [word.encode().decode("latin-1").translate(self._letters) for word in some]
+            ids += core.merge_pairs(spelled, self._tokens, self._merges, self._whole_words_first)
         if -1 in ids:
             raise self._damaged("one of its merges makes a token that it lacks")
         return ids
 
+    def _byte_id(self, byte: int) -> int | None:
+        return self.id_of(LETTERS[byte])
+
     def _plain_bytes(self, token_id: int) -> bytes:
         return b"".join([_BYTES.get(x) or x.encode() for x in self.spelling(token_id)])
+
+
+def _pre_tokenizer_name(vocabulary: Metadata) -> str:
+    if (stated := vocabulary.optional("tokenizer.ggml.pre", str)) not in (None, "default"):
+        return stated
+    tokens = vocabulary.value("tokenizer.ggml.tokens", core.StringTable)
+    known = [name for name, own in FAMILY_TOKENS.items() if min(map(tokens.find, own)) >= 0]
+    known += ["qwen2"] * (vocabulary.get("general.architecture") in ("qwen2", "qwen3"))
+    name = next(iter(known), "default")
+    if name != stated:
+        log.warning(
+            "%s does not name its pre-tokenizer (tokenizer.ggml.pre), so %r is assumed; "
+            "to be sure of the ids, pass --tokenizer the model's tokenizer.json",
+            vocabulary.source,
+            name,
+        )
+    return name

@@ -1,42 +1,57 @@
-"""Says a request's schema, pattern, choices or tool calls as one grammar of llguidance's."""
+"""Says a request's schema, pattern or tool calls as one grammar of llguidance's."""
 
 import json
 import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from llguidance import LLMatcher, grammar_from
+from llguidance import LLMatcher
 
 from rlx_run.errors import RlxError
 from rlx_run.options import CONSTRAINTS, GenerationOptions
-from rlx_run.text.schema import prepared
+from rlx_run.text.grammar_compiler import TOO_COMPLEX, compiled
+from rlx_run.text.schema import as_data, prepared
 from rlx_run.text.tools import ARGUMENTS_KEY, CLOSE, OPEN, Form
 
 ANYTHING = r"/(.|\n)*/"
+MISTAKES = (ValueError, TypeError, RuntimeError, OSError)
 
 
-def grammar_for(options: GenerationOptions, form: Form) -> str:
-    """Refuses whatever cannot be enforced in full."""
-    flag = " with ".join(options.changed(*CONSTRAINTS) + ["--tools"] * bool(options.functions))
+class Grammar(NamedTuple):
+    text: str
+    # For what the grammar cannot hold: by a tool's name, or None for the answer's schema.
+    checks: dict[str | None, Callable[[Any, str], None]]
+
+
+def grammar_for(options: GenerationOptions, form: Form) -> Grammar:
+    """Refuses whatever can neither be enforced, nor be checked on the finished reply."""
     try:
-        grammar = _with_tools(options, form) if options.functions else _alone(options)
-        has_failed, notes = LLMatcher.validate_grammar_with_warnings(grammar)
-    except (ValueError, TypeError, RuntimeError) as error:
-        has_failed, notes = True, [str(error)]
-    if has_failed or notes:
-        raise RlxError(f"{flag} cannot be enforced: {' '.join(notes[0].split()):.300}")
-    return grammar
+        text, problem = _compiled(options, form, loose=False)
+        if not problem:
+            return Grammar(text, {})
+        if problem != TOO_COMPLEX and (schemas := _enforced_schemas(options)):
+            text, problem = _compiled(options, form, loose=True)
+            if not problem:
+                from rlx_run.text.schema_check import SchemaCheck
+
+                return Grammar(text, {k: SchemaCheck(as_data(s)) for k, s in schemas.items()})
+    except MISTAKES as error:
+        problem = str(error)
+    flag = " with ".join(options.changed(*CONSTRAINTS) + ["--tools"] * bool(options.functions))
+    raise RlxError(f"{flag} cannot be enforced: {' '.join(problem.split()):.300}")
 
 
-def _alone(options: GenerationOptions) -> str:
+def _compiled(options: GenerationOptions, form: Form, loose: bool) -> tuple[str, str]:
+    if options.functions:
+        return compiled(_with_tools(options, form, loose))
     if options.schema is not None:
-        return LLMatcher.grammar_from_json_schema(prepared(options.schema))
+        return compiled(LLMatcher.grammar_from_json_schema(prepared(options.schema, loose)))
     if options.regex is not None:
-        return LLMatcher.grammar_from_regex(options.regex)
-    if options.choice:
-        return LLMatcher.grammar_from_lark("start: " + " | ".join(map(_literal, options.choice)))
+        return compiled(LLMatcher.grammar_from_regex(options.regex))
     text = f"{options.grammar}\n"
-    if not re.search(r"^\s*[\w-]+\s*::=", text, re.M):
-        return LLMatcher.grammar_from_lark(text)
-    return grammar_from("gbnf", re.sub(r"\\(\\|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})", _spelled, text))
+    if not re.search(r"^[^\S\n]*+[\w-]++\s*+::=", text, re.M):
+        return compiled(LLMatcher.grammar_from_lark(text))
+    return compiled(re.sub(r"\\(\\|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})", _spelled, text), True)
 
 
 def _spelled(escape: re.Match[str]) -> str:
@@ -46,29 +61,40 @@ def _spelled(escape: re.Match[str]) -> str:
     return chr(code) if (code := int(escape[1][1:], 16)) > 127 else f"\\x{code:02x}"
 
 
-def _with_tools(options: GenerationOptions, form: Form) -> str:
+def _callable_tools(options: GenerationOptions) -> dict[str, Any]:
     named = options.functions.get(options.tool_choice) if options.must_call else None
-    rules, bodies = [], []
-    for number, tool in enumerate([named] if named else options.functions.values()):
-        declared = tool.get("parameters") or {"properties": {}, "additionalProperties": False}
-        is_enforced = options.must_call or tool.get("strict")
-        rules.append(
-            f"arguments{number}: %json "
-            + prepared({"type": "object"} | (declared if is_enforced else {}))
-        )
-        opening = f'{{"name": "{tool["name"]}", "{ARGUMENTS_KEY[form]}": '
+    return {options.tool_choice: named} if named else options.functions
+
+
+def _enforced_schemas(options: GenerationOptions) -> dict[str | None, Any]:
+    no_arguments = {"properties": {}, "additionalProperties": False}
+    schemas: dict[str | None, Any] = {
+        name: {"type": "object"} | (tool.get("parameters") or no_arguments)
+        for name, tool in _callable_tools(options).items()
+        if options.must_call or tool.get("strict")
+    }
+    return schemas | ({} if options.schema is None or options.must_call else {None: options.schema})
+
+
+def _with_tools(options: GenerationOptions, form: Form, loose: bool) -> str:
+    rules, bodies, schemas = [], [], _enforced_schemas(options)
+    is_named = options.must_call and options.tool_choice in options.functions
+    for number, name in enumerate(_callable_tools(options)):
+        arguments = prepared(schemas.get(name, {"type": "object"}), loose)
+        rules.append(f"arguments{number}: %json {arguments}")
+        opening = f'{{"name": "{name}", "{ARGUMENTS_KEY[form]}": '
         bodies.append(f'{_literal(opening)} arguments{number} "}}"')
     rules.append("body: " + " | ".join(bodies))
     if form == "tagged":
         rules += [f'rest: "\\n" body "\\n{CLOSE}"', f'call: "{OPEN}" rest']
     else:
         rules.append("call: body")
-    calls = 'call ("\\n" call)*' if form == "tagged" and not named else "call"
+    calls = 'call ("\\n" call)*' if form == "tagged" and not is_named else "call"
 
     if options.must_call:
         start = calls
     elif options.schema is not None:
-        start = f"{calls} | answer\nanswer: %json {prepared(options.schema)}"
+        start = f"{calls} | answer\nanswer: %json {prepared(options.schema, loose)}"
     elif form == "tagged":  # free text, but for the calls in it
         start = f'(opened rest)* TEXT\nopened[lazy]: TEXT "{OPEN}"\nTEXT: {ANYTHING}'
     else:

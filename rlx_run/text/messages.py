@@ -1,6 +1,7 @@
 """Checks a conversation in OpenAI's shape."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from rlx_run.errors import RlxError
@@ -12,6 +13,8 @@ Message = Mapping[str, Any]
 MAX_MESSAGES = 10_000
 # Templates drop a message whose role they do not know, so other roles are refused.
 ROLES = ("system", "user", "assistant", "tool", "ipython")
+OTHER_ROLE_NAMES = {"developer": "system", "function": "tool"}
+OTHER_REASONING_KEYS = ("reasoning", "thinking")
 
 
 def clean_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
@@ -23,19 +26,52 @@ def clean_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
     return [_clean(message, f"message {number}") for number, message in enumerate(messages, 1)]
 
 
+def one_call_a_turn(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For templates that take no other calls: each alone, with an object, and then its result."""
+    turns: list[dict[str, Any]] = []
+    later_calls: list[dict[str, Any]] = []  # of the last turn that had any, in reverse
+    for message in messages:
+        is_result = message["role"] in ("tool", "ipython")
+        if not is_result:
+            turns += reversed(later_calls)
+            later_calls = []
+        elif later_calls and turns[-1]["role"] == message["role"]:
+            turns.append(later_calls.pop())
+        calls = [[_with_an_object(call)] for call in message.get("tool_calls", ())]
+        turns.append(message | {"tool_calls": calls[0]} if calls else message)
+        empty = {"role": message["role"], "content": ""}
+        later_calls += [empty | {"tool_calls": one} for one in reversed(calls[1:])]
+    return turns + later_calls[::-1]
+
+
+def _with_an_object(call: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(arguments := call["function"]["arguments"], Mapping):
+        return call
+    return call | {"function": call["function"] | {"arguments": {"arguments": arguments}}}
+
+
 def _clean(message: Message, where: str) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not {"content", "tool_calls"} & message.keys():
+    spoken = {"content", "tool_calls", "function_call", "refusal"}
+    if not isinstance(message, Mapping) or not spoken & message.keys():
         raise RlxError(f'{where} must be an object with a "role" and a "content"')
-    role = str(message.get("role")).lower().replace("developer", "system")
+    role = str(message.get("role")).lower()
+    role = OTHER_ROLE_NAMES.get(role, role)
     if role not in ROLES:
         raise RlxError(
             f"{where} has the role {message.get('role')!r:.40}; the roles are {', '.join(ROLES)}"
         )
     cleaned = {**message, "role": role}
     content = message.get("content")
+    if not content and message.get("refusal"):
+        content = cleaned.pop("refusal")
+    for key in OTHER_REASONING_KEYS:
+        if isinstance(message.get(key), str) and not cleaned.get("reasoning_content"):
+            cleaned["reasoning_content"] = message[key]
     if not (role in ("tool", "ipython") and isinstance(content, Mapping)):  # a result may be JSON
         cleaned["content"] = _text_of(content, where)
     calls = cleaned.pop("tool_calls", None)  # templates take the key itself for a call
+    if not calls and message.get("function_call"):
+        calls = [cleaned.pop("function_call")]
     if calls and not isinstance(calls, list | tuple):
         raise RlxError(f"{where} has tool_calls that are not a list")
     return cleaned | ({"tool_calls": [_call(call, where) for call in calls]} if calls else {})
@@ -49,7 +85,8 @@ def _call(call: Any, where: str) -> dict[str, Any]:
         case {"function": {"name": str(name), **function}} | {"name": str(name), **function}:
             arguments = function.get("arguments") or {}
             if isinstance(arguments, str):
-                arguments = parse_json(arguments, f"a call's arguments, in {where},")
+                with suppress(RlxError):  # a model once wrote them so, and sees them as they were
+                    arguments = parse_json(arguments, where)
             kept = {"id": call["id"]} if "id" in call else {}
             return kept | {"type": "function", "function": {"name": name, "arguments": arguments}}
     raise RlxError(f"{where} has a tool call without the name of a function")
@@ -59,8 +96,10 @@ def _text_of(content: Any, where: str) -> str:
     match content:
         case None:
             return ""
-        case str(text) | {"type": "text", "text": str(text)}:
+        case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+            return text
+        case {"type": "refusal", "refusal": str(text)}:
             return text
         case [*parts] if not any(isinstance(part, list) for part in parts):
-            return "".join(_text_of(part, where) for part in parts)
+            return "\n".join(filter(None, (_text_of(part, where) for part in parts)))
     raise RlxError(f"{where} has content that is not text: {content!r:.60}")

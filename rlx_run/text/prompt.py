@@ -4,20 +4,22 @@ import numbers
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from rlx_run.errors import RlxError, UsageError, log
 from rlx_run.options import GenerationOptions
-from rlx_run.text.messages import Message, clean_messages
-from rlx_run.text.tokenizer import Tokenizer, check_unicode
+from rlx_run.text.control_guard import guarded, unguarded
+from rlx_run.text.messages import Message, clean_messages, one_call_a_turn
+from rlx_run.text.omissions import Messages, warn_of_omissions
+from rlx_run.text.tokenizer import Tokenizer
 from rlx_run.text.tools import Form, form_taught_by
 
 PromptInput = str | Sequence[int] | Sequence[Message]
 
-# A noncharacter. Inside the spelling of a control token, it keeps that spelling plain text while
-# the template renders. Where it was in a message to begin with, it is doubled.
-GUARD = "\ufdd0"
-MAX_NESTING = 64
+EXACTLY_COUNTED_CHARACTERS = 200_000
+SLICE_CHARACTERS = 16_384
+CONTINUE_HERE = "\ufdd1 "  # a noncharacter, and a space that shows whether the template trims
 NO_TOOLS = (
     "this chat template does not describe tools in Qwen's or Llama 3's form; "
     "--chat-template chatml or llama3 does"
@@ -26,10 +28,34 @@ NO_TOOLS = (
 
 @dataclass(frozen=True)
 class Prompt:
+    tokenizer: Tokenizer
     text: str | None  # unless it was given as ids
-    ids: list[int]
+    parts: Sequence[str | int]  # text that is yet to be encoded, and ids
     is_chat: bool = False
     tool_form: Form | None = None  # that its template teaches the model
+
+    @cached_property
+    def ids(self) -> list[int]:
+        ids = self.tokenizer.encode_parts(self.parts)
+        return ids if self.text is None else self.tokenizer.with_bos(ids)
+
+    def fits(self, limit: int) -> bool:
+        return not self.far_past(limit) and len(self.ids) <= limit
+
+    def far_past(self, limit: int) -> int | None:
+        """About how many tokens it has, if the start of a huge text already has too many."""
+        size = sum(len(part) if isinstance(part, str) else 1 for part in self.parts)
+        if self.text is None or size <= max(limit, EXACTLY_COUNTED_CHARACTERS):
+            return None
+        count = seen = 0
+        for part in self.parts:
+            for at in range(0, len(part) if isinstance(part, str) else 1, SLICE_CHARACTERS):
+                some = part[at : at + SLICE_CHARACTERS] if isinstance(part, str) else part
+                count += len(self.tokenizer.encode_parts([some]))
+                seen += len(some) if isinstance(some, str) else 1
+                if count > 1.1 * limit + 100:  # each cut may have added a token or two
+                    return count * size // seen
+        return None
 
 
 def make_prompt(
@@ -38,11 +64,13 @@ def make_prompt(
     """`special` says whether raw text may spell control tokens."""
     if isinstance(given, Sequence) and given and isinstance(given[0], Mapping):
         return chat_prompt(tokenizer, given, options)  # type: ignore[arg-type]
-    if flags := options.changed("chat_template", "think", "date", "tools"):
+    if flags := options.changed(
+        "chat_template", "think", "date", "tools", "continue_final_message"
+    ):
         raise UsageError(f"{flags[0]} needs a chat template, and this prompt goes through none")
     if isinstance(given, str):
-        return Prompt(given, tokenizer.with_bos(tokenizer.encode(given, special)))
-    return Prompt(None, token_ids(given))
+        return Prompt(tokenizer, given, tokenizer.split(given, special))
+    return Prompt(tokenizer, None, token_ids(given))
 
 
 def user_prompt(
@@ -73,7 +101,8 @@ def user_prompt(
 
 def token_ids(given: Any) -> list[int]:
     ids = list(given) if isinstance(given, Iterable) and not isinstance(given, bytes) else [None]
-    if not all(isinstance(i, numbers.Integral) and not isinstance(i, bool) for i in ids):
+    kinds: set[type] = set(map(type, ids))
+    if bool in kinds or not all(issubclass(kind, numbers.Integral) for kind in kinds):
         raise UsageError(f"expected a list of token ids, not {given!r:.60}")
     return [int(i) for i in ids]  # type: ignore[arg-type]
 
@@ -84,11 +113,44 @@ def chat_prompt(
     """Only the template yields control tokens. What a message spells stays text."""
     from rlx_run.text import template
 
-    source = tokenizer.chat_template
+    source, cleaned = _template_source(tokenizer, options), clean_messages(messages)
+    tool_form = form_taught_by(source)
+    if options.functions and not tool_form:
+        log.warning("%s", NO_TOOLS)
+    settings = {
+        "add_generation_prompt": not options.continue_final_message,
+        "tools": guarded(options.tools, tokenizer.control_ids) if options.functions else None,
+        **tokenizer.named_tokens(),
+        **({} if options.think is None else {"enable_thinking": options.think}),
+    }
+
+    def render(turns: Messages) -> str:
+        return template.render(source, options.date, messages=turns, **settings)
+
+    turns = guarded(_with_its_end_marked(cleaned, options), tokenizer.control_ids)
+    try:
+        rendered = render(turns)
+    except RlxError:
+        if (simpler := one_call_a_turn(turns)) == turns:
+            raise
+        rendered = render(turns := simpler)
+    if "messages" not in source:
+        raise RlxError("the chat template never reads `messages`, and so would lose the prompt")
+    warn_of_omissions(turns, source, render)
+    if options.continue_final_message:
+        rendered = _up_to_the_mark(rendered, turns)
+    parts = [unguarded(p) if isinstance(p, str) else p for p in tokenizer.split(rendered, True)]
+    return Prompt(tokenizer, unguarded(rendered), parts, True, tool_form)
+
+
+def _template_source(tokenizer: Tokenizer, options: GenerationOptions) -> str:
+    from rlx_run.text import template
+
+    source = (options.functions and tokenizer.tool_template) or tokenizer.chat_template
     if not source and tokenizer.implied_template in template.BUILT_IN:
         source = template.read_template(tokenizer.implied_template)
     if options.chat_template:
-        source = template.read_template(options.chat_template)
+        source = template.read_template(options.chat_template, bool(options.functions))
         needed = template.BUILT_IN.get(options.chat_template.lower())
         if needed and tokenizer.id_of(needed) is None:
             log.warning("this model has no %s token; the chat template may not suit it", needed)
@@ -100,53 +162,28 @@ def chat_prompt(
     for name, variable in (("think", "enable_thinking"), ("date", "strftime_now|date_string")):
         if (flags := options.changed(name)) and not re.search(variable, source):
             log.warning("%s has no effect on this chat template", flags[0])
-
-    tool_form = form_taught_by(source)
-    if options.functions and not tool_form:
-        log.warning("%s", NO_TOOLS)
-
-    rendered = template.render(
-        source,
-        options.date,
-        messages=_guarded(clean_messages(messages), tokenizer.control_ids),
-        add_generation_prompt=True,
-        tools=_guarded(options.tools, tokenizer.control_ids) if options.functions else None,
-        bos_token=tokenizer.spelling(tokenizer.bos_id),
-        eos_token=tokenizer.spelling(tokenizer.eos_id),
-        **({} if options.think is None else {"enable_thinking": options.think}),
-    )
-    if "messages" not in source:
-        raise RlxError("the chat template never reads `messages`, and so would lose the prompt")
-    parts = [_unguarded(p) if isinstance(p, str) else p for p in tokenizer.split(rendered, True)]
-    return Prompt(
-        _unguarded(rendered), tokenizer.with_bos(tokenizer.encode_parts(parts)), True, tool_form
-    )
+    return source
 
 
-def _guarded(value: Any, spellings: Iterable[str], depth: int = 0) -> Any:
-    """A copy of JSON-like data. Nothing else is let in, so a template gets no Python object."""
-    if depth > MAX_NESTING:
-        raise RlxError(f"a message is nested more than {MAX_NESTING} deep")
-
-    def inner(item: Any) -> Any:
-        return _guarded(item, spellings, depth + 1)
-
-    match value:
-        case str():
-            check_unicode(value)  # the template would put U+FFFD in its place
-            value = value.replace(GUARD, 2 * GUARD)
-            for spelling in spellings:
-                while len(spelling) > 1 and spelling in value:  # again, for those that overlap
-                    value = value.replace(spelling, spelling[0] + GUARD + spelling[1:])
-            return value
-        case Mapping():
-            return {inner(key): inner(item) for key, item in value.items()}
-        case list() | tuple():
-            return [inner(item) for item in value]
-        case None | int() | float():
-            return value
-    raise RlxError(f"a message holds a {type(value).__name__}, which is not JSON data")
+def _with_its_end_marked(messages: Messages, options: GenerationOptions) -> Messages:
+    *earlier, last = messages
+    is_open = last["role"] == "assistant" and "tool_calls" not in last
+    if not options.continue_final_message:
+        if last["role"] == "assistant":
+            log.warning(
+                "the last message is the assistant's, and the reply is a new one after it; "
+                "to go on with it, pass --continue-final-message"
+            )
+        return messages
+    if not is_open:
+        raise UsageError(
+            "--continue-final-message needs a last message of the assistant's, with no tool call"
+        )
+    return [*earlier, last | {"content": last["content"] + CONTINUE_HERE}]
 
 
-def _unguarded(text: str) -> str:
-    return re.sub(f"{GUARD}({GUARD}?)", r"\1", text)
+def _up_to_the_mark(rendered: str, turns: Messages) -> str:
+    before, mark, after = rendered.rpartition(CONTINUE_HERE[0])
+    if not mark or rendered.count(mark) < turns[-1]["content"].count(mark):
+        raise RlxError("the chat template leaves out the last message, so it cannot be continued")
+    return before if after.startswith(" ") else before.rstrip()

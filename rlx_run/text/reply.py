@@ -1,15 +1,17 @@
 """Turns generated tokens into text as they come, holding back whatever may still change."""
 
 import codecs
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rlx_run.options import GenerationOptions
 from rlx_run.text.prompt import Prompt
-from rlx_run.text.tokenizer import Tokenizer
+from rlx_run.text.token_roles import spelled_in
 from rlx_run.text.tools import CLOSE, OPEN, CallFinder, ToolCall
 
 THINK_TAGS = ("<think>", "</think>")
+STAND_INS = range(0xD800, 0xE000)  # surrogates, which no decoded text has
 
 
 class Piece(NamedTuple):
@@ -23,9 +25,9 @@ def opens_reasoning(prompt: Prompt) -> bool:
     return (prompt.text or "").rstrip().endswith(THINK_TAGS[0])
 
 
-def may_reason(tokenizer: Tokenizer, prompt: Prompt, options: GenerationOptions) -> bool:
+def may_reason(prompt: Prompt, options: GenerationOptions) -> bool:
     """Reasoning opens a chat reply. A constrained one starts at once, unless it was asked for."""
-    if not prompt.is_chat or options.special or tokenizer.id_of(THINK_TAGS[1]) is None:
+    if not prompt.is_chat or options.special or prompt.tokenizer.id_of(THINK_TAGS[1]) is None:
         return False
     return not options.is_bound or bool(options.think) or opens_reasoning(prompt)
 
@@ -33,12 +35,27 @@ def may_reason(tokenizer: Tokenizer, prompt: Prompt, options: GenerationOptions)
 class StopStrings:
     """Lets text through up to the first stop string, and never a part of one."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+    def __init__(self, stops: Sequence[str], hidden: Mapping[str, int] | None = None) -> None:
+        """A stop string may spell `hidden` tokens, which add no text to the reply."""
+        self._stops = list(stops)
         self._held = ""
         self.hit = False
+        spelled = spelled_in("".join(stops), hidden) if stops and hidden else []
+        stand_ins = dict(
+            zip(sorted(spelled, key=len, reverse=True), map(chr, STAND_INS), strict=False)
+        )
+        self._stand_ins = {hidden[s]: one for s, one in stand_ins.items()} if hidden else {}
+        if stand_ins:
+            pattern = re.compile("|".join(map(re.escape, stand_ins)))
+            self._stops += [pattern.sub(lambda match: stand_ins[match[0]], s) for s in stops]
 
-    def push(self, text: str, last: bool) -> str:
+    def push(self, text: str, last: bool, hidden_id: int = -1) -> str:
+        if not self._stand_ins:
+            return self._push(text, last)
+        passed = self._push(text + self._stand_ins.get(hidden_id, ""), last)
+        return passed.encode(errors="ignore").decode()
+
+    def _push(self, text: str, last: bool) -> str:
         text = self._held + text
         # The stop string that is complete first wins, however the text was cut into tokens.
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
@@ -55,16 +72,18 @@ class StopStrings:
 
 
 class Reply:
-    def __init__(self, tokenizer: Tokenizer, prompt: Prompt, options: GenerationOptions) -> None:
+    def __init__(self, prompt: Prompt, options: GenerationOptions) -> None:
+        tokenizer = prompt.tokenizer
         self._tokenizer, self._keeps_control = tokenizer, options.special
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._stops = StopStrings(options.stop)
+        stops = () if options.is_bound else options.stop  # they would break its JSON
+        self._stops = StopStrings(stops, tokenizer.control_ids if stops else None)
         # The space that a tokenizer adds is dropped where the text of the sequence begins.
         self._drops_space = tokenizer.adds_space and all(map(tokenizer.is_control, prompt.ids))
         self._is_exact = options.is_bound  # the grammar has allowed just these bytes
 
         self._think, self._end_think = map(tokenizer.id_of, THINK_TAGS)
-        self._may_think = may_reason(tokenizer, prompt, options)
+        self._may_think = may_reason(prompt, options)
         self._thinking = self._drops_newlines = self._may_think and opens_reasoning(prompt)
 
         self._calls, self._many_calls = None, options.parallel_tool_calls
@@ -96,7 +115,7 @@ class Reply:
         self._drops_newlines = is_tag or (self._drops_newlines and not text)
         self._may_think = self._may_think and not is_tag and not text.strip()
         self._thinking = opens if is_tag else thinking
-        answer = self._stops.push("" if thinking else text, last)
+        answer = self._stops.push("" if thinking else text, last, token_id if hidden else -1)
         calls: tuple[ToolCall, ...] = ()
         if self._calls:
             answer, calls = self._calls.push(answer, last or self._stops.hit)

@@ -1,29 +1,38 @@
-"""Prepares a JSON Schema for llguidance. Whatever fits the result also fits the original."""
+"""Checks a JSON Schema for mistakes, and prepares it for llguidance."""
 
 import json
 from collections.abc import Iterator
 from difflib import get_close_matches
 from typing import Any
 
-Node = dict[str, Any]
+from rlx_run.text.schema_rewrites import Node as Node
+from rlx_run.text.schema_rewrites import loosen, rewrite
 
 # Keywords, by what their values are.
 SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "contains"}
 SCHEMAS |= {"anyOf", "allOf", "oneOf", "not", "if", "then", "else", "propertyNames"}
 NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
+RARE_SCHEMAS = {"unevaluatedItems", "unevaluatedProperties"}
+RARE_NAMED_SCHEMAS = {"dependentSchemas", "dependencies"}
+COUNTS = {"minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"}
 UPPER_BOUNDS, LOWER_BOUNDS = {"maximum", "exclusiveMaximum"}, {"minimum", "exclusiveMinimum"}
 CONSTRAINING = {
-    *SCHEMAS, *NAMED_SCHEMAS, *UPPER_BOUNDS, *LOWER_BOUNDS,
+    *SCHEMAS, *NAMED_SCHEMAS, *UPPER_BOUNDS, *LOWER_BOUNDS, *COUNTS,
     "$ref", "type", "enum", "const", "required", "format", "pattern", "multipleOf", "uniqueItems",
-    "minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties",
 }  # fmt: skip
 KNOWN = CONSTRAINING | {
     "$schema", "$id", "$anchor", "$comment", "title", "description", "default", "examples",
     "deprecated", "readOnly", "writeOnly", "contentEncoding", "contentMediaType", "nullable",
-    "minContains", "maxContains", "dependentRequired", "dependentSchemas", "dependencies",
-    "unevaluatedItems", "unevaluatedProperties", "example",
+    "minContains", "maxContains", "dependentRequired", "example",
+    *RARE_SCHEMAS, *RARE_NAMED_SCHEMAS,
 }  # fmt: skip
-NEEDLESS = {"uniqueItems": False, "propertyNames": {"type": "string"}}  # and yet refused
+VALUE_TYPES: list[tuple[set[str], Any, str]] = [
+    ({*UPPER_BOUNDS, *LOWER_BOUNDS, *COUNTS, "multipleOf"}, int | float, "a number"),
+    ({"$ref", "$schema", "format", "pattern"}, str, "text"),
+    ({"anyOf", "allOf", "oneOf", "prefixItems", "enum"}, list, "a list"),
+    ({"required"}, list, "a list of names, beside properties"),
+    (NAMED_SCHEMAS, dict, "an object"),
+]
 TYPES = ("string", "number", "integer", "boolean", "array", "object")
 EXACT = 2**53 - 1  # llguidance reads numbers as doubles
 MOST_SPELLINGS_CHECKED = 200
@@ -33,23 +42,29 @@ SETTINGS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator
 SETTINGS |= {"lenient": False, "coerce_one_of": False}
 
 
-def prepared(given: Any) -> str:
-    """Raises ValueError where llguidance would enforce less than was meant, and not say so."""
+def as_data(given: Any) -> Node:
+    """A copy of the schema, or of a Pydantic class's."""
     plain = given.model_json_schema() if isinstance(given, type) else given  # type: ignore[attr-defined]
-    schema = json.loads(json.dumps(_unwrapped(plain)))
-    nodes = list(_nodes(schema))
+    return dict(json.loads(json.dumps(_unwrapped(plain))))
+
+
+def prepared(given: Any, loose: bool = False) -> str:
+    """Whatever fits the result also fits the original, unless it is `loose`.
+
+    Raises ValueError where llguidance would enforce less than was meant, and not say so.
+    """
+    nodes = list(subschemas(schema := as_data(given)))
     _check_keywords(nodes)
     # Where schemas combine, closing one would forbid the properties of another.
-    combined = [inner for node in nodes if _combines(node) for inner in _nodes(node)]
+    combined = list(subschemas([node for node in nodes if _combines(node)]))
     stay_open = {*map(id, nodes if any("$ref" in node for node in combined) else combined)}
     for node in nodes:
+        rewrite(node, schema)
+        if loose:
+            loosen(node)
         _keep_numbers_exact(node)
         _avoid_narrow_open_ranges(node)
-        for key, says_nothing in NEEDLESS.items():
-            if node.get(key) == says_nothing:
-                del node[key]
-        if not isinstance(required := node.get("required", []), list):
-            raise ValueError("required must be a list of names, beside properties")
+        required = node.get("required", [])
         if node.get("minProperties", 0) > max(1, len(required)):
             raise ValueError("minProperties could be met by repeating a key; use required")
         if (properties := node.get("properties")) and id(node) not in stay_open:
@@ -70,16 +85,19 @@ def _unwrapped(schema: Node) -> Node:
     return schema
 
 
-def _nodes(schema: Node) -> Iterator[Node]:
-    pending: list[Any] = [schema]
+def subschemas(schemas: Node | list[Node]) -> Iterator[Node]:
+    """These and all within them, each once."""
+    pending: list[Any] = [schemas]
+    seen = set()
     while pending:
         match pending.pop():
             case list(several):
                 pending += several
-            case dict(node):
+            case dict(node) if id(node) not in seen:
+                seen.add(id(node))
                 yield node
-                pending += [node[key] for key in node.keys() & SCHEMAS]
-                named = (node[key] for key in node.keys() & NAMED_SCHEMAS)
+                pending += [node[key] for key in node.keys() & (SCHEMAS | RARE_SCHEMAS)]
+                named = (node[key] for key in node.keys() & (NAMED_SCHEMAS | RARE_NAMED_SCHEMAS))
                 pending += [list(one.values()) for one in named if isinstance(one, dict)]
 
 
@@ -94,6 +112,10 @@ def _check_keywords(nodes: list[Node]) -> None:
                 f'{fields[0]!r:.40} is no keyword of JSON Schema; fields go under "properties"'
             )
         unknown.update(others)
+        for keys, kind, expected in VALUE_TYPES:
+            for key in sorted(node.keys() & keys):
+                if not isinstance(node[key], kind):
+                    raise ValueError(f"{key} must be {expected}, not {node[key]!r:.40}")
     by_folded = {key.casefold(): key for key in CONSTRAINING}
     for key in sorted(unknown)[:MOST_SPELLINGS_CHECKED]:
         if close := get_close_matches(key.casefold()[:40], by_folded, 1, cutoff=0.85):
@@ -129,7 +151,7 @@ def _avoid_narrow_open_ranges(node: Node) -> None:
 def _keep_numbers_exact(node: Node) -> None:
     """Generated schemas often give the range of 64 bits, which is narrowed."""
     for key in node.keys() & (UPPER_BOUNDS | LOWER_BOUNDS):
-        if isinstance(bound := node[key], int | float) and abs(bound) > EXACT:
+        if abs(bound := node[key]) > EXACT:
             if (bound > 0) != (key in UPPER_BOUNDS):
                 raise ValueError(f"{key} is past 2**53, where numbers are not exact")
             node[key] = EXACT if bound > 0 else -EXACT

@@ -17,7 +17,7 @@ class SentencePieceTokenizer(Tokenizer):
     def __init__(self, vocabulary: Metadata) -> None:
         super().__init__(vocabulary, adds_bos=True, bos=1, eos=2)
         self.adds_space = vocabulary.value("tokenizer.ggml.add_space_prefix", bool, True)
-        self._bytes = {self.id_of(f"<0x{byte:02X}>"): bytes([byte]) for byte in range(256)}
+        self._bytes = {self._byte_id(byte): bytes([byte]) for byte in range(256)}
 
     def _encode_plain(self, text: str) -> list[int]:
         ids: list[int] = self._processor.EncodeAsIds(text)

@@ -1,9 +1,8 @@
-"""What all tokenizers share: special tokens, the start and end tokens, and decoding."""
+"""What all tokenizers share: encoding around added tokens, the start token, and decoding."""
 
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from functools import cached_property
 
 import numpy as np
 
@@ -11,14 +10,9 @@ from rlx_run.checkpoint.base import Metadata, string_table
 from rlx_run.checkpoint.vocabulary import TokenType
 from rlx_run.errors import RlxError
 from rlx_run.native import core
+from rlx_run.text.token_roles import CONTROL_TYPES, TokenRoles
 
 MAX_TEXT_LENGTH = 8_000_000  # characters: sixty for each token of a 131,072-token context
-# Files often declare only one of their end tokens.
-END_SPELLINGS = (
-    "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>",
-    "<end_of_turn>", "</s>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>",
-)  # fmt: skip
-HIDDEN_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
 
 
 class Tokenizer(ABC):
@@ -31,8 +25,8 @@ class Tokenizer(ABC):
         """The arguments after the first are defaults, for keys that the vocabulary lacks."""
         self._vocabulary = vocabulary
         self._tokens = vocabulary.value("tokenizer.ggml.tokens", core.StringTable, string_table([]))
-        self._types = self._per_token("tokenizer.ggml.token_type", TokenType.NORMAL.value)
         self.chat_template = vocabulary.optional("tokenizer.chat_template", str)
+        self.tool_template = vocabulary.optional("tokenizer.chat_template.tool_use", str)
         # A built-in one, for a conversation. Unlike the model's own, it leaves a lone prompt be.
         self.implied_template = vocabulary.optional("tokenizer.rlx.implied_template", str)
         self._space_at_start_only = vocabulary.value(
@@ -41,10 +35,15 @@ class Tokenizer(ABC):
         self.adds_bos = vocabulary.value("tokenizer.ggml.add_bos_token", bool, adds_bos)
         self.bos_id, self.eos_id = self._declared("bos", bos), self._declared("eos", eos)
         listed = vocabulary.value("tokenizer.ggml.eos_token_ids", np.ndarray, np.array([]))
-        named = {self.id_of(spelling) for spelling in END_SPELLINGS}
-        ends = {self.eos_id, self._declared("eot"), self._declared("eom"), *listed.tolist(), *named}
-        self.end_ids = frozenset(self._checked(i, "end") for i in ends if i is not None)
-        self._types[[i for i in named if i is not None]] = TokenType.CONTROL
+        ends = {self.eos_id, self._declared("eot"), self._declared("eom"), *listed.tolist()}
+        self._roles = TokenRoles(
+            vocabulary,
+            self._tokens,
+            self._per_token("tokenizer.ggml.token_type", TokenType.NORMAL.value),
+            self.bos_id,
+            {self._checked(i, "end") for i in ends if i is not None},
+        )
+        self._types, self.end_ids = self._roles.types, self._roles.end_ids
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -58,6 +57,16 @@ class Tokenizer(ABC):
         parts = self.split(text, special=False)
         return [i for p in parts for i in ([p] if isinstance(p, int) else self._encode_plain(p))]
 
+    def encode_exactly(self, text: str) -> list[int]:
+        """As `encode_within`, but byte by byte if those ids would read as another text."""
+        ids, data = self.encode_within(text), text.encode()
+        if b"".join(map(self.token_bytes, ids)) == data:
+            return ids
+        found = [self._byte_id(byte) for byte in data]
+        if None in found:
+            raise RlxError(f"this vocabulary cannot spell {text!r:.40}")
+        return found  # type: ignore[return-value]
+
     def decode(self, ids: Iterable[int], special: bool = False) -> str:
         """The text of a whole sequence. Control tokens are left out unless `special`."""
         data = b"".join(self.token_bytes(i) for i in ids if special or not self.is_control(i))
@@ -70,10 +79,7 @@ class Tokenizer(ABC):
                 f"the text has {len(text):,} characters; the limit is {MAX_TEXT_LENGTH:,}"
             )
         check_unicode(text)
-        added = self._user_defined | self.control_ids if special else self._user_defined
-        present = sorted((name for name in added if name in text), key=len, reverse=True)
-        parts = re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
-        return [added[part] if i % 2 else part for i, part in enumerate(parts) if part]
+        return self._roles.split(text, special)
 
     def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
         ids: list[int] = []
@@ -95,7 +101,7 @@ class Tokenizer(ABC):
             or (kind := self._types.item(token_id)) == TokenType.UNUSED
         ):
             return b""  # embeddings often have spare rows
-        if kind in (*HIDDEN_TYPES, TokenType.USER_DEFINED):
+        if kind in (*CONTROL_TYPES, TokenType.USER_DEFINED):
             return self._tokens[token_id]
         return self._plain_bytes(token_id)
 
@@ -104,7 +110,7 @@ class Tokenizer(ABC):
         return self.token_bytes(token_id).decode(errors="backslashreplace")
 
     def is_control(self, token_id: int) -> bool:
-        return 0 <= token_id < len(self) and self._types.item(token_id) in HIDDEN_TYPES
+        return 0 <= token_id < len(self) and self._types.item(token_id) in CONTROL_TYPES
 
     def spelling(self, token_id: int | None) -> str:
         """A token as the vocabulary writes it."""
@@ -114,13 +120,18 @@ class Tokenizer(ABC):
         found = self._tokens.find(spelling)
         return found if found >= 0 else None
 
-    @cached_property
+    @property
     def control_ids(self) -> dict[str, int]:
-        return self._with_types(*HIDDEN_TYPES)
+        return self._roles.control_ids
 
-    @cached_property
-    def _user_defined(self) -> dict[str, int]:
-        return self._with_types(TokenType.USER_DEFINED)
+    def named_tokens(self) -> dict[str, str]:
+        """The variables that Transformers gives a chat template."""
+        found = {"bos_token": self.spelling(self.bos_id), "eos_token": self.spelling(self.eos_id)}
+        for name, role in (("pad_token", "padding"), ("unk_token", "unknown")):
+            token_id = self._vocabulary.optional(f"tokenizer.ggml.{role}_token_id", int)
+            if token_id is not None and 0 <= token_id < len(self):
+                found[name] = self.spelling(token_id)
+        return found
 
     def _spaced(self, text: str, at_start: bool) -> str:
         if self._space_at_start_only and (not at_start or text.startswith(" ")):
@@ -133,9 +144,8 @@ class Tokenizer(ABC):
     @abstractmethod
     def _plain_bytes(self, token_id: int) -> bytes: ...
 
-    def _with_types(self, *kinds: TokenType) -> dict[str, int]:
-        ids = np.flatnonzero(np.any([self._types == kind.value for kind in kinds], axis=0)).tolist()
-        return {spelling: i for i in ids if (spelling := self.spelling(i))}
+    def _byte_id(self, byte: int) -> int | None:
+        return self.id_of(f"<0x{byte:02X}>")
 
     def _per_token(self, key: str, default: float) -> np.ndarray:
         values = self._vocabulary.value(key, np.ndarray, np.full(len(self), default))
@@ -145,7 +155,9 @@ class Tokenizer(ABC):
 
     def _declared(self, role: str, default: int | None = None) -> int | None:
         found = self._vocabulary.optional(f"tokenizer.ggml.{role}_token_id", int)
-        token_id = default if found is None else found
+        token_id = (
+            default if found in (None, -1, 2**32 - 1) else found
+        )  # converters write "none" so
         return None if token_id is None else self._checked(token_id, role)
 
     def _checked(self, token_id: int, role: str) -> int:

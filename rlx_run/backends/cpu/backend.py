@@ -42,6 +42,7 @@ class CpuBackend:
         self._threads = options.threads or usable_cores()
         self._start_pool()
         matrices = pack(sources, self.budget.left_in_file, tier, self._pool, progress)
+        self._file_checks = {matrix.check_unchanged for matrix in self.budget.left_in_file}
         self._lowered = Lowering(program, matrices, tier)
         self.page_bytes = self._lowered.program.page_bytes
 
@@ -64,7 +65,10 @@ class CpuBackend:
             (sum(span.wanted for span in spans), self._lowered.result.width), np.float32
         )
         parts = [(span.tokens, span.start, span.wanted, span.pages) for span in spans]
-        if not program.run(self._pool, parts, self._lowered.result, logits):
+        is_finite = program.run(self._pool, parts, self._lowered.result, logits)
+        for check_unchanged in self._file_checks:
+            check_unchanged()
+        if not is_finite:
             raise not_finite()
         return logits
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from rlx_run.checkpoint.blocks import Bytes
-from rlx_run.errors import RlxError
+from rlx_run.errors import ModelError
 
 
 def allocate(size: int) -> Bytes:
@@ -14,7 +14,7 @@ def allocate(size: int) -> Bytes:
     try:
         memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     except OSError as error:
-        raise RlxError(f"cannot allocate {size / 1e6:,.0f} MB: {error.strerror}") from None
+        raise ModelError(f"cannot allocate {size / 1e6:,.0f} MB: {error.strerror}") from None
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):  # a hint that some kernels lack
             memory.madvise(mmap.MADV_HUGEPAGE)

@@ -3,10 +3,13 @@
 import hashlib
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
+from rlx_run.checkpoint.vocabulary import FLAGS_KEY
 from rlx_run.errors import RlxError
 from rlx_run.files import expanded, read_text
 from rlx_run.jobs.batch.rows import Job, Row
@@ -16,6 +19,17 @@ from rlx_run.runner.source import ModelSource
 from rlx_run.text.template import read_template
 
 MAY_NAME_A_FILE = ("schema", "grammar", "tools", "chat_template")
+# A released job must resume, so its digests are frozen. These fields are always in them, and any
+# other only when it is not at its default.
+RELEASED_FIELDS = {
+    "arch", "num_layers", "hidden_size", "intermediate_size", "num_heads", "num_kv_heads",
+    "head_dim", "vocab_size", "context_length", "rms_norm_eps", "tied_embeddings", "rope",
+    "base", "scaling", "factor", "original_context", "attention_factor",
+}  # fmt: skip
+# Keys that the first release did not read from Hugging Face's files have a digest of their own.
+LATER_KEYS = (
+    FLAGS_KEY, "tokenizer.chat_template.", "tokenizer.ggml.padding_", "tokenizer.ggml.unknown_",
+)  # fmt: skip
 
 
 def of_input(rows: Iterable[Row]) -> tuple[str, int]:
@@ -38,26 +52,48 @@ def _of_file(name: str) -> str | None:
 
 def of_model(source: ModelSource, options: ModelOptions) -> str:
     """Reads every weight."""
-    settings = (ARITHMETIC_VERSION, source.config, options.quantize, options.packed, options.device)
-    digest = hashlib.sha256(repr(settings).encode())
+    rest = f"{options.quantize!r}, {options.packed}, {options.device}"
+    digest = hashlib.sha256(f"({ARITHMETIC_VERSION}, {_spelled(source.config)}, {rest})".encode())
     for name, tensor in sorted(source.checkpoint.read_tensors().items()):
         digest.update(f"{name} {tensor.type.name}".encode())
         for _, slab in tensor.slabs():
             digest.update(np.ascontiguousarray(slab).data)
-    for key, value in sorted(source.checkpoint.read_vocabulary().items()):
-        if key.startswith("tokenizer."):
-            listed = (
-                list(value) if isinstance(value, core.StringTable) else np.array(value).tolist()
-            )
-            digest.update(ascii((key, listed)).encode())
+    digest.update(_tokenizer_keys(source, later=False))
     return digest.hexdigest()
+
+
+def of_later_tokenizer_keys(source: ModelSource) -> str:
+    return hashlib.sha256(_tokenizer_keys(source, later=True)).hexdigest()
+
+
+def _spelled(value: Any, name: str = "LlamaBaseConfig") -> str:
+    if not is_dataclass(value):
+        return repr(value)
+    spelled = (
+        f"{field.name}={_spelled(getattr(value, field.name), 'RopeConfig')}"
+        for field in fields(value)
+        if field.name in RELEASED_FIELDS or getattr(value, field.name) != field.default
+    )
+    return f"{name}({', '.join(spelled)})"
+
+
+def _tokenizer_keys(source: ModelSource, later: bool) -> bytes:
+    spelled = []
+    for key, value in sorted(source.vocabulary.items()):
+        is_later = key.startswith(LATER_KEYS) and key not in source.checkpoint.metadata
+        if key.startswith("tokenizer.") and is_later == later:
+            is_table = isinstance(value, core.StringTable)
+            spelled.append(ascii((key, list(value) if is_table else np.array(value).tolist())))
+    return "".join(spelled).encode()
 
 
 def of_options(job: Job, model: ModelOptions) -> str:
     options = vars(job.options) | vars(job.framing) | {"max_seq": model.max_seq}
     options |= {"speculate": None, "seed": job.options.seed or 0}
     if job.options.chat_template:
-        options["chat_template"] = read_template(job.options.chat_template)
+        options["chat_template"] = read_template(
+            job.options.chat_template, bool(job.options.functions)
+        )
     # An option at its default is left out, so that a release with more of them can resume.
     defaults = vars(type(job.options)()) | vars(type(job.framing)())
     changed = sorted(item for item in options.items() if item[1] != defaults.get(item[0]))

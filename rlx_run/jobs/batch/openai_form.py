@@ -8,7 +8,13 @@ from pydantic import ValidationError
 from rlx_run.errors import RlxError, UsageError
 from rlx_run.jobs.batch.rows import Job, Record, Row
 from rlx_run.options import TemplateOptions
-from rlx_run.protocol.requests import PLAIN_OPTIONS, ChatRequest, CompletionRequest, Strict
+from rlx_run.protocol.requests import (
+    OTHER_NAMES,
+    PLAIN_OPTIONS,
+    ChatRequest,
+    CompletionRequest,
+    Strict,
+)
 from rlx_run.protocol.responses import error_body, invalid_body, response_to
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.many import row_seed
@@ -34,9 +40,12 @@ def start(runner: LlamaBaseRunner, job: Job, row: Row) -> Callable[[], Record]:
         parsed = Line.model_validate(row.given)
         is_chat = "chat" in parsed.url if parsed.url else "messages" in parsed.body
         defaults = options.picked(BODY_FLAGS) | {"seed": row_seed(options.seed, [row.id])}
-        if parsed.body.get("max_completion_tokens") is not None:
-            del defaults["max_tokens"]
-        body = defaults | {key: value for key, value in parsed.body.items() if value is not None}
+        given = {key: value for key, value in parsed.body.items() if value is not None}
+        if given.get("seed") == -1:  # any seed will do, and so it is the repeatable one
+            del given["seed"]
+        for other in given.keys() & OTHER_NAMES:
+            defaults.pop(OTHER_NAMES[other], None)
+        body = defaults | given
         request = (ChatRequest if is_chat else CompletionRequest).model_validate(body)
     except ValidationError as error:
         raise UsageError(invalid_body(error.errors())["error"]["message"]) from None
@@ -50,8 +59,11 @@ def start(runner: LlamaBaseRunner, job: Job, row: Row) -> Callable[[], Record]:
         whole = response_to(runner, request, choices).whole(results)
         whole |= {"id": f"{whole['id'].partition('-')[0]}-{row.line}", "created": 0}  # repeatable
         response = {"status_code": 200, "request_id": f"req_{row.line}", "body": whole}
-        marks = {"cut_short": True} if any(result.is_cut_short for result in results) else {}
-        return _record(row) | {"response": response} | marks
+        marks = {
+            "cut_short": any(result.is_cut_short for result in results),
+            "out_of_memory": any(result.out_of_memory for result in results),
+        }
+        return _record(row) | {"response": response} | {k: v for k, v in marks.items() if v}
 
     return finish
 

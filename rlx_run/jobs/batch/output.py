@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rlx_run.errors import RlxError
-from rlx_run.files import accessing, read_json_object, replacing, to_json
+from rlx_run.files import accessing, check_not_an_input, read_json_object, replacing, to_json
 from rlx_run.jobs.batch.rows import Record, Row
 
 NOTE_VERSION = 1
+LATER_PARTS = ("tokenizer",)  # which the first release did not write
 
 
 @dataclass
@@ -22,11 +23,15 @@ class Tally:
     kept: int = 0  # of them, from an earlier run
     failed: int = 0
     cut_short: int = 0
+    out_of_memory: int = 0
+    scored_choices: int = 0
     first_error: str = ""
 
     def count(self, record: Record) -> None:
         self.rows += 1
         self.cut_short += "cut_short" in record
+        self.out_of_memory += "out_of_memory" in record
+        self.scored_choices += "choice_probabilities" in record
         if error := record.get("error"):
             self.failed += 1
             message = error.get("message") if isinstance(error, dict) else error
@@ -45,6 +50,8 @@ def continuing(
 ) -> Iterator[Callable[[str], None]]:
     """Yields what adds a line. The rows that have their records are first taken, and counted."""
     note = path.with_name(f"{path.name}.job")
+    for target in (path, note):
+        check_not_an_input(target, "--output")
     with accessing(path, "write"), path.open("a+b") as file:
         _lock(file, path)
         if resume and file.tell() > 0:
@@ -79,7 +86,7 @@ def _check_same(note: Path, job: dict[str, str], path: Path) -> None:
     remedy = "choose another --output, or start again with --overwrite"
     if not note.is_file():
         raise RlxError(f"{path} cannot be resumed without {note.name}; {remedy}")
-    earlier = read_json_object(note)
+    earlier = {name: job[name] for name in LATER_PARTS} | read_json_object(note)
     if different := [name for name, digest in job.items() if earlier.get(name) != digest]:
         raise RlxError(f"{path} was begun with a different {' and '.join(different)}; {remedy}")
 

@@ -49,6 +49,8 @@ def failure(row: Row, error: RlxError) -> Record:
 
 def _options(job: Job, row: Row) -> GenerationOptions:
     own = {k: v for k, v in row.given.items() if k not in ("id", "metadata", *INPUTS, *FRAMING)}
+    if "continue" in own:  # as the flag is usually spelled
+        own["continue_final_message"] = own.pop("continue")
     defaults = vars(job.options)
     if own.keys() & {*CONSTRAINTS}:
         defaults = defaults | dict.fromkeys(CONSTRAINTS)

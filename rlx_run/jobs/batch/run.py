@@ -4,9 +4,11 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
+from rlx_run.errors import log
 from rlx_run.files import accessing, to_json
 from rlx_run.jobs.batch import identity, output
 from rlx_run.jobs.batch.on_ray import records_on_ray
@@ -50,6 +52,7 @@ def run_batch(
         )
         _check(source, job)
         parts = {"model": digest, "set of options": identity.of_options(job, model)}
+        parts["tokenizer"] = identity.of_later_tokenizer_keys(source)
         if isinstance(target, Path) and not stream.seekable():  # resuming compares all the input
             with accessing("a copy of the input", "keep"):
                 pipe, stream = stream, stack.enter_context(tempfile.TemporaryFile())
@@ -67,6 +70,11 @@ def run_batch(
                 output.continuing(target, parts, options.resume, rows, tally)
             )
         tally.kept = tally.rows
+        if job.options.choice and tally.kept > tally.failed and not tally.scored_choices:
+            log.warning(
+                "the records so far have no choice_probabilities: an earlier release chose their "
+                "labels token by token. To score every row whole, start again with --overwrite"
+            )
         for record in answer(rows):
             target(to_json(record) + "\n")
             tally.count(record)
@@ -78,10 +86,9 @@ def run_batch(
 def _check(source: ModelSource, job: Job) -> None:
     _ = source.program
     if len(source.tokenizer) > 0:
-        prompt = user_prompt(
-            source.tokenizer, "?", job.options, job.framing.system, job.framing.raw
-        )
-        if job.options.is_bound:
+        options = replace(job.options, continue_final_message=False)
+        prompt = user_prompt(source.tokenizer, "?", options, job.framing.system, job.framing.raw)
+        if job.options.is_bound and not job.options.choice:
             from rlx_run.text.grammar import grammar_for
 
             grammar_for(job.options, prompt.tool_form or "bare")

@@ -1,0 +1,185 @@
+"""Chooses the work of each step, and gives it pages. It knows nothing of logits or text."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from rlx_run.backends.base import Backend, Span
+from rlx_run.backends.budget import PAGE_TOKENS
+from rlx_run.engine.disk_cache import DiskCache
+from rlx_run.engine.prefix_cache import Lease, PrefixCache
+from rlx_run.engine.task import Task
+from rlx_run.errors import RlxError
+
+# Up to this many tokens, a step waits mostly for memory, and so drafts are cheap to add.
+CHEAP_TOKENS = 12
+# While any reply is under way, a step takes no more of prompts than this, so that it goes on.
+PROMPT_TOKENS_BESIDE_REPLIES = 64
+MOST_RUNNING = 64
+MOST_SCORED_TOKENS = 48  # in a step, since each has a row of logits
+NO_MEMORY = (RlxError, MemoryError)
+
+
+class Scheduler:
+    """Every reply gets a token in each step. Prompts share one chunk: the oldest is sure of half,
+    so that none starves, and the shortest take the rest, so that none waits for a long one.
+
+    When pages run out, the youngest task gives up its own, and is computed again later.
+    """
+
+    def __init__(self, backend: Backend, prefill_chunk: int, disk: DiskCache | None) -> None:
+        self._backend, self._prefill_chunk, self._disk = backend, prefill_chunk, disk
+        self.cache = PrefixCache(backend, disk)
+        self.requests: list[Task] = []  # in order of arrival; any thread may append
+        self.totals = Counter[str]()
+
+    def pick(self) -> dict[Task, Span]:
+        tasks = self._tasks()
+        ends = {t: len(t.tokens) for t in tasks if t.is_decoding and self._make_room(t, tasks)}
+        if prompts := [t for t in tasks if not (t in ends or t.branches or t.done)]:
+            ends |= self._share_chunk(prompts, beside_replies=bool(ends))
+            if not ends:  # the pages are held by requests that wait for their branches
+                self._preempt(tasks)
+        return self._with_drafts({task: _span(task, end) for task, end in ends.items()})
+
+    def publish(self, task: Task) -> None:
+        self.cache.publish(task.lease, task.tokens, task.shareable)
+
+    def sweep(self) -> None:
+        """Takes back the pages of tasks that have ended, and queues the branches that are due."""
+        for request in self.requests.copy():
+            is_done = request.done  # read once, since another thread may cancel it
+            for branch in [branch for branch in request.branches if is_done or branch.done]:
+                self._release(branch)
+                request.branches.remove(branch)
+            if is_done:
+                self._release(request)
+                self.requests.remove(request)
+            else:
+                request.branches += request.next_branches(
+                    MOST_SCORED_TOKENS - len(request.branches)
+                )
+        if self._disk:
+            self._disk.save_some()
+
+    def start_over(self) -> None:
+        """Forgets every page. Tasks that go on are computed again."""
+        self.cache = PrefixCache(self._backend, self._disk)
+        if self._disk:
+            self._disk.start_over()
+        for task in self._tasks():
+            task.computed, task.lease = 0, Lease(task.lease.cache_prompt)
+
+    def _tasks(self) -> list[Task]:
+        """Oldest first."""
+        return [task for request in self.requests.copy() for task in (request, *request.branches)]
+
+    def _share_chunk(self, prompts: list[Task], beside_replies: bool) -> dict[Task, int]:
+        """Where each prompt's part of this step ends."""
+        tokens, rows, oldest = self._prefill_chunk, MOST_SCORED_TOKENS, prompts[0]
+        if beside_replies:
+            tokens = min(tokens, PROMPT_TOKENS_BESIDE_REPLIES)
+        if not (oldest.lease.pages or self._admit(oldest)):  # no new request may overtake it
+            prompts = [task for task in prompts if task.lease.pages or task.parent]
+        running = [task for task in prompts if task.lease.pages]
+        turns = [(task, 2) for task in running[:1]]
+        turns += [(task, 1) for task in sorted(prompts, key=self._tokens_left)]
+        ends: dict[Task, int] = {}
+        for task, divisor in turns:
+            if tokens == 0 or (task.is_scored and rows == 0) or task.done:
+                continue
+            if not task.lease.pages:
+                if any(_will_serve(other, task) for other in running) or not self._admit(task):
+                    continue
+                running.append(task)
+            start = ends.get(task, task.computed)
+            # A chunk of one token goes to the oldest in every other step.
+            end = min(
+                len(task.tokens), start + (tokens + self.totals["steps"] % divisor) // divisor
+            )
+            if task.is_scored:
+                first_row = max(start, task.first_wanted)
+                end = min(end, first_row + rows // divisor)
+                rows -= max(0, end - first_row)
+            if end > start:
+                ends[task], tokens = end, tokens - (end - start)
+        return ends
+
+    def _tokens_left(self, task: Task) -> int:
+        """For one that waits, this is as the cache was when it came."""
+        if not task.lease.pages and task.lease.expected is None:
+            parent = task.parent
+            task.lease.expected = len(parent.tokens) if parent else self.cache.peek(task.tokens)
+        return len(task.tokens) - (task.computed if task.lease.pages else task.lease.expected or 0)
+
+    def _admit(self, task: Task) -> bool:
+        parent, found = task.parent, None
+        if not parent and sum(bool(r.lease.pages) for r in self.requests) >= MOST_RUNNING:
+            return False
+        with self._on_behalf_of(task):
+            if parent and parent.lease.pages:
+                found = self.cache.fork(task.lease, parent.lease, parent.computed, len(task.tokens))
+            else:
+                reusable = task.tokens[: task.first_wanted]
+                found = self.cache.open(task.lease, reusable, len(task.tokens))
+        if found is not None and task.begin(found):
+            self.totals.update(prompt_tokens=len(task.tokens), cached_tokens=found)
+        return found is not None
+
+    def _make_room(self, task: Task, tasks: list[Task]) -> bool:
+        """False if the task has failed, or was itself the youngest and now waits."""
+        with self._on_behalf_of(task):
+            while task.lease.pages and not self.cache.grow(task.lease, len(task.tokens)):
+                self._preempt(tasks)
+        return bool(task.lease.pages)
+
+    @contextmanager
+    def _on_behalf_of(self, task: Task) -> Iterator[None]:
+        """A page that the system refuses fails the task that needed it, and no other."""
+        try:
+            yield
+        except NO_MEMORY as error:
+            task.fail(error)
+            self._release(task)
+
+    def _preempt(self, tasks: list[Task]) -> None:
+        if youngest := next((task for task in reversed(tasks) if task.lease.pages), None):
+            self._release(youngest)
+            self.totals["preemptions"] += 1
+
+    def _release(self, task: Task) -> None:
+        if task.parent:
+            self.cache.let_go(task.lease)
+        elif task.lease.pages:
+            self.cache.close(task.lease, task.tokens[: task.computed])
+        task.computed = 0
+
+    def _with_drafts(self, work: dict[Task, Span]) -> dict[Task, Span]:
+        spare = CHEAP_TOKENS - sum(len(span.tokens) for span in work.values())
+        for task, span in work.items():
+            is_at_end = span.start + len(span.tokens) == len(task.tokens)
+            if spare > 0 and is_at_end and (draft := task.draft(spare)):
+                with suppress(*NO_MEMORY):
+                    if self.cache.grow(task.lease, len(task.tokens) + len(draft)):
+                        work[task] = span._replace(
+                            tokens=[*span.tokens, *draft], wanted=span.wanted + len(draft)
+                        )
+                        spare -= len(draft)
+        return work
+
+
+def without_draft(task: Task, span: Span) -> Span:
+    return _span(task, min(span.start + len(span.tokens), len(task.tokens)))
+
+
+def _span(task: Task, end: int) -> Span:
+    start = task.computed
+    wanted = max(0, end - max(start, task.first_wanted))
+    return Span(task.lease.pages, task.tokens[start:end], start, wanted)
+
+
+def _will_serve(running: Task, waiting: Task) -> bool:
+    """Whether the next page of one's prompt is also the other's, which can then wait for it."""
+    end = (running.computed // PAGE_TOKENS + 1) * PAGE_TOKENS
+    is_due = end <= min(len((running.parent or running).tokens), waiting.first_wanted)
+    return is_due and running.tokens[:end] == waiting.tokens[:end]

@@ -1,0 +1,60 @@
+"""What the scheduler runs: a sequence of tokens, some of whose logits are wanted."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from rlx_run.checkpoint.blocks import Floats
+from rlx_run.engine.prefix_cache import Lease
+
+
+class Task(ABC):
+    # A task that continues another's tokens starts from a copy of that one's pages.
+    parent: "Task | None" = None
+
+    def __init__(self, tokens: list[int], cache_prompt: bool) -> None:
+        self.tokens = tokens
+        self.computed = 0  # how many of them the backend holds
+        self.lease = Lease(cache_prompt)
+        self.branches: list[Task] = []  # that are running or waiting; it is paused meanwhile
+
+    @property
+    @abstractmethod
+    def done(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def first_wanted(self) -> int:
+        """The place of the first token whose logits are still needed."""
+
+    @property
+    def is_decoding(self) -> bool:
+        return False
+
+    @property
+    def is_scored(self) -> bool:
+        """Whether it wants rows of logits for tokens that are known already."""
+        return self.parent is not None or self.first_wanted < len(self.tokens) - 1
+
+    @property
+    def shareable(self) -> int:
+        """How many of its tokens are computed, and worth keeping for other tasks."""
+        return min(self.computed, len(self.parent.tokens)) if self.parent else self.computed
+
+    def begin(self, cached: int) -> bool:
+        """Goes on from so many tokens. True if this is the start of a request."""
+        self.computed = cached
+        return False
+
+    def draft(self, most: int) -> list[int]:
+        """Likely next tokens, for a step to run after the last one."""
+        return []
+
+    def next_branches(self, most: int) -> list["Task"]:
+        return []
+
+    @abstractmethod
+    def record(self, ran: Sequence[int], logits: Floats) -> None:
+        """Takes the tokens that a step ran, and the rows of logits for the last of them."""
+
+    @abstractmethod
+    def fail(self, error: Exception) -> None: ...
