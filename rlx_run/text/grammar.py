@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from rlx_run.text.schema import as_data, prepared
 from rlx_run.text.tools import ARGUMENTS_KEY, CLOSE, OPEN, Form
 
 ANYTHING = r"/(.|\n)*/"
-MISTAKES = (ValueError, TypeError, RuntimeError, OSError)
+MISTAKES = (ValueError, TypeError, ArithmeticError, RuntimeError, OSError)
 
 
 class Grammar(NamedTuple):
@@ -58,7 +59,9 @@ def _spelled(escape: re.Match[str]) -> str:
     """llguidance's reader of GBNF drops the leading zeros of a Unicode escape."""
     if escape[1] == "\\":
         return escape[0]
-    return chr(code) if (code := int(escape[1][1:], 16)) > 127 else f"\\x{code:02x}"
+    if (code := int(escape[1][1:], 16)) > sys.maxunicode:
+        raise ValueError(f"{escape[0]} is no character")
+    return chr(code) if code > 127 else f"\\x{code:02x}"
 
 
 def _callable_tools(options: GenerationOptions) -> dict[str, Any]:

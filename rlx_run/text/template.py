@@ -1,26 +1,20 @@
 """Renders a chat template, which is a stranger's code, in a sandbox."""
 
-import datetime
 import os
-import re
 from pathlib import Path
-from typing import Any, NoReturn
-
-import minijinja
+from typing import Any
 
 from rlx_run.checkpoint.base import Metadata
 from rlx_run.checkpoint.hf_settings import named_templates
 from rlx_run.errors import RlxError
 from rlx_run.files import read_json_object, read_text
-from rlx_run.text.jinja_compat import Helpers, adapted
+from rlx_run.text import jinja
+from rlx_run.text.jinja_syntax import may_crash
 
 # Each built-in template, and a token that a vocabulary must have for it to make sense.
 BUILT_IN = {"llama2": "</s>", "llama3": "<|eot_id|>", "chatml": "<|im_start|>"}
-# A template may run this many instructions, and more for each message and character.
-FUEL, FUEL_PER_CHARACTER = 1_000_000, 20
-CHARACTERS_PER_FUEL = 10  # that it may pass through Python
-MAX_FORMAT_LENGTH = 64
 MAX_TEMPLATE_LENGTH = 1 << 20
+_trusted: set[int] = set()  # the hashes of those that need no trial, or have passed one
 
 
 def read_template(name: str, for_tools: bool = False) -> str:
@@ -41,27 +35,12 @@ def read_template(name: str, for_tools: bool = False) -> str:
 
 def render(source: str, date: str, **context: Any) -> str:
     """Renders as Transformers does."""
-
-    def strftime_now(pattern: str) -> str:
-        if len(pattern) > MAX_FORMAT_LENGTH or re.search(r"%\D?\d", pattern):
-            raise ValueError("a date format is too long, or gives a width")
-        return datetime.datetime.fromisoformat(date).strftime(pattern)
-
     if len(source) > MAX_TEMPLATE_LENGTH:
         raise RlxError(f"the chat template is longer than {MAX_TEMPLATE_LENGTH:,} characters")
-    fuel = FUEL + FUEL_PER_CHARACTER * len(str(context))
-    settings = Helpers(CHARACTERS_PER_FUEL * fuel).environment_settings()
-    settings["globals"] |= {"raise_exception": _raise_exception, "strftime_now": strftime_now}
-    environment = minijinja.Environment(
-        trim_blocks=True, lstrip_blocks=True, debug=False, fuel=fuel, **settings
-    )
-    try:
-        return environment.render_str(adapted(source), **context)
-    except RlxError:
-        raise
-    except Exception as error:  # from the template, or from any method that it has called
-        raise RlxError(f"the chat template failed: {error}") from None
+    if hash(source) not in _trusted and may_crash(source):
+        from rlx_run.text.trial import in_child
 
-
-def _raise_exception(message: str) -> NoReturn:
-    raise RlxError(f"the chat template refused these messages: {message}")
+        if not in_child(jinja.survives, source, date, context):
+            raise RlxError("the chat template failed: it nests too deep, or never ends")
+    _trusted.add(hash(source))
+    return jinja.render(source, date, context)

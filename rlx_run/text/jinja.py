@@ -1,70 +1,55 @@
 """Makes MiniJinja, which is quick to start and meters its work, render as Python's Jinja2 does."""
 
+import datetime
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache, partial
-from typing import Any
+from contextlib import suppress
+from functools import partial
+from typing import Any, NoReturn
 
+import minijinja
+
+from rlx_run.errors import RlxError
+from rlx_run.text.jinja_syntax import JINJA2_FILTERS, TEXT_METHODS, adapted
+
+# A template may run this many instructions, and more for each character of its input.
+FUEL, FUEL_PER_CHARACTER = 1_000_000, 20
+CHARACTERS_PER_FUEL = 10  # that it may pass through Python
+MAX_FORMAT_LENGTH = 64
 MAX_WIDTH = 1024  # of padding, which would otherwise multiply the size of a value
 MAX_JSON_INDENT = 16
-# MiniJinja has `replace`, `join` and `format`, and meters what they make. Python does the rest.
-TEXT_METHODS = {name for name in dir(str) if not name.startswith("_")}
-TEXT_METHODS -= {"replace", "join", "format", "format_map", "encode", "maketrans", "translate"}
 PADDING_METHODS = ("center", "ljust", "rjust", "zfill", "expandtabs")
-# MiniJinja lacks these, or differs. Jinja2 is imported only when a template uses one.
-JINJA2_FILTERS = (
-    "center", "e", "escape", "filesizeformat", "float", "forceescape", "int", "pprint", "truncate",
-    "urlencode", "wordcount", "wordwrap", "xmlattr",
-)  # fmt: skip
-KEYWORDS = {"and", "or", "not", "in", "is", "if", "elif", "else", "for", "set", "call", "do"}
-
-_STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
-_TOKEN = re.compile(rf"{_STRING}|\w+|\s+|%\}}|.", re.S)
-_TAG_START = re.compile(r"\{#.*?(?:#\}|\Z)|\{%[-+]?\s*raw\b.*?(?:endraw|\Z)|(\{[{%])", re.S)
-_GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
-_TEXT_CALL = re.compile(rf"\.({'|'.join(sorted(TEXT_METHODS))})\(")
-_TEST_OF_UNDEFINED = re.compile(r"is\s+(not\s+)?(iterable|sequence)\b")
 
 
-@lru_cache(8)
-def adapted(source: str) -> str:
-    """The same template, with what MiniJinja lacks said in what it has."""
-    pieces, at = [], 0
-    while found := _TAG_START.search(source, at):
-        if tag := _GENERATION.match(source, found.start()):  # which only marks text for training
-            body = "endwith" if tag[2] else "with _generation = true"
-            pieces += [source[at : found.start()], tag[1], body, tag[3]]
-            at = tag.end()
-        else:
-            pieces.append(source[at : found.end()])
-            at = _adapt_tag(source, found.end(), pieces) if found[1] else found.end()
-    return "".join([*pieces, source[at:]])
+def render(source: str, date: str, context: dict[str, Any]) -> str:
+    def strftime_now(pattern: str) -> str:
+        if len(pattern) > MAX_FORMAT_LENGTH or re.search(r"%\D?\d", pattern):
+            raise ValueError("a date format is too long, or gives a width")
+        return datetime.datetime.fromisoformat(date).strftime(pattern)
+
+    fuel = FUEL + FUEL_PER_CHARACTER * len(str(context))
+    settings = Helpers(CHARACTERS_PER_FUEL * fuel).environment_settings()
+    settings["globals"] |= {"raise_exception": _raise_exception, "strftime_now": strftime_now}
+    environment = minijinja.Environment(
+        trim_blocks=True, lstrip_blocks=True, debug=False, fuel=fuel, **settings
+    )
+    try:
+        return environment.render_str(adapted(source), **context)
+    except (RlxError, MemoryError):
+        raise
+    except Exception as error:  # from the template, or from any method that it has called
+        raise RlxError(f"the chat template failed: {error}") from None
 
 
-def _adapt_tag(source: str, at: int, pieces: list[str]) -> int:
-    """`x.y.rsplit(` becomes `_text(x.y).rsplit(`. Returns where the tag ends."""
-    starts = [len(pieces)]  # of the operand that is being read, at each depth of brackets
-    for match in _TOKEN.finditer(source, at):
-        token = match[0]
-        if len(starts) == 1 and (token == "%}" or source.startswith("}}", match.start())):
-            pieces.append(source[match.start() : match.start() + 2])
-            return match.start() + 2
-        if token == "." and _TEXT_CALL.match(source, match.start()) and starts[-1] < len(pieces):
-            pieces[starts[-1]] = f"_text({pieces[starts[-1]]}"
-            pieces.append(")")
-        elif token == "is" and _TEST_OF_UNDEFINED.match(source, match.start()):
-            pieces.append("|default([]) ")  # Python is given None for both, and they differ here
-        pieces.append(token)
-        if token in ("(", "[", "{"):
-            starts.append(len(pieces))
-        elif token in (")", "]", "}") and len(starts) > 1:
-            starts.pop()
-        elif token.isspace():
-            starts[-1] += starts[-1] == len(pieces) - 1
-        elif token in KEYWORDS or not (token[0].isalnum() or token[0] in "_.'\""):
-            starts[-1] = len(pieces)
-    return len(source)
+def survives(source: str, date: str, context: dict[str, Any]) -> bool:
+    with suppress(RlxError):
+        render(source, date, context)
+    return True
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise RlxError(f"the chat template refused these messages: {message}")
 
 
 class Helpers:

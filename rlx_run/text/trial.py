@@ -1,0 +1,49 @@
+"""Tries a function in a child process, where a crash or a hang harms no other request.
+
+The libraries for grammars and templates are native code that recurses as deep as its input.
+"""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+SECONDS = 3  # of processor time
+BYTES = 1 << 30
+STACK_BYTES = 6 << 20  # less than the 8 MiB that the real run has
+
+
+def in_child(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Its result, or None if it did not survive. Both it and the arguments pass as JSON."""
+    try:
+        child = subprocess.run(
+            [sys.executable, "-P", "-m", __name__, function.__module__, function.__name__],
+            input=json.dumps(arguments).encode(),
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            capture_output=True,
+            timeout=20 * SECONDS,
+        )
+        return json.loads(child.stdout)
+    except (ValueError, subprocess.TimeoutExpired):
+        return None
+
+
+def _run(module: str, name: str) -> None:
+    function = getattr(importlib.import_module(module), name)
+    print(json.dumps(function(*json.load(sys.stdin))))
+
+
+if __name__ == "__main__":
+    with suppress(ImportError, ValueError, OSError):  # Windows has none, and macOS not all
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS))
+        resource.setrlimit(resource.RLIMIT_DATA, (BYTES, BYTES))
+    threading.stack_size(STACK_BYTES)
+    threading.Thread(target=_run, args=sys.argv[1:]).start()
