@@ -62,6 +62,15 @@ def folder(tmp_path):
     return shutil.copytree(QWEN2, tmp_path / "model")
 
 
+@pytest.fixture
+def template(tmp_path):
+    def write(source):
+        (tmp_path / "t.jinja").write_text(source)
+        return tmp_path / "t.jinja"
+
+    return write
+
+
 @pytest.fixture(scope="session")
 def smollm2():
     try:

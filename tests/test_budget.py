@@ -1,5 +1,6 @@
 """Models that do not fit in memory."""
 
+import json
 import re
 import subprocess
 import sys
@@ -84,3 +85,38 @@ print(open("/proc/self/status").read())
 """
     status = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert int(re.search(r"RssAnon:\s+(\d+)", status)[1]) * 1024 < 0.2e9 < path.stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("listed", "folder", "names", "prefix"),
+    [
+        ("0::/a/b", "a", ("memory.max", "memory.current"), ""),
+        (
+            "5:cpu:/x\n4:memory:/a/b",
+            "memory/a",
+            ("memory.limit_in_bytes", "memory.usage_in_bytes"),
+            "total_",
+        ),
+    ],
+)
+def test_what_a_cgroup_already_uses_is_not_free(tmp_path, listed, folder, names, prefix):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(listed)
+    (group := tmp_path / "sys/fs/cgroup" / folder).mkdir(parents=True)
+    for name, number in zip(names, (9000, 5000), strict=True):
+        (group / name).write_text(f"{number}\n")
+    (group / "memory.stat").write_text(
+        f"anon 1\n{prefix}active_file 300\n{prefix}inactive_file 700\n"
+    )
+    assert usable_memory(tmp_path) == 9000 - 5000 + 1000
+
+
+def test_a_reply_that_the_memory_shortens_says_so(cli):
+    request = ["-w", BONSAI, "--kv-cache-size", "64KiB", "--ignore-eos"]
+    ran = cli("run", *request, "-p", "x", "--json")
+    assert (ran.json["finish_reason"], ran.json["out_of_memory"]) == ("length", True)
+    assert "the memory is full, at 64 tokens" in ran.err
+    batch = cli("batch", *request, "-i", "-", "-o", "-", stdin=b'{"prompt": "x"}')
+    assert (json.loads(batch.out)["out_of_memory"], "out_of_memory" in batch.err) == (True, True)
+    for other_limit in (["-n", 5], ["--max-seq", 64]):
+        assert "out_of_memory" not in cli("run", *request, "-p", "x", "--json", *other_limit).json

@@ -286,3 +286,61 @@ def test_a_bare_tokenizer_keeps_the_models_template(cli, folder, tmp_path):
     bare.write_bytes((folder / bare.name).read_bytes())
     request = ["run", "-w", folder, "-p", "hi", "--show-prompt"]
     assert "<|im_start|>user" in cli(*request, "--tokenizer", bare).out
+
+
+@pytest.mark.parametrize("is_own", [False, True])
+def test_a_head_beside_a_config_that_says_tied(folder, caplog, is_own):
+    data = (file := folder / "model.safetensors").read_bytes()
+    size = int.from_bytes(data[:8], "little")
+    header, body = json.loads(data[8 : 8 + size]), data[8 + size :]
+    embedding = header["model.embed_tokens.weight"]
+    head = np.frombuffer(body[slice(*embedding["data_offsets"])], np.uint16) ^ np.uint16(
+        is_own << 15
+    )
+    header["lm_head.weight"] = embedding | {"data_offsets": [len(body), len(body) + head.nbytes]}
+    text = json.dumps(header).encode()
+    file.write_bytes(len(text).to_bytes(8, "little") + text + body + head.tobytes())
+    assert np.array_equal(logits(folder), logits(QWEN2) * (-1 if is_own else 1))
+    assert (load(folder).config.tied_embeddings, "lm_head" in caplog.text) == (not is_own, is_own)
+
+
+def test_harmless_oddities_in_a_config(folder):
+    odd = {"quantization_config": None, "hidden_act": "swish", "bos_token_id": -1}
+    edit_json(folder / "config.json", **odd)
+    assert np.array_equal(logits(folder), logits(QWEN2))
+
+
+def test_a_recommended_repetition_penalty(cli, folder, tmp_path):
+    (folder / "generation_config.json").write_text(
+        '{"repetition_penalty": 1.3, "temperature": 0.6}'
+    )
+    assert cli("convert", "-w", folder, "-o", tmp_path / "m.gguf").status == 0
+    other_tokenizer = load(tmp_path / "m.gguf", tokenizer=QWEN2)
+    for runner in (load(folder), load(tmp_path / "m.gguf"), other_tokenizer):
+        assert runner.with_recommended({}) == {"repeat_penalty": 1.3, "temperature": 0.6}
+
+
+def test_yarn_offers_its_longer_context(cli, folder):
+    rope = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 64}
+    edit_json(folder / "config.json", rope_parameters=rope, max_position_embeddings=64)
+    request = ["run", "-w", folder, "-p", "x" * 100, "-n", 1]
+    cli(*request).refused(1, "raise --max-seq, up to 256")
+    ran = cli(*request, "--max-seq", 256)
+    assert (ran.status, "warning" in ran.err) == (0, False)
+
+
+@pytest.mark.parametrize("weights", ["gguf", "folder"])
+def test_a_damaged_name_does_not_flood_the_error(cli, folder, weights):
+    name = "x \x1b" * 200_000
+    if weights == "gguf":
+        path = rewrite(BONSAI, folder / "m.gguf")
+        start = (data := path.read_bytes()).index(b"token_embd.weight") - 8
+        path.write_bytes(
+            data[:start] + struct.pack("<Q", len(name)) + name.encode() + data[start + 25 :]
+        )
+    else:
+        text = json.dumps({name: {"dtype": "odd", "shape": [], "data_offsets": []}}).encode()
+        (path := folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text)
+    ran = cli("run", "-w", path, "-p", "x")
+    ran.refused(1, path.name, "damaged" if weights == "gguf" else "has type odd")
+    assert len(ran.err) < 2100

@@ -274,3 +274,14 @@ def test_a_tilde_is_the_home_folder_in_any_path(cli, tmp_path, monkeypatch):
     assert cli(*RUN, "--prompt-file=~/prompt", "--schema=~/schema").out == "7\n"
     for flag in ("--weights", "--tokenizer", "--config", "--chat-template"):
         cli(*RUN, "-p", "x", f"{flag}=~/absent").refused(1, str(tmp_path / "absent"))
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")  # noqa: PTH110
+@pytest.mark.parametrize("arguments", [["--help"], ["run", "--help"], ["--version"]])
+def test_help_on_a_full_disk(arguments):
+    with open("/dev/full", "w") as full:  # noqa: PTH123
+        ran = subprocess.run([*COMMAND, *arguments], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (ran.returncode, ran.stderr) == (
+        1,
+        "error: cannot write the output: No space left on device\n",
+    )

@@ -4,12 +4,15 @@ import os
 import random
 import subprocess
 import sys
+import threading
+from dataclasses import replace
 
 import pytest
 from support import BONSAI, COMMAND, LLAMA2, outcome, posix_only
 
 from rlx_run import RlxError, load
 from rlx_run.engine import cache_folder
+from rlx_run.model import llama, ops
 
 PROMPT = random.Random(0).choices(range(256), k=150)
 OPTIONS = {"max_tokens": 5, "logprobs": 2, "ignore_eos": True}
@@ -154,3 +157,39 @@ def test_the_cache_command(cli, ask, tmp_path):
     cli("cache").refused(2, "--cache-dir")
     cli("run", "-w", BONSAI, "-p", "x", "--cache-dir", foreign).refused(1, "cache folder")
     cli("run", "-w", BONSAI, "-p", "x", "--kv-cache-size", "lots").refused(2, "500MB")
+
+
+def test_the_same_operations_wired_otherwise_are_a_miss(ask, monkeypatch):
+    def without_its_residual(x, weight, *rest, residual=None, **more):
+        wired = ops.Linear(x, weight, *rest, residual=residual, **more)
+        return replace(wired, residual=x) if weight.name == "blk.0.attn_output.weight" else wired
+
+    assert [ask(model=LLAMA2), ask(model=LLAMA2)] == [0, 149]
+    monkeypatch.setattr(llama, "Linear", without_its_residual)
+    assert ask(model=LLAMA2) == 0
+
+
+def test_a_slow_disk_holds_up_no_other_request(ask, tmp_path, monkeypatch):
+    disk_is_back, write = threading.Event(), cache_folder.CacheFolder.write
+    monkeypatch.setattr(
+        cache_folder.CacheFolder, "write", lambda *given: disk_is_back.wait(60) and write(*given)
+    )
+    with load(BONSAI, cache_dir=tmp_path / "c") as runner:
+        other = runner.stream([1], max_tokens=999, ignore_eos=True).tokens()
+        runner.generate(PROMPT, **OPTIONS)
+        assert (len([next(other) for _ in range(99)]), pages(tmp_path)) == (99, [])
+        disk_is_back.set()
+    assert ask() == 149
+
+
+def test_a_batch_saves_every_page_and_does_not_scan_for_each(tmp_path, monkeypatch):
+    scans, stored_files = [], cache_folder.stored_files
+    monkeypatch.setattr(
+        cache_folder, "stored_files", lambda root: scans.append(1) or stored_files(root)
+    )
+    prompts = [[n % 256, n // 256, *PROMPT[:70]] for n in range(300)]
+    for least_cached in (0, 71):
+        with load(BONSAI, cache_dir=tmp_path / "c") as runner:
+            results = runner.generate_many(prompts, max_tokens=1)
+            assert min(result.cached_tokens for result in results) == least_cached
+    assert (len(pages(tmp_path)), len(scans)) == (900, 2)

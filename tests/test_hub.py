@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -10,8 +11,10 @@ from pathlib import Path
 import pytest
 from support import BONSAI, LLAMA2, QWEN2, run_process
 
-from rlx_run import RlxError
+from rlx_run import HubUnreachableError, RlxError
+from rlx_run.checkpoint import hub as client
 from rlx_run.checkpoint.hub import choose_files
+from rlx_run.progress import silent
 
 COMMIT = "c" * 40
 REPOSITORIES = {
@@ -158,3 +161,48 @@ def test_the_parts_of_a_split_file_and_a_llama2c_tokenizer_come_along():
     assert choose_files("o/n", [*parts, "m-Q4_0.gguf"], "Q8_0") == parts
     small = ["s/stories.bin", "s/tok512.bin"]
     assert choose_files("o/n", [*small, "tokenizer.bin", "big.bin"], small[0]) == small
+
+
+def test_a_whole_file_is_taken_before_its_parts():
+    parts = [f"split/m-Q4_K_M-0000{n}-of-00002.gguf" for n in (1, 2)]
+    for selector in (None, "q4_k_m"):
+        assert choose_files("o/n", [*parts, "m-Q4_K_M.gguf"], selector) == ["m-Q4_K_M.gguf"]
+    assert choose_files("o/n", [*parts, "m-Q4_K_M.gguf"], parts[0]) == parts
+
+
+@pytest.mark.parametrize(
+    ("name", "cached", "missing"),
+    [
+        ("gguf", ["m-F16.gguf"], "m-Q4_K_M.gguf"),
+        ("folder", ["model.safetensors", "config.json", "tokenizer.json"], "tokenizer_config.json"),
+    ],
+)
+def test_some_files_in_the_cache_are_not_taken_for_all(hub, tmp_path, name, cached, missing):
+    (home := tmp_path / f"hub/models--acme--{name}/refs").mkdir(parents=True)
+    (home / "main").write_text(COMMIT)
+    (snapshot := home.parent / "snapshots" / COMMIT).mkdir(parents=True)
+    for file in cached:
+        shutil.copy(REPOSITORIES[f"acme/{name}"][file], snapshot / file)
+    offline = hub.run("pull", "-w", f"acme/{name}", HF_HUB_OFFLINE="1")
+    assert (offline.returncode, "may lack files" in offline.stderr) == (0, True)
+    assert (hub.run("pull", "-w", f"acme/{name}").returncode, downloads(hub)) == (0, {missing})
+
+
+@pytest.mark.parametrize(
+    ("why", "kind"),
+    [
+        ("Data processing error: CAS service error", HubUnreachableError),
+        ("IO Error: No space left on device (os error 28)", RlxError),
+    ],
+)
+def test_a_failed_xet_download(monkeypatch, why, kind):
+    def fail(*arguments, **settings):
+        raise RuntimeError(why)
+
+    listing = type("Info", (), {"siblings": [type("File", (), {"rfilename": "m.gguf"})]})
+    monkeypatch.setattr(client.hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(client.hub, "model_info", lambda *arguments, **settings: listing)
+    monkeypatch.setattr(client.hub, "snapshot_download", fail)
+    with pytest.raises(RlxError, match=re.escape(why)) as refusal:
+        client.fetch("acme/xet", None, None, silent)
+    assert refusal.type is kind

@@ -151,6 +151,11 @@ def test_top_k_orders_by_value_then_place(k):
     "files",
     [
         {"sys/fs/cgroup/cpu.max": "100000 100000"},
+        {
+            "proc/self/cgroup": "3:cpu,cpuacct:/a/b\n",
+            "sys/fs/cgroup/cpu/a/cpu.cfs_quota_us": "90",
+            "sys/fs/cgroup/cpu/a/cpu.cfs_period_us": "100",
+        },
         {"proc/self/cgroup": "0::/a/b\n", "sys/fs/cgroup/a/cpu.max": "50000 100000\n"},
         {"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "90", "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100"},
     ],

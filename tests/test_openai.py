@@ -1,6 +1,7 @@
 """OpenAI's own client, against a real server process."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
@@ -210,3 +211,76 @@ def test_concurrent_requests_get_the_bits_of_the_command_line(cli, server, chat)
         together = list(pool.map(ask, range(16)))
     assert server.metrics()["shared_steps_total"] > before
     assert together == [ask(n) for n in range(16)] == [by_command(n) for n in range(16)]
+
+
+@pytest.mark.parametrize(
+    ("sent", "meant"),
+    [
+        ({"repetition_penalty": 1.5}, {"repeat_penalty": 1.5}),
+        ({"top_p": 0, "temperature": 2}, {}),
+        ({"verbosity": "medium", "prompt_cache_options": {"mode": "implicit"}}, {}),
+        ({"cache_prompt": True, "id_slot": -1, "top_k": -1, "seed": -1, "grammar": ""}, {}),
+        ({"max_tokens": -1, "regex": "a{40}"}, {"max_tokens": 99, "regex": "a{40}"}),
+        ({"max_tokens": None, "n_predict": 3}, {"max_tokens": 3}),
+        ({"grammar": 'root ::= "ab"'}, {"regex": "ab"}),
+        ({"guided_choice": ["spam", "ham"]}, {"choice": ["spam", "ham"]}),
+        ({"json_schema": {"type": "boolean"}, "stop": "e"}, {"schema": {"type": "boolean"}}),
+    ],
+)
+def test_fields_that_other_servers_take(chat, sent, meant):
+    (choice,) = chat(extra_body={"temperature": 0, "max_tokens": 20} | sent).choices
+    expected = RUNNER.chat(HELLO, **{"max_tokens": 20} | meant)
+    assert (choice.message.content, choice.finish_reason) == (expected.text, expected.finish_reason)
+    assert getattr(choice, "choice_probabilities", None) == expected.choice_probabilities
+
+
+def test_a_seed_of_minus_one_is_any_seed(chat):
+    assert len({chat(seed=-1, max_tokens=1).choices[0].seed for _ in range(3)}) > 1
+
+
+def test_a_grammar_is_never_the_name_of_a_file(chat, tmp_path):
+    (file := tmp_path / "g").write_text('root ::= "secret"')
+    with pytest.raises(openai.BadRequestError, match="cannot be enforced"):
+        chat(extra_body={"grammar": str(file)})
+
+
+def test_a_required_call_with_stop_strings_and_allowed_tools(chat):
+    other = {"type": "function", "function": {"name": "other"}}
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [other]}}
+    reply = chat(tools=[WEATHER, other], tool_choice=allowed, stop=["Observation:", "\n"])
+    assert [call.function.name for call in reply.choices[0].message.tool_calls] == ["other"]
+    with pytest.raises(openai.BadRequestError, match="from among tools"):
+        chat(tools=[WEATHER], tool_choice=allowed)
+
+
+def test_the_older_functions_are_answered_in_their_own_form(chat):
+    fields = {"functions": [WEATHER["function"]], "function_call": {"name": "weather"}, "seed": 1}
+    (choice,) = chat(**fields).choices
+    call = choice.message.function_call
+    assert (choice.finish_reason, call.name) == ("function_call", "weather")
+    *_, streamed, last = (chunk.choices[0] for chunk in chat(stream=True, **fields))
+    assert (streamed.delta.function_call.arguments, last.finish_reason) == (
+        call.arguments,
+        "function_call",
+    )
+
+
+def test_a_warning_reaches_the_client(server):
+    body = {"messages": [*HELLO, {"role": "assistant", "content": "It is"}], "max_tokens": 2}
+    for stream in (False, True):
+        answer = server.call("/v1/chat/completions", body | {"stream": stream, "verbosity": "low"})
+        assert re.search("verbosity.*last message", answer.headers["Rlx-Warning"])
+    body |= {"continue_final_message": True, "add_generation_prompt": False, "temperature": 0}
+    answer = server.call("/v1/chat/completions", body)
+    expected = RUNNER.chat(body["messages"], max_tokens=2, continue_final_message=True)
+    assert answer.headers["Rlx-Warning"] is None
+    assert answer.json["usage"]["prompt_tokens"] == len(expected.prompt_token_ids)
+
+
+def test_a_reply_that_misses_its_schema_is_an_error(server):
+    twins = {"const": [1, 1], "uniqueItems": True}
+    body = {"messages": HELLO, "json_schema": twins}
+    answer = server.call("/v1/chat/completions", body)
+    assert (answer.status, answer.json["error"]["code"]) == (422, "schema_not_met")
+    streamed = server.call("/v1/chat/completions", body | {"stream": True}).text
+    assert ("schema_not_met" in streamed, '"stop"' in streamed) == (True, False)

@@ -2,12 +2,16 @@
 
 import json
 import shutil
+from dataclasses import dataclass, replace
 
 import pytest
 from released import BITS, CASES, JOB_FLAGS, JOBS, RELEASED, digests
-from support import BONSAI, SMOLLM2, outcome
+from support import BONSAI, SMOLLM2, edit_json, outcome
 
-from rlx_run import Conversation, load
+from rlx_run import Conversation, LlamaBaseConfig, load
+from rlx_run.jobs.batch import identity
+from rlx_run.options import ModelOptions
+from rlx_run.runner.source import ModelSource
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -40,3 +44,28 @@ def test_a_released_job_resumes(cli, tmp_path, name):
     assert [outcome(json.loads(line)) for line in resumed] == [
         outcome(json.loads(line)) for line in whole
     ]
+
+
+def test_a_new_field_of_the_config_changes_a_jobs_digest_only_when_it_is_set():
+    @dataclass(frozen=True)
+    class Later(LlamaBaseConfig):
+        experts: int = 0
+
+    def digest(config):
+        source.config = config
+        return identity.of_model(source, options)
+
+    source = ModelSource(options := ModelOptions(weights=BONSAI))
+    later = Later(**vars(source.config))
+    released = json.loads((RELEASED / "gguf.jsonl.job").read_text())["model"]
+    assert digest(later) == released != digest(replace(later, experts=8))
+
+
+def test_a_job_whose_tokenizer_has_flags_resumes_from_a_released_note(cli, folder, tmp_path):
+    request = ["batch", "-w", folder, "-o", tmp_path / "folder.jsonl", *JOB_FLAGS, "--resume"]
+    for name in ("folder.jsonl", "folder.jsonl.job"):
+        shutil.copy(RELEASED / name, tmp_path)
+    edit_json(folder / "tokenizer_config.json", pad_token="<|im_end|>")  # which it did not read
+    assert cli(*request).status == cli(*request[:-1], "--overwrite").status == 0
+    edit_json(folder / "tokenizer_config.json", pad_token=None)
+    cli(*request).refused(1, "different tokenizer")

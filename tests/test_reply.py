@@ -81,3 +81,12 @@ def test_reasoning_is_kept_apart(prompt, is_chat, generated, reasoning, text):
     )
     assert "".join(piece.reasoning for piece in pieces) == reasoning
     assert "".join(piece.text for piece in pieces) == text
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"),
+    [("<|im_start|>", "a\n"), ("\n<|im_start|>user", "a"), ("<|im_start|>x", None), ("im_", None)],
+)
+def test_a_stop_string_may_spell_a_control_token(stop, text):
+    ids = BYTES.encode("a\n<|im_start|>user b", special=True)
+    assert "".join(texts_of(ids, stop=stop)) == (text or "a\nuser b")

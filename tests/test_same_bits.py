@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from random_models import write_model
-from support import BONSAI, TIERS, outcome
+from support import BONSAI, QWEN2, TIERS, outcome
 
 from rlx_run import load
 from rlx_run.backends.base import Span
@@ -67,12 +67,19 @@ def test_threads_that_share_a_runner_get_their_solo_results():
 
 
 @pytest.mark.skipif(sys.platform != "linux" or "avx2" not in TIERS, reason="needs x86 Linux")
-def test_the_callers_rounding_mode_does_not_reach_the_kernels():
+@pytest.mark.parametrize("mode", [0x400, 0x800, 0xC00], ids=["down", "up", "to zero"])
+def test_the_callers_rounding_mode_changes_nothing(mode):
     script = f"""
 import ctypes, rlx_run
-runner = rlx_run.load({str(BONSAI)!r})
-before = runner.prefill({PROMPT})
-assert ctypes.CDLL("libm.so.6").fesetround(0x800) == 0  # upward
-assert (runner.prefill({PROMPT}) == before).all()
+def ask(weights, **settings):
+    runner = rlx_run.load(weights, **settings)
+    options = dict(temperature=0.7, top_p=0.9, repeat_penalty=1.1, seed=1, logprobs=3, max_tokens=9)
+    results = [runner.generate({PROMPT}, choice=c, **options) for c in (None, ["ab", "c"])]
+    return [(r.logprobs, r.choice_probabilities) for r in results], runner.prefill([1]).tobytes()
+def ask_both():
+    return ask({str(BONSAI)!r}), ask({str(QWEN2)!r}, quantize="Q8_0")
+before, libm = ask_both(), ctypes.CDLL("libm.so.6")
+assert libm.fesetround({mode}) == 0
+assert (ask_both(), libm.fegetround()) == (before, {mode})
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -64,7 +64,12 @@ def test_tokenize_health_metrics_and_the_api_page(cli, server):
     server.call(GENERATE)
     assert server.metrics()["time_to_first_token_seconds_count"] > 0
     assert "/v1/completions" in server.call("/openapi.json").json["paths"]
-    assert "/v1" in server.call("/chat/completions").json["error"]["message"]
+    for path in ("/chat/completions", "/v1/absent", "/v1/chat/completions"):
+        message = server.call(path).json["error"]["message"]
+        assert (f"no GET {path};" in message, "POST /v1/chat/completions" in message) == (
+            True,
+            True,
+        )
     assert server.call("/health", None, "HEAD").status == 200
 
 
@@ -179,7 +184,7 @@ def test_the_context_is_what_the_memory_holds():
     with serving("-w", BONSAI, "--kv-cache-size", "128KiB") as server:
         room = server.call("/v1/models").json["data"][0]["max_model_len"]
         fits, past = (server.call("/v1/completions", {"prompt": [1] * n}) for n in (room, room + 1))
-        assert (room, fits.status) == (128, 200)
+        assert (room, fits.status, fits.json["choices"][0]["out_of_memory"]) == (128, 200, True)
         assert past.json["error"]["code"] == "context_length_exceeded"
 
 

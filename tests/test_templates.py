@@ -21,15 +21,6 @@ def prompt_for(messages, model=BONSAI, **options):
     return chat_prompt(TOKENIZERS[model], messages, GenerationOptions(**options))
 
 
-@pytest.fixture
-def template(tmp_path):
-    def write(source):
-        (tmp_path / "t.jinja").write_text(source)
-        return tmp_path / "t.jinja"
-
-    return write
-
-
 WEATHER = {"name": "weather", "description": "é < 5 & it's", "parameters": {"type": "object"}}
 TOOLS = [{"type": "function", "function": WEATHER}]
 CALL = {

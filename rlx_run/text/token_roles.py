@@ -26,7 +26,7 @@ TURN_SPELLINGS = (
 CONTROL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
 # A file may name an everyday token, such as a newline, as its end or its padding. That stays text.
 TAG = re.compile(r"<.+>|\[.+\]")
-WORD_CHARACTER = re.compile(r"\w")
+WORD_CATEGORIES = ("L", "M", "Nd", "Nl", "Pc")  # Unicode's, for `single_word`
 SPACES = "".join(filter(str.isspace, map(chr, [*range(9, 14), *range(32, 0x3001)])))
 
 
@@ -89,9 +89,8 @@ class TokenRoles:
         done, flagged = 0, self._flagged
         for match in re.finditer("|".join(map(re.escape, present)), text) if present else ():
             (start, end), token_id = match.span(), added[match[0]]
-            if token_id in flagged["single_word"] and WORD_CHARACTER.search(
-                text[max(start - 1, 0) : start] + text[end : end + 1]
-            ):
+            around = text[max(start - 1, 0) : start] + text[end : end + 1]
+            if token_id in flagged["single_word"] and any(map(_is_of_a_word, around)):
                 continue
             before = text[done:start]
             if before := before.rstrip(SPACES) if token_id in flagged["lstrip"] else before:
@@ -121,6 +120,10 @@ class TokenRoles:
     def _with_types(self, *kinds: TokenType) -> dict[str, int]:
         ids = np.flatnonzero(np.any([self.types == kind.value for kind in kinds], axis=0)).tolist()
         return {spelling: i for i in ids if (spelling := self._spelling(i))}
+
+
+def _is_of_a_word(character: str) -> bool:
+    return unicodedata.category(character).startswith(WORD_CATEGORIES)
 
 
 def spelled_in(text: str, spellings: Collection[str]) -> list[str]:

@@ -1,0 +1,79 @@
+"""No command writes over a file that it reads, and a file that changes crashes nothing."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from random_models import write_model
+from served import serving
+from support import BONSAI, LLAMA2, posix_only
+
+
+@pytest.mark.parametrize(
+    "victim", ["m.gguf", "schema.json", "t.jinja", "named.json", "link", "model/tokenizer.json"]
+)
+def test_batch_refuses_to_write_over_any_input(cli, folder, monkeypatch, victim):
+    monkeypatch.chdir(home := folder.parent)
+    shutil.copy(BONSAI, "m.gguf")
+    texts = {"schema.json": '{"const": 1}', "named.json": '{"const": 2}'}
+    texts |= {
+        "t.jinja": "{{ messages }}",
+        "in": json.dumps({"prompt": "x", "schema": "named.json"}),
+    }
+    for name, text in texts.items():
+        (home / name).write_text(text)
+    (home / "link").hardlink_to("m.gguf")
+    before, weights = (home / victim).read_bytes(), "model" if "/" in victim else "m.gguf"
+    request = ["batch", "-w", weights, "-i", "in", "--schema", "schema.json", "--overwrite"]
+    cli(*request, "--chat-template", "t.jinja", "-o", victim).refused(1, victim, "is the input")
+    assert (home / victim).read_bytes() == before
+
+
+def test_nor_does_its_note_or_convert_or_chat(cli, tmp_path):
+    model = shutil.copy(BONSAI, tmp_path / "out.job")
+    request = ["batch", "-w", model, "-i", "-", "-o", tmp_path / "out"]
+    cli(*request, stdin=b'{"prompt": "x"}').refused(1, "is the input")
+    cli("convert", "-w", model, "-o", model, "--overwrite").refused(1, "is the input")
+    cli("chat", "-w", model, "--history", model).refused(1, "is the input")
+    assert model.read_bytes() == BONSAI.read_bytes()
+
+
+@posix_only
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+def test_a_server_outlives_a_copy_over_its_weights(tmp_path, device):
+    model, body = tmp_path / "m.gguf", {"messages": [{"role": "user", "content": "Once upon"}]}
+    body |= {"temperature": 0, "max_tokens": 5, "regex": "[a-z ]+"}
+    with serving(
+        "-w", shutil.copy(LLAMA2, model), "--device", device, "--chat-template", "llama2"
+    ) as server:
+        before = server.call("/v1/chat/completions", body).json["choices"]
+        for content in (b"", BONSAI.read_bytes()):
+            model.write_bytes(content)
+            assert server.call("/v1/chat/completions", body).json["choices"] == before
+
+
+@posix_only
+@pytest.mark.parametrize(
+    ("change", "fails"),
+    [
+        ("path.write_bytes(b'')", True),
+        ("path.write_bytes(path.read_bytes()[:-999] + bytes(999))", True),
+        ("path.unlink(); path.write_bytes(b'new')", False),
+    ],
+)
+def test_weights_that_stay_in_a_file_which_changes(tmp_path, change, fails):
+    script = f"""
+import pathlib, rlx_run
+path = pathlib.Path({str(write_model(tmp_path / "m.gguf", "Q8_0"))!r})
+runner = rlx_run.load(path, max_memory_gb=0.1006, prefill_chunk=8)
+before = runner.prefill([1, 2])
+{change}
+try:
+    print((runner.prefill([1, 2]) == before).all())
+except rlx_run.RlxError as error:
+    print(error)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert ("was changed while in use" if fails else "True") in printed

@@ -1,0 +1,122 @@
+"""Whatever is given reaches the model, or earns a warning."""
+
+import json
+
+import pytest
+from support import BONSAI, LLAMA32, SHARED, needs_shared
+from test_templates import CALL, CONVERSATION, TOOLS, prompt_for
+
+from rlx_run import RlxError, UsageError
+
+SHOW = ["run", "-w", BONSAI, "--show-prompt"]
+USER = {"role": "user", "content": "U"}
+OPEN = [USER, {"role": "assistant", "content": "It is "}]
+
+
+def test_repeated_prompts_and_files_are_joined(cli, tmp_path):
+    for name in "cd":
+        (tmp_path / name).write_text(name + "\n")
+    files = ["--prompt-file", tmp_path / "c", "--prompt-file", "-", "--prompt-file", tmp_path / "d"]
+    ran = cli(*SHOW, "--raw", "-p", "a", *files, "-p", "b", stdin=b"piped")
+    assert (ran.out, ran.err) == ("a\n\nb\n\nc\n\npiped\n\nd\n", "")
+
+
+@pytest.mark.parametrize(
+    ("flag", "first", "last", "rest"),
+    [
+        ("--messages", [USER], [USER | {"content": "kept"}], []),
+        ("--tools", TOOLS, [{"name": "kept"}], ["-p", "x", "--chat-template", "chatml"]),
+    ],
+)
+def test_a_second_file_replaces_the_first_with_a_warning(cli, tmp_path, flag, first, last, rest):
+    (tmp_path / "1").write_text(json.dumps(first))
+    (tmp_path / "2").write_text(json.dumps(last))
+    ran = cli(*SHOW, flag, tmp_path / "1", flag, tmp_path / "2", *rest)
+    assert ("kept" in ran.out, f"{flag} was given more than once" in ran.err) == (True, True)
+
+
+def test_text_parts_do_not_run_together():
+    parts = [{"type": "text", "text": "…12"}, {"type": "input_text", "text": "34…"}]
+    assert "\n…12\n34…<" in prompt_for([USER | {"content": parts}]).text
+
+
+ONE_SYSTEM = (
+    "{{ (messages | selectattr('role', 'eq', 'system') | first).content | upper }}"
+    "{% for m in messages if m.role != 'system' %}{{ m.content | tojson }}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("more", "lost"),
+    [
+        ({"role": "system", "content": "S"}, "the content of message 5 (system)"),
+        (USER | {"name": "Ada"}, "the name of message 5"),
+        ({"role": "assistant", "tool_calls": [CALL]}, "the tool_calls of message 5"),
+        (USER | {"audio": {"id": "a"}}, "the audio of message 5"),
+        ({"role": "tool", "content": '"', "name": "f", "tool_call_id": "c", "x": None}, None),
+        ({"role": "assistant", "content": "A", "reasoning": "R", "annotations": []}, None),
+    ],
+)
+def test_what_a_template_leaves_out_earns_a_warning(template, caplog, more, lost):
+    prompt_for([*CONVERSATION, more, USER], chat_template=template(ONE_SYSTEM))
+    assert lost in caplog.text if lost else caplog.text == ""
+
+
+def test_other_spellings_of_a_message_reach_the_template(template):
+    replayed = [
+        {"role": "assistant", "content": None, "refusal": "No."},
+        {"role": "assistant", "content": "", "reasoning": "R"},
+        {"role": "assistant", "function_call": {"name": "f", "arguments": '{"a": 1}'}},
+        {"role": "function", "name": "f", "content": "T"},
+    ]
+    source = (
+        "{% for m in messages %}{{ m.role }} {{ m.content }}{{ m.reasoning_content }}"
+        "{% for c in m.tool_calls %}{{ c.function.arguments.a }}{% endfor %},{% endfor %}"
+    )
+    text = prompt_for(replayed, chat_template=template(source)).text
+    assert text == "assistant No.,assistant R,assistant 1,tool T,"
+
+
+def test_a_last_assistant_message_is_continued_or_earns_a_warning(cli):
+    def shown(messages, *flags):
+        return cli(*SHOW, "--messages", "-", *flags, stdin=json.dumps(messages).encode())
+
+    continued = shown(OPEN, "--continue")
+    assert continued.out == "<|im_start|>user\nU<|im_end|>\n<|im_start|>assistant\nIt is \n"
+    assert (continued.err, "--continue" in shown(OPEN).err) == ("", True)
+    shown([USER], "--continue").refused(2, "last message")
+    cli(*SHOW, "-p", "x", "--raw", "--continue").refused(2, "template")
+    line = json.dumps({"messages": OPEN, "continue": True, "max_tokens": 1}).encode()
+    record = cli("batch", "-w", BONSAI, "-i", "-", "-o", "-", stdin=line).json
+    assert (
+        record["prompt_token_ids"] == shown(OPEN, "--continue", "--json").json["prompt_token_ids"]
+    )
+
+
+def test_a_message_that_cannot_be_continued(template):
+    with pytest.raises(RlxError, match="cannot be continued"):
+        prompt_for(OPEN, chat_template=template("{{ messages[0] }}"), continue_final_message=True)
+    with pytest.raises(UsageError, match="no tool call"):
+        prompt_for([OPEN[1] | {"tool_calls": [CALL]}], continue_final_message=True)
+
+
+@needs_shared
+@pytest.mark.parametrize("path", sorted(SHARED.glob("templates/*.jinja")), ids=lambda p: p.stem)
+class TestPublishedTemplates:
+    def test_a_continued_message_renders_as_in_transformers(self, path):
+        theirs = pytest.importorskip("transformers.utils.chat_template_utils")
+        settings = {"bos_token": "<|begin_of_text|>", "date_string": "26 Jul 2024"}
+        (expected,), _ = theirs.render_jinja_template(
+            [OPEN], chat_template=path.read_text(), continue_final_message=True, **settings
+        )
+        ours = prompt_for(OPEN, LLAMA32, chat_template=path, continue_final_message=True)
+        assert ours.text == expected
+
+    def test_past_calls_of_any_form_do_not_end_the_conversation(self, path, caplog):
+        broken = {"function": {"name": "second", "arguments": '{"city": Oslo'}}
+        turns = [USER, {"role": "assistant", "tool_calls": [CALL, broken]}]
+        turns += [{"role": "tool", "content": text} for text in ("result 1", "result 2")]
+        text = prompt_for([*turns, USER], LLAMA32, chat_template=path, tools=TOOLS).text
+        assert text.index("second") < text.index("Oslo") < text.index("result 2")
+        assert text.rindex("weather") < text.index("result 1") < text.index("result 2")
+        assert "leaves out" not in caplog.text
