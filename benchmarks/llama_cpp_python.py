@@ -24,7 +24,7 @@ def rate(model: Llama, depth: int, steps: list[list[int]]) -> float:
     for tokens in steps:
         model.eval(tokens)
         llama_synchronize(model.ctx)
-    return (model.n_tokens - depth) / (time.perf_counter() - started)
+    return float(model.n_tokens - depth) / (time.perf_counter() - started)
 
 
 def loop(path: str, threads: str, file: str, sizes: str) -> None:

@@ -1,19 +1,26 @@
-"""Mixed good and bad requests at a server with few pages, and what it shows afterwards."""
+"""A server under strain: mixed good and bad requests in few pages, and short requests beside a
+long prompt and a full disk cache."""
 
 import argparse
 import json
 import random
+import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from random_models import Shape, write_model
 from served import Served, serving, wait_for
+
+import rlx_run
 
 MODEL = Path(__file__).parent.parent / "fixtures/tiny-bonsai.gguf"
 FLAGS = ("-w", MODEL, "--kv-cache-size", "512KiB")  # 16 pages
 CLIENTS = 16
+SMALL_PAGES = Shape(layers=4, hidden=1024, ffn=4096, kv_heads=1, head_dim=64)
 BAD_BODIES = [b"{", b"[]", b"\xff\xfe", b"[" * 9999, {"messages": [{}]}, {"messages": [], "n": 0}]
 
 
@@ -41,14 +48,19 @@ def one_request(server: Served, number: int) -> str:
     return kind if is_right else f"failed: {kind}, with status {answer.status}"
 
 
+def seconds_for(server: Served, path: str, body: Any = None) -> float:
+    started = time.perf_counter()
+    if (answer := server.call(path, body)).status != 200:
+        raise RuntimeError(answer.text)
+    return time.perf_counter() - started
+
+
 def soak(requests: int) -> dict[str, Any]:
     with serving(*FLAGS) as server, ThreadPoolExecutor(CLIENTS) as pool:
         outcomes = [pool.submit(one_request, server, number) for number in range(requests)]
         slowest, resident = 0.0, []
         while not outcomes[-1].done():
-            started = time.perf_counter()
-            server.call("/health")
-            slowest = max(slowest, time.perf_counter() - started)
+            slowest = max(slowest, seconds_for(server, "/health"))
             resident.append(server.metrics().get("process_resident_memory_bytes", 0) / 1e6)
             time.sleep(0.05)
         kinds = Counter(outcome.result() for outcome in outcomes)
@@ -65,7 +77,48 @@ def soak(requests: int) -> dict[str, Any]:
         }
 
 
+def beside_a_long_prompt(weights: str | None, tokens: int, pages: int) -> dict[str, Any]:
+    """Each request asks for one token, so its time is that of its first."""
+
+    def first_token(length: int, seed: int) -> float:
+        prompt = random.Random(seed).choices(range(256), k=length)
+        return seconds_for(server, "/v1/completions", {"prompt": prompt, "max_tokens": 1})
+
+    def until_the_long_one_ends(job: Callable[[int], float], pause: float) -> list[float]:
+        times: list[float] = []
+        while not times or not long.done():
+            time.sleep(pause)
+            times.append(job(len(times) + 1))
+        return times
+
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+        model = weights or write_model(Path(folder) / "m.gguf", "Q8_0", SMALL_PAGES)
+        with rlx_run.load(model, cache_dir=folder, cache_size="50GB") as runner:
+            for number in range(pages):
+                runner.generate([number % 256, number // 256], max_tokens=1)
+        stored = len(list(Path(folder).rglob("*.kv")))
+        with serving("-w", model, "--cache-dir", folder, "--cache-size", "50GB") as server:
+            long = pool.submit(first_token, tokens, 0)
+            health = pool.submit(
+                until_the_long_one_ends, lambda _: seconds_for(server, "/health"), 0.02
+            )
+            short = until_the_long_one_ends(lambda seed: first_token(20, seed), 0.2)
+            return {
+                "pages_on_disk": stored,
+                "long_first_token_s": long.result(),
+                "short_requests": len(short),
+                "slowest_short_first_token_s": max(short),
+                "slowest_health_s": max(health.result()),
+            }
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=2000)
-    print(json.dumps(soak(parser.parse_args().requests), indent=2))
+    parser.add_argument("--weights", help="for the long prompt; by default, a small random model")
+    parser.add_argument("--prompt-tokens", type=int, default=7000)
+    parser.add_argument("--pages", type=int, default=10_000)
+    given = parser.parse_args()
+    mixed = soak(given.requests)
+    long = beside_a_long_prompt(given.weights, given.prompt_tokens, given.pages)
+    print(json.dumps({"mixed": mixed, "beside_a_long_prompt": long}, indent=2))

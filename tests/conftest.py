@@ -14,7 +14,7 @@ from rlx_run.cli.main import run
 
 
 def pytest_addoption(parser):
-    parser.addoption("--every-shape", action="store_true", help="in every type, beside llama.cpp")
+    parser.addoption("--remake-peers", action="store_true", help="rewrite fixtures/peers.json")
 
 
 @dataclass

@@ -140,6 +140,7 @@ def test_finished_prompts_take_no_more_memory():
     assert runner.stats()["pages_kept"] == 128 // 32
 
 
+@pytest.mark.slow
 def test_smollm2_gives_the_answer_of_the_cpu(smollm2):
     question = [{"role": "user", "content": "What is the capital of France?"}]
     cpu, gpu = (
@@ -156,6 +157,7 @@ def test_smollm2_gives_the_answer_of_the_cpu(smollm2):
     assert max(errors) < 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "recipe"), [("bonsai-8b", "Q1_0"), ("llama32-1b", "Q4_K_M")])
 def test_published_shapes(tmp_path, shaped_model, shape, recipe):
     path, prompt = shaped_model(tmp_path / "m.gguf", shape, recipe), [100_000, *IDS[:11]]

@@ -101,6 +101,8 @@ def test_the_default_file_does_not_depend_on_what_is_cached(hub):
         assert (pulled.returncode, pulled.stderr) == (0, "")
         assert Path(pulled.stdout.strip()).read_bytes() == expected.read_bytes()
     assert downloads(hub) == {"m-F16.gguf", "m-Q4_K_M.gguf"}
+    Path(pulled.stdout.strip()).unlink()
+    assert hub.run("pull", "-w", "acme/gguf", HF_HUB_OFFLINE="1").returncode == 1
 
 
 def test_a_revision_is_asked_for_and_then_needs_no_network(hub):

@@ -104,7 +104,9 @@ def test_a_message_that_cannot_be_continued(template):
 @pytest.mark.parametrize("path", sorted(SHARED.glob("templates/*.jinja")), ids=lambda p: p.stem)
 class TestPublishedTemplates:
     def test_a_continued_message_renders_as_in_transformers(self, path):
-        theirs = pytest.importorskip("transformers.utils.chat_template_utils")
+        theirs = pytest.importorskip(
+            "transformers.utils.chat_template_utils", reason="needs the text-peers extra"
+        )
         settings = {"bos_token": "<|begin_of_text|>", "date_string": "26 Jul 2024"}
         (expected,), _ = theirs.render_jinja_template(
             [OPEN], chat_template=path.read_text(), continue_final_message=True, **settings

@@ -7,6 +7,7 @@ import inspect
 import pytest
 from random_models import Shape, write_model
 
+pytestmark = pytest.mark.slow  # building llama.cpp takes minutes
 IN_32 = ["Q4_1", "Q5_0", "Q5_1"]
 IN_256 = ["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS", "TQ1_0", "TQ2_0"]
 

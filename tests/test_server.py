@@ -10,7 +10,7 @@ from urllib.parse import urlencode, urlsplit
 
 import pytest
 from served import serving, wait_for
-from soak import soak
+from soak import beside_a_long_prompt, soak
 from starlette.exceptions import HTTPException
 from support import BONSAI, LLAMA2, LLAMA32, posix_only
 
@@ -225,3 +225,8 @@ def test_generated_requests_find_no_server_error(tmp_path):
         command += ["run", f"{server.url}/openapi.json", "--checks", "not_a_server_error"]
         command += ["--max-examples", "25", "--seed", "1", "--phases", "fuzzing"]
         subprocess.run(command, check=True, cwd=tmp_path)
+
+
+def test_the_soak_beside_a_long_prompt_runs():
+    report = beside_a_long_prompt(LLAMA32, tokens=7000, pages=20)
+    assert (report["pages_on_disk"], report["short_requests"] > 0) == (20, True)

@@ -42,7 +42,7 @@ ROUND_TRIP = [
 @pytest.mark.parametrize("path", sorted(SHARED.glob("templates/*.jinja")), ids=lambda p: p.stem)
 def test_published_templates_render_as_in_transformers(path, think, messages, tools):
     theirs = pytest.importorskip(
-        "transformers.utils.chat_template_utils", reason="needs the peers extra"
+        "transformers.utils.chat_template_utils", reason="needs the text-peers extra"
     )
     settings = {"bos_token": "<|begin_of_text|>", "date_string": "02 Jan 2030"}
     settings |= {} if think is None else {"enable_thinking": think}

@@ -20,7 +20,7 @@ SENTENCE_PIECE = SHARED / "vocab/llama2-tokenizer.model"
 
 @pytest.fixture
 def transformers():
-    return pytest.importorskip("transformers", reason="needs the peers extra")
+    return pytest.importorskip("transformers", reason="needs the text-peers extra")
 
 
 @pytest.mark.parametrize("kind", [TokenType.USER_DEFINED, TokenType.NORMAL])

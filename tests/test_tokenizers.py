@@ -79,7 +79,7 @@ def test_sentencepiece_from_metadata_equals_the_original_model():
 
 @needs_shared
 def test_sentencepiece_from_tokenizer_json(tmp_path):
-    transformers = pytest.importorskip("transformers", reason="needs the peers extra")
+    transformers = pytest.importorskip("transformers", reason="needs the text-peers extra")
     (tmp_path / "tokenizer.model").symlink_to(SHARED / "vocab/llama2-tokenizer.model")
     theirs = transformers.LlamaTokenizer.from_pretrained(tmp_path)
     theirs.save_pretrained(tmp_path / "json")
@@ -93,7 +93,7 @@ def test_sentencepiece_from_tokenizer_json(tmp_path):
 @pytest.mark.parametrize("file", ["tokenizer.model", "tokenizer.json"])
 def test_a_tokenizer_that_is_not_legacy_spaces_only_the_start(tmp_path, file):
     """As Mistral's and TinyLlama's are."""
-    transformers = pytest.importorskip("transformers", reason="needs the peers extra")
+    transformers = pytest.importorskip("transformers", reason="needs the text-peers extra")
     (tmp_path / "tokenizer.model").symlink_to(SHARED / "vocab/llama2-tokenizer.model")
     (tmp_path / "tokenizer_config.json").write_text('{"legacy": false}')
     theirs = transformers.LlamaTokenizer.from_pretrained(tmp_path)
@@ -112,7 +112,7 @@ def test_a_tokenizer_that_is_not_legacy_spaces_only_the_start(tmp_path, file):
 
 @pytest.mark.parametrize("name", ["tekken", "qwen35", "qwen2", "llama-bpe"])
 def test_a_pre_tokenizer_cuts_as_the_tokenizers_library_does(smollm2, tmp_path, name):
-    transformers = pytest.importorskip("transformers", reason="needs the peers extra")
+    transformers = pytest.importorskip("transformers", reason="needs the text-peers extra")
     split = {"type": "Split", "behavior": "Isolated", "invert": False}
     split["pattern"] = {"Regex": PRE_TOKENIZERS[name].patterns[0]}
     to_bytes = {
@@ -145,7 +145,7 @@ def test_deepseeks_turn_tokens_cannot_be_spelled_by_a_message(folder):
 
 
 def test_smollm2_equals_transformers(smollm2, caplog):
-    transformers = pytest.importorskip("transformers", reason="needs the peers extra")
+    transformers = pytest.importorskip("transformers", reason="needs the text-peers extra")
     theirs = transformers.PreTrainedTokenizerFast(tokenizer_file=str(smollm2 / "tokenizer.json"))
     ours = tokenizer_of(smollm2)
     for text in [*random_texts(3000), "a\x04b"]:

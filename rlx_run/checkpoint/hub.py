@@ -37,16 +37,18 @@ NOT_CACHED = (
 
 def fetch(repo: str, revision: str | None, selector: str | None, progress: Progress) -> Path:
     """The local GGUF, or folder of safetensors. The network is used only for what is absent."""
+    wanted = selector
     with suppress(*NOT_CACHED):
         listing = [file.path for file in hub.get_cached_repo_tree(repo, revision=revision)]
         files = choose_files(repo, listing, selector)
+        wanted = files[0]
         return _entry_point(_snapshot(repo, revision, files, local_files_only=True), files)
     # Other clients fill the cache file by file, and leave no word of what else the hub has.
-    found = _among_cached_files(repo, revision, selector)
+    commit, found = _among_cached_files(repo, revision, wanted) or (revision, None)
     if found and found.name == selector and not PART_NAME.fullmatch(found.name):
         return found
     try:
-        return _download(repo, revision, selector, progress)
+        return _download(repo, commit, selector, progress)
     except RlxError as error:
         if not found:
             raise
@@ -129,14 +131,18 @@ def _whole_of(name: str) -> str | None:
     return f"{part['stem']}.gguf" if part else None
 
 
-def _among_cached_files(repo: str, revision: str | None, selector: str | None) -> Path | None:
+def _among_cached_files(
+    repo: str, revision: str | None, selector: str | None
+) -> tuple[str, Path] | None:
+    """With its commit, so that completing it does not fetch a newer model."""
     with suppress(*NOT_CACHED):
         cached = hub.scan_cache_dir().repos
         for snapshot in (s for one in cached if one.repo_id == repo for s in one.revisions):
             if (revision or "main") in (snapshot.commit_hash, *snapshot.refs):
                 folder = snapshot.snapshot_path
                 listing = [file.file_path.relative_to(folder).as_posix() for file in snapshot.files]
-                return _entry_point(folder, choose_files(repo, listing, selector))
+                files = choose_files(repo, listing, selector)
+                return snapshot.commit_hash, _entry_point(folder, files)
     return None
 
 

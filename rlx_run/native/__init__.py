@@ -12,7 +12,7 @@ from rlx_run.native import _core as core
 
 __all__ = ["ARITHMETIC_VERSION", "chosen_tier", "core", "softmax_weights", "standard_floats"]
 
-# Rises whenever any request's tokens or log-probabilities change. See docs/arithmetic.md.
+# Frozen: a released request keeps its tokens and log-probabilities. See docs/arithmetic.md.
 ARITHMETIC_VERSION = 1
 TIERS = ("portable", "avx2", "avx512", "neon")
 

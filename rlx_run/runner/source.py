@@ -101,7 +101,8 @@ class ModelSource:
         usual = BONSAI_SAMPLING if is_bonsai else USUAL_SAMPLING
         given = {name: round(value, 6) for name, value in stated.items() if value is not None}
         given = {name: value for name, value in given.items() if value >= 0}  # -1 turns one off
-        given = {name: value for name, value in given.items() if value or name == "temperature"}
+        if given.get("repeat_penalty") == 0:  # and so does 0, of this one
+            del given["repeat_penalty"]
         return given if "temperature" in given else usual | given
 
     @cached_property

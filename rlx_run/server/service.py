@@ -14,8 +14,9 @@ from starlette.exceptions import HTTPException
 
 from rlx_run.engine.request import Token
 from rlx_run.errors import UsageError, log
-from rlx_run.options import TemplateOptions
+from rlx_run.options import TemplateOptions, in_field_names
 from rlx_run.protocol.requests import Choice
+from rlx_run.protocol.responses import OPENAI_NAMES
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.results import Generation, Stream
 from rlx_run.server.metrics import Metrics
@@ -81,7 +82,8 @@ class Running:
 
     @property
     def headers(self) -> dict[str, str]:
-        text = ascii("; ".join(dict.fromkeys(self.warnings)))[1:-1]
+        named = (in_field_names(warning, OPENAI_NAMES)[0] for warning in self.warnings)
+        text = "; ".join(dict.fromkeys(named)).encode("unicode_escape").decode()
         return {"Rlx-Warning": text[:MAX_WARNINGS_LENGTH].strip()} if text else {}
 
 
