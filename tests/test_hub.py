@@ -202,7 +202,7 @@ def test_a_failed_xet_download(monkeypatch, why, kind):
         raise RuntimeError(why)
 
     listing = type("Info", (), {"siblings": [type("File", (), {"rfilename": "m.gguf"})]})
-    monkeypatch.setattr(client.hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(client.constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(client.hub, "model_info", lambda *arguments, **settings: listing)
     monkeypatch.setattr(client.hub, "snapshot_download", fail)
     with pytest.raises(RlxError, match=re.escape(why)) as refusal:

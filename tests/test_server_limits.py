@@ -43,7 +43,7 @@ def saying(text):
 
 def test_a_huge_body_is_refused_in_little_memory():
     cases = [
-        (COMPLETE, {"prompt": [0.5] * 800_000}, "prompt"),
+        (COMPLETE, {"prompt": [0.5] * 800_000}, "prompt.0: Input should be a valid integer"),
         (COMPLETE, {"prompt": [1] * 1_300_000}, "context holds"),
         (COMPLETE, {"prompt": [[]] * 1_000_000}, "250,000"),
         (COMPLETE, {"prompt": "a b " * 1_000_000}, "has about"),

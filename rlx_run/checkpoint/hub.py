@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub as hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
 from rlx_run.checkpoint.detect import names_a_model
 from rlx_run.checkpoint.gguf_reader import PART_NAME
@@ -58,7 +58,7 @@ def fetch(repo: str, revision: str | None, selector: str | None, progress: Progr
 
 def _download(repo: str, revision: str | None, selector: str | None, progress: Progress) -> Path:
     try:
-        if hub.constants.HF_HUB_OFFLINE:
+        if constants.HF_HUB_OFFLINE:
             raise RlxError(
                 f"{repo} is not in the cache whole, and HF_HUB_OFFLINE forbids downloading it"
             )

@@ -50,7 +50,8 @@ class Request(Task):
         self._end_ids = frozenset() if options.ignore_eos else prompt.tokenizer.end_ids
         self._reply = Reply(prompt, options)
         self._branches: Iterator[Task] = iter(())
-        if isinstance(constraint, Choices):
+        if isinstance(constraint, Choices) and self._tokens_left:
+            self._check_room(constraint)
             self._scorer = LabelScorer(constraint.labels, self.sampler, options.logprobs or 0)
 
         # Whichever thread runs a step fills these, for the request's own thread to read.
@@ -125,7 +126,8 @@ class Request(Task):
         if isinstance(constraint, Choices) and not constraint.is_reasoning(
             sampler.pick(sampler.penalized(allowed))
         ):
-            self._score_labels(constraint, logits)
+            self._check_room(constraint)  # again, after any reasoning
+            self._branches = self._scorer.start(self, logits, self._append_label)
             return None
         token_id = sampler.sample(allowed)
         is_end = token_id in self._end_ids
@@ -134,13 +136,12 @@ class Request(Task):
         self._append(token_id, logprob, is_end, is_whole)
         return token_id
 
-    def _score_labels(self, choices: Choices, logits: Floats) -> None:
+    def _check_room(self, choices: Choices) -> None:
         longest, room = max(map(len, choices.labels.values())), self._max_length - len(self.tokens)
         if longest > room:
             raise PromptTooLongError(
                 f"the longest --choice has {longest} tokens, and there is room for {room} more"
             )
-        self._branches = self._scorer.start(self, logits, self._append_label)
 
     def _append_label(self) -> None:
         entries, self.choice_probabilities = self._scorer.choose()

@@ -41,7 +41,9 @@ def error_body(cause: RlxError | str, status: int = 400, param: str | None = Non
 
 def invalid_body(problems: Sequence[Mapping[str, Any]]) -> Json:
     """For pydantic's errors. They also hold the input, which is left out."""
-    first = problems[0]
+    # Of the branches of a union, the one that got furthest says most.
+    same = (problem for problem in problems if problem["loc"][:2] == problems[0]["loc"][:2])
+    first = max(same, key=lambda problem: len(problem["loc"]))
     place = ".".join(p for p in map(str, first["loc"]) if not NOT_A_FIELD.fullmatch(p))[:100]
     if first["type"] == "json_invalid":
         return error_body("the body is not valid JSON")
