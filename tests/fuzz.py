@@ -102,6 +102,7 @@ def child(first, end):
             except BaseException:
                 outcome = traceback.format_exc(limit=-2)[-600:]
             print(json.dumps(outcome), flush=True)
+        target.runner.close()
     faulthandler.cancel_dump_traceback_later()
 
 

@@ -101,12 +101,13 @@ def _print(stream: "Stream", output: OutputOptions) -> "Generation":
 
 def _summary(result: "Generation", untemplated: bool) -> str:
     timings, prompt, new = result.timings, len(result.prompt_token_ids), len(result.token_ids)
+    is_stepwise = new > 1 and result.choice_probabilities is None
     parts = [
         f"loaded in {timings.load_s:.2f} s",
         *([f"{cached} tokens cached"] if (cached := result.cached_tokens) else []),
         f"{prompt - cached} prompt tokens"
         + (f" at {(prompt - cached) / timings.prefill_s:,.0f}/s" if new else ""),
-        f"{new} new" + (f" at {(new - 1) / timings.decode_s:,.1f}/s" if new > 1 else ""),
+        f"{new} new" + (f" at {(new - 1) / timings.decode_s:,.1f}/s" if is_stepwise else ""),
         *(["no chat template"] if untemplated else []),
         f"finish: {'out of memory' if result.out_of_memory else result.finish_reason}",
         *([] if result.seed is None else [f"seed {result.seed}"]),

@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from rlx_run.checkpoint.blocks import Floats
@@ -49,7 +49,6 @@ class Request(Task):
         self._drafter = Drafter(self.tokens) if options.speculate else None
         self._end_ids = frozenset() if options.ignore_eos else prompt.tokenizer.end_ids
         self._reply = Reply(prompt, options)
-        self._branches: Iterator[Task] = iter(())
         if isinstance(constraint, Choices) and self._tokens_left:
             self._check_room(constraint)
             self._scorer = LabelScorer(constraint.labels, self.sampler, options.logprobs or 0)
@@ -96,9 +95,6 @@ class Request(Task):
     def draft(self, most: int) -> list[int]:
         return self._drafter.draft(min(most, self._tokens_left - 1)) if self._drafter else []
 
-    def next_branches(self, most: int) -> list[Task]:
-        return list(itertools.islice(self._branches, most))
-
     def record(self, ran: Sequence[int], logits: Floats) -> None:
         """Rows after a wrong draft token are dropped."""
         known = len(self.tokens) - self.computed
@@ -127,7 +123,7 @@ class Request(Task):
             sampler.pick(sampler.penalized(allowed))
         ):
             self._check_room(constraint)  # again, after any reasoning
-            self._branches = self._scorer.start(self, logits, self._append_label)
+            self.later_branches = self._scorer.start(self, logits, self._append_label)
             return None
         token_id = sampler.sample(allowed)
         is_end = token_id in self._end_ids

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 
 from rlx_run.backends.base import Backend, Span
 from rlx_run.backends.budget import PAGE_TOKENS
@@ -48,17 +49,16 @@ class Scheduler:
     def sweep(self) -> None:
         """Takes back the pages of tasks that have ended, and queues the branches that are due."""
         for request in self.requests.copy():
-            is_done = request.done  # read once, since another thread may cancel it
-            for branch in [branch for branch in request.branches if is_done or branch.done]:
-                self._release(branch)
-                request.branches.remove(branch)
-            if is_done:
-                self._release(request)
+            if request.done:
+                for task in (*request.branches, request):
+                    self._release(task)
                 self.requests.remove(request)
-            else:
-                request.branches += request.next_branches(
-                    MOST_SCORED_TOKENS - len(request.branches)
-                )
+            elif request.later_branches:
+                for branch in [branch for branch in request.branches if branch.done]:
+                    self._release(branch)
+                    request.branches.remove(branch)
+                room = MOST_SCORED_TOKENS - len(request.branches)
+                request.branches += islice(request.later_branches, room)
         if self._disk:
             self._disk.save_some()
 
@@ -86,7 +86,9 @@ class Scheduler:
         turns += [(task, 1) for task in sorted(prompts, key=self._tokens_left)]
         ends: dict[Task, int] = {}
         for task, divisor in turns:
-            if tokens == 0 or (task.is_scored and rows == 0) or task.done:
+            if tokens == 0:
+                break
+            if (task.is_scored and rows == 0) or task.done:
                 continue
             if not task.lease.pages:
                 if any(_will_serve(other, task) for other in running) or not self._admit(task):

@@ -1,7 +1,7 @@
 """What the scheduler runs: a sequence of tokens, some of whose logits are wanted."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.engine.prefix_cache import Lease
@@ -16,6 +16,7 @@ class Task(ABC):
         self.computed = 0  # how many of them the backend holds
         self.lease = Lease(cache_prompt)
         self.branches: list[Task] = []  # that are running or waiting; it is paused meanwhile
+        self.later_branches: Iterator[Task] | None = None  # made as there is room for them
 
     @property
     @abstractmethod
@@ -47,9 +48,6 @@ class Task(ABC):
 
     def draft(self, most: int) -> list[int]:
         """Likely next tokens, for a step to run after the last one."""
-        return []
-
-    def next_branches(self, most: int) -> list["Task"]:
         return []
 
     @abstractmethod

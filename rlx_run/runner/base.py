@@ -156,9 +156,10 @@ class LlamaBaseRunner:
         request = Request(prompt, options, self.max_seq, self._budget.kv_tokens, constraint, keeps)
         return Stream(request, self._driver, self._progress, self.backend, self._load_s)
 
-    def step(self) -> None:
-        """Runs one step of all the open streams, for a caller that reads them without waiting."""
+    def step(self) -> bool:
+        """Runs a step for a caller that polls its streams. False once all of them have ended."""
         self._driver.step()
+        return not self._driver.engine.is_idle
 
     def _extend(self, ids: list[int], anew: bool) -> Floats:
         with self._driver.turn() as engine:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 
@@ -97,7 +97,7 @@ class Service:
         self._most_choices, self._choices = most_choices, 0
         self._running: list[Running] = []
         self._stepper = ThreadPoolExecutor(1, "rlx-steps")
-        self._pump: asyncio.Task[None] | None = None
+        self._last_run: Future[None] | None = None  # one that has not begun sees any new request
         self._watchers: set[asyncio.Task[None]] = set()  # the loop holds tasks only weakly
 
     async def start(
@@ -121,8 +121,8 @@ class Service:
             self._choices -= count
             raise
         self._running.append(running)
-        if self._pump is None or self._pump.done():
-            self._pump = asyncio.create_task(self._run_steps())
+        if self._last_run is None or self._last_run.running() or self._last_run.done():
+            self._last_run = self._stepper.submit(self._run_steps, asyncio.get_running_loop())
         watcher = asyncio.create_task(self._close_on_hang_up(http, running, count))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
@@ -135,17 +135,24 @@ class Service:
                 running.streams.append(on_failure.enter_context(self.runner.submit(*choice)))
             on_failure.pop_all()
 
-    async def _run_steps(self) -> None:
-        """Each step's tokens are sent while the next one runs."""
+    def _run_steps(self, loop: asyncio.AbstractEventLoop) -> None:
+        """In its own thread, which never waits for the loop to send a step's tokens."""
+        with suppress(RuntimeError):  # the loop has stopped
+            has_work = True
+            while has_work:
+                try:
+                    has_work = self.runner.step()
+                except Exception as error:
+                    loop.call_soon_threadsafe(self._fail_all, error)
+                    return
+                loop.call_soon_threadsafe(self._collect)
+
+    def _collect(self) -> None:
+        self._running = [running for running in self._running if not running.collect()]
+
+    def _fail_all(self, error: Exception) -> None:
         while self._running:
-            step = asyncio.get_running_loop().run_in_executor(self._stepper, self.runner.step)
-            self._running = [running for running in self._running if not running.collect()]
-            try:
-                await step
-            except Exception as error:
-                for running in self._running:
-                    running.fail(error)
-                self._running = []
+            self._running.pop().fail(error)
 
     async def _close_on_hang_up(self, http: Request, running: Running, count: int) -> None:
         """The end of the response counts as one, so this also tidies up after an error."""
