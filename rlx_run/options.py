@@ -245,6 +245,7 @@ class GenerationOptions(ReplyOptions):
 
 
 FIELD_NAMES = {flag_name(declared.name): declared.name for declared in fields(GenerationOptions)}
+FIELD_NAMES["--continue"] = "continue_final_message"
 
 
 @dataclass(frozen=True)

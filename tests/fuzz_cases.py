@@ -98,7 +98,8 @@ def schema(rng):
         wrap = rng.choice([lambda x: x, lambda x: {key: x if key == "not" else [x, x]}])
         chain = {str(n): wrap(link) for n, link in enumerate(links)} | {str(count): node(rng, 3)}
         wide = {"properties": dict.fromkeys(chain, node(rng, 3))}
-        return rng.choice([{"$ref": "#/$defs/0", "$defs": chain}, wide])
+        crossed = {"allOf": [{"pattern": f"a.{{{n}}}b"} for n in range(rng.randrange(2, 40))]}
+        return rng.choice([{"$ref": "#/$defs/0", "$defs": chain}, wide, crossed])
     made = node(rng) | {"$defs": {"a": node(rng, 2), "b": node(rng, 2)}}
     return damaged(rng, made, rng.choice([0, 0, 0.05]))
 

@@ -203,7 +203,7 @@ def test_files_as_people_save_them(cli, tmp_path):
         (["--schema", '{"properties": {"a": {"required": true}}}'], 1, "list of names"),
         (["--schema", '{"type": "string", "maxlength": 3}'], 1, "maxLength"),
         (["--schema", '{"const": 9007199254740993}'], 1, "not exact"),
-        (["--schema", '{"type": "object", "minProperties": 2}'], 1, "minProperties"),
+        (["--schema", '{"contains": {"format": "isbn"}}'], 1, "isbn"),
         (["--schema", '{"properties": 3, "required": 3}'], 1, "cannot be enforced"),
         (["--schema", "{oops}"], 1, "not valid JSON"),
         (["--schema", "absent.json"], 1, "absent.json"),

@@ -64,6 +64,7 @@ def expressions():
         "'%s-%d' % ('a', 1) ~ '<%s>' % mapping.b ~ '%s' | format(1) ~ '{} {a}'.format(1, a=2)",
         "turns | join(',', attribute='role') ~ numbers | join ~ numbers | count",
         "absent is not iterable or none is iterable",
+        "'%s' % text.strip() ~ '%s' % mapping['b'] ~ (1 in [1].copy() and not (text).isdigit())",
     ]
 
 
@@ -87,6 +88,8 @@ def test_methods_tests_and_filters_agree_with_jinja2():
     ("source", "expected"),
     [
         ("{% if tools is iterable and tools|length > 0 %}some{% else %}no{% endif %}", "no"),
+        ("{% for call in [{'if': 'a'}] %}{{ call.if.upper() }}{% endfor %}", "A"),
+        ("{% set do = 'a' %}{% set set = do.upper() %}{% if set.isupper() %}b{% endif %}", "b"),
         ("a {%- generation -%} b{{ 1 }}\n  {% endgeneration %}\nc", "ab1\nc"),
         (
             "{# x.title() #}x.title() {% raw %}{{ x.title() }}{% endraw %}",

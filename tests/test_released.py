@@ -40,6 +40,7 @@ def test_a_released_job_resumes(cli, tmp_path, name):
     shutil.copy(RELEASED / f"{name}.jsonl.job", tmp_path)
     ran = cli("batch", "-w", JOBS[name], "-o", output, *JOB_FLAGS, "--resume")
     assert (ran.status, "after 2 from before" in ran.err) == (0, True), ran.err
+    assert "upgrading.md" in ran.err
     resumed = output.read_bytes().splitlines()
     assert [outcome(json.loads(line)) for line in resumed] == [
         outcome(json.loads(line)) for line in whole

@@ -6,6 +6,7 @@ import json
 import math
 import pathlib
 import re
+import uuid
 
 import jsonschema
 import pydantic
@@ -75,6 +76,7 @@ def test_as_pydantic_writes_them():
         file: pathlib.Path
         key: pydantic.UUID4
         counts: dict[Colour, bool]
+        seen: dict[uuid.UUID, bool] = pydantic.Field(min_length=1, max_length=1)
         at: datetime.datetime
         flags: set[bool] = pydantic.Field(max_length=1)
 
@@ -91,9 +93,12 @@ def test_as_pydantic_writes_them():
         ({"oneOf": [DIGIT, {"type": "integer", "minimum": 5}]}, "1", "7"),
         ({"type": "array", "contains": {"const": 1}}, "[2, 1]", "[2]"),
         ({"type": "object", "dependentRequired": {"a": ["b"]}}, '{"b": 1}', '{"a": 1}'),
+        ({"type": "array", "contains": {"format": "email"}}, '["a@b.c"]', '["a"]'),
+        ({"type": "string", "not": {"format": "date"}}, '"2023-02-29"', '"2024-02-29"'),
+        ({"type": "object", "minProperties": 2}, '{"a": 1, "b": 1}', '{"a": 1, "a": 1}'),
         ({"type": "number"}, "1.5", "9" * 400 + ".5"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_a_finished_value_that_breaks_its_schema_is_a_failure(wanting, schema, good, bad):
     assert wanting(good, schema=schema).text == good
@@ -111,6 +116,20 @@ def test_so_is_a_call_and_so_says_the_command(cli, wanting):
         RUNNER.chat([{"role": "user", "content": "x"}], tools=[tool], tool_choice="f")
     with pytest.raises(RlxError, match="uniqueItems"):
         list(RUNNER.stream("x", schema=twins))
+
+
+def test_a_call_is_checked_though_the_reply_is_cut_after_it(wanting):
+    tool = {"name": "f", "parameters": {"properties": {"a": {"not": {"const": 1}}}}, "strict": True}
+    call = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
+    options = {"tools": [tool], "chat_template": "chatml", "max_tokens": len(call) + 2}
+    with pytest.raises(RlxError, match="the call of f"):
+        wanting(call + "more", [{"role": "user", "content": "x"}], **options)
+
+
+def test_a_small_schema_that_never_compiles_is_refused():
+    crossed = {"type": "string", "allOf": [{"pattern": f"a.{{{n}}}b"} for n in range(20, 60)]}
+    with pytest.raises(RlxError, match="too complex"):
+        RUNNER.generate("x", schema=crossed)
 
 
 def test_a_pattern_that_backtracks_without_end_is_given_up(wanting, monkeypatch):

@@ -165,3 +165,13 @@ def test_a_gguf_that_does_not_name_its_pre_tokenizer(tmp_path, caplog, model, st
     named = tokenizer_of(model)
     assert (older._pre, older.with_bos([])) == (named._pre, named.with_bos([]))
     assert "does not name its pre-tokenizer" in caplog.text
+
+
+def test_the_token_that_a_post_processor_puts_first(folder, caplog):
+    start = tokenizer_of(folder).id_of("<|im_start|>")
+    step = {"type": "TemplateProcessing", "special_tokens": {"first": {"ids": [start]}}}
+    step["single"] = [{"SpecialToken": {"id": "first"}}, {"Sequence": {"id": "A"}}]
+    edit_json(folder / "tokenizer.json", post_processor=step)
+    edit_json(folder / "tokenizer_config.json", bos_token="<|endoftext|>", add_prefix_space=True)
+    assert tokenizer_of(folder).with_bos([97]) == [start, 97]
+    assert "add_prefix_space" in caplog.text

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -106,6 +107,8 @@ def _keys(pieces: Pieces, settings: Settings, config: Metadata) -> dict[str, Any
             keys["tokenizer.ggml.add_space_prefix"] = False
         if settings.tokenizer.get("legacy") is False:
             keys["tokenizer.rlx.space_at_start_only"] = True
+    elif settings.tokenizer.get("add_prefix_space"):
+        log.warning("this tokenizer sets add_prefix_space, which is not followed; ids may differ")
     if (adds_bos := settings.tokenizer.get("add_bos_token")) is not None:
         keys["tokenizer.ggml.add_bos_token"] = adds_bos
     return keys | settings.sampling_keys() | settings.template_keys()
@@ -180,11 +183,23 @@ def _from_json(path: Path) -> Pieces:
             "tokenizer.rlx.nfc": bool(normalizers),
         }
     pieces.added = spec.get("added_tokens", [])
-    pieces.keys["tokenizer.ggml.add_bos_token"] = any(
-        step["type"] == "TemplateProcessing" and "SpecialToken" in step["single"][0]
-        for step in _steps(spec.get("post_processor"))
-    )
+    before = _ids_before_the_text(spec.get("post_processor"))
+    if len(before) > 1:
+        raise RlxError(f"{path} puts several tokens before a text, which is not supported")
+    pieces.keys["tokenizer.ggml.add_bos_token"] = bool(before)
+    if before:
+        pieces.keys["tokenizer.ggml.bos_token_id"] = before[0]
     return pieces
+
+
+def _ids_before_the_text(stage: dict[str, Any] | None) -> list[int]:
+    return [
+        i
+        for step in _steps(stage)
+        if step["type"] == "TemplateProcessing"
+        for item in takewhile(lambda item: "SpecialToken" in item, step["single"])
+        for i in step["special_tokens"][item["SpecialToken"]["id"]]["ids"]
+    ]
 
 
 def _steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:

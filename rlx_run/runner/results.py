@@ -173,7 +173,7 @@ class Stream(Iterator[str]):
                 len(request.tokens),
             )
         is_whole = request.finish_reason in ("stop", "tool_calls")
-        if is_whole and isinstance(request.constraint, GrammarConstraint):
+        if isinstance(request.constraint, GrammarConstraint):
             calls = [call for token in tokens for call in token.tool_calls]
-            request.constraint.check("".join(token.text for token in tokens), calls)
+            request.constraint.check("".join(token.text for token in tokens), calls, is_whole)
         self._is_checked = True

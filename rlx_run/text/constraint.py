@@ -98,12 +98,12 @@ class GrammarConstraint(Constraint):
         self._options, self._checks, self._written = options, grammar.checks, bytearray()
         self._is_json = options.must_call or options.schema is not None
 
-    def check(self, text: str, calls: Sequence[ToolCall]) -> None:
-        """Of a reply that is complete: raises for whatever the grammar could not rule out."""
+    def check(self, text: str, calls: Sequence[ToolCall], is_whole: bool) -> None:
+        """Of a reply that has ended: raises for whatever the grammar could not rule out."""
         for call in calls:
             if check := self._checks.get(call.name):
                 check(call.arguments, f"the call of {call.name}")
-        if self._is_json and not calls:
+        if self._is_json and is_whole and not calls:
             try:
                 value = json.loads(text, parse_float=finite)
             except (ValueError, RecursionError):

@@ -11,7 +11,7 @@ from llguidance import LLMatcher
 from rlx_run.errors import RlxError
 from rlx_run.options import CONSTRAINTS, GenerationOptions
 from rlx_run.text.grammar_compiler import TOO_COMPLEX, compiled
-from rlx_run.text.schema import as_data, prepared
+from rlx_run.text.schema import NeedsCheckError, as_data, prepared
 from rlx_run.text.tools import ARGUMENTS_KEY, CLOSE, OPEN, Form
 
 ANYTHING = r"/(.|\n)*/"
@@ -27,7 +27,10 @@ class Grammar(NamedTuple):
 def grammar_for(options: GenerationOptions, form: Form) -> Grammar:
     """Refuses whatever can neither be enforced, nor be checked on the finished reply."""
     try:
-        text, problem = _compiled(options, form, loose=False)
+        try:
+            text, problem = _compiled(options, form, loose=False)
+        except NeedsCheckError as error:
+            text, problem = "", str(error)
         if not problem:
             return Grammar(text, {})
         if problem != TOO_COMPLEX and (schemas := _enforced_schemas(options)):

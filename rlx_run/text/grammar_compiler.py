@@ -1,5 +1,6 @@
 """Has llguidance compile a grammar, and says what is wrong with it."""
 
+import re
 from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
@@ -8,14 +9,17 @@ from rlx_run.text.trial import in_child
 
 # The defaults refuse an object with 600 optional properties.
 LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=200_000, verbose_errors=False)
-SMALL_CHARACTERS = 4096  # too few to fill a thread's stack; a larger grammar gets a trial
+# A grammar gets a trial if it could fill a thread's stack, or if it intersects parts of itself,
+# which can take any time and memory.
+SMALL_CHARACTERS = 4096
+INTERSECTION = re.compile(r'"(pattern|patternProperties|allOf|oneOf)"|[&~]')
 TOO_COMPLEX = "it is too complex to compile: its rules chain too deep, or it is too large"
 
 
-@lru_cache(16)
+@lru_cache(64)
 def compiled(text: str, is_gbnf: bool = False) -> tuple[str, str]:
     """The grammar in llguidance's own form, and its first problem, if it has any."""
-    if len(text) <= SMALL_CHARACTERS:
+    if len(text) <= SMALL_CHARACTERS and not INTERSECTION.search(text):
         return _compiled(text, is_gbnf)
     grammar, problem = in_child(_started, text, is_gbnf) or ("", TOO_COMPLEX)
     return grammar, problem

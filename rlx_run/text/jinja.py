@@ -39,7 +39,10 @@ def render(source: str, date: str, context: dict[str, Any]) -> str:
     except (RlxError, MemoryError):
         raise
     except Exception as error:  # from the template, or from any method that it has called
-        raise RlxError(f"the chat template failed: {error}") from None
+        first_line = str(error).partition("\n")[0]  # the rest quotes the source as it was adapted
+        raise RlxError(
+            f"the chat template failed: {first_line.replace('<string>:', 'line ')}"
+        ) from None
 
 
 def survives(source: str, date: str, context: dict[str, Any]) -> bool:

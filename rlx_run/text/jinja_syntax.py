@@ -11,7 +11,7 @@ JINJA2_FILTERS = (
     "center", "e", "escape", "filesizeformat", "float", "forceescape", "int", "pprint", "truncate",
     "urlencode", "urlize", "wordcount", "wordwrap", "xmlattr",
 )  # fmt: skip
-KEYWORDS = {"and", "or", "not", "in", "is", "if", "elif", "else", "for", "set", "call", "do"}
+WORD_OPERATORS = {"and", "or", "not", "in", "is", "if", "elif", "else"}
 
 _STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _TOKEN = re.compile(rf"{_STRING}|\w+|\s+|.", re.S)
@@ -21,7 +21,7 @@ _TEXT_CALL = re.compile(rf"\.({'|'.join(sorted(TEXT_METHODS))})\(")
 _PASSED_TO_PYTHON = re.compile(
     rf"is\s+(not\s+)?(iterable|sequence)\b|\|\s*({'|'.join(JINJA2_FILTERS)})\b"
 )
-_PERCENT_FORMAT = re.compile(r"\s*%\s*(?:(?=\()|([\w.]++)(?![\[(|]))")
+_PERCENT_FORMAT = re.compile(r"\s*%\s*(?:(?=\()|(\w(?:[\w.]|\[[^\[\]]*\]|\([^()]*\))*+)(?![\[(|]))")
 _TAG = re.compile(r"\{[{%].*?(?:[%}]\}|\Z)", re.S)
 _NESTING = re.compile(
     r"\bset\s+\w+\.\w+\s*=[^%]*[\[{(|]"  # a namespace is given something built
@@ -48,27 +48,31 @@ def adapted(source: str) -> str:
 def _adapt_tag(source: str, at: int, pieces: list[str]) -> int:
     """`x.y.rsplit(` becomes `_text(x.y).rsplit(`. Returns where the tag ends."""
     starts = [len(pieces)]  # of the operand that is being read, at each depth of brackets
+    previous = ""
     while match := _TOKEN.match(source, at):
         token, start, at = match[0], at, match.end()
         if len(starts) == 1 and source.startswith(("%}", "}}"), start):
             pieces.append(source[start : start + 2])
             return start + 2
         if _TEXT_CALL.match(source, start) and starts[-1] < len(pieces):
-            pieces[starts[-1]] = f"_text({pieces[starts[-1]]}"
+            pieces[starts[-1]] = f" _text({pieces[starts[-1]]}"
             pieces.append(")")
         elif _PASSED_TO_PYTHON.match(source, start):
             pieces.append("|default('') ")  # Python would be given None for what is undefined
         elif token[0] in "'\"" and (percent := _PERCENT_FORMAT.match(source, at)):
-            token, at = f"{token}|format" + f"({percent[1]})" * bool(percent[1]), percent.end()
+            operand = adapted(f"{{{{({percent[1]})}}}}")[2:-2] if percent[1] else ""
+            token, at = f"{token}|format{operand}", percent.end()
         pieces.append(token)
         if token in ("(", "[", "{"):
             starts.append(len(pieces))
         elif token in (")", "]", "}") and len(starts) > 1:
             starts.pop()
-        elif token.isspace():
-            starts[-1] += starts[-1] == len(pieces) - 1
-        elif token in KEYWORDS or not (token[0].isalnum() or token[0] in "_.'\""):
+        elif token[0].isalnum() or token[0] in "_'\"":
+            if previous != ".":
+                starts[-1] = len(pieces) - (token not in WORD_OPERATORS)
+        elif token != "." and not token.isspace():
             starts[-1] = len(pieces)
+        previous = previous if token.isspace() else token
     return len(source)
 
 

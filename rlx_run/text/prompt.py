@@ -172,13 +172,13 @@ def _with_its_end_marked(messages: Messages, options: GenerationOptions) -> Mess
         if last["role"] == "assistant":
             log.warning(
                 "the last message is the assistant's, and the reply is a new one after it; "
-                "to go on with it, pass --continue-final-message"
+                "to go on with it, pass --continue"
             )
         return messages
     if not is_open:
-        raise UsageError(
-            "--continue-final-message needs a last message of the assistant's, with no tool call"
-        )
+        raise UsageError("--continue needs a last message of the assistant's, with no tool call")
+    if options.is_bound:
+        log.warning("the constraint applies to the new text alone, not to what --continue follows")
     return [*earlier, last | {"content": last["content"] + CONTINUE_HERE}]
 
 

@@ -42,6 +42,10 @@ SETTINGS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator
 SETTINGS |= {"lenient": False, "coerce_one_of": False}
 
 
+class NeedsCheckError(ValueError):
+    """llguidance would take the schema, and enforce less than it says."""
+
+
 def as_data(given: Any) -> Node:
     """A copy of the schema, or of a Pydantic class's."""
     plain = given.model_json_schema() if isinstance(given, type) else given  # type: ignore[attr-defined]
@@ -65,8 +69,8 @@ def prepared(given: Any, loose: bool = False) -> str:
         _keep_numbers_exact(node)
         _avoid_narrow_open_ranges(node)
         required = node.get("required", [])
-        if node.get("minProperties", 0) > max(1, len(required)):
-            raise ValueError("minProperties could be met by repeating a key; use required")
+        if not loose and node.get("minProperties", 0) > max(1, len(required)):
+            raise NeedsCheckError("minProperties could be met by repeating a key")
         if (properties := node.get("properties")) and id(node) not in stay_open:
             if not node.keys() & {"enum", "const"}:
                 node.setdefault("type", "object")

@@ -1,5 +1,6 @@
 """Checks a finished value against the parts of a JSON Schema that a grammar cannot hold."""
 
+import json
 import math
 import re
 import time
@@ -9,9 +10,12 @@ from typing import Any
 import jsonschema
 import referencing
 import regex
+from llguidance import LLMatcher, LLTokenizer
 
 from rlx_run.errors import SchemaNotMetError
-from rlx_run.text.schema import Node, subschemas
+from rlx_run.text.grammar_compiler import compiled
+from rlx_run.text.schema import Node, prepared, subschemas
+from rlx_run.text.schema_rewrites import FREE_FORMATS, INTEGER_FORMATS
 
 MAX_SECONDS = 2  # references can branch, and patterns backtrack, without end
 MAX_PATTERN_LENGTH, MAX_PATTERN_REPEATS = 4096, 1_000_000
@@ -30,8 +34,18 @@ class SchemaCheck:
         if any("patternProperties" in node for node in nodes):  # matched with no limit on time
             raise ValueError("patternProperties cannot be checked on a finished reply")
         self._patterns = {n["pattern"]: _compiled(n["pattern"]) for n in nodes if "pattern" in n}
+        self._formats = {}
+        for name in {node["format"] for node in nodes if "format" in node} - FREE_FORMATS:
+            text = prepared({"type": "string", "format": name})
+            grammar, problem = compiled(LLMatcher.grammar_from_json_schema(text))
+            if not problem:
+                self._formats[name] = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
+            elif name not in INTEGER_FORMATS and any(
+                node.get("format") == name and "pattern" not in node for node in nodes
+            ):
+                raise ValueError(problem)
         keywords = {name: self._timed(rule) for name, rule in draft.VALIDATORS.items()}
-        keywords["pattern"] = self._pattern
+        keywords |= {"pattern": self._pattern, "format": self._format}
         extended = jsonschema.validators.extend(draft, keywords)  # type: ignore[no-untyped-call]
         # An empty registry, or a $ref could make it fetch an address.
         self._validator = extended(_without_drafts(schema), registry=referencing.Registry())
@@ -60,6 +74,17 @@ class SchemaCheck:
         seconds = max(0.001, self._deadline - time.monotonic())
         if isinstance(value, str) and not self._patterns[pattern].search(value, timeout=seconds):
             yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+
+    def _format(self, validator: Any, name: str, value: Any, node: Node) -> Iterator[Exception]:
+        """By the grammar that enforces it elsewhere, so that the two agree."""
+        if isinstance(value, str) and name in self._formats:
+            spelled = list(json.dumps(value).encode())
+            fits = self._formats[name].validate_tokens(spelled) == len(spelled)
+        else:
+            low, high = INTEGER_FORMATS.get(name, (-math.inf, math.inf))
+            fits = not isinstance(value, int) or low <= value <= high
+        if not fits:
+            yield jsonschema.ValidationError(f"{value!r} is no {name}")
 
 
 def _without_drafts(schema: Node) -> Node:

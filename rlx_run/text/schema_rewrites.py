@@ -18,6 +18,7 @@ INTEGER_FORMATS = {
     for sign, low in (("", -(2 ** (bits - 1))), ("u", 0))
 }
 NARROWER_FORMATS = {"url": "uri", "uri-reference": "uri", "iri": "uri", "idn-email": "email"}
+NARROWER_FORMATS |= {"ipvanyaddress": "ipv4"}
 
 _LEAP_YEAR = "([0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
@@ -30,9 +31,11 @@ FORMAT_PATTERNS |= {
     f"uuid{n}": f"^{_HEX}{{8}}-{_HEX}{{4}}-{n}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}$"
     for n in range(1, 9)
 }
-FORMAT_PATTERNS |= dict.fromkeys(
-    ("base64", "byte"), "^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
-)
+FORMAT_PATTERNS |= {
+    name: f"^({digit}{{4}})*({digit}{{2}}==|{digit}{{3}}=)?$"
+    for name, last in (("base64", "+/"), ("byte", "+/"), ("base64url", "_-"))
+    for digit in [f"[A-Za-z0-9{last}]"]
+}
 
 BEYOND_A_GRAMMAR = {
     "not", "if", "then", "else", "contains", "minContains", "maxContains", "uniqueItems",
@@ -99,6 +102,9 @@ def _rewrite_property_names(node: Node, root: Node) -> None:
             node["properties"] = {name: listed.get(name, others) for name in allowed}
         case ["pattern"] if not listed:
             node["patternProperties"] = {names["pattern"]: others}
+        case ["format"] if names["format"].startswith("uuid") and not listed:
+            pattern = FORMAT_PATTERNS.get(names["format"], FORMAT_PATTERNS["uuid4"])
+            node["patternProperties"] = {pattern: others}
         case _:
             return
     node["additionalProperties"] = False

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from rlx_run.errors import RlxError
+from rlx_run.errors import RlxError, log
 from rlx_run.files import accessing, check_not_an_input, read_json_object, replacing, to_json
 from rlx_run.jobs.batch.rows import Record, Row
 
@@ -24,14 +24,12 @@ class Tally:
     failed: int = 0
     cut_short: int = 0
     out_of_memory: int = 0
-    scored_choices: int = 0
     first_error: str = ""
 
     def count(self, record: Record) -> None:
         self.rows += 1
         self.cut_short += "cut_short" in record
         self.out_of_memory += "out_of_memory" in record
-        self.scored_choices += "choice_probabilities" in record
         if error := record.get("error"):
             self.failed += 1
             message = error.get("message") if isinstance(error, dict) else error
@@ -86,9 +84,16 @@ def _check_same(note: Path, job: dict[str, str], path: Path) -> None:
     remedy = "choose another --output, or start again with --overwrite"
     if not note.is_file():
         raise RlxError(f"{path} cannot be resumed without {note.name}; {remedy}")
-    earlier = {name: job[name] for name in LATER_PARTS} | read_json_object(note)
+    written = read_json_object(note)
+    earlier = {name: job[name] for name in LATER_PARTS} | written
     if different := [name for name, digest in job.items() if earlier.get(name) != digest]:
         raise RlxError(f"{path} was begun with a different {' and '.join(different)}; {remedy}")
+    if earlier != written:
+        log.warning(
+            "%s was begun by a release that got some results wrong, --choice among them; if "
+            "docs/upgrading.md lists any that it holds, start again with --overwrite",
+            path,
+        )
 
 
 def _count_whole(file: BinaryIO, path: Path, rows: Iterator[Row], tally: Tally) -> int:

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from rlx_run.errors import log
 from rlx_run.files import accessing, to_json
 from rlx_run.jobs.batch import identity, output
 from rlx_run.jobs.batch.on_ray import records_on_ray
@@ -70,11 +69,6 @@ def run_batch(
                 output.continuing(target, parts, options.resume, rows, tally)
             )
         tally.kept = tally.rows
-        if job.options.choice and tally.kept > tally.failed and not tally.scored_choices:
-            log.warning(
-                "the records so far have no choice_probabilities: an earlier release chose their "
-                "labels token by token. To score every row whole, start again with --overwrite"
-            )
         for record in answer(rows):
             target(to_json(record) + "\n")
             tally.count(record)
