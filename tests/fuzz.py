@@ -29,7 +29,7 @@ from rlx_run.options import GenerationOptions, ServerOptions, TemplateOptions
 from rlx_run.server.app import make_app
 from rlx_run.text.prompt import chat_prompt
 
-SECONDS_A_CASE, BYTES = 20, 2 << 30
+SECONDS_A_CASE, BYTES, CASES_A_CHILD = 20, 2 << 30, 2000
 KINDS = ("schema", "grammar", "template", "body")
 
 
@@ -110,7 +110,13 @@ def fuzz(count, first=0):
     """How the cases of each kind ended, and each crash by its seed."""
     counts, crashes, seed, end = Counter(), {}, first, first + count
     while seed < end:
-        command = [sys.executable, __file__, "--child", str(seed), str(end)]
+        command = [
+            sys.executable,
+            __file__,
+            "--child",
+            str(seed),
+            str(min(end, seed + CASES_A_CHILD)),
+        ]
         ran = subprocess.run(command, capture_output=True, text=True, errors="replace")
         outcomes = [json.loads(line) for line in ran.stdout.splitlines()]
         if ran.returncode:
@@ -120,6 +126,7 @@ def fuzz(count, first=0):
                 counts[f"{KINDS[seed % len(KINDS)]} {outcome}"] += 1
             else:
                 crashes[seed] = outcome
+                print(f"seed {seed}, a {KINDS[seed % len(KINDS)]}: {outcome}", flush=True)
             seed += 1
     return dict(sorted(counts.items())), crashes
 
@@ -129,7 +136,5 @@ if __name__ == "__main__":
         child(*map(int, sys.argv[2:]))
     else:
         counts, crashes = fuzz(*map(int, sys.argv[1:]))
-        for seed, crash in crashes.items():
-            print(f"seed {seed}, a {KINDS[seed % len(KINDS)]}: {crash}")
         print(counts, f"{len(crashes)} crashes")
         sys.exit(bool(crashes))

@@ -64,7 +64,7 @@ def expressions():
         "'%s-%d' % ('a', 1) ~ '<%s>' % mapping.b ~ '%s' | format(1) ~ '{} {a}'.format(1, a=2)",
         "turns | join(',', attribute='role') ~ numbers | join ~ numbers | count",
         "absent is not iterable or none is iterable",
-        "'%s' % text.strip() ~ '%s' % mapping['b'] ~ (1 in [1].copy() and not (text).isdigit())",
+        "'%s' % text.strip() ~ '%s' % mapping['b'] ~ (0 in [[1].count(2)] or not (text).isdigit())",
     ]
 
 

@@ -177,6 +177,12 @@ def test_a_stop_string_does_not_cut_json(wanting, caplog):
     assert "kept whole" in caplog.text
 
 
+@pytest.mark.parametrize("start", ["", "[bc] [bc] "])
+def test_a_grammar_that_forces_text_without_end(start):
+    with pytest.raises(RlxError, match="without end"):
+        RUNNER.generate("x", grammar=f'root ::= {start}a a\na ::= "é"+')
+
+
 def chained_schema(count):
     chain = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(count)}
     return {"$ref": "#/$defs/0", "$defs": chain | {str(count): {"type": "null"}}}

@@ -91,11 +91,13 @@ class GrammarConstraint(Constraint):
     ) -> None:
         from llguidance import LLMatcher
 
+        from rlx_run.text.forced_text import ForcedTextWatch
         from rlx_run.text.grammar_compiler import LIMITS
 
         super().__init__(prompt, options)
         self._matcher = LLMatcher(vocabulary, grammar.text, log_level=0, limits=LIMITS)
         self._options, self._checks, self._written = options, grammar.checks, bytearray()
+        self._watch = ForcedTextWatch(grammar.text) if options.grammar else None
         self._is_json = options.must_call or options.schema is not None
 
     def check(self, text: str, calls: Sequence[ToolCall], is_whole: bool) -> None:
@@ -120,6 +122,8 @@ class GrammarConstraint(Constraint):
             log.warning("a --stop string lies inside the reply's JSON, which was kept whole")
 
     def _allowed(self, size: int) -> Mask:
+        if self._watch:
+            self._watch.look_ahead(self._written)
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         bits = np.unpackbits(mask, bitorder="little").view(bool)
         allowed = bits[:size]
