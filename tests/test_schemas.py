@@ -177,10 +177,13 @@ def test_a_stop_string_does_not_cut_json(wanting, caplog):
     assert "kept whole" in caplog.text
 
 
-@pytest.mark.parametrize("start", ["", "[bc] [bc] "])
-def test_a_grammar_that_forces_text_without_end(start):
+@pytest.mark.parametrize(
+    "grammar",
+    ['root ::= a a\na ::= "é"+', 'root ::= [bc] [bc] a a\na ::= "é"+', 'start: a{1000}\na: "b"+'],
+)
+def test_a_grammar_that_forces_text_without_end(grammar):
     with pytest.raises(RlxError, match="without end"):
-        RUNNER.generate("x", grammar=f'root ::= {start}a a\na ::= "é"+')
+        RUNNER.generate("x", grammar=grammar)
 
 
 def chained_schema(count):
