@@ -1,7 +1,6 @@
 """Turns generated tokens into text as they come, holding back whatever may still change."""
 
 import codecs
-import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -35,25 +34,21 @@ def may_reason(prompt: Prompt, options: GenerationOptions) -> bool:
 class StopStrings:
     """Lets text through up to the first stop string, and never a part of one."""
 
-    def __init__(self, stops: Sequence[str], hidden: Mapping[str, int] | None = None) -> None:
-        """A stop string may spell `hidden` tokens, which add no text to the reply."""
-        self._stops = list(stops)
+    def __init__(self, stops: Sequence[str], control_ids: Mapping[str, int] = {}) -> None:
+        """A control token adds no text, so one that a stop string spells gets a stand-in."""
         self._held = ""
         self.hit = False
-        spelled = spelled_in("".join(stops), hidden) if stops and hidden else []
-        stand_ins = dict(
-            zip(sorted(spelled, key=len, reverse=True), map(chr, STAND_INS), strict=False)
-        )
-        self._stand_ins = {hidden[s]: one for s, one in stand_ins.items()} if hidden else {}
-        if stand_ins:
-            pattern = re.compile("|".join(map(re.escape, stand_ins)))
-            self._stops += [pattern.sub(lambda match: stand_ins[match[0]], s) for s in stops]
+        self._stand_ins: dict[int, str] = {}
+        variants = list(stops)
+        spelled = sorted(spelled_in("".join(stops), control_ids), key=len, reverse=True)
+        for spelling, stand_in in zip(spelled, map(chr, STAND_INS), strict=False):
+            self._stand_ins[control_ids[spelling]] = stand_in
+            variants = [stop.replace(spelling, stand_in) for stop in variants]
+        self._stops = {*stops, *variants}
 
     def push(self, text: str, last: bool, hidden_id: int = -1) -> str:
-        if not self._stand_ins:
-            return self._push(text, last)
         passed = self._push(text + self._stand_ins.get(hidden_id, ""), last)
-        return passed.encode(errors="ignore").decode()
+        return passed.encode(errors="ignore").decode()  # less the stand-ins
 
     def _push(self, text: str, last: bool) -> str:
         text = self._held + text
@@ -77,7 +72,7 @@ class Reply:
         self._tokenizer, self._keeps_control = tokenizer, options.special
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         stops = () if options.is_bound else options.stop  # they would break its JSON
-        self._stops = StopStrings(stops, tokenizer.control_ids if stops else None)
+        self._stops = StopStrings(stops, tokenizer.control_ids if stops else {})
         # The space that a tokenizer adds is dropped where the text of the sequence begins.
         self._drops_space = tokenizer.adds_space and all(map(tokenizer.is_control, prompt.ids))
         self._is_exact = options.is_bound  # the grammar has allowed just these bytes

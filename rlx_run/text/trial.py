@@ -13,6 +13,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from rlx_run.errors import RlxError
+
 SECONDS = 3  # of processor time
 BYTES = 1 << 30
 STACK_BYTES = 6 << 20  # less than the 8 MiB that the real run has
@@ -31,6 +33,8 @@ def in_child(function: Callable[..., Any], *arguments: Any) -> Any:
         return json.loads(child.stdout)
     except (ValueError, subprocess.TimeoutExpired):
         return None
+    except OSError as error:
+        raise RlxError(f"cannot start {sys.executable!r} to try this input: {error}") from None
 
 
 def _run(module: str, name: str) -> None:
