@@ -10,6 +10,7 @@ import asyncio
 import faulthandler
 import json
 import random
+import re
 import resource
 import subprocess
 import sys
@@ -54,7 +55,10 @@ class Target:
                 jsonschema.Draft202012Validator.check_schema(schema)
                 oracle = jsonschema.Draft202012Validator(schema, registry=referencing.Registry())
                 errors = [e for e in oracle.iter_errors(value) if e.validator != "multipleOf"]
-            assert not errors, errors[0]
+            # The oracle knows no formats, so it misjudges a branch that turns on one.
+            assert not errors or re.search("(?=.*'format').*'(oneOf|not|if)'", str(schema)), errors[
+                0
+            ]
 
     def grammar(self, rng):
         if rng.random() < 0.3:

@@ -190,6 +190,7 @@ def test_files_as_people_save_them(cli, tmp_path):
         (["--schema", '{"type": "integer", "minimum": "1"}'], 1, "minimum must be a number"),
         (["--schema", '{"type": "string", "maxLength": null}'], 1, "maxLength must be a number"),
         (["--schema", '{"anyOf": {"type": "string"}}'], 1, "anyOf must be a list"),
+        (["--schema", '{"type": "null", "$defs": {"a": {"$id": ""}}}'], 1, "$id"),
         (["--schema", '{"not": 5}'], 1, "$.not"),
         (["--grammar", 'item ::= "a"'], 1, "root"),
         (["--schema", '{"not": {}, "x-guidance": {"lenient": true}}'], 1, "nsatisfiable"),

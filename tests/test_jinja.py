@@ -111,12 +111,13 @@ def test_syntax(source, expected):
         "{{ 1" + " + 1" * 80_000 + " }}",
         "{% set ns = namespace() %}{% set ns.x = ns %}{{ ns }}",
         "{{ 'a'.center(10**9) }}",
+        "{{ '{:>9999999999}'.format(1) }}",
         "{{ 'a' | center(10**9) }}",
         "{% for _ in range(9999) %}{{ text.upper()[0] }}{% endfor %}",
         "{{ _text('a').__class__.__mro__[0] }}",
         "{{ _text('a')._call('format') }}",
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_what_would_crash_or_hang_is_refused(source):
     with pytest.raises(RlxError, match="chat template failed"):

@@ -122,3 +122,11 @@ class TestPublishedTemplates:
         assert text.index("second") < text.index("Oslo") < text.index("result 2")
         assert text.rindex("weather") < text.index("result 1") < text.index("result 2")
         assert "leaves out" not in caplog.text
+
+
+def test_a_template_that_changes_its_messages(template, caplog):
+    source = "{{ messages.pop(0).content }}{{ messages.pop(0).content }}"
+    assert (prompt_for([USER, USER], chat_template=template(source)).text, caplog.text) == (
+        "UU",
+        "",
+    )

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import pickle
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -35,7 +36,8 @@ def render(source: str, date: str, context: dict[str, Any]) -> str:
         trim_blocks=True, lstrip_blocks=True, debug=False, fuel=fuel, **settings
     )
     try:
-        return environment.render_str(adapted(source), **context)
+        copy = pickle.loads(pickle.dumps(context))  # a template may change its lists
+        return environment.render_str(adapted(source), **copy)
     except (RlxError, MemoryError):
         raise
     except Exception as error:  # from the template, or from any method that it has called

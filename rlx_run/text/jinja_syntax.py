@@ -77,8 +77,12 @@ def _adapt_tag(source: str, at: int, pieces: list[str]) -> int:
 
 
 def may_crash(source: str) -> bool:
-    """Whether it has a very long expression, or can put a list or a namespace into itself."""
+    """Whether it has a very long expression, formats to a width, or can put a value in itself."""
     names = set(re.findall(r"\bset\s+(\w+)\.", source))
     assigned = set(re.findall(r"\bset\s+\w+\.\w+\s*=\s*(\w++)(?!\.)", source))
     is_long = len(source) > 16_384 or any(len(tag) > 1024 for tag in _TAG.findall(source))
-    return is_long or bool(names & assigned or _NESTING.search(source))
+    return is_long or bool(
+        re.search(r"[.|]\s*format\b", adapted(source))
+        or names & assigned
+        or _NESTING.search(source)
+    )

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from difflib import get_close_matches
 from typing import Any
+from urllib.parse import urljoin
 
 from rlx_run.text.schema_rewrites import Node as Node
 from rlx_run.text.schema_rewrites import loosen, rewrite
@@ -28,7 +29,7 @@ KNOWN = CONSTRAINING | {
 }  # fmt: skip
 VALUE_TYPES: list[tuple[set[str], Any, str]] = [
     ({*UPPER_BOUNDS, *LOWER_BOUNDS, *COUNTS, "multipleOf"}, int | float, "a number"),
-    ({"$ref", "$schema", "format", "pattern"}, str, "text"),
+    ({"$id", "$ref", "$schema", "format", "pattern"}, str, "text"),
     ({"anyOf", "allOf", "oneOf", "prefixItems", "enum"}, list, "a list"),
     ({"required"}, list, "a list of names, beside properties"),
     (NAMED_SCHEMAS, dict, "an object"),
@@ -36,6 +37,7 @@ VALUE_TYPES: list[tuple[set[str], Any, str]] = [
 TYPES = ("string", "number", "integer", "boolean", "array", "object")
 EXACT = 2**53 - 1  # llguidance reads numbers as doubles
 MOST_SPELLINGS_CHECKED = 200
+NO_ID = "file:///"  # for llguidance's json-schema:///, which urljoin cannot resolve against
 
 # With spaces in fixed places, a model cannot pad forever. A schema may not ask to be half enforced.
 SETTINGS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -59,6 +61,7 @@ def prepared(given: Any, loose: bool = False) -> str:
     """
     nodes = list(subschemas(schema := as_data(given)))
     _check_keywords(nodes)
+    _check_ids(nodes)
     # Where schemas combine, closing one would forbid the properties of another.
     combined = list(subschemas([node for node in nodes if _combines(node)]))
     stay_open = {*map(id, nodes if any("$ref" in node for node in combined) else combined)}
@@ -124,6 +127,19 @@ def _check_keywords(nodes: list[Node]) -> None:
     for key in sorted(unknown)[:MOST_SPELLINGS_CHECKED]:
         if close := get_close_matches(key.casefold()[:40], by_folded, 1, cutoff=0.85):
             raise ValueError(f"{key!r:.40} is no keyword; did you mean {by_folded[close[0]]!r}?")
+
+
+def _check_ids(nodes: list[Node]) -> None:
+    """llguidance would take a part that has the schema's own $id for the whole schema."""
+
+    def resolved(base: str, name: str) -> str:
+        address = name.replace("json-schema:///", NO_ID).removesuffix("#")
+        return urljoin(base, address)
+
+    own = resolved(NO_ID, nodes[0].get("$id", ""))
+    for node in nodes[1:]:
+        if "$id" in node and resolved(own, node["$id"]) == own:
+            raise ValueError(f"the $id {node['$id']!r:.40} of a part is that of the whole schema")
 
 
 def _is_a_field(node: Node, key: str) -> bool:

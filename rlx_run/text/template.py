@@ -41,6 +41,8 @@ def render(source: str, date: str, **context: Any) -> str:
         from rlx_run.text.trial import in_child
 
         if not in_child(jinja.survives, source, date, context):
-            raise RlxError("the chat template failed: it nests too deep, or never ends")
+            raise RlxError(
+                "the chat template failed: it nests too deep, or takes too much time or memory"
+            )
     _trusted.add(hash(source))
     return jinja.render(source, date, context)
