@@ -45,11 +45,11 @@ class _Body:
             raise HTTPException(408, f"the body did not come in {MAX_BODY_SECONDS} s") from None
         self.size += len(data := message.get("body", b""))
         self.brackets += data.count(b"[") + data.count(b"{")
-        if self.brackets > MAX_BRACKETS:
-            raise HTTPException(413, f"the body has more than {MAX_BRACKETS:,} of [ and {{")
         self.is_gone = message["type"] == "http.disconnect"
         if not message.get("more_body"):
             self.deadline = None
+            if self.brackets > MAX_BRACKETS:  # only now, or a client still sending would be reset
+                raise HTTPException(413, f"the body has over {MAX_BRACKETS:,} opening brackets")
         _check_size(self.size)
         return message
 
