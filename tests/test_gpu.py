@@ -13,6 +13,7 @@ from test_kernels import rows_of, true_weights
 from rlx_run import RlxError, load
 from rlx_run.backends import choose
 from rlx_run.backends.base import Span
+from rlx_run.backends.sequence import Sequence
 from rlx_run.backends.reference import ReferenceBackend
 from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.tensor import Tensor
@@ -59,10 +60,10 @@ def test_every_format(device, type_name):
     x, weights = rng.standard_normal((70, weight.shape[1])), true_weights(weight)
     tolerance = 1e-5 if type_name in FLOATS_IN else 0.01
     table, _ = both(device, [ops.Embed(weight)])
-    assert_close(table.step([Span([], range(70), 0, 70)]), weights, tolerance)
+    assert_close(table.step([Span(Sequence(), range(70), 0, 70)]), weights, tolerance)
     product, _ = both(device, ops.in_order(ops.Linear(rows_of(x), weight)))
     for count in (1, 3, 8, 9, 70):
-        ours = product.step([Span([], range(count), 0, count)])
+        ours = product.step([Span(Sequence(), range(count), 0, count)])
         assert_close(ours, x[:count] @ weights.T.astype(np.float64), tolerance)
 
 
@@ -88,7 +89,7 @@ def test_every_operation(device):
     ):
         start = 0 if isinstance(result, ops.Attention) else 131_000 * isinstance(result, ops.Rope)
         ours, expected = (
-            backend.step([Span([], range(75), start, 75)])
+            backend.step([Span(Sequence(), range(75), start, 75)])
             for backend in both(device, ops.in_order(result))
         )
         assert_close(ours, expected, 2e-3 if isinstance(result, ops.Attention) else 1e-5)
@@ -96,7 +97,7 @@ def test_every_operation(device):
 
 def assert_ragged_steps_match(device, path):
     def logits(backend):
-        one, two, three = [], [], []
+        one, two, three = Sequence(), Sequence(), Sequence()
         steps = [
             [Span(one, IDS[:530], 0, 0)],  # more than one submission takes
             [Span(one, IDS[:1], 530, 1), Span(two, IDS[5:75], 0, 70), Span(three, IDS[:33], 0, 0)],
@@ -221,4 +222,4 @@ def test_a_lost_device():
     backend, _ = both(lost, [rows_of(np.ones((1, 32)))])
     lost.raw.destroy()
     with pytest.raises(RlxError, match="was lost"):
-        backend.step([Span([], [0], 0, 1)])
+        backend.step([Span(Sequence(), [0], 0, 1)])

@@ -10,6 +10,7 @@ from support import TIERS
 
 from rlx_run import RlxError
 from rlx_run.backends.base import Span
+from rlx_run.backends.sequence import Sequence
 from rlx_run.backends.cpu.backend import CpuBackend
 from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.tensor import Tensor
@@ -29,7 +30,7 @@ def tier(request, monkeypatch):
 def run(result, count, start=0):
     """Tokens 0 to count - 1, through the operations that `result` needs."""
     backend = CpuBackend(ops.in_order(result), ModelOptions(threads=2), 2**20, silent)
-    return backend.step([Span([], range(count), start, count)])
+    return backend.step([Span(Sequence(), range(count), start, count)])
 
 
 def rows_of(values):
@@ -113,8 +114,8 @@ def test_attention_skips_what_a_page_held_before(tier):
         ops.in_order(ops.Attention(x, x, x, 32)), ModelOptions(threads=2), 2**20, silent
     )
     stale = [core.Page(np.full(1 << 16, 0xFF, np.uint8)) for _ in range(2)]  # NaN in F16
-    fresh = backend.step([Span([], range(45), 0, 45)])
-    assert np.array_equal(backend.step([Span(stale, range(45), 0, 45)]), fresh)
+    fresh = backend.step([Span(Sequence(), range(45), 0, 45)])
+    assert np.array_equal(backend.step([Span(Sequence(stale), range(45), 0, 45)]), fresh)
 
 
 def test_rope_at_a_far_position(tier):

@@ -12,6 +12,7 @@ from support import BONSAI, QWEN2, TIERS, outcome
 
 from rlx_run import load
 from rlx_run.backends.base import Span
+from rlx_run.backends.sequence import Sequence
 from rlx_run.checkpoint import blocks
 from rlx_run.options import ModelOptions
 from rlx_run.runner.source import ModelSource
@@ -48,8 +49,8 @@ def test_a_ragged_batch_equals_its_sequences_alone(tmp_path, type_name):
     cases = [(PROMPT[:70], 1, 1), (PROMPT[5:45], 40, 3), (PROMPT[9:99], 33, 0), (PROMPT[:4], 2, 2)]
     spans, alone = [], []
     for tokens, new, wanted in cases:
-        alone.append(backend.step([Span([], tokens, 0, wanted)]))
-        memory, start = [], len(tokens) - new
+        alone.append(backend.step([Span(Sequence(), tokens, 0, wanted)]))
+        memory, start = Sequence(), len(tokens) - new
         backend.step([Span(memory, tokens[:start], 0, 0)])
         spans.append(Span(memory, tokens[start:], start, wanted))
     assert np.array_equal(backend.step(spans), np.concatenate(alone))

@@ -1,16 +1,18 @@
-"""The engine on a backend with no weights, whose pages hold the tokens themselves."""
+"""The engine on a backend with no weights, whose pages hold the tokens themselves.
+
+Its recurrent state, if it has one, is a checksum of the tokens that it has taken in.
+"""
 
 import random
 import zlib
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from support import BONSAI
 
 from rlx_run import RlxError, load
-from rlx_run.backends.base import not_finite
-from rlx_run.backends.budget import PAGE_TOKENS
+from rlx_run.backends.base import extending, not_finite
+from rlx_run.backends.budget import PAGE_TOKENS, Budget
 from rlx_run.engine.engine import Engine
 from rlx_run.engine.request import Request
 from rlx_run.engine.scheduler import MOST_RUNNING, MOST_SCORED_TOKENS
@@ -20,6 +22,7 @@ from rlx_run.text.prompt import Prompt
 
 TOKENIZER = load(BONSAI).tokenizer
 VOCABULARY, POISON = 200, 199
+both_kinds = pytest.mark.parametrize("recurrent", [False, True], ids=["attention", "hybrid"])
 
 
 def logits_after(tokens):
@@ -38,12 +41,12 @@ def greedy(prompt, count):
 
 
 class FakeBackend:
-    page_bytes = PAGE_TOKENS
+    page_bytes, journal_bytes = PAGE_TOKENS, 15
 
-    def __init__(self, pages):
-        self.budget = SimpleNamespace(
-            kv_tokens=pages * PAGE_TOKENS, kept_tokens=pages * PAGE_TOKENS
-        )
+    def __init__(self, pages, recurrent):
+        self.state_bytes, tokens = 4 * recurrent, pages * PAGE_TOKENS
+        states = (3, 8, 4) if recurrent else ()  # pages for one; how many may run, and be kept
+        self.budget = Budget(frozenset(), tokens, tokens, tokens, "", *states)
         self.steps, self.pages_left = [], pages
 
     def new_page(self):
@@ -59,21 +62,31 @@ class FakeBackend:
         page[:] = content
 
     def step(self, spans):
-        rows = []
-        for pages, tokens, start, wanted in spans:
-            if POISON in tokens:
-                raise not_finite()
-            for at, token in enumerate(tokens, start):
-                pages[at // PAGE_TOKENS][at % PAGE_TOKENS] = token
-            held, end = np.concatenate(pages), start + len(tokens)
-            rows += [logits_after(held[: at + 1]) for at in range(end - wanted, end)]
+        with extending(self, spans):
+            rows = [row for span in spans for row in self._run(span)]
         self.steps.append(spans)
         return np.array(rows, np.float32).reshape(-1, VOCABULARY)
 
+    def _run(self, span):
+        pages, state = span.sequence.pages, span.sequence.state
+        if POISON in span.tokens:
+            raise not_finite()
+        for at, token in enumerate(span.tokens, span.start):
+            pages[at // PAGE_TOKENS][at % PAGE_TOKENS] = token
+        held = np.concatenate(pages)
+        if state is not None:
+            checksum, journal = state[:4].view(np.uint32), state[4:]
+            past = zlib.crc32(journal[: span.replayed], checksum[0]) if span.start else 0
+            assert past == zlib.crc32(held[: span.start])
+            settled = span.end - span.tentative
+            checksum[0] = zlib.crc32(held[span.start : settled], past)
+            journal[: span.tentative] = held[settled : span.end]
+        return [logits_after(held[: at + 1]) for at in range(span.end - span.wanted, span.end)]
+
 
 class Bench:
-    def __init__(self, pages=1000, chunk=256):
-        self.backend = FakeBackend(pages)
+    def __init__(self, pages=1000, chunk=256, recurrent=False):
+        self.backend = FakeBackend(pages, recurrent)
         self.engine = Engine(self.backend, chunk, None)
 
     def add(self, ids, max_tokens=3, **options):
@@ -90,25 +103,45 @@ class Bench:
             if until() if until else self.engine.is_idle:
                 self.engine.sweep()
                 return count
-            self.engine.step()
+            self.step()
         pytest.fail("the engine makes no progress")
+
+    def step(self):
+        self.engine.step()
+        cache = self.engine._scheduler.cache
+        states = (cache.states_in_use + len(cache.saved)) * self.backend.budget.state_pages
+        assert cache.in_use + len(cache.idle) + states <= cache.capacity
+
+    @property
+    def tokens_run(self):
+        return sum(len(span.tokens) for step in self.backend.steps for span in step)
 
 
 def text(length, seed=0):
     return random.Random(seed).choices(range(100), k=length)
 
 
+def guess_well(request, most):
+    """A draft that goes wrong somewhere."""
+    count = min(most, len(request.prompt.ids) + request.options.max_tokens - len(request.tokens) - 1)
+    draft = greedy(request.tokens, count)[len(request.tokens) :]
+    return [token if (token + at) % 3 else 0 for at, token in enumerate(draft)]
+
+
+@both_kinds
 @pytest.mark.parametrize("seed", range(20))
-def test_any_mix_gets_its_solo_results_and_gives_back_its_pages(seed):
+def test_any_mix_gets_its_solo_results_and_gives_back_its_pages(seed, recurrent, monkeypatch):
     rng = random.Random(seed)
-    bench, asked = Bench(rng.choice([6, 9, 40]), rng.choice([1, 7, 64, 256])), []
+    bench, asked = Bench(rng.choice([6, 9, 40]), rng.choice([1, 7, 64, 256]), recurrent), []
+    if seed % 2:
+        monkeypatch.setattr(Request, "draft", guess_well)
     bench.backend.pages_left = -1  # branches drop theirs
     for _ in range(15):
         prompt = text(rng.choice([1, 32, 70])) + text(rng.randrange(40), rng.random())
         options = rng.choice([{}, {"prompt_logprobs": 0}, {"choice": ["ab", "ac" * 9, "b"]}])
         asked.append((bench.add(prompt, count := rng.randrange(20, 60), **options), prompt, count))
         for _ in range(rng.randrange(4)):
-            bench.engine.step()
+            bench.step()
         rng.choice(asked)[0].cancelled |= rng.random() < 0.1
     bench.run()
     for request, prompt, count in asked:
@@ -120,6 +153,7 @@ def test_any_mix_gets_its_solo_results_and_gives_back_its_pages(seed):
             assert request.tokens == greedy(prompt, count)
     stats = bench.engine.stats()
     assert (stats["pages_in_use"], stats["running"], stats["waiting"]) == (0, 0, 0)
+    assert bench.engine._scheduler.cache.states_in_use == 0
 
 
 @pytest.mark.parametrize("chunk", [1, 256])
@@ -178,17 +212,20 @@ def test_a_step_has_one_cap_on_scored_tokens_and_on_requests():
     assert max(map(len, bench.backend.steps)) == MOST_RUNNING
 
 
-def test_a_nan_fails_only_its_own_request():
-    bench = Bench()
-    before, bad, after = (bench.add(ids) for ids in (text(9), [1, POISON], text(9, 1)))
+@both_kinds
+def test_a_nan_fails_only_its_own_request(recurrent):
+    before = (bench := Bench(recurrent=recurrent)).add(text(9))
+    bench.step()
+    bad, after = (bench.add(ids) for ids in ([POISON, 1], text(9, 1)))
     bench.run()
     assert (before.tokens, after.tokens) == (greedy(text(9), 3), greedy(text(9, 1), 3))
     assert "NaN" in str(bad.error)
 
 
-def test_a_nan_in_a_draft_fails_nothing(monkeypatch):
+@both_kinds
+def test_a_nan_in_a_draft_fails_nothing(monkeypatch, recurrent):
     monkeypatch.setattr(Request, "draft", lambda self, most: [POISON])
-    request = (bench := Bench()).add(text(9))
+    request = (bench := Bench(recurrent=recurrent)).add(text(9))
     bench.run()
     assert (request.error, request.tokens) == (None, greedy(text(9), 3))
 
@@ -200,3 +237,53 @@ def test_a_page_that_cannot_be_had_fails_the_request_that_needed_it():
     bench.run()
     assert (small.tokens, str(large.error)) == (greedy(text(9), 20), "cannot allocate")
     assert (bench.engine.stats()["preemptions"], bench.engine.stats()["pages_in_use"]) == (0, 0)
+
+
+@pytest.mark.parametrize("chunk", [7, 256])
+def test_prompts_that_wait_together_read_their_prefix_once(chunk):
+    bench = Bench(chunk=chunk, recurrent=True)
+    requests = [bench.add(text(330) + text(9, seed), 1) for seed in range(1, 20)]
+    bench.run()
+    assert [request.cached_tokens for request in requests] == [0] + [320] * 18
+    assert bench.tokens_run == 320 + 19 * 19
+
+
+def test_a_prefix_that_came_twice_is_saved_for_the_third_time():
+    bench, cached = Bench(recurrent=True), []
+    for seed in (1, 2, 3):
+        request = bench.add(prompt := text(100) + text(9, seed))
+        bench.run()
+        assert request.tokens == greedy(prompt, 3)
+        cached.append(request.cached_tokens)
+    assert cached == [0, 0, 96]
+
+
+def test_few_states_are_kept_and_few_run():
+    bench = Bench(recurrent=True)
+    for seed in range(20):
+        bench.add(text(9, seed), 9)
+    bench.run()
+    assert (max(map(len, bench.backend.steps)), bench.engine.stats()["states_kept"]) == (8, 4)
+    again = [bench.add(text(9, seed)) for seed in (19, 0)]
+    bench.run()
+    assert [request.cached_tokens for request in again] == [8, 0]
+
+
+def test_a_rejected_draft_is_not_computed_again(monkeypatch):
+    monkeypatch.setattr(Request, "draft", guess_well)
+    request = (bench := Bench(recurrent=True)).add(text(9), 60)
+    bench.run()
+    spans = [span for (span,) in bench.backend.steps]
+    assert request.tokens == greedy(text(9), 60)
+    assert len(spans) < 40
+    assert {len(span.tokens) - span.tentative for span in spans[1:]} == {1}
+
+
+def test_a_step_whose_results_were_thrown_away_harms_no_state(monkeypatch):
+    request = (bench := Bench(recurrent=True)).add(text(9), 9)
+    bench.run(until=lambda: request.output)
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "_record", lambda *_: None)
+        bench.step()
+    bench.run()
+    assert request.tokens == greedy(text(9), 9)

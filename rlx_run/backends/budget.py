@@ -1,8 +1,9 @@
-"""Shares the memory among weights, working space, and keys and values, before any is taken."""
+"""Shares the memory among weights, working space and sequences, before any is taken."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError, log
@@ -17,21 +18,33 @@ ROW_BYTES = 16  # of activations, for each token of a step and each column of th
 USUAL_CONTEXT, LEAST_CONTEXT = 4096, 256
 # Unless --kv-cache-size says, finished prompts are kept up to the lesser of these.
 KEPT_BYTES, KEPT_TOKENS = 512_000_000, 16384
+# Saved states may take KEPT_BYTES again, as long as their number is within these.
+FEWEST_KEPT_STATES, MOST_KEPT_STATES = 4, 64
+# Each step reads and writes every running state, so past this more of them add little speed.
+RUNNING_STATE_BYTES = 3_000_000_000
+
+
+class SequenceSize(NamedTuple):
+    token_bytes: int  # of keys and values
+    state_bytes: int = 0  # with its journal, however many tokens there are
 
 
 @dataclass(frozen=True)
 class Budget:
     left_in_file: frozenset[Tensor]
-    kv_tokens: int  # that fit beside the rest, over all sequences
+    kv_tokens: int  # that fit beside the rest and one recurrent state, over all sequences
     most_kv_tokens: int  # that would fit with all the weights left in their file
     kept_tokens: int  # up to so many, a new page is taken before a finished prompt is dropped
     limit: str  # for messages
+    state_pages: int = 0  # as many pages take the memory of one state
+    running_states: int = 1
+    kept_states: int = 0
 
 
 def plan(
     sizes: Mapping[Tensor, int],
     mappable: set[Tensor],
-    token_bytes: int,
+    sequence: SequenceSize,
     context: int,
     options: ModelOptions,
     free: float | None = None,
@@ -42,12 +55,13 @@ def plan(
         usable_memory() if free is None else free,
         (options.max_memory_gb or math.inf) * 1e9,
     )
-    total = min(free, given, 2**62)
+    total, (token_bytes, state_bytes) = min(free, given, 2**62), sequence
     limit = (
         f"--max-memory-gb is {given / 1e9:g}" if given <= free else f"{free / 1e9:.2f} GB is free"
     )
     widest = max(matrix.shape[-1] for matrix in sizes)
     working = BASE_BYTES + min(options.prefill_chunk, context, USUAL_CONTEXT) * widest * ROW_BYTES
+    working += state_bytes
     fixed = working + sum(size for matrix, size in sizes.items() if matrix not in mappable)
 
     least_tokens = min(context + PAGE_TOKENS, LEAST_CONTEXT)
@@ -57,9 +71,10 @@ def plan(
             message += "; a GGUF from `rlx-run convert`, run packed on the cpu, needs less"
         raise RlxError(message)
     page_bytes = PAGE_TOKENS * max(token_bytes, 1)
-    if (kv_bytes := options.kv_cache_size or total) < page_bytes:
+    if (kv_bytes := (options.kv_cache_size or total) - state_bytes) < page_bytes:
         raise RlxError(
-            f"--kv-cache-size must hold a page of this model, which is {page_bytes:,} bytes"
+            f"--kv-cache-size must hold a page{' and a state' * bool(state_bytes)} of this model, "
+            f"which is {page_bytes + state_bytes:,} bytes"
         )
     wanted = math.ceil((options.max_seq or min(context, USUAL_CONTEXT)) / PAGE_TOKENS) * page_bytes
     reserved = min(wanted, kv_bytes)
@@ -73,9 +88,23 @@ def plan(
         size = sum(sizes[matrix] for matrix in left)
         log.warning("%s: %.2f GB of weights stay in their file, which is slower", limit, size / 1e9)
     if kv_bytes < total - used:
-        limit = f"--kv-cache-size is {kv_bytes / 1e6:g} MB"
+        limit = f"--kv-cache-size is {(kv_bytes + state_bytes) / 1e6:g} MB"
     tokens, most = (
         int(min(kv_bytes, total - taken)) // page_bytes * PAGE_TOKENS for taken in (used, fixed)
     )
     kept = tokens if options.kv_cache_size else min(KEPT_TOKENS, KEPT_BYTES // max(token_bytes, 1))
-    return Budget(frozenset(left), tokens, most, min(kept, tokens), limit)
+    budget = Budget(frozenset(left), tokens, most, min(kept, tokens), limit)
+    return _with_states(budget, page_bytes, state_bytes, options) if state_bytes else budget
+
+
+def _with_states(
+    budget: Budget, page_bytes: int, state_bytes: int, options: ModelOptions
+) -> Budget:
+    """Saved states take half of the memory at most, since each needs its pages too."""
+    state_pages = math.ceil(state_bytes / page_bytes)
+    running = 1 + budget.kv_tokens // PAGE_TOKENS // state_pages
+    kept = running // 2
+    if not options.kv_cache_size:
+        running = min(running, max(1, RUNNING_STATE_BYTES // state_bytes))
+        kept = min(kept, max(FEWEST_KEPT_STATES, min(KEPT_BYTES // state_bytes, MOST_KEPT_STATES)))
+    return replace(budget, state_pages=state_pages, running_states=running, kept_states=kept)

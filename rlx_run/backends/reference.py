@@ -5,13 +5,12 @@ It agrees with the CPU backend within rounding, and does not promise the same bi
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rlx_run.backends.base import Span, add_pages, not_finite
-from rlx_run.backends.budget import PAGE_TOKENS, plan
+from rlx_run.backends.base import Span, extending, not_finite
+from rlx_run.backends.budget import PAGE_TOKENS, SequenceSize, plan
 from rlx_run.checkpoint.blocks import F32, Bytes, Floats
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model import ops
@@ -28,12 +27,13 @@ class ReferenceBackend:
         self._program, self._packed = program, options.packed
         matrices = {matrix for op in program for matrix in op.matrices}
         sizes = {matrix: matrix.as_type(F32).nbytes for matrix in matrices}
-        self.budget = plan(sizes, set(), ops.kv_bytes(program), context, options)
+        self.budget = plan(sizes, set(), SequenceSize(ops.kv_bytes(program)), context, options)
         tensors = {t for op in program for t in vars(op).values() if isinstance(t, Tensor)}
         self._weights = {tensor: tensor.floats().copy() for tensor in tensors}  # not the file's own
         self._seconds: dict[str, float] = defaultdict(float)
         self._attentions = [op for op in program if isinstance(op, ops.Attention)]
         self.page_bytes = self.new_page().nbytes
+        self.state_bytes = self.journal_bytes = 0
 
     def new_page(self) -> Page:
         width = max((op.keys.width for op in self._attentions), default=0)
@@ -49,9 +49,9 @@ class ReferenceBackend:
         return dict(self._seconds)
 
     @np.errstate(all="ignore")
-    def step(self, spans: Sequence[Span]) -> Floats:
-        add_pages(self, spans)
-        return np.concatenate([self._run(span) for span in spans])
+    def step(self, spans: list[Span]) -> Floats:
+        with extending(self, spans):
+            return np.concatenate([self._run(span) for span in spans])
 
     def _run(self, span: Span) -> Floats:
         results: dict[ops.Op, Floats] = {}
@@ -66,7 +66,7 @@ class ReferenceBackend:
     def _compute(self, op: ops.Op, span: Span, *inputs: Floats) -> Floats:
         if isinstance(op, ops.Embed):
             return self._weights[op.table][list(span.tokens)]
-        x, end = inputs[0], span.start + len(span.tokens)
+        x, end = inputs[0], span.end
         positions = np.arange(end - len(x), end)  # x has all of the rows, or only the last ones
         match op:
             case ops.Wanted():
@@ -83,7 +83,7 @@ class ReferenceBackend:
                 return y + inputs[1] if op.residual else y
             case ops.Attention():
                 new = np.stack(inputs[1:], axis=1).clip(-65504, 65504).astype(np.float16)
-                pages = [page[self._attentions.index(op)] for page in span.pages]
+                pages = [page[self._attentions.index(op)] for page in span.sequence.pages]
                 for position, pair in enumerate(new, span.start):
                     pages[position // PAGE_TOKENS][position % PAGE_TOKENS] = pair
                 stored = np.concatenate(pages)[:end]

@@ -49,7 +49,7 @@ def generate(
 
     with builder.runner_type(source, model, terminal.progress) as runner:
         warned = warn_of_unread_stdin()
-        result = _print(runner.submit(prompt, options), output)
+        result = _print(runner.submit(prompt, options, keeps=model.cache_dir is not None), output)
     if not warned:  # a slow writer may have caught up
         warn_of_unread_stdin()
     result.check_whole()

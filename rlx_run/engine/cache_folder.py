@@ -1,7 +1,8 @@
 """The files of the disk cache.
 
-A page is a file, named for the tokens before it and for its own. It appears whole, and is checked
-when it is read, so processes need no lock: whatever is missing or damaged is a miss.
+A page is a file, named for the tokens before it and for its own, and so is a saved state. It appears
+whole, and is checked when it is read, so processes need no lock: whatever is missing or damaged is
+a miss.
 """
 
 import hashlib
@@ -48,6 +49,10 @@ def page_name(parent: bytes, tokens: Sequence[int]) -> str:
     return f"{parent.hex()}-{page_key(parent, tokens).hex()}.kv"
 
 
+def state_name(parent: bytes, tokens: Sequence[int]) -> str:
+    return page_name(page_key(parent, [-1]), tokens)  # under a parent that no page has
+
+
 def common_length(one: Sequence[int], other: Sequence[int]) -> int:
     differences = (i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return next(differences, min(len(one), len(other)))
@@ -79,22 +84,26 @@ class CacheFolder:
     """One model's pages, and an index of them. One thread may `read` while another changes it."""
 
     def __init__(
-        self, cache_dir: str, size: int | None, model: str, identity: str, page_bytes: int
+        self, cache_dir: str, size: int | None, model: str, identity: str, page_bytes: int, state_bytes: int = 0
     ) -> None:
         """`identity` stands for everything that changes the content of a page."""
         self._root, self._size = own_folder(cache_dir), size or DEFAULT_SIZE
         digest = hashlib.sha256(f"{LAYOUT_VERSION} {identity}".encode()).hexdigest()
         self._folder = self._root / f"{re.sub(r'[^A-Za-z0-9_.-]', '_', model)[:60]}-{digest[:32]}"
-        self._file_bytes = HEADER.size + page_bytes
-        self.capacity = self._size // self._file_bytes
+        self._page_bytes, self._state_bytes = page_bytes, state_bytes
+        page_file, state_file = HEADER.size + page_bytes, state_bytes and HEADER.size + state_bytes
+        self.capacity = (self._size - state_file) // page_file
         with accessing(self._root, "use the cache folder"):
             self._root.parent.mkdir(0o700, parents=True, exist_ok=True)
             self._root.mkdir(0o700, exist_ok=True)
             status = self._root.stat()
         if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o022):
             raise RlxError(f"others can write to {self._root}; choose a --cache-dir of your own")
-        if self.capacity == 0:  # a forgotten unit would empty the cache
-            raise UsageError(f"--cache-size must hold a page, which is {self._file_bytes:,} bytes")
+        if self.capacity <= 0:  # a forgotten unit would empty the cache
+            raise UsageError(
+                f"--cache-size must hold a page{' and a state' * bool(state_bytes)}, "
+                f"which is {page_file + state_file:,} bytes"
+            )
         self._scan()
         self._trim(self._size)
 
@@ -108,20 +117,15 @@ class CacheFolder:
         if more_than == len(wanted):
             return None
         found, name = len(wanted), page_name(parent, wanted)
-        with suppress(OSError):
-            if not (self._folder / name).exists():
-                latest = islice(reversed(list(self._siblings(name))), MOST_SIBLINGS)
-                matches = [(common_length(self._tokens_in(one), wanted), one) for one in latest]
-                found, name = max(matches, default=(0, name))
-            if found > more_than:
-                with (path := self._folder / name).open("rb") as file:
-                    data = memoryview(file.read(self._file_bytes + 1))
-                is_whole = len(data) == self._file_bytes and data[:4] == self._sum(name, data[4:])
-                if is_whole and common_length(HEADER.unpack_from(data)[1:], wanted) == found:
-                    return found, np.frombuffer(data, np.uint8, offset=HEADER.size)
-                self._siblings(name).pop(name, None)
-                path.unlink()
-        return None
+        if not os.path.exists(self._folder / name):  # noqa: PTH110 - never raises
+            latest = islice(reversed(list(self._siblings(name))), MOST_SIBLINGS)
+            matches = [(common_length(self._tokens_in(one), wanted), one) for one in latest]
+            found, name = max(matches, default=(0, name))
+        content = self._checked(name, self._page_bytes, wanted[:found]) if found > more_than else None
+        return None if content is None else (found, content)
+
+    def read_state(self, parent: bytes, tokens: tuple[int, ...]) -> Bytes | None:
+        return self._checked(state_name(parent, tokens), self._state_bytes, tokens)
 
     def touch(self, name: str, used_at_ns: int) -> None:
         try:
@@ -129,21 +133,22 @@ class CacheFolder:
         except OSError:
             self._siblings(name).pop(name, None)
 
-    def write(self, name: str, tokens: tuple[int, ...], content: bytes, used_at_ns: int) -> None:
+    def write(self, name: str, tokens: tuple[int, ...], content: Bytes, used_at_ns: int) -> None:
         if self._written > self._size * RESCAN_SHARE:
             self._scan()
-        self._trim(self._size - self._file_bytes)
-        body = HEADER.pack(0, *tokens, *[-1] * (PAGE_TOKENS - len(tokens)))[4:] + content
+        size = HEADER.size + len(content)
+        self._trim(self._size - size)
+        header = HEADER.pack(0, *tokens, *[-1] * (PAGE_TOKENS - len(tokens)))[4:]
         self._root.mkdir(0o700, parents=True, exist_ok=True)
         self._folder.mkdir(0o700, exist_ok=True)
         path = self._folder / name
         with replacing(path, 0o600, durable=False) as draft, draft.open("wb") as file:
-            file.writelines([self._sum(name, body), body])
+            file.writelines([self._sum(name, header, content.data), header, content.data])
         self._by_parent[name.partition("-")[0]][name] = tokens
         self.touch(name, used_at_ns)
-        heapq.heappush(self._by_age, Stored(used_at_ns, self._file_bytes, str(path)))
-        self._bytes += self._file_bytes
-        self._written += self._file_bytes
+        heapq.heappush(self._by_age, Stored(used_at_ns, size, str(path)))
+        self._bytes += size
+        self._written += size
 
     def _scan(self) -> None:
         files, own = list[Stored](), f"{self._folder}{os.sep}"
@@ -182,6 +187,20 @@ class CacheFolder:
                 siblings[name] = HEADER.unpack(file.read(HEADER.size))[1:]
         return siblings.get(name, ())
 
-    def _sum(self, name: str, body: bytes | memoryview) -> bytes:
-        start = zlib.crc32(f"{self._folder.name}/{name}".encode())
-        return zlib.crc32(body, start).to_bytes(4, "little")
+    def _checked(self, name: str, size: int, first_tokens: tuple[int, ...]) -> Bytes | None:
+        """The content of a file. One that is damaged is removed."""
+        with suppress(OSError):
+            with (path := self._folder / name).open("rb") as file:
+                data = memoryview(file.read(HEADER.size + size + 1))
+            is_whole = len(data) == HEADER.size + size and data[:4] == self._sum(name, data[4:])
+            if is_whole and HEADER.unpack_from(data)[1:][: len(first_tokens)] == first_tokens:
+                return np.frombuffer(data, np.uint8, offset=HEADER.size)
+            self._siblings(name).pop(name, None)
+            path.unlink()
+        return None
+
+    def _sum(self, name: str, *parts: bytes | memoryview) -> bytes:
+        checksum = zlib.crc32(f"{self._folder.name}/{name}".encode())
+        for part in parts:
+            checksum = zlib.crc32(part, checksum)
+        return checksum.to_bytes(4, "little")

@@ -1,4 +1,4 @@
-"""Pages of keys and values on disk, for later processes to reuse.
+"""Pages of keys and values, and saved states, on disk for later processes to reuse.
 
 The engine copies a few pages between steps, and a thread of the cache's own writes them, so that
 no request waits for another's disk.
@@ -12,11 +12,13 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from rlx_run.backends.base import Backend
-from rlx_run.engine.cache_folder import CacheFolder, page_name
+from rlx_run.checkpoint.blocks import Bytes
+from rlx_run.engine.cache_folder import CacheFolder, page_name, state_name
 from rlx_run.errors import RlxError, log
 
 COPIED_AT_ONCE_BYTES = 4 << 20
 MAX_QUEUED_BYTES = 64 << 20  # past this, a page that is about to be overwritten is not saved
+MAX_QUEUED_STATES = 2
 
 
 class Entry(NamedTuple):
@@ -27,7 +29,8 @@ class Entry(NamedTuple):
 
 class DiskCache:
     def __init__(self, folder: CacheFolder, backend: Backend) -> None:
-        self._folder, self._backend, self.load = folder, backend, folder.read
+        self._folder, self._backend = folder, backend
+        self.load, self.load_state = folder.read, folder.read_state
         self._has_warned = False
         self.start_over()
 
@@ -35,6 +38,7 @@ class DiskCache:
         """After a fork, the writer is gone."""
         self._writer = ThreadPoolExecutor(1, "rlx-disk-cache")
         self._queued: deque[Future[None]] = deque()
+        self._states_to_write: set[str] = set()
         self._unsaved: dict[int, tuple[str, int, Entry]] = {}  # by the id of the page
 
     def note_use(self, chain: Sequence[Entry]) -> None:
@@ -49,6 +53,18 @@ class DiskCache:
                 self._unsaved[id(entry.page)] = (name, used_at, entry)
         if stored:
             self._queue(lambda: self._touch(stored))
+
+    def save_state(self, parent: bytes, tokens: tuple[int, ...], state: Bytes) -> None:
+        """Needs no copy, since a saved state never changes."""
+        name, used_at, pending = state_name(parent, tokens), time.time_ns(), self._states_to_write
+
+        def write() -> None:
+            self._write(name, tokens, state, used_at)
+            pending.discard(name)
+
+        if name not in pending and len(pending) < MAX_QUEUED_STATES:
+            pending.add(name)
+            self._queue(write)
 
     def save_some(self) -> None:
         for _ in range(1 + COPIED_AT_ONCE_BYTES // max(self._backend.page_bytes, 1)):
@@ -70,20 +86,19 @@ class DiskCache:
             self._folder.touch(name, used_at)
 
     def _save(self, name: str, used_at: int, entry: Entry) -> None:
-        content = self._backend.read_page(entry.page).tobytes()
+        content = self._backend.read_page(entry.page).copy()
+        self._queue(lambda: self._write(name, entry.tokens, content, used_at))
 
-        def write() -> None:
-            try:
-                if name in self._folder:  # it was queued twice
-                    self._folder.touch(name, used_at)
-                else:
-                    self._folder.write(name, entry.tokens, content, used_at)
-            except (RlxError, OSError) as error:
-                if not self._has_warned:
-                    self._has_warned = True
-                    log.warning("the prompt was not cached: %s", error)
-
-        self._queue(write)
+    def _write(self, name: str, tokens: tuple[int, ...], content: Bytes, used_at: int) -> None:
+        try:
+            if name in self._folder:
+                self._folder.touch(name, used_at)
+            else:
+                self._folder.write(name, tokens, content, used_at)
+        except (RlxError, OSError) as error:
+            if not self._has_warned:
+                self._has_warned = True
+                log.warning("the prompt was not cached: %s", error)
 
     def _queue(self, job: Callable[[], None]) -> None:
         self._is_behind()  # which forgets the jobs that are done

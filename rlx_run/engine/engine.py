@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rlx_run.backends.base import Backend, Span
+from rlx_run.backends.base import Backend, Span, prefill
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.engine.disk_cache import DiskCache
 from rlx_run.engine.scheduler import Scheduler, without_draft
@@ -39,6 +39,7 @@ class Engine:
             "pages_in_use": cache.in_use,
             "pages_kept": len(cache.idle),
             "pages_allowed": cache.capacity,
+            "states_kept": len(cache.saved),
         } | {name: self._totals[name] for name in TOTALS}
 
     def step(self) -> None:
@@ -73,6 +74,8 @@ class Engine:
 
     def _run(self, work: dict[Task, Span]) -> None:
         try:
+            for task, span in work.items():
+                self._recover_state(task, span)
             logits = self.backend.step(list(work.values()))
         except Exception as error:
             # One sequence, or only its draft, may have met a NaN. Each is tried on its own.
@@ -86,6 +89,12 @@ class Engine:
         for task, span in work.items():
             self._record(task, span, logits[: span.wanted])
             logits = logits[span.wanted :]
+
+    def _recover_state(self, task: Task, span: Span) -> None:
+        """A step that failed, or whose results Ctrl-C threw away, cannot be taken out of one."""
+        if not span.sequence.can_resume_at(span.start):
+            past = Span(span.sequence, task.tokens[: span.start], 0, 0)
+            list(prefill(self.backend, past, self.prefill_chunk))
 
     def _record(self, task: Task, span: Span, logits: Floats) -> None:
         before = len(tokens := (task.parent or task).tokens)

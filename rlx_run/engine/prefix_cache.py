@@ -2,18 +2,22 @@
 
 Pages form a tree: each holds the tokens that follow those of its parent. A full page is never
 written again, and so is shared as it is. Of any other, a sequence takes a copy.
+
+A model with recurrent layers can go on only from where a state was saved as well. States count
+against the same memory as pages.
 """
 
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlx_run.backends.base import Backend
+from rlx_run.backends.base import Backend, add_state
 from rlx_run.backends.budget import PAGE_TOKENS
+from rlx_run.backends.sequence import Sequence
 from rlx_run.engine.cache_folder import common_length, page_key
 from rlx_run.engine.disk_cache import DiskCache, Entry
+from rlx_run.engine.saved_states import Place, SavedStates
 
 
 @dataclass(eq=False)
@@ -28,39 +32,44 @@ class Node:
 
 @dataclass(eq=False)
 class Lease:
-    """The pages of one sequence. The first are those of `nodes`, and the rest its own."""
+    """The memory of one sequence. Its first pages are those of `nodes`, and the rest its own."""
 
     cache_prompt: bool  # whether memory is worth spending to keep other prompts meanwhile
-    pages: list[Any] = field(default_factory=list)
+    sequence: Sequence = field(default_factory=Sequence)
     nodes: list[Node] = field(default_factory=list)
     expected: int | None = None  # tokens that the cache held when the sequence began to wait
+    shared: int = 0  # how many of its first tokens it found in pages, when it was opened
+
+    @property
+    def pages(self) -> list[Any]:
+        return self.sequence.pages
 
 
 class PrefixCache:
     def __init__(self, backend: Backend, disk: DiskCache | None) -> None:
         self._backend, self._disk = backend, disk
-        self.capacity = backend.budget.kv_tokens // PAGE_TOKENS
-        self.in_use = self._most_in_use = 0
+        self._state_pages = backend.budget.state_pages
+        self.capacity = backend.budget.kv_tokens // PAGE_TOKENS + self._state_pages
+        self.in_use = self._most_in_use = self.states_in_use = 0
+        self.saved = SavedStates(disk)
         # Least recently used first. A parent is used whenever its child is, so the first is a leaf.
         self.idle: OrderedDict[Node, None] = OrderedDict()
         self._root = Node(b"", (), None, {})
 
-    def peek(self, tokens: Sequence[int]) -> int:
+    def peek(self, tokens: list[int]) -> int:
         """How many of the first tokens are in full pages in memory."""
         return len(self._full_pages(tokens)) * PAGE_TOKENS
 
-    def open(self, lease: Lease, reusable: Sequence[int], length: int) -> int | None:
-        """Takes pages for `length` tokens, and returns how many of the first, `reusable`, they
-        hold already. None if there are too few pages."""
+    def open(self, lease: Lease, reusable: list[int], length: int) -> int | None:
+        """Takes memory for `length` tokens, and returns how many of the first, `reusable`, it
+        holds already. None if there is too little."""
         if not self._start(lease, self._full_pages(reusable), length):
             return None
-        while wanted := self._next_tokens(lease, reusable):
-            if (found := self._copy_best(lease, wanted)) < PAGE_TOKENS:
-                self.grow(lease, length)
-                return len(lease.nodes) * PAGE_TOKENS + found
-            self._share(lease, wanted)
+        found = lease.shared = self._find_pages(lease, reusable)
+        if self._state_pages:
+            found = self._find_state(lease, reusable[:found])
         self.grow(lease, length)
-        return len(lease.nodes) * PAGE_TOKENS
+        return found
 
     def fork(self, lease: Lease, source: Lease, computed: int, length: int) -> int | None:
         """As `open`, for a sequence that starts with all that `source` has computed."""
@@ -69,6 +78,8 @@ class PrefixCache:
         self.grow(lease, length)
         for at in range(len(source.nodes), math.ceil(computed / PAGE_TOKENS)):
             self._backend.write_page(lease.pages[at], self._backend.read_page(source.pages[at]))
+        if (parent := source.sequence).state is not None:
+            lease.sequence.restore(parent.state, parent.settled, parent.journaled)
         return computed
 
     def grow(self, lease: Lease, length: int) -> bool:
@@ -77,14 +88,25 @@ class PrefixCache:
             return False
         while len(lease.pages) * PAGE_TOKENS < length:
             self._add_page(lease)
+        self._trim()
         return True
 
-    def publish(self, lease: Lease, tokens: Sequence[int], computed: int) -> None:
+    def publish(self, lease: Lease, tokens: list[int], computed: int) -> None:
         """Offers other sequences the pages that this one has filled."""
         while (len(lease.nodes) + 1) * PAGE_TOKENS <= computed:
             self._share(lease, self._next_tokens(lease, tokens))
 
-    def close(self, lease: Lease, computed: Sequence[int]) -> None:
+    def save_state(self, lease: Lease, tokens: list[int]) -> None:
+        """Keeps a copy of the state, if there is room. The lease has computed these tokens."""
+        sequence, most = lease.sequence, self._most_saved()
+        if sequence.state is not None and 0 < sequence.settled <= len(tokens):
+            self.saved.trim(most - 1)
+            if most or self._disk:
+                state = sequence.state[: self._backend.state_bytes].copy()
+                self.saved.keep(self._place(lease, tokens, sequence.settled), state)
+                self._trim()
+
+    def close(self, lease: Lease, computed: list[int]) -> None:
         self.publish(lease, computed, len(computed))
         if rest := self._next_tokens(lease, computed):
             self._share(lease, rest)
@@ -103,9 +125,10 @@ class PrefixCache:
             if node.users == 0:
                 self.idle[node] = None
                 self.in_use -= 1
-        lease.pages, lease.nodes = [], []
+        self.states_in_use -= lease.sequence.state is not None
+        lease.sequence, lease.nodes = Sequence(), []
 
-    def _full_pages(self, tokens: Sequence[int]) -> list[Node]:
+    def _full_pages(self, tokens: list[int]) -> list[Node]:
         nodes = [self._root]
         for end in range(PAGE_TOKENS, len(tokens) + 1, PAGE_TOKENS):
             if (node := nodes[-1].children.get(tuple(tokens[end - PAGE_TOKENS : end]))) is None:
@@ -117,9 +140,33 @@ class PrefixCache:
         """False, with nothing taken, if the rest of `length` tokens would not fit after them."""
         for node in nodes:
             self._hold(lease, node)
-        if not (fits := self._has_room(lease, length)):
+        if not self._has_room(lease, length, self._state_pages):
             self.let_go(lease)
-        return fits
+            return False
+        add_state(self._backend, lease.sequence)
+        self.states_in_use += lease.sequence.state is not None
+        return True
+
+    def _find_pages(self, lease: Lease, tokens: list[int]) -> int:
+        while wanted := self._next_tokens(lease, tokens):
+            if (found := self._copy_best(lease, wanted)) < PAGE_TOKENS:
+                return len(lease.nodes) * PAGE_TOKENS + found
+            self._share(lease, wanted)
+        return len(lease.nodes) * PAGE_TOKENS
+
+    def _find_state(self, lease: Lease, tokens: list[int]) -> int:
+        """Restores the last state that was saved within these tokens, and returns its position."""
+        for position in range(len(tokens), 0, -1):
+            if (state := self.saved.find(place := self._place(lease, tokens, position))) is not None:
+                self.saved.keep(place, state)
+                lease.sequence.restore(state, position)
+                return position
+        return 0
+
+    def _place(self, lease: Lease, tokens: list[int], position: int) -> Place:
+        full = position // PAGE_TOKENS
+        page = lease.nodes[full - 1] if full else self._root
+        return Place(page.key, tuple(tokens[full * PAGE_TOKENS : position]))
 
     def _copy_best(self, lease: Lease, wanted: tuple[int, ...]) -> int:
         """Adds a page with as many of these tokens as any has, and returns their number."""
@@ -158,21 +205,41 @@ class PrefixCache:
         """Memory grows to the budget's size for kept prompts, and past that only with use."""
         kept = self._backend.budget.kept_tokens // PAGE_TOKENS if lease.cache_prompt else 0
         self._most_in_use = max(self._most_in_use, self.in_use + 1)
-        if self.idle and self.in_use + len(self.idle) >= max(kept, self._most_in_use):
-            oldest, _ = self.idle.popitem(last=False)
-            if self._disk:
-                self._disk.before_overwriting(oldest.page)
-            lease.pages.append(oldest.siblings.pop(oldest.tokens).page)
+        is_full = self.in_use + len(self.idle) >= max(kept, self._most_in_use)
+        if self.idle and (is_full or self._unused() <= 0):
+            lease.pages.append(self._evict())
         else:
             lease.pages.append(self._backend.new_page())
         self.in_use += 1
 
-    def _has_room(self, lease: Lease, length: int) -> bool:
-        return math.ceil(length / PAGE_TOKENS) - len(lease.pages) <= self.capacity - self.in_use
+    def _evict(self) -> Any:
+        oldest, _ = self.idle.popitem(last=False)
+        if self._disk:
+            self._disk.before_overwriting(oldest.page)
+        return oldest.siblings.pop(oldest.tokens).page
+
+    def _trim(self) -> None:
+        """Drops what is kept, until states and pages fit together."""
+        self.saved.trim(self._most_saved())
+        while self.idle and self._unused() < 0:
+            self._evict()
+
+    def _most_saved(self) -> int:
+        return min(self._backend.budget.kept_states, self._available() // max(self._state_pages, 1))
+
+    def _has_room(self, lease: Lease, length: int, more_pages: int = 0) -> bool:
+        return math.ceil(length / PAGE_TOKENS) - len(lease.pages) + more_pages <= self._available()
+
+    def _available(self) -> int:
+        """The pages that no running sequence holds, in itself or as a state."""
+        return self.capacity - self.in_use - self.states_in_use * self._state_pages
+
+    def _unused(self) -> int:
+        return self._available() - len(self.idle) - len(self.saved) * self._state_pages
 
     def _last(self, lease: Lease) -> Node:
         return lease.nodes[-1] if lease.nodes else self._root
 
-    def _next_tokens(self, lease: Lease, tokens: Sequence[int]) -> tuple[int, ...]:
+    def _next_tokens(self, lease: Lease, tokens: list[int]) -> tuple[int, ...]:
         start = len(lease.nodes) * PAGE_TOKENS
         return tuple(tokens[start : start + PAGE_TOKENS])

@@ -15,7 +15,7 @@ from rlx_run.errors import PromptTooLongError
 from rlx_run.options import GenerationOptions
 from rlx_run.text.constraint import Choices, Constraint
 from rlx_run.text.prompt import Prompt
-from rlx_run.text.reply import Reply
+from rlx_run.text.reply import Reply, reply_start
 from rlx_run.text.tools import ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -42,6 +42,7 @@ class Request(Task):
         """`max_seq` tokens fit the context, and `kv_tokens` the memory."""
         super().__init__(list(prompt.ids), cache_prompt)
         self.prompt, self.options, self.constraint = prompt, options, constraint
+        self.reply_start = reply_start(prompt) if cache_prompt else 0
         self.sampler = Sampler(options, prompt.ids)
         self._max_length = min(max_seq, kv_tokens)
         self._tokens_left = min(options.max_tokens, self._max_length - len(prompt.ids))

@@ -25,6 +25,8 @@ class Scheduler:
     """Every reply gets a token in each step. Prompts share one chunk: the oldest is sure of half,
     so that none starves, and the shortest take the rest, so that none waits for a long one.
 
+    A prompt's part of a step ends where its recurrent state, if it has one, is worth saving.
+
     When pages run out, the youngest task gives up its own, and is computed again later.
     """
 
@@ -33,9 +35,10 @@ class Scheduler:
         self.cache = PrefixCache(backend, disk)
         self.requests: list[Task] = []  # in order of arrival; any thread may append
         self.totals = Counter[str]()
+        self._to_save: set[Task] = set()  # whose states are saved after this step
 
     def pick(self) -> dict[Task, Span]:
-        tasks = self._tasks()
+        tasks, self._to_save = self._tasks(), set()
         ends = {t: len(t.tokens) for t in tasks if t.is_decoding and self._make_room(t, tasks)}
         if prompts := [t for t in tasks if not (t in ends or t.branches or t.done)]:
             ends |= self._share_chunk(prompts, beside_replies=bool(ends))
@@ -45,6 +48,9 @@ class Scheduler:
 
     def publish(self, task: Task) -> None:
         self.cache.publish(task.lease, task.tokens, task.shareable)
+        if task in self._to_save:
+            with suppress(MemoryError):
+                self.cache.save_state(task.lease, task.tokens[: task.computed])
 
     def sweep(self) -> None:
         """Takes back the pages of tasks that have ended, and queues the branches that are due."""
@@ -88,7 +94,7 @@ class Scheduler:
         for task, divisor in turns:
             if tokens == 0:
                 break
-            if (task.is_scored and rows == 0) or task.done:
+            if (task.is_scored and rows == 0) or task.done or task in self._to_save:
                 continue
             if not task.lease.pages:
                 if any(_will_serve(other, task) for other in running) or not self._admit(task):
@@ -102,6 +108,10 @@ class Scheduler:
             if task.is_scored:
                 first_row = max(start, task.first_wanted)
                 end = min(end, first_row + rows // divisor)
+            if self._backend.state_bytes and (place := _place_to_save(task, start, end, prompts)):
+                self._to_save.add(task)
+                end = place
+            if task.is_scored:
                 rows -= max(0, end - first_row)
             if end > start:
                 ends[task], tokens = end, tokens - (end - start)
@@ -117,6 +127,9 @@ class Scheduler:
     def _admit(self, task: Task) -> bool:
         parent, found = task.parent, None
         if not parent and sum(bool(r.lease.pages) for r in self.requests) >= MOST_RUNNING:
+            return False
+        # Requests hold their states while they wait for their branches, which need as many.
+        if self.cache.states_in_use >= self._backend.budget.running_states * (2 if parent else 1):
             return False
         with self._on_behalf_of(task):
             if parent and parent.lease.pages:
@@ -150,38 +163,60 @@ class Scheduler:
             self.totals["preemptions"] += 1
 
     def _release(self, task: Task) -> None:
-        if task.parent:
+        if task.parent or not task.lease.pages:
             self.cache.let_go(task.lease)
-        elif task.lease.pages:
+        else:
             self.cache.close(task.lease, task.tokens[: task.computed])
         task.computed = 0
 
     def _with_drafts(self, work: dict[Task, Span]) -> dict[Task, Span]:
         spare = CHEAP_TOKENS - sum(len(span.tokens) for span in work.values())
         for task, span in work.items():
-            is_at_end = span.start + len(span.tokens) == len(task.tokens)
-            if spare > 0 and is_at_end and (draft := task.draft(spare)):
+            if spare > 0 and span.end == len(task.tokens) and (draft := task.draft(spare)):
                 with suppress(*NO_MEMORY):
                     if self.cache.grow(task.lease, len(task.tokens) + len(draft)):
                         work[task] = span._replace(
-                            tokens=[*span.tokens, *draft], wanted=span.wanted + len(draft)
+                            tokens=[*span.tokens, *draft],
+                            wanted=span.wanted + len(draft),
+                            tentative=len(draft),
                         )
                         spare -= len(draft)
         return work
 
 
 def without_draft(task: Task, span: Span) -> Span:
-    return _span(task, min(span.start + len(span.tokens), len(task.tokens)))
+    return _span(task, span.end - span.tentative)
 
 
 def _span(task: Task, end: int) -> Span:
     start = task.computed
     wanted = max(0, end - max(start, task.first_wanted))
-    return Span(task.lease.pages, task.tokens[start:end], start, wanted)
+    return Span(task.lease.sequence, task.tokens[start:end], start, wanted)
 
 
 def _will_serve(running: Task, waiting: Task) -> bool:
     """Whether the next page of one's prompt is also the other's, which can then wait for it."""
-    end = (running.computed // PAGE_TOKENS + 1) * PAGE_TOKENS
+    return _are_alike(running, waiting, 0, _page_start(running.computed) + PAGE_TOKENS)
+
+
+def _are_alike(running: Task, waiting: Task, start: int, end: int) -> bool:
     is_due = end <= min(len((running.parent or running).tokens), waiting.first_wanted)
-    return is_due and running.tokens[:end] == waiting.tokens[:end]
+    return is_due and running.tokens[start:end] == waiting.tokens[start:end]
+
+
+def _place_to_save(task: Task, start: int, end: int, prompts: list[Task]) -> int | None:
+    """The first position after `start`, and up to `end`, from which another prompt may go on.
+
+    That is the start of the reply, or the last page that an earlier or a waiting prompt shares.
+    """
+    places = [task.reply_start, _page_start(task.lease.shared)]
+    first = _page_start(start) + PAGE_TOKENS
+    for other in prompts:
+        if not other.lease.pages and _are_alike(task, other, 0, first):
+            pages = range(first, end + 1, PAGE_TOKENS)
+            places += (at for at in pages if not _are_alike(task, other, at, at + PAGE_TOKENS))
+    return min((at for at in places if start < at <= end), default=None)
+
+
+def _page_start(position: int) -> int:
+    return position - position % PAGE_TOKENS

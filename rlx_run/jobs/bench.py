@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from rlx_run.backends.base import Span
-from rlx_run.backends.cpu.memory import allocate
+from rlx_run.backends.base import Span, prefill
+from rlx_run.backends.sequence import Sequence
+from rlx_run.backends.budget import PAGE_TOKENS
+from rlx_run.backends.memory import allocate
 from rlx_run.backends.widening import runnable
 from rlx_run.errors import RlxError
 from rlx_run.machine import usable_cores
@@ -37,22 +39,27 @@ class Workload:
                 "lower --depth, --prompt-tokens or --decode-tokens"
             )
         self.backend = self.source.load(model, progress)
-        check_room(longest * shape.parallel, self.source.config, self.backend.budget)
+        states = (shape.parallel - 1) * self.backend.budget.state_pages * PAGE_TOKENS
+        check_room(longest * shape.parallel + states, self.source.config, self.backend.budget)
         self._chunk = model.prefill_chunk
         size = (shape.parallel, longest)
         self._tokens = np.random.default_rng(0).integers(self.source.config.vocab_size, size=size)
-        self._sequences: list[list[Any]] = [[] for _ in range(shape.parallel)]
+        self._sequences = [Sequence() for _ in range(shape.parallel)]
         for index in range(shape.parallel):
             self._prefill(index, 0, max(shape.depth, 1))  # which also warms up
+        recurrent = [s for s in self._sequences if shape.depth and s.state is not None]
+        self._states_at_depth = {s: np.array(s.state) for s in recurrent}
 
     def prefill(self) -> int:
         """Each phase returns the number of tokens that it ran."""
         depth, count = self._shape.depth, self._shape.prompt_tokens
+        self._rewind()
         self._prefill(0, depth, depth + count)
         return count
 
     def decode(self) -> int:
         shape, tokens = self._shape, self._tokens[:, -1].tolist()
+        self._rewind()
         for position in range(shape.depth, shape.depth + shape.decode_tokens):
             spans = [
                 Span(s, [t], position, 1) for s, t in zip(self._sequences, tokens, strict=True)
@@ -61,11 +68,12 @@ class Workload:
         return shape.decode_tokens * shape.parallel
 
     def _prefill(self, index: int, start: int, end: int) -> None:
-        for at in range(start, end, self._chunk):
-            chunk = self._tokens[index, at : min(at + self._chunk, end)].tolist()
-            self.backend.step(
-                [Span(self._sequences[index], chunk, at, int(at + len(chunk) == end))]
-            )
+        span = Span(self._sequences[index], self._tokens[index, start:end].tolist(), start, 1)
+        list(prefill(self.backend, span, self._chunk))
+
+    def _rewind(self) -> None:
+        for sequence, state in self._states_at_depth.items():
+            sequence.restore(state, self._shape.depth)
 
 
 def bench(model: ModelOptions, shape: BenchOptions, progress: Progress) -> dict[str, Any]:

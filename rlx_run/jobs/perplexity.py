@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from rlx_run.backends.base import Backend, Span
+from rlx_run.backends.base import Backend, Span, prefill
+from rlx_run.backends.sequence import Sequence
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.checkpoint.rope_math import fixed_precision
 from rlx_run.engine.sampling import log_normalizer
@@ -69,10 +70,8 @@ def windows(start: list[int], ids: list[int], size: int) -> Iterator[list[int]]:
 
 
 def all_logits(backend: Backend, ids: list[int], chunk: int) -> Iterator[Floats]:
-    pages: list[Any] = []
-    for at in range(0, len(ids), chunk):
-        some = ids[at : at + chunk]
-        yield from backend.step([Span(pages, some, at, len(some))])
+    for logits in prefill(backend, Span(Sequence(), ids, 0, len(ids)), chunk):
+        yield from logits
 
 
 def kl_divergence(exact: Floats, logits: Floats) -> float:

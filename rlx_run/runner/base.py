@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
-from rlx_run.backends.base import Backend, Span
+from rlx_run.backends.base import Backend, Span, prefill
+from rlx_run.backends.sequence import Sequence as TokenSequence
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.engine.cache_folder import CacheFolder
 from rlx_run.engine.disk_cache import DiskCache
@@ -164,17 +165,14 @@ class LlamaBaseRunner:
     def _extend(self, ids: list[int], anew: bool) -> Floats:
         with self._driver.turn() as engine:
             assert engine
-            last = Span([], [], 0, 0) if anew else self._by_hand
+            last = Span(TokenSequence(), [], 0, 0) if anew else self._by_hand
             if last is None:
                 raise UsageError("decode continues a sequence; call prefill first")
-            start = last.start + len(last.tokens)
-            check_prompt(Prompt(self.tokenizer, None, ids), self.config, self.max_seq, start)
-            check_room(start + len(ids), self.config, self._budget)
-            for at in range(0, len(ids), engine.prefill_chunk):
-                chunk = ids[at : at + engine.prefill_chunk]
-                last = Span(last.pages, chunk, start + at, int(at + len(chunk) == len(ids)))
-                logits: Floats = engine.backend.step([last])
-            self._by_hand = last
+            check_prompt(Prompt(self.tokenizer, None, ids), self.config, self.max_seq, last.end)
+            check_room(last.end + len(ids), self.config, self._budget)
+            span = Span(last.sequence, ids, last.end, wanted=1)
+            *_, logits = prefill(engine.backend, span, engine.prefill_chunk)
+            self._by_hand = span
             return logits.ravel()
 
 
@@ -185,7 +183,6 @@ def _disk_cache(source: ModelSource, options: ModelOptions, backend: Backend) ->
         return None
     device = "cpu" if backend.name.startswith("cpu") else backend.name  # tiers give the same bits
     identity = f"{source.identity} {options.packed} {device} {ARITHMETIC_VERSION}"
-    size, page_bytes = options.cache_size, backend.page_bytes
-    return DiskCache(
-        CacheFolder(options.cache_dir, size, source.name, identity, page_bytes), backend
-    )
+    sizes = backend.page_bytes, backend.state_bytes
+    folder = CacheFolder(options.cache_dir, options.cache_size, source.name, identity, *sizes)
+    return DiskCache(folder, backend)

@@ -15,6 +15,7 @@ GAUGES = {
     "pages_in_use": ("kv_pages_in_use", "Pages that requests hold."),
     "pages_kept": ("kv_pages_kept", "Pages of finished requests, kept for later prompts."),
     "pages_allowed": ("kv_pages_allowed", "Pages that there is room for."),
+    "states_kept": ("states_kept", "Recurrent states that are saved for later prompts."),
 }
 COUNTERS = {
     "steps": "Steps of the model.",

@@ -10,6 +10,7 @@ from rlx_run.text.token_roles import spelled_in
 from rlx_run.text.tools import CLOSE, OPEN, CallFinder, ToolCall
 
 THINK_TAGS = ("<think>", "</think>")
+LONGEST_OPENING = 4  # tokens, when a template closes the reasoning at once
 STAND_INS = range(0xD800, 0xE000)  # surrogates, which no decoded text has
 
 
@@ -22,6 +23,13 @@ class Piece(NamedTuple):
 def opens_reasoning(prompt: Prompt) -> bool:
     """Some templates write the opening tag themselves."""
     return (prompt.text or "").rstrip().endswith(THINK_TAGS[0])
+
+
+def reply_start(prompt: Prompt) -> int:
+    """Templates drop the reasoning of earlier turns, with any tags that they wrote for it."""
+    ids, think = prompt.ids, prompt.tokenizer.id_of(THINK_TAGS[0])
+    tags = [at for at in range(len(ids))[-LONGEST_OPENING:] if ids[at] == think]
+    return tags[-1] if prompt.is_chat and tags else len(ids) - 1
 
 
 def may_reason(prompt: Prompt, options: GenerationOptions) -> bool:

@@ -2,14 +2,13 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
 
 import numpy as np
 
-from rlx_run.backends.base import Span, add_pages, not_finite
-from rlx_run.backends.budget import plan
+from rlx_run.backends.base import Span, extending, not_finite
+from rlx_run.backends.budget import SequenceSize, plan
 from rlx_run.backends.cpu.lowering import Lowering
-from rlx_run.backends.cpu.memory import allocate
+from rlx_run.backends.memory import allocate
 from rlx_run.backends.cpu.packing import pack, tiled_bytes
 from rlx_run.backends.widening import runnable, warn_of_widening
 from rlx_run.checkpoint.blocks import Bytes, Floats
@@ -36,7 +35,7 @@ class CpuBackend:
         sources = {m: runnable(m, options.packed) for op in program for m in op.matrices}
         sizes = {matrix: tiled_bytes(source) for matrix, source in sources.items()}
         mappable = {matrix for matrix, source in sources.items() if source.mapped}
-        self.budget = plan(sizes, mappable, kv_bytes(program), context, options)
+        self.budget = plan(sizes, mappable, SequenceSize(kv_bytes(program)), context, options)
         if options.packed:
             warn_of_widening(sources)
         self._threads = options.threads or usable_cores()
@@ -45,6 +44,7 @@ class CpuBackend:
         self._file_checks = {matrix.check_unchanged for matrix in self.budget.left_in_file}
         self._lowered = Lowering(program, matrices, tier)
         self.page_bytes = self._lowered.program.page_bytes
+        self.state_bytes = self.journal_bytes = 0
 
     def new_page(self) -> Page:
         return Page(allocate(max(self.page_bytes, 1)))
@@ -55,21 +55,20 @@ class CpuBackend:
     def write_page(self, page: Page, content: Bytes) -> None:
         page.memory[:] = content
 
-    def step(self, spans: Sequence[Span]) -> Floats:
+    def step(self, spans: list[Span]) -> Floats:
         if self._pool_process != os.getpid():  # threads do not survive a fork
             self._start_pool()
         program = self._lowered.program
-        if self.page_bytes:
-            add_pages(self, spans)
         logits = np.empty(
             (sum(span.wanted for span in spans), self._lowered.result.width), np.float32
         )
-        parts = [(span.tokens, span.start, span.wanted, span.pages) for span in spans]
-        is_finite = program.run(self._pool, parts, self._lowered.result, logits)
-        for check_unchanged in self._file_checks:
-            check_unchanged()
-        if not is_finite:
-            raise not_finite()
+        with extending(self, spans):
+            parts = [(span.tokens, span.start, span.wanted, span.sequence.pages) for span in spans]
+            is_finite = program.run(self._pool, parts, self._lowered.result, logits)
+            for check_unchanged in self._file_checks:
+                check_unchanged()
+            if not is_finite:
+                raise not_finite()
         return logits
 
     def seconds_by_op(self) -> dict[str, float]:

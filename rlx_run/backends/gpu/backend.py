@@ -4,13 +4,13 @@ import math
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 
-from rlx_run.backends.base import Span, add_pages, not_finite
-from rlx_run.backends.budget import PAGE_TOKENS, USUAL_CONTEXT, Budget, plan
+from rlx_run.backends.base import Span, extending, not_finite
+from rlx_run.backends.budget import PAGE_TOKENS, USUAL_CONTEXT, Budget, SequenceSize, plan
 from rlx_run.backends.gpu import step
 from rlx_run.backends.gpu.commands import Command, Recorder
 from rlx_run.backends.gpu.device import Buffer, Device
@@ -29,6 +29,8 @@ MOST_TOKENS, MOST_WANTED = 512, 64  # in one pass through the model
 
 
 class GpuBackend:
+    state_bytes = journal_bytes = 0
+
     def __init__(
         self,
         device: Device,
@@ -42,7 +44,7 @@ class GpuBackend:
         sources = {m: runnable(m, options.packed, FLOATS_IN) for op in program for m in op.matrices}
         sizes = {matrix: source.nbytes for matrix, source in sources.items()}
         free = math.inf if device.has_own_memory else None  # WebGPU does not say how much
-        self.budget = plan(sizes, set(), kv_bytes(program), context, options, free)
+        self.budget = plan(sizes, set(), SequenceSize(kv_bytes(program)), context, options, free)
         if options.packed:
             warn_of_widening(sources)
         if options.threads:
@@ -71,9 +73,8 @@ class GpuBackend:
         with self._device.working():
             self._pages.write(page, content)
 
-    def step(self, spans: Sequence[Span]) -> Floats:
-        add_pages(self, spans)
-        with self._device.working():
+    def step(self, spans: list[Span]) -> Floats:
+        with extending(self, spans), self._device.working():
             parts = step.parts(spans, self._most_rows[False], self._most_rows[True])
             logits = np.concatenate([self._run(part) for part in parts])
         if not np.isfinite(logits).all():

@@ -13,11 +13,11 @@ HEADER_WORDS, TOKEN_WORDS = 3, 4
 
 def parts(spans: Iterable[Span], most_tokens: int, most_wanted: int) -> Iterator[list[Span]]:
     part, tokens_left, wanted_left = list[Span](), most_tokens, most_wanted
-    for pages, tokens, start, wanted in spans:
+    for sequence, tokens, start, wanted, _ in spans:
         while len(tokens):
             unwanted = max(0, len(tokens) - wanted)
             if count := min(len(tokens), tokens_left, unwanted + wanted_left):
-                part.append(Span(pages, tokens[:count], start, max(0, count - unwanted)))
+                part.append(Span(sequence, tokens[:count], start, max(0, count - unwanted)))
                 tokens_left, wanted_left = tokens_left - count, wanted_left - part[-1].wanted
                 tokens, start = tokens[count:], start + count
             else:
@@ -40,7 +40,7 @@ def describe(spans: Sequence[Span], rotations: Sequence[Rotation]) -> NDArray[np
         own = records[at : (at := at + len(span.tokens))]
         own[:, 0], own[:, 1] = span.tokens, range(span.start, span.start + len(own))
         own[:, 2] = HEADER_WORDS + records.size + len(pages)
-        pages += [page.index for page in span.pages]
+        pages += [page.index for page in span.sequence.pages]
         wanted += range(at - span.wanted, at)
     records[: len(wanted), 3] = wanted
     turned = np.exp(2j * np.pi * np.outer(records[:, 1], turns)) * magnitudes
