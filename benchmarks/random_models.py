@@ -1,7 +1,7 @@
 """Models of any shape and format, with seeded random weights. Speed does not depend on values."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,11 +28,24 @@ class Shape:
     vocab: int = 300
     context: int = 8192
     tied: bool = False
+    # Of qwen35's delta nets, which are all but every fourth layer.
+    value_heads: int = 4
+    key_heads: int = 16
+    key_dim: int = 128
+    value_dim: int = 128
+    hadamard_block: int = 0
 
+
+HYBRID = Shape("qwen35", layers=5, key_heads=2, key_dim=64, value_dim=64, hadamard_block=128)
 
 PUBLISHED = {
     "bonsai-1.7b": Shape("qwen3", 28, 2048, 6144, 16, 8, 128, 151669, tied=True),
     "bonsai-8b": Shape("qwen3", 36, 4096, 12288, 32, 8, 128, 151669),
+    "bonsai-27b": Shape("qwen35", 64, 5120, 17408, 24, 4, 256, 248320, value_heads=48),
+    "bonsai-27b-8-layers": Shape("qwen35", 8, 5120, 17408, 24, 4, 256, 248320, value_heads=48),
+    "bonsai2-4b": Shape(
+        "qwen35", 32, 2560, 9216, 16, 4, 256, 248320, tied=True, value_heads=32, hadamard_block=512
+    ),
     "llama32-1b": Shape("llama", 16, 2048, 8192, 32, 8, 64, 128256, tied=True),
     "smollm2-135m": Shape("llama", 30, 576, 1536, 9, 3, 64, 49152, tied=True),
 }
@@ -42,6 +55,7 @@ SCALES: dict[str, tuple[dict[int, float], float]] = {
     "Q1_0": ({0: 1}, 1),
     "Q2_0": ({0: 1}, 1.2),
     "Q2_0_g128": ({0: 1}, 1.2),
+    "PTQ1_0": ({26: 1}, 0.8),
     "Q4_0": ({0: 1}, 4.6),
     "Q4_1": ({0: 1, 2: -7.5}, 4.6),
     "Q5_0": ({0: 1}, 9.2),
@@ -112,6 +126,10 @@ def matrix_type(recipe: str, name: str, shape: Shape) -> str:
     layer, eighth = int(number), shape.layers // 8
     favoured = not eighth <= layer < 7 * shape.layers // 8 or (layer - eighth) % 3 == 2
     match recipe, part:
+        case _, "ssm_conv1d":
+            return "F32"
+        case _, "ssm_alpha" | "ssm_beta" if shape.hadamard_block:
+            return "F32"
         case "Q4_K_M" | "Q5_K_M", "attn_v" | "ffn_down" if favoured:
             return "Q6_K"
         case "Q3_K_M", "attn_v" | "ffn_down" if layer < (2 if part == "attn_v" else eighth // 2):
@@ -129,13 +147,75 @@ def tensor_shapes(shape: Shape) -> Mapping[str, tuple[int, ...]]:
     layer = {"attn_norm": (hidden,), "attn_q": (q, hidden), "attn_k": (kv, hidden)}
     layer |= {"attn_v": (kv, hidden), "attn_output": (hidden, q), "ffn_norm": (hidden,)}
     layer |= {"ffn_gate": (ffn, hidden), "ffn_up": (ffn, hidden), "ffn_down": (hidden, ffn)}
-    if shape.arch == "qwen3":
+    if shape.arch in ("qwen3", "qwen35"):
         layer |= {"attn_q_norm": (shape.head_dim,), "attn_k_norm": (shape.head_dim,)}
     if shape.arch == "qwen2":
         layer |= {"attn_q.bias": (q,), "attn_k.bias": (kv,), "attn_v.bias": (kv,)}
     outer = {"token_embd": (shape.vocab, hidden), "output_norm": (hidden,)}
     outer |= {} if shape.tied else {"output": (shape.vocab, hidden)}
-    return outer | {f"blk.{i}.{k}": v for i in range(shape.layers) for k, v in layer.items()}
+    layers = [layer] * shape.layers
+    if shape.arch == "qwen35":
+        layer |= {"attn_q": (2 * q, hidden), "post_attention_norm": layer.pop("ffn_norm")}
+        recurrent = {k: v for k, v in layer.items() if k == "attn_norm" or k[:4] != "attn"}
+        recurrent |= delta_net_shapes(shape)
+        layers = [recurrent if (i + 1) % 4 else layer for i in range(shape.layers)]
+    return outer | {f"blk.{i}.{k}": v for i, own in enumerate(layers) for k, v in own.items()}
+
+
+def delta_net_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
+    hidden, heads, values = shape.hidden, shape.value_heads, shape.value_heads * shape.value_dim
+    channels = 2 * shape.key_heads * shape.key_dim + values
+    return {
+        "attn_qkv": (channels, hidden),
+        "attn_gate": (values, hidden),
+        "ssm_conv1d": (channels, 4),
+        "ssm_alpha": (heads, hidden),
+        "ssm_beta": (heads, hidden),
+        "ssm_a": (heads,),
+        "ssm_dt.bias": (heads,),
+        "ssm_norm": (shape.value_dim,),
+        "ssm_out": (hidden, values),
+    }
+
+
+def delta_net_keys(shape: Shape) -> dict[str, Any]:
+    return {
+        "rope.dimension_count": shape.head_dim // 4,
+        "rope.dimension_sections": np.array([11, 11, 10, 0], np.int32),
+        "ssm.conv_kernel": 4,
+        "ssm.state_size": shape.key_dim,
+        "ssm.group_count": shape.key_heads,
+        "ssm.time_step_rank": shape.value_heads,
+        "ssm.inner_size": shape.value_heads * shape.value_dim,
+    }
+
+
+def hadamard_keys(block: int, tied: bool, tensors: Iterable[Tensor]) -> dict[str, Any]:
+    """As in Bonsai 2, where all but a delta net's small matrices are rotated."""
+    small = ("ssm_alpha.weight", "ssm_beta.weight", "ssm_conv1d.weight")
+    rotated = {t.name: t.shape[1] for t in tensors if t.rows > 1 and not t.name.endswith(small)}
+    widths = sorted(set(rotated.values()))
+    keys = {
+        "version": 1 + tied,
+        "tied_output": tied,
+        "block_size": block,
+        "transform": "normalized-sylvester-walsh-hadamard",
+        "axis": "input-last-dimension",
+        "sign_mode": "explicit",
+        "sign_widths": np.array(widths, np.int32),
+        "sign_values": np.random.default_rng(2).choice([-1, 1], sum(widths)).astype(np.int32),
+        "weight_names": string_table(name for name in rotated if name != "token_embd.weight"),
+        "inverse_weight_names": string_table(["token_embd.weight"]),
+        "gdn_v_grouped": True,
+    }
+    return {f"prism.hadamard.{key}": value for key, value in keys.items()}
+
+
+def random_vector(rng: np.random.Generator, name: str, size: int) -> Tensor:
+    values = rng.uniform(0.6, 1.4, size).astype(np.float32)
+    if name.endswith(".ssm_a"):  # heads remember from a few tokens to hundreds
+        return Tensor.of_floats(name, np.float32(-0.1) * (values - np.float32(0.59)))
+    return Tensor.of_floats(name if name.endswith(".bias") else f"{name}.weight", values)
 
 
 def write_model(path: Path, recipe: str, shape: Shape = Shape()) -> Path:
@@ -149,20 +229,19 @@ def write_model(path: Path, recipe: str, shape: Shape = Shape()) -> Path:
         "attention.key_length": shape.head_dim,
         "attention.value_length": shape.head_dim,
         "attention.layer_norm_rms_epsilon": 1e-6,
-    }
+    } | (delta_net_keys(shape) if shape.arch == "qwen35" else {})
     metadata = {"general.architecture": shape.arch} | random_vocabulary(shape.vocab)
     metadata |= {f"{shape.arch}.{key}": value for key, value in sizes.items()}
     rng = np.random.default_rng(1)
     tensors = [
-        Tensor.of_floats(
-            name if name.endswith(".bias") else f"{name}.weight",
-            rng.uniform(0.6, 1.4, size).astype(np.float32),
-        )
+        random_vector(rng, name, size[0])
         if len(size) == 1
         else random_matrix(
             rng, f"{name}.weight", matrix_type(recipe, name, shape), size[0], size[1], 1.5
         )
         for name, size in tensor_shapes(shape).items()
     ]
+    if shape.hadamard_block:
+        metadata |= hadamard_keys(shape.hadamard_block, shape.tied, tensors)
     write_gguf(path, metadata, tensors)
     return path

@@ -87,8 +87,9 @@ def shaped_model():
     sys.path.insert(0, str(SHARED / "tools"))
     import make_model
 
-    def make(path, shape, recipe, layers=2):
-        make_model.write(path, shape, replace(make_model.SHAPES[shape], layers=layers), recipe, 0)
+    def make(path, shape, recipe, layers=2, **more):
+        sizes = replace(make_model.SHAPES[shape], layers=layers)
+        make_model.write(path, shape, sizes, recipe, 0, **more)
         return path
 
     return make

@@ -1,5 +1,5 @@
-// Runs a seeded transformer layer in every weight format on every tier that this processor has, and
-// prints a digest of each result. test_other_cpus.py compares them across processors.
+// Runs a seeded layer of each kind in every weight format on every tier that this processor has,
+// and prints a digest of each result. test_other_cpus.py compares them across processors.
 #include <bit>
 #include <cstdio>
 #include <cstring>
@@ -33,16 +33,18 @@ class Layer {
         const Value mixed = program_.attention(slot_++, queries, keys, values, HEAD);
         const Projection up = projection(mixed, WIDTH), gate = projection(mixed, WIDTH);
         const Value gated = program_.matmul(slot_++, up, gate, floats(WIDTH), x);
-        logits_ = linear(norm(gated, WIDTH), VOCABULARY);
+        logits_ = linear(norm(delta_net(norm(gated, WIDTH)), WIDTH), VOCABULARY);
     }
 
     uint64_t digest() {
         std::vector<uint8_t*> pages;
         while (pages.size() * PAGE_TOKENS < TOKENS) pages.push_back(memory(program_.page_bytes()));
         Digest digest;
-        int start = 0;
+        uint8_t* state = memory(program_.state_bytes() + program_.journal_bytes());
+        int start = 0, kept = 0;
         for (int count : {64, 1, 2, 3, 5}) {
-            Span span{{}, start, count, pages};
+            Span span{{}, start, count, pages, state, kept, count / 2 % 8};
+            kept = span.tentative;
             for (int i = 0; i < count; ++i, ++start) span.tokens.push_back(random_() % VOCABULARY);
             std::vector<float> logits(count * VOCABULARY);
             require(program_.run(pool_, {span}, *logits_, logits.data(), logits.size()),
@@ -86,8 +88,18 @@ class Layer {
     }
     Value norm(Value x, int size) { return program_.norm(slot_++, x, floats(size), 1e-6f); }
     Value rope(Value x, bool interleaved) {
-        const std::vector<float> turns = floats(HEAD / 2);
-        return program_.rope(slot_++, x, {turns.begin(), turns.end()}, 1.1, interleaved);
+        const std::vector<float> turns = floats(HEAD / 2 - 4);
+        return program_.rope(slot_++, x, {turns.begin(), turns.end()}, 1.1, interleaved, 8);
+    }
+    Value delta_net(Value x) {
+        constexpr int CHANNELS = WIDTH + 4 * 40;
+        const Value rotated = program_.hadamard(slot_++, x, floats(WIDTH), 128, false);
+        const Value qkv = norm(linear(rotated, CHANNELS), CHANNELS);
+        const Value alpha = norm(linear(x, 4), 4), beta = norm(linear(x, 4), 4);
+        const DeltaNet net{2, 40, 1e-6f, floats(4 * CHANNELS), {-0.01f, -0.1f, -1, -50}, floats(4)};
+        const Value mixed = program_.delta_net(slot_++, qkv, alpha, beta, net);
+        const Value reordered = program_.heads(slot_++, mixed, HEAD, {0, 2, 1, 3});
+        return program_.gate(slot_++, reordered, x, false);
     }
 
     const FormatKernels& format_;

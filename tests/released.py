@@ -12,11 +12,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from random_models import Shape, write_model
-from support import BONSAI, FIXTURES, LLAMA2, LLAMA32, QWEN2, SMOLLM2, outcome
+from random_models import HYBRID, Shape, write_model
+from support import BONSAI, FIXTURES, LLAMA2, LLAMA32, QWEN2, QWEN35, SMOLLM2, outcome
 
-from rlx_run.checkpoint import ARCHITECTURES, blocks
+from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.gguf_reader import read_gguf
+from rlx_run.model.architectures import ARCHITECTURES
 
 RELEASED = FIXTURES / "released"
 BITS = RELEASED / "bits.json"
@@ -49,6 +50,7 @@ CASES = {
     f"{arch} {type_name}": ((type_name, arch), [], BY_IDS)
     for arch in ARCHITECTURES
     for type_name in blocks.TYPES
+    if arch != "qwen35" or type_name in ("F16", "Q1_0", "Q2_0", "PTQ1_0")
 }
 CASES |= {path.stem: (path, [], BY_IDS | BY_TEXT) for path in (LLAMA2, LLAMA32, BONSAI, QWEN2)}
 CASES |= {
@@ -56,6 +58,7 @@ CASES |= {
     for name in ("BF16", "Q8_0", "Q4_0", "Q2_0")
 }
 CASES["tiny-bonsai unpacked"] = (BONSAI, ["--no-packed"], BY_IDS)
+CASES["tiny-qwen35"] = (QWEN35, [], BY_IDS)
 CASES["smollm2"] = (SMOLLM2, [], {"text": TEXT, "schema": BY_TEXT["schema"]})
 
 JOBS = {"gguf": BONSAI, "folder": QWEN2}
@@ -71,7 +74,8 @@ def digests(run, case, folder):
     weights, flags, requests = CASES[case]
     found = {}
     if isinstance(weights, tuple):
-        weights = write_model(folder / "m.gguf", weights[0], Shape(weights[1]))
+        shape = HYBRID if weights[1] == HYBRID.arch else Shape(weights[1])
+        weights = write_model(folder / "m.gguf", weights[0], shape)
         tensors = read_gguf(weights).read_tensors().values()
         # If this one differs, numpy has drawn other numbers, and the kernels are not to blame.
         found["weights"] = digest(b"".join(t.read(0, t.rows).tobytes() for t in tensors))

@@ -111,11 +111,11 @@ def test_files_that_are_no_model(cli, tmp_path, content, why):
 @pytest.mark.parametrize(
     ("keys", "tensors", "why"),
     [
-        ({"general.architecture": "qwen35"}, {}, "qwen35 (Bonsai 27B)"),
+        ({"general.architecture": "mamba"}, {}, "the architecture mamba"),
         ({"general.architecture": "gemma3"}, {}, "gemma3"),
         ({"general.architecture": "clip"}, {}, "mmproj"),
         ({"general.type": "adapter"}, {}, "LoRA"),
-        ({"prism.hadamard.version": 1}, {}, "Hadamard"),
+        ({"prism.hadamard.version": 1}, {}, "prism.hadamard"),
         ({"split.count": 2}, {}, "split"),
         ({"qwen3.expert_count": 8}, {}, "experts"),
         ({"qwen3.rope.scaling.type": "longrope"}, {}, "longrope"),

@@ -181,8 +181,8 @@ def test_inspect(cli, tmp_path):
     unpacked = cli("inspect", "-w", BONSAI, "--json", "--no-packed").json["memory"]
     assert unpacked["weights_bytes"] * 18 == report["memory"]["weights_bytes"] * 128 * 4
     assert "rlx-run llama32" in cli("inspect", "-w", LLAMA32).out
-    hybrid = rewrite(BONSAI, tmp_path / "m.gguf", {"general.architecture": "qwen35"})
-    assert re.search("cannot run .*Bonsai 27B", cli("inspect", "-w", hybrid).out)
+    unknown = rewrite(BONSAI, tmp_path / "m.gguf", {"general.architecture": "mamba"})
+    assert re.search("cannot run .*architecture mamba", cli("inspect", "-w", unknown).out)
 
 
 def test_bench(cli):

@@ -13,8 +13,8 @@ from test_kernels import rows_of, true_weights
 from rlx_run import RlxError, load
 from rlx_run.backends import choose
 from rlx_run.backends.base import Span
-from rlx_run.backends.sequence import Sequence
 from rlx_run.backends.reference import ReferenceBackend
+from rlx_run.backends.sequence import Sequence
 from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model import ops

@@ -208,3 +208,18 @@ def test_a_failed_xet_download(monkeypatch, why, kind):
     with pytest.raises(RlxError, match=re.escape(why)) as refusal:
         client.fetch("acme/xet", None, None, silent)
     assert refusal.type is kind
+
+
+@pytest.mark.parametrize(
+    ("endings", "selector", "expected"),
+    [
+        ("Q1_0 dspark-Q4_1 dspark-bf16 mmproj-Q8_0 mmproj-BF16", None, "Q1_0"),
+        ("PTQ1_0 PQ2_0 Q2_0 PQ2_0-MTP-Q8_0 DFlash2-Q8_0", None, "Q2_0"),
+        ("PTQ1_0 PQ2_0 F16 mmproj-Q8_0", None, "PQ2_0"),
+        ("PTQ1_0 PTQ1_0-mtp Q2_0 Q2_0-mtp", "ptq1_0", "PTQ1_0"),
+        ("PTQ1_0 PTQ1_0-mtp Q2_0 Q2_0-mtp", "Q2_0-mtp", "Q2_0-mtp"),
+    ],
+)
+def test_a_bonsai_repository_gives_its_language_model(endings, selector, expected):
+    listing = [f"Bonsai-27B-{ending}.gguf" for ending in endings.split()]
+    assert choose_files("o/n", listing, selector) == [f"Bonsai-27B-{expected}.gguf"]

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 from random_models import Shape, write_model
-from support import BONSAI, FIXTURES, LLAMA2, LLAMA32, QWEN2, rewrite
+from support import BONSAI, FIXTURES, LLAMA2, LLAMA32, QWEN2, QWEN35, rewrite
 
 from rlx_run import load
 from rlx_run.checkpoint import blocks
 
 EXPECTED = np.load(FIXTURES / "expected_logits.npz")
-MODELS = {"llama2": LLAMA2, "llama32": LLAMA32, "bonsai": BONSAI, "qwen2": QWEN2}
+MODELS = {"llama2": LLAMA2, "llama32": LLAMA32, "bonsai": BONSAI, "qwen2": QWEN2, "qwen35": QWEN35}
 # The logits have a deviation of about 1.5. F16 keys and values cost a part in 2,000 of that at
 # each use, and int8 activations a part in 250.
 FLOAT_TOLERANCE, INT8_TOLERANCE = 0.01, 0.25

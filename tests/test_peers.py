@@ -214,6 +214,36 @@ def test_published_shapes_match_llama_cpp(answer_of, tmp_path, shaped_model, sha
     assert_near(rows, expected, 0.03 if recipe == "F16" else 0.5)
 
 
+@pytest.mark.parametrize(
+    ("shape", "recipe", "rotated"),
+    [
+        ("qwen35-0.8b", "F16", False),
+        ("bonsai2-2b", "Q2_0", True),
+        pytest.param("bonsai2-4b", "F16", True, marks=pytest.mark.slow),
+        pytest.param("bonsai-27b", "Q1_0", False, marks=pytest.mark.slow),
+        pytest.param("bonsai-27b", "Q2_0", True, marks=pytest.mark.slow),
+    ],
+)
+def test_hybrid_shapes_match_llama_cpp(answer_of, tmp_path, shaped_model, shape, recipe, rotated):
+    path = shaped_model(tmp_path / "m.gguf", shape, recipe, 4, hadamard=rotated, mtp=not rotated)
+    expected = answer_of(lambda: llama_cpp_top5(path, IDS, LENGTHS))
+
+    def logits():
+        with load(path) as runner:
+            rows = [runner.prefill(IDS[:n]) for n in LENGTHS]
+        path.unlink()
+        assert_near(rows, expected, 0.03 if recipe == "F16" else 0.5)
+        return rows
+
+    logits()
+    if recipe == "Q2_0":  # llama.cpp cannot read the other two packings of the same weights
+        packed = []
+        for other in ("PQ2_0", "PTQ1_0"):
+            shaped_model(path, shape, other, 4, hadamard=rotated)
+            packed.append(logits())
+        assert np.array_equal(*packed)
+
+
 @pytest.mark.slow
 def test_two_bit_groups_of_128_match_the_reference(tmp_path, shaped_model):
     path = shaped_model(tmp_path / "m.gguf", "bonsai-1.7b", "Q2_0_g128")

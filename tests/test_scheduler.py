@@ -123,7 +123,9 @@ def text(length, seed=0):
 
 def guess_well(request, most):
     """A draft that goes wrong somewhere."""
-    count = min(most, len(request.prompt.ids) + request.options.max_tokens - len(request.tokens) - 1)
+    count = min(
+        most, len(request.prompt.ids) + request.options.max_tokens - len(request.tokens) - 1
+    )
     draft = greedy(request.tokens, count)[len(request.tokens) :]
     return [token if (token + at) % 3 else 0 for at, token in enumerate(draft)]
 

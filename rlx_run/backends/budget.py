@@ -3,11 +3,11 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError, log
 from rlx_run.machine import usable_memory
+from rlx_run.model import ops
 from rlx_run.native import core
 from rlx_run.options import ModelOptions
 
@@ -22,11 +22,6 @@ KEPT_BYTES, KEPT_TOKENS = 512_000_000, 16384
 FEWEST_KEPT_STATES, MOST_KEPT_STATES = 4, 64
 # Each step reads and writes every running state, so past this more of them add little speed.
 RUNNING_STATE_BYTES = 3_000_000_000
-
-
-class SequenceSize(NamedTuple):
-    token_bytes: int  # of keys and values
-    state_bytes: int = 0  # with its journal, however many tokens there are
 
 
 @dataclass(frozen=True)
@@ -44,7 +39,7 @@ class Budget:
 def plan(
     sizes: Mapping[Tensor, int],
     mappable: set[Tensor],
-    sequence: SequenceSize,
+    program: list[ops.Op],
     context: int,
     options: ModelOptions,
     free: float | None = None,
@@ -55,7 +50,8 @@ def plan(
         usable_memory() if free is None else free,
         (options.max_memory_gb or math.inf) * 1e9,
     )
-    total, (token_bytes, state_bytes) = min(free, given, 2**62), sequence
+    total = min(free, given, 2**62)
+    token_bytes, state_bytes = ops.kv_bytes(program), ops.state_bytes(program)
     limit = (
         f"--max-memory-gb is {given / 1e9:g}" if given <= free else f"{free / 1e9:.2f} GB is free"
     )

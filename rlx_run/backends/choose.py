@@ -25,7 +25,9 @@ def load_backend(
             raise RlxError('a GPU needs wgpu; install it with `pip install ".[gpu]"`')
         from rlx_run.backends.gpu.backend import GpuBackend
         from rlx_run.backends.gpu.device import Device
+        from rlx_run.backends.gpu.lowering import refuse_unknown
 
+        refuse_unknown(program)
         if (gpu := Device()).is_software:
             if device == "auto":
                 raise RlxError(f"{gpu.name} is a GPU in software")

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlx_run.backends.base import Span, extending, not_finite
-from rlx_run.backends.budget import PAGE_TOKENS, SequenceSize, plan
+from rlx_run.backends.budget import PAGE_TOKENS, plan
 from rlx_run.checkpoint.blocks import F32, Bytes, Floats
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model import ops
@@ -27,13 +27,15 @@ class ReferenceBackend:
         self._program, self._packed = program, options.packed
         matrices = {matrix for op in program for matrix in op.matrices}
         sizes = {matrix: matrix.as_type(F32).nbytes for matrix in matrices}
-        self.budget = plan(sizes, set(), SequenceSize(ops.kv_bytes(program)), context, options)
+        self.budget = plan(sizes, set(), program, context, options)
         tensors = {t for op in program for t in vars(op).values() if isinstance(t, Tensor)}
         self._weights = {tensor: tensor.floats().copy() for tensor in tensors}  # not the file's own
         self._seconds: dict[str, float] = defaultdict(float)
         self._attentions = [op for op in program if isinstance(op, ops.Attention)]
         self.page_bytes = self.new_page().nbytes
-        self.state_bytes = self.journal_bytes = 0
+        self._delta_nets = [op for op in program if isinstance(op, ops.DeltaNet)]
+        self.state_bytes = 4 * sum(op.state_size for op in self._delta_nets)
+        self.journal_bytes = 4 * sum(op.journal_size for op in self._delta_nets)
 
     def new_page(self) -> Page:
         width = max((op.keys.width for op in self._attentions), default=0)
@@ -75,6 +77,20 @@ class ReferenceBackend:
                 return rms_norm(x, self._weights[op.weight], op.epsilon)
             case ops.Rope():
                 return rotate(x, positions, op.rotation)
+            case ops.Heads():
+                heads = x.reshape(len(x), op.x.width // op.head_dim, op.head_dim)
+                return heads[:, op.order].reshape(len(x), op.width)
+            case ops.Gate():
+                return x * sigmoid(inputs[1]) * (inputs[1] if op.activation == "silu" else 1)
+            case ops.Hadamard():
+                signs = self._weights[op.signs]
+                return (
+                    hadamard(x, op.block) * signs
+                    if op.signs_last
+                    else hadamard(x * signs, op.block)
+                )
+            case ops.DeltaNet():
+                return self._delta_net(op, span, np.hstack(inputs))
             case ops.Linear():
                 y = self._multiply(x, op.weight) + (self._weights[op.bias] if op.bias else 0)
                 if op.gate:
@@ -89,6 +105,24 @@ class ReferenceBackend:
                 stored = np.concatenate(pages)[:end]
                 return attend(x, positions, stored.astype(np.float32), op.head_dim)
         raise TypeError(op)
+
+    def _delta_net(self, op: ops.DeltaNet, span: Span, new: Floats) -> Floats:
+        """A row of `new`, or of the journal, is a token's qkv, alpha and beta."""
+        assert span.sequence.state is not None
+        nets, at = self._delta_nets, self._delta_nets.index(op)
+        sizes = [net.state_size for net in nets] + [net.journal_size for net in nets]
+        parts = np.split(span.sequence.state.view(np.float32), np.cumsum(sizes))
+        kept, journal = parts[at], parts[len(nets) + at].reshape(-1, new.shape[1])
+        if span.start == 0:
+            kept[:] = 0
+        state, rows, outputs = kept.copy(), np.vstack([journal[: span.replayed], new]), []
+        weights = [self._weights[t] for t in (op.convolution, op.log_decay, op.step_bias)]
+        for count, row in enumerate(rows, 1):
+            outputs.append(delta_rule(op, state, row, *weights))
+            if count == len(rows) - span.tentative:
+                kept[:] = state
+        journal[: span.tentative] = rows[len(rows) - span.tentative :]
+        return np.array(outputs[span.replayed :], np.float32)
 
     def _multiply(self, x: Floats, matrix: Tensor) -> Floats:
         if self._packed and matrix.type.weights > 1:
@@ -108,10 +142,24 @@ def rms_norm(x: Floats, weight: Floats, epsilon: float) -> Floats:
     return normed.reshape(x.shape)
 
 
+def sigmoid(x: Floats) -> Floats:
+    share: Floats = 1 / (1 + np.exp(-x))
+    return share
+
+
+def hadamard(x: Floats, block: int) -> Floats:
+    indices = np.arange(block)
+    signs = np.where(np.bitwise_count(indices[:, None] & indices) % 2, -1, 1).astype(np.float32)
+    runs: Floats = x.reshape(-1, block) @ signs / block**0.5
+    return runs.reshape(x.shape)
+
+
 def rotate(x: Floats, positions: NDArray[np.int_], rotation: Rotation) -> Floats:
     pairs = len(rotation.turns)
-    heads = x.reshape(len(x), x.shape[1] // (2 * pairs), 2 * pairs).copy()
-    first, second = (np.s_[::2], np.s_[1::2]) if rotation.interleaved else np.s_[:pairs, pairs:]
+    head_dim = 2 * pairs + rotation.unrotated
+    heads = x.reshape(len(x), x.shape[1] // head_dim, head_dim).copy()
+    first = np.arange(pairs) * (2 if rotation.interleaved else 1)
+    second = first + (1 if rotation.interleaved else pairs)
     turn = np.exp(2j * np.pi * np.outer(positions, rotation.turns))[:, None]
     turned = (heads[..., first] + 1j * heads[..., second]) * turn * rotation.magnitude
     heads[..., first], heads[..., second] = turned.real, turned.imag
@@ -128,3 +176,28 @@ def attend(x: Floats, positions: NDArray[np.int_], stored: Floats, head_dim: int
     weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
     mixed: Floats = weights / weights.sum(axis=-1, keepdims=True) @ values
     return mixed.transpose(2, 0, 1, 3).reshape(x.shape)
+
+
+def delta_rule(
+    op: ops.DeltaNet, state: Floats, row: Floats, taps: Floats, log_decay: Floats, step_bias: Floats
+) -> Floats:
+    """Takes one token into `state`, and returns its output."""
+    heads, keys_size = len(log_decay), op.key_heads * op.key_dim
+    memory, history = np.split(state, [op.key_dim * op.width])
+    qkv, alpha, beta = np.split(row, [-2 * heads, -heads])
+    window = np.vstack([history.reshape(-1, len(qkv)), qkv])
+    history[:] = window[1:].ravel()
+    mixed = (window * taps.T).sum(axis=0)
+    q, k, v = np.split(mixed * sigmoid(mixed), [keys_size, 2 * keys_size])
+
+    def for_each_value_head(x: Floats) -> Floats:
+        x = x.reshape(op.key_heads, 1, op.key_dim)
+        x = x / np.sqrt((x * x).sum(axis=2, keepdims=True) + op.epsilon)
+        return np.tile(x, (heads // op.key_heads, 1, 1))
+
+    q, k, v = for_each_value_head(q), for_each_value_head(k), v.reshape(heads, 1, -1)
+    memory = memory.reshape(heads, op.key_dim, -1)
+    memory *= np.exp(log_decay * np.logaddexp(0, alpha + step_bias))[:, None, None]
+    memory += k.swapaxes(1, 2) * (v - k @ memory) * sigmoid(beta)[:, None, None]
+    output: Floats = q @ memory / op.key_dim**0.5
+    return output.ravel()

@@ -28,6 +28,7 @@ BF16 = BlockType("BF16", 30, 1, 2)
 Q1_0 = BlockType("Q1_0", 41, 128, 18)
 Q2_0 = BlockType("Q2_0", 42, 64, 18)
 Q2_0_G128 = BlockType("Q2_0_g128", 142, 128, 34)  # older files call this 42 as well
+PTQ1_0 = BlockType("PTQ1_0", 143, 128, 28)
 Q4_0 = BlockType("Q4_0", 2, 32, 18)
 Q8_0 = BlockType("Q8_0", 8, 32, 34)
 # Codes whose scales lie apart from them. A reader joins the two into one of the types above.
@@ -49,7 +50,7 @@ _OTHERS = {
 }
 
 # The types that have kernels.
-TYPES = {kind.name: kind for kind in (F32, F16, BF16, Q1_0, Q2_0, Q2_0_G128, Q4_0, Q8_0)}
+TYPES = {kind.name: kind for kind in (F32, F16, BF16, Q1_0, Q2_0, Q2_0_G128, PTQ1_0, Q4_0, Q8_0)}
 TYPES |= {name: BlockType(name, *sizes) for name, sizes in _OTHERS.items()}
 _BY_ID = {kind.gguf_id: kind for kind in TYPES.values()}
 
@@ -77,6 +78,8 @@ def decode(kind: BlockType, rows: Bytes) -> Floats:
         bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").view(np.int8)
         levels = 2 * bits - 1 if kind == Q1_0 else bits[:, ::2] + 2 * bits[:, 1::2] - 1
         return (decode(F16, blocks[:, :2]) * levels).reshape(len(rows), -1)
+    if kind == PTQ1_0:
+        return _decode_base_three(rows.reshape(-1, kind.size)).reshape(len(rows), -1)
     import gguf
 
     try:
@@ -101,6 +104,16 @@ def with_scales(scales: NDArray[np.floating], codes: Bytes) -> Bytes:
     """Blocks that each have an F16 scale and then their row of `codes`."""
     with np.errstate(over="ignore"):
         return np.hstack([scales.astype("<f2").reshape(-1, 1).view(np.uint8), codes])
+
+
+def _decode_base_three(blocks: Bytes) -> Floats:
+    """A byte is a fraction of 256. Each run of bytes gives its first digits, then its second."""
+    powers = np.array([1, 3, 9, 27, 81], np.uint8)[:, None]
+    runs = [
+        (run[:, None] * powers).reshape(len(run), -1) for run in np.hsplit(blocks[:, :26], [16, 24])
+    ]
+    digits = np.hstack(runs)[:, : PTQ1_0.weights].astype(np.int16) * 3 >> 8
+    return decode(F16, blocks[:, 26:]) * (digits - 1).astype(np.float32)
 
 
 def _encode_low_bit(kind: BlockType, groups: Floats) -> Bytes:

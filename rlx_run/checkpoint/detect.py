@@ -62,5 +62,7 @@ def weights_in(folder: Path, only: str | None) -> Path:
 def names_a_model(name: str) -> bool:
     """Not a vision encoder, a drafter, a tokenizer, or a later part of a split GGUF."""
     part = gguf_reader.PART_NAME.fullmatch(name)
-    is_other = re.search(r"mmproj|dspark|^tok(enizer|\d+)\.bin$|^training_args|^\._", name, re.I)
+    is_other = re.search(
+        r"mmproj|dspark|dflash|^tok(enizer|\d+)\.bin$|^training_args|^\._", name, re.I
+    )
     return not is_other and not (part and int(part["number"]) > 1)

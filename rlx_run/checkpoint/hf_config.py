@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from rlx_run.checkpoint import ARCHITECTURES
+from rlx_run.checkpoint import hf_qwen35
 from rlx_run.checkpoint.base import Metadata
 from rlx_run.checkpoint.rope_math import llama3_divisors
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
 from rlx_run.files import read_json_object
 
-RENAMED = {"mistral": "llama", "qwen3_5": "qwen35", "qwen3_5_text": "qwen35"}
+# The model types whose configs are understood, and the architecture of each.
+MODEL_TYPES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+MODEL_TYPES |= {"qwen3_5": "qwen35", "qwen3_5_text": "qwen35"}
 MAX_HEAD_DIM = 1024
 # GGUF cannot say these, so other values are refused.
 YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
@@ -26,12 +28,14 @@ class HfConfig:
 
     @classmethod
     def read(cls, path: Path) -> "HfConfig":
-        return cls(Metadata(path, read_json_object(path)))
+        config = cls(Metadata(path, read_json_object(path)))
+        is_hybrid = config.architecture == "qwen35"
+        return cls(hf_qwen35.text_settings(config.settings)) if is_hybrid else config
 
     @property
     def architecture(self) -> str:
         model_type = self.settings.value("model_type", str)
-        return RENAMED.get(model_type, model_type)
+        return MODEL_TYPES.get(model_type, model_type)
 
     @property
     def tied(self) -> bool:
@@ -52,7 +56,9 @@ class HfConfig:
 
     def metadata(self) -> Metadata:
         arch = self.architecture
-        keys = self._model_keys() if arch in ARCHITECTURES else {}
+        keys = self._model_keys() if arch in MODEL_TYPES.values() else {}
+        if arch == "qwen35":
+            keys |= hf_qwen35.delta_net_keys(self.settings)
         prefixed = {f"{arch}.{key}": value for key, value in keys.items() if value is not None}
         return Metadata(self.settings.source, {"general.architecture": arch, **prefixed})
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rlx_run.checkpoint import blocks, hf_weights
+from rlx_run.checkpoint import blocks, hf_qwen35, hf_weights
 from rlx_run.checkpoint.base import Checkpoint, Metadata
 from rlx_run.checkpoint.detect import format_of
 from rlx_run.checkpoint.hf_config import HfConfig
@@ -34,6 +34,8 @@ def read_hf_folder(path: Path, file: Path, override: HfConfig | None) -> Checkpo
             format_of(shard)
         tensors = read_safetensors(files) | config.rope_tensors()
         hf_weights.join_block_scales(tensors)
+        if config.architecture == "qwen35":
+            tensors = hf_qwen35.as_in_gguf(tensors, config.settings)
         if config.has_row_scales:
             hf_weights.apply_row_scales(tensors)
         if config.tied and "token_embd.weight" in tensors:

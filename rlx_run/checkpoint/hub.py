@@ -20,7 +20,7 @@ from rlx_run.errors import HubUnreachableError, RlxError, log
 from rlx_run.progress import Progress
 
 # Among several GGUFs, with no :TYPE given, the first of these that the repository has.
-DEFAULT_TYPES = ("Q4_K_M", "Q4_0", "Q8_0", "Q1_0", "Q2_0", "BF16", "F16")
+DEFAULT_TYPES = ("Q4_K_M", "Q4_0", "Q8_0", "Q1_0", "Q2_0", "PQ2_0", "PTQ1_0", "BF16", "F16")
 TIMEOUT_S = 30
 SIDE_FILES = ("config.json", INDEX, *TOKENIZER_FILES, *SETTINGS_FILES)
 
@@ -103,6 +103,9 @@ def choose_files(repo: str, listing: Iterable[str], selector: str | None) -> lis
     if selector is None or not PART_NAME.fullmatch(selector):  # parts beside the whole are its copy
         present = set(map(_base_name, ggufs))
         ggufs = [name for name in ggufs if _whole_of(name) not in present]
+    if selector not in ggufs and "mtp" not in (selector or "").lower():
+        # These add a draft block, whose type ends their names.
+        ggufs = [name for name in ggufs if not re.search(r"\d-mtp\b", name, re.I)] or ggufs
     for wanted in [selector] if selector else DEFAULT_TYPES:
         pattern = rf"(.*[-./])?{re.escape(wanted)}(-00001-of-\d+)?(\.gguf)?"
         if matches := [name for name in ggufs if re.fullmatch(pattern, name, re.I)]:

@@ -11,6 +11,8 @@ from rlx_run.errors import log
 FILE_TYPES = {"F16": 1, "BF16": 32, "Q8_0": 7, "Q4_0": 2, "Q1_0": 40, "Q2_0": 41}
 # The relative error within which weights count as having been 1-bit or ternary already.
 LOSSLESS = 0.01
+# These are small, and are not ternary even where all other matrices are.
+DELTA_NET_GATES = (".ssm_alpha.", ".ssm_beta.")
 
 
 def requantize(tensors: dict[str, Tensor], type_name: str | None) -> dict[str, Tensor]:
@@ -18,8 +20,10 @@ def requantize(tensors: dict[str, Tensor], type_name: str | None) -> dict[str, T
     head = "output.weight" if "output.weight" in tensors else "token_embd.weight"
 
     def new_type(tensor: Tensor) -> BlockType:
-        if len(tensor.shape) == 1:
+        if len(tensor.shape) == 1 or ".ssm_conv1d." in tensor.name:
             return blocks.F32
+        if any(part in tensor.name for part in DELTA_NET_GATES):
+            return tensor.type
         wanted = blocks.TYPES[type_name] if type_name else tensor.type
         if tensor.shape[-1] % wanted.weights:
             return blocks.F16

@@ -28,7 +28,17 @@ GGUF_NAMES = {
     "mlp.gate_proj": "ffn_gate",
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.A_log": "ssm_a",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
 }
+TENSOR_NAME = re.compile(r"(?:model\.layers\.(\d+)\.)?(.+?)(\.(?:weight|bias|scales|weight\.qb))?")
 
 
 def shards_of(index: Path) -> list[Path]:
@@ -75,7 +85,7 @@ def _read_file(file: MappedFile) -> list[Tensor]:
 
 
 def _gguf_name(name: str) -> str:
-    match = re.fullmatch(r"(?:model\.layers\.(\d+)\.)?(.+?)\.(weight|bias|scales|weight\.qb)", name)
+    match = TENSOR_NAME.fullmatch(name.replace("model.language_model.", "model."))
     if not match or match[2] not in GGUF_NAMES:
         return name
-    return f"{f'blk.{match[1]}.' if match[1] else ''}{GGUF_NAMES[match[2]]}.{match[3]}"
+    return f"{f'blk.{match[1]}.' if match[1] else ''}{GGUF_NAMES[match[2]]}{match[3] or ''}"

@@ -34,7 +34,10 @@ def _rows(report: dict[str, Any]) -> list[tuple[str, object]]:
     if memory := report["memory"]:
         kv = f"{_size(memory['kv_bytes_per_token'])} for each token in use"
         full = f"{_size(memory['kv_bytes_at_full_context'])} at {memory['context']:,}"
-        rows.append(("memory", f"{_size(memory['weights_bytes'])} of weights, and {kv} ({full})"))
+        fixed = f"{_size(memory['weights_bytes'])} of weights"
+        if memory["state_bytes"]:
+            fixed += f", {_size(memory['state_bytes'])} of state for each sequence"
+        rows.append(("memory", f"{fixed}, and {kv} ({full})"))
     if report["problem"]:
         return [*rows, ("cannot run", report["problem"])]
     return [*rows, ("runs with", ", ".join(f"rlx-run {name}" for name in report["commands"]))]

@@ -72,8 +72,12 @@ def make_app(arguments: list[str]) -> typer.Typer:
         app.command(name, cls=Command, help=summary)(command)
 
     for name, family in FAMILIES.items():
-        summary = f"Generate text with {family.summary} ({', '.join(family.architectures)})."
-        add(name, summary, partial(generate.generate, family))
+        listed = f" ({', '.join(family.architectures)})" if family.architectures else ""
+        add(
+            name,
+            f"Generate text with {family.summary}{listed}.",
+            partial(generate.generate, family),
+        )
     for tool in TOOLS:
         add(tool.__name__, tool.__doc__, tool)
     return app

@@ -1,8 +1,8 @@
 """The files of the disk cache.
 
-A page is a file, named for the tokens before it and for its own, and so is a saved state. It appears
-whole, and is checked when it is read, so processes need no lock: whatever is missing or damaged is
-a miss.
+A page is a file, named for the tokens before it and for its own, and so is a saved state. It
+appears whole, and is checked when it is read, so processes need no lock: whatever is missing or
+damaged is a miss.
 """
 
 import hashlib
@@ -84,7 +84,13 @@ class CacheFolder:
     """One model's pages, and an index of them. One thread may `read` while another changes it."""
 
     def __init__(
-        self, cache_dir: str, size: int | None, model: str, identity: str, page_bytes: int, state_bytes: int = 0
+        self,
+        cache_dir: str,
+        size: int | None,
+        model: str,
+        identity: str,
+        page_bytes: int,
+        state_bytes: int = 0,
     ) -> None:
         """`identity` stands for everything that changes the content of a page."""
         self._root, self._size = own_folder(cache_dir), size or DEFAULT_SIZE
@@ -121,7 +127,9 @@ class CacheFolder:
             latest = islice(reversed(list(self._siblings(name))), MOST_SIBLINGS)
             matches = [(common_length(self._tokens_in(one), wanted), one) for one in latest]
             found, name = max(matches, default=(0, name))
-        content = self._checked(name, self._page_bytes, wanted[:found]) if found > more_than else None
+        content = (
+            self._checked(name, self._page_bytes, wanted[:found]) if found > more_than else None
+        )
         return None if content is None else (found, content)
 
     def read_state(self, parent: bytes, tokens: tuple[int, ...]) -> Bytes | None:

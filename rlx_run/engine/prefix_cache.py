@@ -157,7 +157,9 @@ class PrefixCache:
     def _find_state(self, lease: Lease, tokens: list[int]) -> int:
         """Restores the last state that was saved within these tokens, and returns its position."""
         for position in range(len(tokens), 0, -1):
-            if (state := self.saved.find(place := self._place(lease, tokens, position))) is not None:
+            if (
+                state := self.saved.find(place := self._place(lease, tokens, position))
+            ) is not None:
                 self.saved.keep(place, state)
                 lease.sequence.restore(state, position)
                 return position

@@ -35,5 +35,8 @@ class SavedStates:
             self._disk.save_state(*place, state)
 
     def trim(self, count: int) -> None:
+        """Shared prefixes end with a page. Many replies must not push one out, nor the reverse."""
         while len(self._states) > max(count, 0):
-            self._states.popitem(last=False)
+            replies = [place for place in self._states if place.tokens]
+            prefixes = [place for place in self._states if not place.tokens]
+            del self._states[max(replies, prefixes, key=len)[0]]

@@ -1,7 +1,7 @@
 """Bonsai, with 1-bit or ternary weights.
 
-The published 1.7B, 4B and 8B files declare `qwen3`. Some sources call Bonsai `llama`, so this
-family takes both.
+The first 1.7B, 4B and 8B files declare `qwen3`. Bonsai 27B, Bonsai 2 and Bonsai 2.5 declare
+`qwen35`. Some sources call Bonsai `llama`, so this family takes that too.
 """
 
 from rlx_run.families.builder import RunnerBuilder

@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any, Generic, Self, TypeVar
 
 from rlx_run.errors import RlxError
-from rlx_run.families import FAMILIES, commands_for
-from rlx_run.model.config import LlamaBaseConfig, why_unsupported
+from rlx_run.families import FAMILIES, SAMPLING_BY_TYPE, commands_for
+from rlx_run.model.architectures import ARCHITECTURES, why_unsupported
+from rlx_run.model.config import LlamaBaseConfig
 from rlx_run.options import ModelOptions
 from rlx_run.progress import Progress, silent
 from rlx_run.runner.base import LlamaBaseRunner
@@ -78,9 +79,10 @@ class RunnerBuilder(Generic[Runner]):
 
     def open_source(self) -> ModelSource:
         """Reads the header, and no weight."""
-        source, family = ModelSource(self._options, self._progress), self.runner_type.FAMILY
+        source = ModelSource(self._options, self._progress, SAMPLING_BY_TYPE)
+        family = self.runner_type.FAMILY
         path, found = source.checkpoint.path, source.checkpoint.architecture
-        expected = FAMILIES[family].architectures
+        expected = FAMILIES[family].architectures or ARCHITECTURES
         wanted = f"`{family}` expects {' or '.join(expected)}"
         if reason := why_unsupported(source.checkpoint):
             raise RlxError(f"{path} has {reason}" + ("" if found in expected else f"; {wanted}"))

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from rlx_run.backends.base import Span, prefill
-from rlx_run.backends.sequence import Sequence
 from rlx_run.backends.budget import PAGE_TOKENS
 from rlx_run.backends.memory import allocate
+from rlx_run.backends.sequence import Sequence
 from rlx_run.backends.widening import runnable
 from rlx_run.errors import RlxError
 from rlx_run.machine import usable_cores
-from rlx_run.model.ops import Linear
+from rlx_run.model.ops import DeltaNet, Linear
 from rlx_run.native import chosen_tier, core
 from rlx_run.options import BenchOptions, ModelOptions
 from rlx_run.progress import Progress
@@ -114,11 +114,12 @@ def bench(model: ModelOptions, shape: BenchOptions, progress: Progress) -> dict[
 
 
 def _bytes_per_step(source: ModelSource, model: ModelOptions, shape: BenchOptions) -> float:
-    """What a step of decoding must read: each multiplied matrix, and each sequence's KV."""
+    """What a step of decoding must read: each multiplied matrix, and each sequence's memory."""
     matrices = [m for op in source.program if isinstance(op, Linear) for m in op.matrices]
     positions = shape.parallel * (shape.depth + shape.decode_tokens / 2)
     weights = sum(runnable(matrix, model.packed).nbytes for matrix in matrices)
-    return weights + positions * source.config.kv_bytes_per_token
+    states = sum(4 * op.state_size for op in source.program if isinstance(op, DeltaNet))
+    return weights + shape.parallel * states + positions * source.config.kv_bytes_per_token
 
 
 def read_bandwidth(threads: int) -> float:

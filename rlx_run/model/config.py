@@ -1,59 +1,24 @@
 """The dimensions and settings that the Llama-like architectures share."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from rlx_run.checkpoint import ARCHITECTURES
 from rlx_run.checkpoint.base import Checkpoint, Metadata
 from rlx_run.checkpoint.gguf_reader import read_gguf
 from rlx_run.checkpoint.hf_config import MAX_HEAD_DIM
 from rlx_run.errors import RlxError, log
-from rlx_run.model.rope import SCALINGS, YARN_FAST_TURNS, YARN_SLOW_TURNS, RopeConfig
+from rlx_run.model.rope import SCALINGS, RopeConfig
 from rlx_run.native import core, standard_floats
 
-# GGUF settings that would change the logits, and the values with which they do not.
-_NEUTRAL_SETTINGS = {
-    "attention.scale": (0,),
-    "attention.clamp_kqv": (0,),
-    "attention.max_alibi_bias": (0,),
-    "attn_logit_softcapping": (0,),
-    "final_logit_softcapping": (0,),
-    "embedding_scale": (0, 1),
-    "residual_scale": (0, 1),
-    "logit_scale": (0, 1),
-    "rope.scaling.yarn_beta_fast": (YARN_FAST_TURNS,),
-    "rope.scaling.yarn_beta_slow": (YARN_SLOW_TURNS,),
-    "rope.scaling.yarn_attn_factor": (1,),
-    "rope.scaling.yarn_ext_factor": (-1, 1),
-    "rope.scaling.yarn_log_multiplier": (0,),
-}
 _SIZES = (
     "num_layers", "hidden_size", "intermediate_size", "num_heads", "num_kv_heads", "head_dim",
     "vocab_size", "context_length",
 )  # fmt: skip
-
-
-def why_unsupported(checkpoint: Checkpoint) -> str | None:
-    """What keeps any command from running this model, as far as its header tells."""
-    arch, metadata = checkpoint.architecture, checkpoint.metadata
-    if any(key.startswith("prism.hadamard.") for key in metadata):
-        return f"Hadamard-rotated {arch} weights (Bonsai 2), which are not supported yet"
-    if arch == "qwen35":
-        return "the hybrid architecture qwen35 (Bonsai 27B), which is not supported yet"
-    if arch not in ARCHITECTURES:
-        return f"the architecture {arch}, which is not supported"
-    if metadata.value(f"{arch}.expert_count", int, 0) > 0:
-        return "a mixture of experts, which is not supported"
-    if not metadata.value(f"{arch}.attention.causal", bool, True):
-        return "attention that is not causal; it is an embedding model, and cannot generate"
-    for key, neutral in _NEUTRAL_SETTINGS.items():
-        if (value := metadata.optional(f"{arch}.{key}", float)) not in (None, *neutral):
-            return f"{arch}.{key} set to {value:g}, which is not supported"
-    return None
 
 
 @dataclass(frozen=True)
@@ -71,12 +36,10 @@ class LlamaBaseConfig:
     tied_embeddings: bool
     rope: RopeConfig = field(default_factory=RopeConfig)
 
+    _HEAD_SIZED_KEYS: ClassVar[tuple[str, ...]] = ("attention.value_length", "rope.dimension_count")
+
     def __post_init__(self) -> None:
-        for name in _SIZES:
-            if not 0 < getattr(self, name) < 2**31:
-                raise RlxError(
-                    f"the model's {name} is {getattr(self, name)}, which is out of range"
-                )
+        check_sizes(self, _SIZES)
         rope = self.rope
         if self.num_heads % self.num_kv_heads:
             raise RlxError(f"{self.num_heads} heads cannot share {self.num_kv_heads} KV heads")
@@ -107,8 +70,17 @@ class LlamaBaseConfig:
     @classmethod
     @standard_floats()
     def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
+        """An architecture with settings of its own gives a subclass that has them."""
+        from rlx_run.model.architectures import ARCHITECTURES, why_unsupported  # which import this
+
         if reason := why_unsupported(checkpoint):
             raise RlxError(f"{checkpoint.path} has {reason}")
+        own = ARCHITECTURES[checkpoint.architecture].config
+        kind = own if issubclass(own, cls) else cls
+        return kind(**kind._read(checkpoint))
+
+    @classmethod
+    def _read(cls, checkpoint: Checkpoint) -> dict[str, Any]:
         arch, metadata, tensors = checkpoint.architecture, checkpoint.metadata, checkpoint.shapes()
 
         def size(key: str, default: int | None = None) -> int:
@@ -116,7 +88,7 @@ class LlamaBaseConfig:
 
         hidden, heads = size("embedding_length"), size("attention.head_count")
         head_dim = size("attention.key_length", hidden // max(heads, 1))
-        for key in ("attention.value_length", "rope.dimension_count"):
+        for key in cls._HEAD_SIZED_KEYS:
             if size(key, head_dim) != head_dim:
                 raise RlxError(
                     f"{metadata.source}: {key} is {size(key)} for heads of {head_dim}, "
@@ -129,20 +101,26 @@ class LlamaBaseConfig:
             context = window
         embedding = tensors.get("token_embd.weight")
         listed = len(metadata.optional("tokenizer.ggml.tokens", core.StringTable) or ()) or None
-        return cls(
-            arch=arch,
-            num_layers=size("block_count"),
-            hidden_size=hidden,
-            intermediate_size=size("feed_forward_length"),
-            num_heads=heads,
-            num_kv_heads=size("attention.head_count_kv", heads),
-            head_dim=head_dim,
-            vocab_size=embedding[0] if embedding else size("vocab_size", listed),
-            context_length=context,
-            rms_norm_eps=_single(metadata, f"{arch}.attention.layer_norm_rms_epsilon"),
-            tied_embeddings="output.weight" not in tensors,
-            rope=_rope(metadata, arch, size("context_length"), "rope_freqs.weight" in tensors),
-        )
+        return {
+            "arch": arch,
+            "num_layers": size("block_count"),
+            "hidden_size": hidden,
+            "intermediate_size": size("feed_forward_length"),
+            "num_heads": heads,
+            "num_kv_heads": size("attention.head_count_kv", heads),
+            "head_dim": head_dim,
+            "vocab_size": embedding[0] if embedding else size("vocab_size", listed),
+            "context_length": context,
+            "rms_norm_eps": _single(metadata, f"{arch}.attention.layer_norm_rms_epsilon"),
+            "tied_embeddings": "output.weight" not in tensors,
+            "rope": _rope(metadata, arch, size("context_length"), "rope_freqs.weight" in tensors),
+        }
+
+
+def check_sizes(config: LlamaBaseConfig, names: Iterable[str]) -> None:
+    for name in names:
+        if not 0 < getattr(config, name) < 2**31:
+            raise RlxError(f"the model's {name} is {getattr(config, name)}, which is out of range")
 
 
 def _single(metadata: Metadata, key: str, default: float | None = None) -> float:

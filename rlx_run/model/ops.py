@@ -5,9 +5,11 @@ backends/reference.py says exactly what they compute.
 
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
+from typing import Literal
 
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model.rope import Rotation
+from rlx_run.native import core
 
 
 class Op:
@@ -22,7 +24,8 @@ class Op:
 
     @property
     def matrices(self) -> list[Tensor]:
-        return [t for t in vars(self).values() if isinstance(t, Tensor) and len(t.shape) == 2]
+        """Its large tensors, which a backend keeps in their own type."""
+        return []
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,6 +35,10 @@ class Embed(Op):
     @property
     def width(self) -> int:
         return self.table.shape[1]
+
+    @property
+    def matrices(self) -> list[Tensor]:
+        return [self.table]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,6 +64,42 @@ class Linear(Op):
     def width(self) -> int:
         return self.weight.rows
 
+    @property
+    def matrices(self) -> list[Tensor]:
+        return [self.weight, self.gate] if self.gate else [self.weight]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Gate(Op):
+    """x * activation(gate)"""
+
+    x: Op
+    gate: Op
+    activation: Literal["silu", "sigmoid"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Heads(Op):
+    """Some of the heads of x, in this order."""
+
+    x: Op
+    head_dim: int
+    order: tuple[int, ...]
+
+    @property
+    def width(self) -> int:
+        return self.head_dim * len(self.order)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Hadamard(Op):
+    """H(signs * x), or signs * H(x). H is the orthonormal transform of each run of `block`."""
+
+    x: Op
+    signs: Tensor
+    block: int
+    signs_last: bool
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Rope(Op):
@@ -72,6 +115,35 @@ class Attention(Op):
     keys: Op
     values: Op
     head_dim: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DeltaNet(Op):
+    """A short convolution, and then the gated delta rule. It owns a state in each sequence."""
+
+    qkv: Op
+    alpha: Op  # for each value head, which takes its query and key from head j % key_heads
+    beta: Op
+    convolution: Tensor  # [channel, tap]
+    log_decay: Tensor
+    step_bias: Tensor
+    key_heads: int
+    key_dim: int
+    epsilon: float
+
+    @property
+    def width(self) -> int:
+        return self.qkv.width - 2 * self.key_heads * self.key_dim
+
+    @property
+    def state_size(self) -> int:
+        """In floats: a matrix for each value head, and the convolution's last inputs."""
+        return self.key_dim * self.width + (self.convolution.shape[1] - 1) * self.qkv.width
+
+    @property
+    def journal_size(self) -> int:
+        """In floats: the inputs of each tentative token."""
+        return core.MOST_TENTATIVE * (self.qkv.width + 2 * self.alpha.width)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -95,3 +167,8 @@ def in_order(result: Op) -> list[Op]:
 def kv_bytes(program: list[Op]) -> int:
     """What each token of a sequence takes: an F16 key and value in each attention."""
     return sum(4 * op.keys.width for op in program if isinstance(op, Attention))
+
+
+def state_bytes(program: list[Op]) -> int:
+    """What a sequence of any length takes besides, with its journal."""
+    return sum(4 * (op.state_size + op.journal_size) for op in program if isinstance(op, DeltaNet))

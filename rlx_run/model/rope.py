@@ -19,7 +19,8 @@ class Rotation:
 
     turns: tuple[float, ...]
     magnitude: float
-    interleaved: bool  # pair i is (2i, 2i + 1), and otherwise (i, i + head_dim / 2)
+    interleaved: bool  # pair i is (2i, 2i + 1), and otherwise (i, i + len(turns))
+    unrotated: int = 0  # elements at the end of each head, which are in no pair
 
 
 @dataclass(frozen=True)
@@ -30,27 +31,29 @@ class RopeConfig:
     original_context: int = 0
     attention_factor: float = 1.0
 
-    def rotation(self, head_dim: int, divisors: Sequence[float], interleaved: bool) -> Rotation:
+    def rotation(
+        self, dims: int, divisors: Sequence[float], interleaved: bool, unrotated: int
+    ) -> Rotation:
         with fixed_precision():
-            turns = [float(turn) for turn in plain_turns(self.base, head_dim)]
+            turns = [float(turn) for turn in plain_turns(self.base, dims)]
             kept, magnitude = [0.0] * len(turns), self.attention_factor
             if self.scaling == "yarn":
-                kept = self._yarn_shares(head_dim)
+                kept = self._yarn_shares(dims)
                 magnitude *= 1 + 0.1 * max(0.0, float(Decimal(self.factor).ln()))
         scaled = (
             turn / divisor * (share + (1 - share) / self.factor)
             for turn, divisor, share in zip(turns, divisors, kept, strict=True)
         )
-        return Rotation(tuple(scaled), magnitude, interleaved)
+        return Rotation(tuple(scaled), magnitude, interleaved, unrotated)
 
-    def _yarn_shares(self, head_dim: int) -> list[float]:
+    def _yarn_shares(self, dims: int) -> list[float]:
         """How much of each pair's frequency is left unscaled."""
 
         def pair_that_turns(times: int) -> Decimal:
             periods = self.original_context / (TAU * times)
-            return head_dim * periods.ln() / (2 * Decimal(self.base).ln())
+            return dims * periods.ln() / (2 * Decimal(self.base).ln())
 
         low = max(0, math.floor(pair_that_turns(YARN_FAST_TURNS)))
-        high = min(head_dim - 1, math.ceil(pair_that_turns(YARN_SLOW_TURNS)))
-        ramps = ((pair - low) / max(0.001, high - low) for pair in range(head_dim // 2))
+        high = min(dims - 1, math.ceil(pair_that_turns(YARN_SLOW_TURNS)))
+        ramps = ((pair - low) / max(0.001, high - low) for pair in range(dims // 2))
         return [1 - min(max(ramp, 0.0), 1.0) for ramp in ramps]

@@ -5,6 +5,8 @@ from numpy.typing import NDArray
 
 ROW_PADDING: int
 PAGE_TOKENS: int
+MOST_TENTATIVE: int
+HADAMARD_RUN: int
 
 def usable_tiers() -> list[str]: ...
 
@@ -35,15 +37,36 @@ class Matrix:
 class Projection:
     def __init__(self, x: Value, weight: Matrix, /) -> None: ...
 
+class DeltaNet:
+    def __init__(
+        self,
+        key_heads: int,
+        key_dim: int,
+        epsilon: float,
+        convolution: NDArray[np.float32],
+        log_decays: NDArray[np.float32],
+        step_biases: NDArray[np.float32],
+        /,
+    ) -> None: ...
+
 # A Program points into its matrices' memory: keep them for as long as it.
 class Program:
     def __init__(self, tier: str, /) -> None: ...
     @property
     def page_bytes(self) -> int: ...
     @property
+    def state_bytes(self) -> int: ...
+    @property
+    def journal_bytes(self) -> int: ...
+    @property
     def seconds(self) -> list[float]: ...
     def embed(self, slot: int, table: Matrix, /) -> Value: ...
     def select(self, slot: int, x: Value, /) -> Value: ...
+    def heads(self, slot: int, x: Value, size: int, order: Sequence[int], /) -> Value: ...
+    def gate(self, slot: int, x: Value, gate: Value, is_silu: bool, /) -> Value: ...
+    def hadamard(
+        self, slot: int, x: Value, signs: NDArray[np.float32], block: int, signs_last: bool, /
+    ) -> Value: ...
     def norm(
         self, slot: int, x: Value, weight: NDArray[np.float32], epsilon: float, /
     ) -> Value: ...
@@ -57,15 +80,27 @@ class Program:
         residual: Value | None,
     ) -> Value: ...
     def rope(
-        self, slot: int, x: Value, turns: Sequence[float], magnitude: float, interleaved: bool, /
+        self,
+        slot: int,
+        x: Value,
+        turns: Sequence[float],
+        magnitude: float,
+        interleaved: bool,
+        unrotated: int,
+        /,
     ) -> Value: ...
     def attention(
         self, slot: int, queries: Value, keys: Value, values: Value, head_dim: int, /
     ) -> Value: ...
+    def delta_net(
+        self, slot: int, qkv: Value, alpha: Value, beta: Value, net: DeltaNet, /
+    ) -> Value: ...
     def run(
         self,
         pool: Pool,
-        spans: Sequence[tuple[Sequence[int], int, int, Sequence[Page]]],
+        spans: Sequence[
+            tuple[Sequence[int], int, int, Sequence[Page], NDArray[np.uint8] | None, int, int]
+        ],
         result: Value,
         out: NDArray[np.float32],
     ) -> bool: ...

@@ -122,7 +122,7 @@ Value Program::matmul(int slot, Projection product, std::optional<Projection> ga
             if (gate) {
                 const float* gates =
                     multiply(*gate, sums_bytes, gate_scratch, new_tokens && !alike);
-                tier_.apply_gate(gates, size_t(count) * height, sums);
+                tier_.apply_gate(gates, size_t(count) * height, true, sums);
             }
             for (int t = first; t < first + count; ++t, sums += height) {
                 if (residual) {

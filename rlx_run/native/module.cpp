@@ -30,12 +30,18 @@ struct Page {
     Array<uint8_t> memory;
 };
 
-bool run(Program& program, Pool& pool,
-         const std::vector<std::tuple<std::vector<int32_t>, int, int, std::vector<Page*>>>& parts,
-         Value result, Array<float, 2> out) {
+// A Span's fields, in their order.
+using SpanFields = std::tuple<std::vector<int32_t>, int, int, std::vector<Page*>,
+                              std::optional<Array<uint8_t>>, int, int>;
+
+bool run(Program& program, Pool& pool, const std::vector<SpanFields>& parts, Value result,
+         Array<float, 2> out) {
     std::vector<Span> spans;
-    for (const auto& [tokens, start, wanted, pages] : parts) {
-        spans.push_back({tokens, start, wanted, {}});
+    for (const auto& [tokens, start, wanted, pages, state, replayed, tentative] : parts) {
+        require(!state || state->size() >= program.state_bytes() + program.journal_bytes(),
+                "a state is too small");
+        spans.push_back(
+            {tokens, start, wanted, {}, state ? state->data() : nullptr, replayed, tentative});
         for (const Page* page : pages) {
             require(page && page->memory.size() >= program.page_bytes(), "a page is too small");
             spans.back().pages.push_back(page->memory.data());
@@ -48,6 +54,8 @@ bool run(Program& program, Pool& pool,
 void bind_program(nb::module_& m) {
     m.attr("ROW_PADDING") = WIDE_TILE_ROWS;
     m.attr("PAGE_TOKENS") = PAGE_TOKENS;
+    m.attr("MOST_TENTATIVE") = MOST_TENTATIVE;
+    m.attr("HADAMARD_RUN") = HADAMARD_RUN;
     m.def("usable_tiers", [] {
         std::vector<std::string> names;
         for (const Tier* tier : usable_tiers())
@@ -66,6 +74,14 @@ void bind_program(nb::module_& m) {
     nb::class_<Page>(m, "Page").def(nb::init<Array<uint8_t>>(), "memory"_a.noconvert());
     nb::class_<Value>(m, "Value").def_ro("slot", &Value::slot).def_ro("width", &Value::width);
     nb::class_<Projection>(m, "Projection").def(nb::init<Value, Matrix>());
+
+    nb::class_<DeltaNet>(m, "DeltaNet")
+        .def("__init__", [](DeltaNet* self, int key_heads, int key_dim, float epsilon,
+                            Array<const float> convolution, Array<const float> log_decays,
+                            Array<const float> step_biases) {
+            new (self) DeltaNet{key_heads,         key_dim,          epsilon,
+                                copy(convolution), copy(log_decays), copy(step_biases)};
+        });
 
     nb::class_<Matrix>(m, "Matrix")
         .def(
@@ -97,9 +113,16 @@ void bind_program(nb::module_& m) {
         .def("__init__",
              [](Program* self, const std::string& tier) { new (self) Program(tier_named(tier)); })
         .def_prop_ro("page_bytes", &Program::page_bytes)
+        .def_prop_ro("state_bytes", &Program::state_bytes)
+        .def_prop_ro("journal_bytes", &Program::journal_bytes)
         .def_prop_ro("seconds", &Program::seconds)
         .def("embed", &Program::embed)
         .def("select", &Program::select)
+        .def("heads", &Program::heads)
+        .def("gate", &Program::gate)
+        .def("hadamard",
+             [](Program& self, int slot, Value x, Array<const float> signs, int block,
+                bool signs_last) { return self.hadamard(slot, x, copy(signs), block, signs_last); })
         .def("norm", [](Program& self, int slot, Value x, Array<const float> weight,
                         float epsilon) { return self.norm(slot, x, copy(weight), epsilon); })
         .def("quantize", &Program::quantize)
@@ -107,6 +130,7 @@ void bind_program(nb::module_& m) {
              "residual"_a.none())
         .def("rope", &Program::rope)
         .def("attention", &Program::attention)
+        .def("delta_net", &Program::delta_net)
         .def("run", &run, "pool"_a, "spans"_a, "result"_a, "out"_a.noconvert());
 }
 

@@ -18,6 +18,16 @@ inline double portable_log(double x) {
     return 2 * ratio * series + (twos - 1) * 0.6931471805599453;
 }
 
+// x is at most 0. Results below 1e-304 are 0.
+inline double portable_exp(double x) {
+    if (x < -700) return 0;
+    const double twos = std::floor(x / 0.6931471805599453 + 0.5);
+    const double rest = x - twos * 0.6931471805599453;
+    double series = 1;
+    for (int n = 10; n > 0; --n) series = 1 + series * (rest * (1.0 / n));
+    return std::ldexp(series, int(twos));
+}
+
 struct Rotation {
     double cos, sin;
 };

@@ -11,11 +11,25 @@
 
 namespace rlx {
 
+// The tokens that a journal holds.
+constexpr int MOST_TENTATIVE = 15;
+
 // Consecutive tokens of one sequence. Logits are wanted for the last `wanted` of them.
 struct Span {
     std::vector<int32_t> tokens;
     int start, wanted;
     std::vector<uint8_t*> pages;
+    // The state of the recurrent layers, and then their journal. The state first takes in
+    // `replayed` tokens of the journal. The span's last `tentative` go there, and not to the state.
+    uint8_t* state = nullptr;
+    int replayed = 0, tentative = 0;
+};
+
+struct DeltaNet {
+    int key_heads, key_dim;
+    float epsilon;
+    std::vector<float> convolution;              // the taps of each channel
+    std::vector<float> log_decays, step_biases;  // of each value head; the first are at most 0
 };
 
 // An activation: a row for each token of a step, or only for each wanted one. Values that are not
@@ -61,20 +75,30 @@ class Program {
 
     const Tier& tier() const { return tier_; }
     size_t page_bytes() const { return page_bytes_; }
+    size_t state_bytes() const { return state_bytes_; }
+    size_t journal_bytes() const { return journal_bytes_; }
     // The time spent in each operation so far.
     const std::vector<double>& seconds() const { return seconds_; }
 
     Value embed(int slot, Matrix table);
     Value select(int slot, Value x);
+    // Takes the heads of `size` elements that `order` lists.
+    Value heads(int slot, Value x, int size, std::vector<int> order);
+    Value gate(int slot, Value x, Value gate, bool is_silu);
+    // Transforms each run of `block` elements, and multiplies by `signs` before or after that.
+    Value hadamard(int slot, Value x, std::vector<float> signs, int block, bool signs_last);
     // Normalizes each run of weight.size() elements.
     Value norm(int slot, Value x, std::vector<float> weight, float epsilon);
     Value quantize(int slot, Value x, Matrix weight);
     // silu(gate) * (product + bias) + residual, with whichever parts are given.
     Value matmul(int slot, Projection product, std::optional<Projection> gate,
                  std::vector<float> bias, std::optional<Value> residual);
-    // `turns` is how far each pair of a head turns from one position to the next.
-    Value rope(int slot, Value x, std::vector<double> turns, double magnitude, bool interleaved);
+    // `turns` is how far each pair of a head turns from one position to the next. The last
+    // `unrotated` elements of a head are in no pair.
+    Value rope(int slot, Value x, std::vector<double> turns, double magnitude, bool interleaved,
+               int unrotated);
     Value attention(int slot, Value queries, Value keys, Value values, int head_dim);
+    Value delta_net(int slot, Value qkv, Value alpha, Value beta, const DeltaNet& net);
 
     // Writes the wanted rows of `result` to `out`. False if a value was not finite on the way.
     bool run(Pool& pool, const std::vector<Span>& spans, Value result, float* out, size_t size);
@@ -115,7 +139,7 @@ class Program {
     std::vector<Value> outputs_;
     std::vector<double> seconds_;
     std::deque<RotationTable> rotations_;
-    size_t page_bytes_ = 0;
+    size_t page_bytes_ = 0, state_bytes_ = 0, journal_bytes_ = 0;
     int vocabulary_ = INT32_MAX;
 
     // The step that is running.

@@ -17,6 +17,8 @@ constexpr int TABLE_TOKENS = 4;
 constexpr int PAGE_TOKENS = TILE_ROWS;
 // The most queries in one attention task. They share each key and value that it reads.
 constexpr int QUERY_BLOCK = 24;
+// The smallest Hadamard transform.
+constexpr int HADAMARD_RUN = 16;
 
 // Rows of floats, or of quantized activations.
 struct Rows {
@@ -68,6 +70,17 @@ struct AttentionTask {
     size_t keys, values;  // byte offsets into each page
 };
 
+// One token, for a strip of TILE_ROWS values of one head of a delta net:
+// updated = decay * state + rate * key (value - decay * state' key)', and out = updated' query.
+struct DeltaStep {
+    const float* state;
+    float* updated;  // which may be `state`
+    int key_dim;
+    const float *query, *key, *value;
+    float decay, rate;
+    float* out;
+};
+
 // Float rows given to these kernels are readable and writable up to a multiple of TILE_ROWS.
 struct Tier {
     const char* name;
@@ -79,8 +92,13 @@ struct Tier {
     // `norm` and `to_halves` return false on a value that is not finite.
     bool (*norm)(const float* x, const float* weight, int size, float epsilon, float* out);
     bool (*to_halves)(const float* x, int size, uint16_t* out);
-    // x *= silu(gate)
-    void (*apply_gate)(const float* gate, size_t size, float* x);
+    // x *= silu(gate), or sigmoid(gate)
+    void (*apply_gate)(const float* gate, size_t size, bool is_silu, float* x);
+    // Replaces the first of `taps` rows, `stride` apart, with the silu of their weighted sum.
+    void (*convolve)(const float* weights, int taps, size_t channels, size_t stride, float* x);
+    void (*delta_rule)(const DeltaStep& step);
+    // In place. `size` is a power of two, and at least HADAMARD_RUN.
+    void (*hadamard)(float* x, int size);
     // `scratch` holds count * (2 * head_dim + the longest length + 4 * TILE_ROWS) floats.
     void (*attend)(const AttentionTask& task, float* scratch);
     // Replaces x with exp((x - max(x)) * scale), and returns the sum.

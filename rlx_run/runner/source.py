@@ -4,7 +4,7 @@ import hashlib
 import math
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -17,10 +17,9 @@ from rlx_run.checkpoint.locate import open_checkpoint
 from rlx_run.checkpoint.requantize import requantize
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import PromptTooLongError, RlxError, UsageError, log
+from rlx_run.model.architectures import ARCHITECTURES, build_program
 from rlx_run.model.config import LlamaBaseConfig
-from rlx_run.model.llama import forward
 from rlx_run.model.ops import Op
-from rlx_run.model.weights import Weights
 from rlx_run.native import standard_floats
 from rlx_run.options import ModelOptions, SourceOptions
 from rlx_run.progress import Progress, silent
@@ -31,15 +30,20 @@ from rlx_run.text.tokenizer import Tokenizer
 # Embeddings have some spare rows. With more than this share of them, the tokenizer is suspect.
 MOST_SPARE_ROWS = 0.1
 USUAL_SAMPLING = {"temperature": 0.7, "top_p": 0.9}
-BONSAI_SAMPLING = {"temperature": 0.5, "top_p": 0.85, "top_k": 20}
 
 
 class ModelSource:
     @standard_floats()
-    def __init__(self, options: SourceOptions, progress: Progress = silent) -> None:
+    def __init__(
+        self,
+        options: SourceOptions,
+        progress: Progress = silent,
+        sampling_by_type: Mapping[str, dict[str, float]] = {},
+    ) -> None:
+        """`sampling_by_type` has the defaults of families that are known by their weight types."""
         if not isinstance(options.config, str | os.PathLike | LlamaBaseConfig | None):
             raise UsageError(f"config must be a path or a LlamaBaseConfig, not {options.config!r}")
-        self._options = options
+        self._options, self._sampling_by_type = options, sampling_by_type
         self.opened_at = time.perf_counter()
         self.checkpoint = open_checkpoint(options, progress)
         given = options.required_weights()
@@ -55,6 +59,13 @@ class ModelSource:
             raise RlxError(
                 f"the config is for {given.arch}; {checkpoint.path} is {checkpoint.architecture}"
             )
+        if given.arch not in ARCHITECTURES or not isinstance(
+            given, ARCHITECTURES[given.arch].config
+        ):
+            raise RlxError(
+                f"the config lacks the settings of {given.arch}; "
+                "start from LlamaBaseConfig.from_gguf_path"
+            )
         return given
 
     @cached_property
@@ -65,7 +76,7 @@ class ModelSource:
     @cached_property
     @standard_floats()
     def program(self) -> list[Op]:
-        return forward(self.config, Weights(self.checkpoint.path, self.tensors))
+        return build_program(self.config, self.checkpoint, self.tensors)
 
     @cached_property
     def vocabulary(self) -> Metadata:
@@ -97,8 +108,8 @@ class ModelSource:
             name: keys.optional(f"general.sampling.{key}", int if name == "top_k" else float)
             for name, _, key in SAMPLING_KEYS
         }
-        is_bonsai = self.tensors["token_embd.weight"].type.name.startswith(("Q1_0", "Q2_0"))
-        usual = BONSAI_SAMPLING if is_bonsai else USUAL_SAMPLING
+        weight_type = self.tensors["token_embd.weight"].type.name
+        usual = self._sampling_by_type.get(weight_type, USUAL_SAMPLING)
         given = {name: round(value, 6) for name, value in stated.items() if value is not None}
         given = {name: value for name, value in given.items() if value >= 0}  # -1 turns one off
         if given.get("repeat_penalty") == 0:  # and so does 0, of this one

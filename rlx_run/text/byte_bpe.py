@@ -24,6 +24,7 @@ FAMILY_TOKENS = {
     "llama-bpe": ("<|begin_of_text|>", "<|end_of_text|>"),
     "smollm": ("<|im_start|>", "<repo_name>"),
 }
+BY_ARCHITECTURE = {"qwen2": "qwen2", "qwen3": "qwen2", "qwen35": "qwen35"}
 
 
 class ByteBpeTokenizer(Tokenizer):
@@ -78,8 +79,8 @@ def _pre_tokenizer_name(vocabulary: Metadata) -> str:
         return stated
     tokens = vocabulary.value("tokenizer.ggml.tokens", core.StringTable)
     known = [name for name, own in FAMILY_TOKENS.items() if min(map(tokens.find, own)) >= 0]
-    known += ["qwen2"] * (vocabulary.get("general.architecture") in ("qwen2", "qwen3"))
-    name = next(iter(known), "default")
+    usual = BY_ARCHITECTURE.get(str(vocabulary.get("general.architecture")), "default")
+    name = next(iter(known), usual)
     if name != stated:
         log.warning(
             "%s does not name its pre-tokenizer (tokenizer.ggml.pre), so %r is assumed; "

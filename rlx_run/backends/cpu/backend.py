@@ -6,15 +6,15 @@ from collections import defaultdict
 import numpy as np
 
 from rlx_run.backends.base import Span, extending, not_finite
-from rlx_run.backends.budget import SequenceSize, plan
+from rlx_run.backends.budget import plan
 from rlx_run.backends.cpu.lowering import Lowering
-from rlx_run.backends.memory import allocate
 from rlx_run.backends.cpu.packing import pack, tiled_bytes
+from rlx_run.backends.memory import allocate
 from rlx_run.backends.widening import runnable, warn_of_widening
 from rlx_run.checkpoint.blocks import Bytes, Floats
 from rlx_run.errors import RlxError
 from rlx_run.machine import usable_cores
-from rlx_run.model.ops import Op, kv_bytes
+from rlx_run.model.ops import Op
 from rlx_run.native import chosen_tier, core
 from rlx_run.options import ModelOptions
 from rlx_run.progress import Progress
@@ -35,7 +35,7 @@ class CpuBackend:
         sources = {m: runnable(m, options.packed) for op in program for m in op.matrices}
         sizes = {matrix: tiled_bytes(source) for matrix, source in sources.items()}
         mappable = {matrix for matrix, source in sources.items() if source.mapped}
-        self.budget = plan(sizes, mappable, SequenceSize(kv_bytes(program)), context, options)
+        self.budget = plan(sizes, mappable, program, context, options)
         if options.packed:
             warn_of_widening(sources)
         self._threads = options.threads or usable_cores()
@@ -43,8 +43,9 @@ class CpuBackend:
         matrices = pack(sources, self.budget.left_in_file, tier, self._pool, progress)
         self._file_checks = {matrix.check_unchanged for matrix in self.budget.left_in_file}
         self._lowered = Lowering(program, matrices, tier)
-        self.page_bytes = self._lowered.program.page_bytes
-        self.state_bytes = self.journal_bytes = 0
+        native = self._lowered.program
+        self.page_bytes = native.page_bytes
+        self.state_bytes, self.journal_bytes = native.state_bytes, native.journal_bytes
 
     def new_page(self) -> Page:
         return Page(allocate(max(self.page_bytes, 1)))
@@ -63,7 +64,18 @@ class CpuBackend:
             (sum(span.wanted for span in spans), self._lowered.result.width), np.float32
         )
         with extending(self, spans):
-            parts = [(span.tokens, span.start, span.wanted, span.sequence.pages) for span in spans]
+            parts = [
+                (
+                    s.tokens,
+                    s.start,
+                    s.wanted,
+                    s.sequence.pages,
+                    s.sequence.state,
+                    s.replayed,
+                    s.tentative,
+                )
+                for s in spans
+            ]
             is_finite = program.run(self._pool, parts, self._lowered.result, logits)
             for check_unchanged in self._file_checks:
                 check_unchanged()

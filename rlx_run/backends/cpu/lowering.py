@@ -37,13 +37,29 @@ class Lowering:
                 return program.norm(self._slot("norm"), inputs[0], op.weight.floats(), op.epsilon)
             case ops.Rope(rotation=r):
                 return program.rope(
-                    self._slot("rope"), inputs[0], r.turns, r.magnitude, r.interleaved
+                    self._slot("rope"), inputs[0], r.turns, r.magnitude, r.interleaved, r.unrotated
                 )
             case ops.Attention():
                 queries, keys, values = inputs
                 return program.attention(
                     self._slot("attention"), queries, keys, values, op.head_dim
                 )
+            case ops.Heads():
+                return program.heads(self._slot("heads"), inputs[0], op.head_dim, op.order)
+            case ops.Gate():
+                return program.gate(
+                    self._slot("gate"), inputs[0], inputs[1], op.activation == "silu"
+                )
+            case ops.Hadamard():
+                slot, signs = self._slot("hadamard"), op.signs.floats()
+                return program.hadamard(slot, inputs[0], signs, op.block, op.signs_last)
+            case ops.DeltaNet():
+                qkv, alpha, beta = inputs
+                taps, decays = op.convolution.floats().ravel(), op.log_decay.floats()
+                net = core.DeltaNet(
+                    op.key_heads, op.key_dim, op.epsilon, taps, decays, op.step_bias.floats()
+                )
+                return program.delta_net(self._slot("delta net"), qkv, alpha, beta, net)
             case ops.Linear():
                 product = self._projection(op.x, op.weight)
                 gate = self._projection(op.x, op.gate) if op.gate else None

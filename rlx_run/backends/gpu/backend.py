@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from rlx_run.backends.base import Span, extending, not_finite
-from rlx_run.backends.budget import PAGE_TOKENS, USUAL_CONTEXT, Budget, SequenceSize, plan
+from rlx_run.backends.budget import PAGE_TOKENS, USUAL_CONTEXT, Budget, plan
 from rlx_run.backends.gpu import step
 from rlx_run.backends.gpu.commands import Command, Recorder
 from rlx_run.backends.gpu.device import Buffer, Device
@@ -21,7 +21,7 @@ from rlx_run.backends.widening import runnable, warn_of_widening
 from rlx_run.checkpoint.blocks import Bytes, Floats
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import log
-from rlx_run.model.ops import Op, kv_bytes
+from rlx_run.model.ops import Op
 from rlx_run.options import ModelOptions
 from rlx_run.progress import Progress
 
@@ -44,7 +44,7 @@ class GpuBackend:
         sources = {m: runnable(m, options.packed, FLOATS_IN) for op in program for m in op.matrices}
         sizes = {matrix: source.nbytes for matrix, source in sources.items()}
         free = math.inf if device.has_own_memory else None  # WebGPU does not say how much
-        self.budget = plan(sizes, set(), SequenceSize(kv_bytes(program)), context, options, free)
+        self.budget = plan(sizes, set(), program, context, options, free)
         if options.packed:
             warn_of_widening(sources)
         if options.threads:

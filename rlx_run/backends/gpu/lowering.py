@@ -15,10 +15,12 @@ import numpy as np
 from rlx_run.backends.gpu.device import Buffer, Device
 from rlx_run.backends.gpu.weights import TILE_ROWS, Piece
 from rlx_run.checkpoint.tensor import Tensor
+from rlx_run.errors import RlxError
 from rlx_run.model import ops
 from rlx_run.model.rope import Rotation
 
 MOST_MATRICES = 3  # in one dispatch, which may bind no more than eight buffers on some devices
+SHADED = (ops.Embed, ops.Norm, ops.Linear, ops.Rope, ops.Attention, ops.Wanted)
 
 
 @dataclass(eq=False)
@@ -45,6 +47,16 @@ class Dispatch:
     writes: Bindings
     width: int  # in heads or, for a product, in its rows
     is_short: bool
+
+
+def refuse_unknown(program: list[ops.Op]) -> None:
+    names = {type(op).__name__ for op in program if not isinstance(op, SHADED)}
+    if any(isinstance(op, ops.Rope) and op.rotation.unrotated for op in program):
+        names.add("partial Rope")
+    if names:
+        raise RlxError(
+            f"the GPU lacks operations that this model needs: {', '.join(sorted(names))}"
+        )
 
 
 class Lowering:

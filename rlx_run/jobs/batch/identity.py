@@ -13,6 +13,7 @@ from rlx_run.checkpoint.vocabulary import FLAGS_KEY
 from rlx_run.errors import RlxError
 from rlx_run.files import expanded, read_text
 from rlx_run.jobs.batch.rows import Job, Row
+from rlx_run.model import hadamard
 from rlx_run.native import ARITHMETIC_VERSION, core
 from rlx_run.options import ModelOptions
 from rlx_run.runner.source import ModelSource
@@ -59,6 +60,9 @@ def of_model(source: ModelSource, options: ModelOptions) -> str:
         for _, slab in tensor.slabs():
             digest.update(np.ascontiguousarray(slab).data)
     digest.update(_tokenizer_keys(source, later=False))
+    for key, value in sorted(source.checkpoint.metadata.items()):
+        if key.startswith(hadamard.PREFIX):
+            digest.update(_spelled_key(key, value).encode())
     return digest.hexdigest()
 
 
@@ -82,9 +86,13 @@ def _tokenizer_keys(source: ModelSource, later: bool) -> bytes:
     for key, value in sorted(source.vocabulary.items()):
         is_later = key.startswith(LATER_KEYS) and key not in source.checkpoint.metadata
         if key.startswith("tokenizer.") and is_later == later:
-            is_table = isinstance(value, core.StringTable)
-            spelled.append(ascii((key, list(value) if is_table else np.array(value).tolist())))
+            spelled.append(_spelled_key(key, value))
     return "".join(spelled).encode()
+
+
+def _spelled_key(key: str, value: Any) -> str:
+    is_table = isinstance(value, core.StringTable)
+    return ascii((key, list(value) if is_table else np.array(value).tolist()))
 
 
 def of_options(job: Job, model: ModelOptions) -> str:

@@ -34,8 +34,8 @@ INLINE I32 byte_at(I32 word, int index) { return (word >> 8 * index) & splat(0xf
 template <int Weights, int Bytes, int MaxCode, int Bias>
 struct Quantized {
     static constexpr int WEIGHTS = Weights, BYTES = Bytes, MAX_CODE = MaxCode, BIAS = Bias;
-    // Its F16 fields, and other 16-bit ones after them. The rest is 4-byte words.
-    static constexpr int HALVES_AT = 0, HALVES = 1, SHORTS = 0;
+    // Its F16 fields, and any other 16-bit one. The rest is 4-byte words.
+    static constexpr int HALVES_AT = 0, HALVES = 1, SHORTS_AT = Bytes;
     static constexpr int GROUP = 32;  // weights in one integer dot product
     // K-quants have a weight scale for each group and an activation scale for the block. The other
     // formats have it the other way round.

@@ -171,7 +171,7 @@ struct Q6_K : KQuant<210, 63, 32, 16, 208> {
 };
 
 struct IQ4_XS : KQuant<136, FULL_BYTE, BYTE_BIAS, 32, 0> {
-    static constexpr int SHORTS = 1;
+    static constexpr int SHORTS_AT = 2;
 
     static INLINE I32 codes(Block block, int quad) {
         return nonlinear(layered(block, quad, 8, 16, 4));
@@ -183,19 +183,43 @@ struct IQ4_XS : KQuant<136, FULL_BYTE, BYTE_BIAS, 32, 0> {
     }
 };
 
-// A byte is a fraction of 256, and up to five codes are its digits in base 3.
+// A byte is a fraction of 256, and up to five codes are its digits in base 3. This gives the number
+// that `count` of them make, from the one at `place` on.
+INLINE I32 ternary_digits(I32 bytes, int place, int count) {
+    constexpr int POWERS[] = {1, 3, 9, 27, 81};
+    I32 even = weigh_bytes(bytes, POWERS[place ? place : count], 0);
+    I32 odd = weigh_bytes(bytes, 0, POWERS[place ? place : count]);
+    if (place) even = weigh_bytes(even, POWERS[count], 0), odd = weigh_bytes(odd, POWERS[count], 0);
+    return odd_bytes(even, odd);
+}
+
 struct TQ1_0 : KQuant<54, 2, 1, 32, 52> {
-    static INLINE I32 thrice(I32 x) { return add_bytes(add_bytes(x, x), x); }
+    static INLINE I32 codes(Block block, int quad) {
+        if (quad < 40) return ternary_digits(block.word(quad % 8 * 4), quad / 8, 1);
+        if (quad < 60) return ternary_digits(block.word(32 + quad % 4 * 4), quad / 4 - 10, 1);
+        return ternary_digits(block.word(48), quad - 60, 1);
+    }
+};
+
+struct PTQ1_0 : Quantized<128, 28, 2, 1> {
+    static constexpr int HALVES_AT = 26, SHORTS_AT = 24;
+
+    // Two digits that a group needs are taken out together, and then told apart by a table.
+    static INLINE I32 of_pair(I32 bytes, int place) {
+        static constexpr int8_t DIGITS[2][16] = {{0, 0, 0, 1, 1, 1, 2, 2, 2},
+                                                 {0, 1, 2, 0, 1, 2, 0, 1, 2}};
+        return look_up(DIGITS[place % 2], ternary_digits(bytes, place - place % 2, 2));
+    }
     static INLINE I32 digit(I32 bytes, int place) {
-        UNROLLED_FOR (int i = 0; i < place; ++i) bytes = thrice(bytes);
-        const I32 even = bytes & splat(0x00ff00ff), odd = bytes >> 8 & splat(0x00ff00ff);
-        return odd_bytes(even + even + even, odd + odd + odd);
+        return place < 4 ? of_pair(bytes, place) : ternary_digits(bytes, 4, 1);
     }
     static INLINE I32 codes(Block block, int quad) {
-        if (quad < 40) return digit(block.word(quad % 8 * 4), quad / 8);
-        if (quad < 60) return digit(block.word(32 + quad % 4 * 4), quad / 4 - 10);
-        return digit(block.word(48), quad - 60);
+        if (quad < 20) return digit(block.word(quad % 4 * 4), quad / 4);
+        if (quad < 30) return digit(block.word(16 + quad % 2 * 4), quad / 2 - 10);
+        const I32 two = block.short_at(24), next = add_bytes(add_bytes(two, two), two);
+        return ternary_digits(two | next << 16, 2 * (quad - 30), 1);
     }
+    static INLINE F32 scale(Block block, int) { return block.half(HALVES_AT); }
 };
 
 struct TQ2_0 : KQuant<66, 3, 1, 32, 64> {

@@ -89,10 +89,14 @@ bool to_halves(const float* x, int size, uint16_t* out) {
     return largest_lane(largest) < INFINITY_BITS;
 }
 
-void apply_gate(const float* gate, size_t size, float* x) {
+INLINE F32 times_sigmoid(F32 x, F32 gate) {
+    return x / (splat(1.0f) + exp(min(splat(0.0f) - gate, splat(-EXP_CUTOFF))));
+}
+
+void apply_gate(const float* gate, size_t size, bool is_silu, float* x) {
     for (size_t i = 0; i < size; i += LANES) {
-        const F32 g = load(gate + i), decay = exp(min(splat(0.0f) - g, splat(-EXP_CUTOFF)));
-        store(x + i, g / (splat(1.0f) + decay) * load(x + i));
+        const F32 g = load(gate + i), one = g - g + splat(1.0f);  // NaN unless g is finite
+        store(x + i, times_sigmoid(is_silu ? g : one, g) * load(x + i));
     }
 }
 

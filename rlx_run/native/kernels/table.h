@@ -2,8 +2,10 @@
 #pragma once
 
 #include "attention.h"
+#include "delta_net.h"
 #include "float_matmul.h"
 #include "formats.h"
+#include "hadamard.h"
 #include "integer_matmul.h"
 #include "one_bit_batch.h"
 #include "rowwise.h"
@@ -56,6 +58,7 @@ constexpr FormatKernels FORMATS[] = {
     format<Q8_0>("Q8_0"),           format<Q3_K>("Q3_K"),
     format<Q4_K>("Q4_K"),           format<Q5_K>("Q5_K"),
     format<Q6_K>("Q6_K"),           format<IQ4_XS>("IQ4_XS"),
+    format<PTQ1_0>("PTQ1_0"),
 #ifndef ONLY_COMMON
     format<Q4_1>("Q4_1"),           format<Q5_0>("Q5_0"),
     format<Q5_1>("Q5_1"),           format<Q2_K>("Q2_K"),
@@ -67,8 +70,8 @@ constexpr FormatKernels FORMATS[] = {
 
 constexpr Tier make_tier(const char* name, const Tier* base = nullptr) {
     constexpr int COUNT = sizeof FORMATS / sizeof FORMATS[0];
-    return {name,      FORMATS,    COUNT,  base,         BATCH_TOKENS, norm,
-            to_halves, apply_gate, attend, exponentiate, read_through};
+    return {name,       FORMATS,  COUNT,      base,     BATCH_TOKENS, norm,         to_halves,
+            apply_gate, convolve, delta_rule, hadamard, attend,       exponentiate, read_through};
 }
 
 }  // namespace

@@ -36,8 +36,8 @@ bool repack(const uint8_t* rows, int count, size_t blocks, uint8_t* tile) {
         if constexpr (F::WEIGHTS == 1) {
             half = F::BYTES == 2, exponent = F::EXPONENT;
         } else {
-            half = offset - F::HALVES_AT < 2 * (F::HALVES + F::SHORTS);
             exponent = offset - F::HALVES_AT < 2 * F::HALVES ? Half::EXPONENT : 0;
+            half = exponent || offset == F::SHORTS_AT;
         }
         uint8_t* const field = tile + at * TILE_ROWS;
         // Asks for the next tile's rows: the processor cannot foresee this pattern of reads.

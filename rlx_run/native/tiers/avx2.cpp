@@ -74,6 +74,9 @@ INLINE I32 add_bytes(I32 a, I32 b) { return {_mm256_add_epi8(a.v, b.v)}; }
 INLINE I32 alternate(I32 a, I32 b) { return {_mm256_blendv_epi8(b.v, a.v, splat(0x00ff00ff).v)}; }
 INLINE I32 even_bytes(I32 a, I32 b) { return alternate(a, b << 8); }
 INLINE I32 odd_bytes(I32 a, I32 b) { return alternate(a >> 8, b); }
+INLINE I32 weigh_bytes(I32 x, int even, int odd) {
+    return {_mm256_maddubs_epi16(x.v, _mm256_set1_epi16(short(even | odd << 8)))};
+}
 INLINE I32 look_up(const int8_t* table, I32 choices) {
     return {_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_128(table)), choices.v)};
 }

@@ -72,6 +72,9 @@ INLINE I32 even_bytes(I32 a, I32 b) {
 INLINE I32 odd_bytes(I32 a, I32 b) {
     return {_mm512_mask_shuffle_epi8(b.v, 0x5555555555555555, a.v, swapped_pairs())};
 }
+INLINE I32 weigh_bytes(I32 x, int even, int odd) {
+    return {_mm512_maddubs_epi16(x.v, _mm512_set1_epi16(short(even | odd << 8)))};
+}
 INLINE I32 look_up(const int8_t* table, I32 choices) {
     const __m128i entries = _mm_loadu_si128((const __m128i*)table);
 #ifdef WITH_VBMI

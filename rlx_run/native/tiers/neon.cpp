@@ -50,6 +50,10 @@ INLINE I32 words_of(uint8x16_t x) { return vreinterpretq_u32_u8(x); }
 INLINE I32 add_bytes(I32 a, I32 b) { return words_of(vaddq_u8(bytes_of(a), bytes_of(b))); }
 INLINE I32 even_bytes(I32 a, I32 b) { return words_of(vtrn1q_u8(bytes_of(a), bytes_of(b))); }
 INLINE I32 odd_bytes(I32 a, I32 b) { return words_of(vtrn2q_u8(bytes_of(a), bytes_of(b))); }
+INLINE I32 weigh_bytes(I32 x, int even, int odd) {
+    const uint16x8_t halves = vreinterpretq_u16_u32(x);
+    return vreinterpretq_u32_u16(vmulq_n_u16(odd ? halves >> 8 : halves & 0xff, even + odd));
+}
 INLINE I32 look_up(const int8_t* table, I32 choices) {
     return words_of(vqtbl1q_u8(read<uint8x16_t>(table), bytes_of(choices)));
 }

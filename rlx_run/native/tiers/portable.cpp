@@ -47,6 +47,10 @@ INLINE I32 add_bytes(I32 a, I32 b) {
 }
 INLINE I32 even_bytes(I32 a, I32 b) { return (a & 0x00ff00ff) | (b << 8 & 0xff00ff00); }
 INLINE I32 odd_bytes(I32 a, I32 b) { return (a >> 8 & 0x00ff00ff) | (b & 0xff00ff00); }
+// In each half of a lane, the sum of its two bytes, each times a factor below 128. One factor is 0.
+INLINE I32 weigh_bytes(I32 x, int even, int odd) {
+    return (x & 0x00ff00ff) * even + (x >> 8 & 0x00ff00ff) * odd;
+}
 INLINE I32 look_up(const int8_t* table, I32 choices) {
     const auto entry = [&](int at) { return I32(uint8_t(table[choices >> at & 15])) << at; };
     return entry(0) | entry(8) | entry(16) | entry(24);

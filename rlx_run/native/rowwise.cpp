@@ -1,0 +1,147 @@
+// The operations that treat each token alone.
+#include <algorithm>
+
+#include "portable_math.h"
+#include "program.h"
+
+namespace rlx {
+
+Value Program::embed(int slot, Matrix table) {
+    vocabulary_ = std::min(vocabulary_, table.rows);
+    const Value out{slot, table.columns, false};
+    return append(out, [=, this] {
+        const int height = table.format->tile_rows;
+        reserve_scratch(table.staging_bytes(height));
+        pool_->run(int(tokens(out).size()), 1, [&](int index, int worker) {
+            const Token& token = tokens(out)[index];
+            const int id = token.span->tokens[token.position - token.span->start];
+            const uint8_t* tile =
+                table.tiles(id - id % height, height, workers_[worker].scratch.data());
+            check(tile);
+            if (tile) table.format->read_row(tile, id % height, table.blocks(), row(out, index));
+        });
+    });
+}
+
+Value Program::select(int slot, Value x) {
+    require(!x.wanted_only && !x.quantized_for, "select takes all rows, as floats");
+    const Value out{slot, x.width, true};
+    return append(out, [=, this] {
+        for_each_token(out, [&](int index) {
+            std::copy_n(row(x, tokens(out)[index].row), x.width, row(out, index));
+        });
+    });
+}
+
+Value Program::heads(int slot, Value x, int size, std::vector<int> order) {
+    require(!x.quantized_for && size > 0 && !order.empty(), "heads takes floats");
+    for (int head : order) require(head >= 0 && head < x.width / size, "no such head");
+    const Value out{slot, size * int(order.size()), x.wanted_only};
+    return append(out, [=, this] {
+        for_each_token(out, [&](int token) {
+            for (size_t i = 0; i < order.size(); ++i)
+                std::copy_n(row(x, token) + order[i] * size, size, row(out, token) + i * size);
+        });
+    });
+}
+
+Value Program::gate(int slot, Value x, Value gate, bool is_silu) {
+    require(!x.quantized_for && !gate.quantized_for && x.width == gate.width &&
+                x.wanted_only == gate.wanted_only,
+            "gate of the wrong shape");
+    const Value out{slot, x.width, x.wanted_only};
+    return append(out, [=, this] {
+        for_each_token(out, [&](int token) {
+            std::copy_n(row(x, token), x.width, row(out, token));
+            tier_.apply_gate(row(gate, token), x.width, is_silu, row(out, token));
+        });
+    });
+}
+
+Value Program::hadamard(int slot, Value x, std::vector<float> signs, int block, bool signs_last) {
+    require(!x.quantized_for && signs.size() == size_t(x.width) && block >= HADAMARD_RUN &&
+                (block & (block - 1)) == 0 && x.width % block == 0,
+            "bad sizes for a Hadamard transform");
+    for (float& sign : signs) sign /= std::sqrt(float(block));
+    const Value out{slot, x.width, x.wanted_only};
+    return append(out, [=, this] {
+        for_each_token(out, [&](int token) {
+            for (int at = 0, size = block; at < x.width; at += size) {
+                const float *from = row(x, token) + at, *scale = &signs[at];
+                float* to = row(out, token) + at;
+                if (signs_last) {
+                    std::copy_n(from, size, to), tier_.hadamard(to, size);
+                    std::transform(to, to + size, scale, to, std::multiplies());
+                } else {
+                    std::transform(from, from + size, scale, to, std::multiplies());
+                    tier_.hadamard(to, size);
+                }
+            }
+        });
+    });
+}
+
+Value Program::norm(int slot, Value x, std::vector<float> weight, float epsilon) {
+    const int size = int(weight.size());
+    require(!x.quantized_for && size > 0 && x.width % size == 0, "norm weight of the wrong size");
+    const Value out{slot, x.width, x.wanted_only};
+    return append(out, [=, this] {
+        for_each_token(out, [&](int token) {
+            const float* from = row(x, token);
+            float* to = row(out, token);
+            for (int at = 0; at < x.width; at += size)
+                check(tier_.norm(from + at, weight.data(), size, epsilon, to + at));
+        });
+    });
+}
+
+void Program::fill(RotationTable& table) {
+    const size_t pairs = table.turns.size();
+    table.rows.resize(tokens_[0].size() * 2 * pairs);
+    pool_->run(int(tokens_[0].size()), 8, [&](int token, int) {
+        float* to = &table.rows[token * 2 * pairs];
+        for (size_t i = 0; i < pairs; ++i) {
+            const Rotation rotation =
+                portable_rotation(table.turns[i] * tokens_[0][token].position);
+            to[i] = float(rotation.cos * table.magnitude);
+            to[pairs + i] = float(rotation.sin * table.magnitude);
+        }
+    });
+}
+
+Value Program::rope(int slot, Value x, std::vector<double> turns, double magnitude,
+                    bool interleaved, int unrotated) {
+    const int pairs = int(turns.size()), dims = 2 * pairs + unrotated;
+    require(!x.quantized_for && pairs > 0 && unrotated >= 0 && x.width % dims == 0,
+            "bad head size for rope");
+    if (rotations_.empty() || rotations_.back().turns != turns ||
+        rotations_.back().magnitude != magnitude)
+        rotations_.push_back({turns, magnitude, {}});
+    RotationTable* table = &rotations_.back();
+    const Value out{slot, x.width, x.wanted_only};
+
+    return append(out, [=, this] {
+        if (table->rows.empty()) fill(*table);
+        for_each_token(out, [&](int token) {
+            const float* cos = &table->rows[size_t(tokens(out)[token].row) * 2 * pairs];
+            const float* sin = cos + pairs;
+            for (int head = 0; head < x.width; head += dims) {
+                const float* from = row(x, token) + head;
+                float* to = row(out, token) + head;
+                const auto rotate = [&](int pair, int a, int b) {
+                    const float first = from[a], second = from[b];
+                    to[a] = first * cos[pair] - second * sin[pair];
+                    to[b] = first * sin[pair] + second * cos[pair];
+                };
+                if (interleaved) {
+                    for (int i = 0; i < pairs; ++i) rotate(i, 2 * i, 2 * i + 1);
+                } else {
+                    for (int i = 0; i < pairs; ++i) rotate(i, i, pairs + i);
+                }
+                std::copy_n(from + 2 * pairs, unrotated, to + 2 * pairs);
+            }
+        });
+    });
+}
+
+}  // namespace rlx
