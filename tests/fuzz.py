@@ -23,21 +23,24 @@ from pathlib import Path
 import fuzz_cases
 import jsonschema
 import referencing
-from support import BONSAI
+from support import BONSAI, QWEN35
 
 from rlx_run import RlxError, load
 from rlx_run.options import GenerationOptions, ServerOptions, TemplateOptions
 from rlx_run.server.app import make_app
 from rlx_run.text.prompt import chat_prompt
+from rlx_run.text.xml_calls import leading_call
 
 SECONDS_A_CASE, BYTES, CASES_A_CHILD = 20, 2 << 30, 2000
-KINDS = ("schema", "grammar", "template", "body")
+KINDS = ("schema", "grammar", "template", "body", "tool")
+HI = [{"role": "user", "content": "Hi"}]
 
 
 class Target:
     def __init__(self, folder):
         self.runner, self.file = load(BONSAI, max_seq=512, threads=1), Path(folder) / "t.jinja"
         self.app = make_app(self.runner, TemplateOptions(chat_template="chatml"), ServerOptions())
+        self.hybrid = load(QWEN35, max_seq=4096, threads=1)
         self.loop = asyncio.new_event_loop()
 
     def generate(self, **options):
@@ -60,6 +63,19 @@ class Target:
                 0
             ]
 
+    def tool(self, rng):
+        """In the form whose grammar and parser read the schema themselves."""
+        schema = inner = fuzz_cases.schema(rng)
+        if not isinstance(inner, dict) or rng.random() < 0.8:
+            defined = inner.pop("$defs", {}) if isinstance(inner, dict) else {}
+            schema = {"properties": {"a": inner}, "required": ["a"]}
+            schema |= {"$defs": defined} if "$ref" in str(inner) else {}
+        tools = {"f": {"name": "f", "parameters": schema}}
+        value = rng.choice(["1", "a", "[1]", "None", '{"a": 1}'])
+        leading_call(f"<function=f><parameter=a>{value}</parameter></function>", tools, False)
+        options = {"tools": [*tools.values()], "tool_choice": "f", "think": False, "seed": 1}
+        self.hybrid.chat(HI, max_tokens=80, temperature=1, logit_bias={10: 4}, **options)
+
     def grammar(self, rng):
         if rng.random() < 0.3:
             self.generate(regex=fuzz_cases.pattern(rng))
@@ -69,7 +85,7 @@ class Target:
     def template(self, rng):
         self.file.write_text(fuzz_cases.template(rng))
         options = GenerationOptions(chat_template=self.file)
-        chat_prompt(self.runner.tokenizer, [{"role": "user", "content": "Hi"}], options).fits(512)
+        chat_prompt(self.runner.tokenizer, HI, options).fits(512)
 
     def body(self, rng):
         status, text = self.loop.run_until_complete(self.post(*fuzz_cases.body(rng)))

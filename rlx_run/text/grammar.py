@@ -1,6 +1,5 @@
 """Says a request's schema, pattern or tool calls as one grammar of llguidance's."""
 
-import json
 import re
 import sys
 from collections.abc import Callable
@@ -11,10 +10,11 @@ from llguidance import LLMatcher
 from rlx_run.errors import RlxError
 from rlx_run.options import CONSTRAINTS, GenerationOptions
 from rlx_run.text.grammar_compiler import TOO_COMPLEX, compiled
+from rlx_run.text.lark import ANYTHING, literal
 from rlx_run.text.schema import NeedsCheckError, as_data, prepared
 from rlx_run.text.tools import ARGUMENTS_KEY, CLOSE, OPEN, Form
+from rlx_run.text.xml_grammar import SHARED_RULES, ArgumentRules
 
-ANYTHING = r"/(.|\n)*/"
 MISTAKES = (ValueError, TypeError, ArithmeticError, RuntimeError, OSError)
 
 
@@ -31,14 +31,15 @@ def grammar_for(options: GenerationOptions, form: Form) -> Grammar:
             text, problem = _compiled(options, form, loose=False)
         except NeedsCheckError as error:
             text, problem = "", str(error)
-        if not problem:
+        if not problem and not (form == "xml" and options.functions):
             return Grammar(text, {})
-        if problem != TOO_COMPLEX and (schemas := _enforced_schemas(options)):
+        schemas = _enforced_schemas(options)
+        if problem and problem != TOO_COMPLEX and schemas:
             text, problem = _compiled(options, form, loose=True)
-            if not problem:
-                from rlx_run.text.schema_check import SchemaCheck
+        if not problem:
+            from rlx_run.text.schema_check import SchemaCheck
 
-                return Grammar(text, {k: SchemaCheck(as_data(s)) for k, s in schemas.items()})
+            return Grammar(text, {k: SchemaCheck(as_data(s)) for k, s in schemas.items()})
     except MISTAKES as error:
         problem = str(error)
     flag = " with ".join(options.changed(*CONSTRAINTS) + ["--tools"] * bool(options.functions))
@@ -86,27 +87,29 @@ def _with_tools(options: GenerationOptions, form: Form, loose: bool) -> str:
     rules, bodies, schemas = [], [], _enforced_schemas(options)
     is_named = options.must_call and options.tool_choice in options.functions
     for number, name in enumerate(_callable_tools(options)):
-        arguments = prepared(schemas.get(name, {"type": "object"}), loose)
-        rules.append(f"arguments{number}: %json {arguments}")
-        opening = f'{{"name": "{name}", "{ARGUMENTS_KEY[form]}": '
-        bodies.append(f'{_literal(opening)} arguments{number} "}}"')
+        schema, rule = schemas.get(name, {"type": "object"}), f"arguments{number}"
+        if form == "xml":
+            rules += ArgumentRules(rule, schema, loose).rules
+            opening, closing = f"<function={name}>\n", "</function>"
+        else:
+            rules.append(f"{rule}: %json {prepared(schema, loose)}")
+            opening, closing = f'{{"name": "{name}", "{ARGUMENTS_KEY[form]}": ', "}"
+        bodies.append(f"{literal(opening)} {rule} {literal(closing)}")
     rules.append("body: " + " | ".join(bodies))
-    if form == "tagged":
+    if form != "bare":
         rules += [f'rest: "\\n" body "\\n{CLOSE}"', f'call: "{OPEN}" rest']
     else:
         rules.append("call: body")
-    calls = 'call ("\\n" call)*' if form == "tagged" and not is_named else "call"
+    calls = 'call ("\\n" call)*' if form != "bare" and not is_named else "call"
+    if form == "xml":  # whose models leave a blank line after their reasoning
+        rules, calls = rules + SHARED_RULES, f'"\\n\\n"? {calls}'
 
     if options.must_call:
         start = calls
     elif options.schema is not None:
         start = f"{calls} | answer\nanswer: %json {prepared(options.schema, loose)}"
-    elif form == "tagged":  # free text, but for the calls in it
+    elif form != "bare":  # free text, but for the calls in it
         start = f'(opened rest)* TEXT\nopened[lazy]: TEXT "{OPEN}"\nTEXT: {ANYTHING}'
     else:
         start = r"call | /\s*[^{\s](.|\n)*/"
     return LLMatcher.grammar_from_lark("\n".join([f"start: {start}", *rules]))
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

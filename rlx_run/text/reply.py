@@ -10,7 +10,6 @@ from rlx_run.text.token_roles import spelled_in
 from rlx_run.text.tools import CLOSE, OPEN, CallFinder, ToolCall
 
 THINK_TAGS = ("<think>", "</think>")
-LONGEST_OPENING = 4  # tokens, when a template closes the reasoning at once
 STAND_INS = range(0xD800, 0xE000)  # surrogates, which no decoded text has
 
 
@@ -27,9 +26,14 @@ def opens_reasoning(prompt: Prompt) -> bool:
 
 def reply_start(prompt: Prompt) -> int:
     """Templates drop the reasoning of earlier turns, with any tags that they wrote for it."""
-    ids, think = prompt.ids, prompt.tokenizer.id_of(THINK_TAGS[0])
-    tags = [at for at in range(len(ids))[-LONGEST_OPENING:] if ids[at] == think]
-    return tags[-1] if prompt.is_chat and tags else len(ids) - 1
+    ids, tokenizer = prompt.ids, prompt.tokenizer
+    think = tokenizer.id_of(THINK_TAGS[0])
+    for at in reversed(range(len(ids) if prompt.is_chat and think in ids else 0)):
+        if ids[at] == think:
+            return at
+        if tokenizer.is_control(ids[at]):  # which began the reply's turn
+            break
+    return len(ids) - 1
 
 
 def may_reason(prompt: Prompt, options: GenerationOptions) -> bool:
@@ -92,7 +96,9 @@ class Reply:
         self._calls, self._many_calls = None, options.parallel_tool_calls
         self._call_tags = set(map(tokenizer.id_of, (OPEN, CLOSE)))
         if options.functions:
-            self._calls = CallFinder(prompt.tool_form or "bare", options.functions, prompt.ids)
+            self._calls = CallFinder(
+                prompt.tool_form or "bare", options.functions, prompt.ids, options.must_call
+            )
 
     @property
     def has_called(self) -> bool:

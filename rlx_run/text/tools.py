@@ -1,16 +1,17 @@
-"""Finds tool calls in a reply as it streams, in Qwen's form or Llama 3's."""
+"""Finds tool calls in a reply as it streams, in the form of Qwen, Qwen3.5 or Llama 3."""
 
 import hashlib
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from rlx_run.files import finite, to_json
 
-# "tagged" is Qwen's: JSON between two tags, anywhere. "bare" is Llama 3's: a reply of JSON alone.
-Form = Literal["tagged", "bare"]
+# "tagged" is Qwen's: JSON between two tags, anywhere. "xml" is Qwen3.5's, with more tags between
+# those two. "bare" is Llama 3's: a reply of JSON alone.
+Form = Literal["tagged", "xml", "bare"]
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 ARGUMENTS_KEY = {"tagged": "arguments", "bare": "parameters"}
 BARE_STARTS = ('{"name"', '{"type"')
@@ -30,20 +31,29 @@ class ToolCall:
 def form_taught_by(template: str) -> Form | None:
     if not re.search(r"\btools\b", template):
         return None
-    return "tagged" if OPEN in template else "bare" if '"parameters"' in template else None
+    if OPEN in template:
+        return "xml" if "<function=" in template else "tagged"
+    return "bare" if '"parameters"' in template else None
 
 
 class CallFinder:
     """Holds back what may be a call. If it proves not to be one, it is let through as text."""
 
-    def __init__(self, form: Form, names: Collection[str], prompt_ids: Sequence[int]) -> None:
-        self._form, self._names, self._prompt_ids = form, names, prompt_ids
+    def __init__(
+        self,
+        form: Form,
+        tools: Mapping[str, dict[str, Any]],
+        prompt_ids: Sequence[int],
+        must_call: bool = False,
+    ) -> None:
+        self._form, self._tools, self._prompt_ids = form, tools, prompt_ids
+        self._must_call = must_call
         self._held, self._is_prose = "", False
         self.count = 0
 
     def push(self, text: str, last: bool) -> tuple[str, tuple[ToolCall, ...]]:
         self._held += text
-        text, calls = self._tagged(last) if self._form == "tagged" else self._bare(last)
+        text, calls = self._bare(last) if self._form == "bare" else self._tagged(last)
         if last and (self._held.strip() or not self.count):
             text += self._held
         return text, tuple(calls)
@@ -53,7 +63,7 @@ class CallFinder:
         while (at := self._held.find(OPEN)) >= 0:
             before, body = self._held[:at].rstrip(), self._held[at + len(OPEN) :]
             text, self._held = text + before, self._held[len(before) :]
-            value, rest = _leading_json(body) if CLOSE in body else (None, "")
+            value, rest = self._leading_call(body) if CLOSE in body else (None, "")
             is_closed = rest.startswith(CLOSE)
             if is_closed and (call := self._call(value)):
                 calls.append(call)
@@ -66,6 +76,13 @@ class CallFinder:
         safe = len(self._held[: len(self._held) - begun].rstrip())
         text, self._held = text + self._held[:safe], self._held[safe:]
         return text, calls
+
+    def _leading_call(self, text: str) -> tuple[Any, str]:
+        if self._form == "xml" and not text.lstrip().startswith("{"):
+            from rlx_run.text.xml_calls import leading_call
+
+            return leading_call(text, self._tools, self._must_call)
+        return _leading_json(text)
 
     def _bare(self, last: bool) -> tuple[str, list[ToolCall]]:
         start = "".join(self._held[:200].split())[: len(BARE_STARTS[0])]
@@ -81,7 +98,7 @@ class CallFinder:
 
     def _call(self, value: Any) -> ToolCall | None:
         match value:
-            case {"name": str(name), **rest} if name in self._names:
+            case {"name": str(name), **rest} if name in self._tools:
                 arguments = rest.get("arguments", rest.get("parameters", {}))
                 if isinstance(arguments, str):
                     arguments = _leading_json(arguments)[0]
