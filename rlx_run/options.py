@@ -123,7 +123,7 @@ class ModelOptions(WeightTypeOptions):
         "Weights past this budget, or past the free memory, are read from their file as needed.",
     )
     kv_cache_size: int | None = option(
-        None, SIZE, "The most memory for keys and values, in use and kept for later prompts."
+        None, SIZE, "The most memory for keys, values and states, in use or kept for later prompts."
     )
     cache_dir: str | None = option(
         None, path("FOLDER"), "Keep computed prompts here, for later runs to reuse."
