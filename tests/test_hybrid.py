@@ -241,3 +241,10 @@ def test_the_gpu_refuses_by_name_and_auto_takes_the_cpu(cli, model):
     request = ["bonsai", "-w", model, "-p", "x", "-n", 1, "--json", "--device"]
     cli(*request, "gpu").refused(1, "DeltaNet, Gate, Hadamard, Heads")
     assert cli(*request, "auto").json["backend"].startswith("cpu")
+
+
+def test_a_reply_that_never_leaves_its_reasoning_says_so(cli):
+    request = ["bonsai", "-w", QWEN35, "-p", "x", "-n", 3]
+    assert "still thinking" in cli(*request).err
+    assert "still thinking" not in cli(*request, "--no-think").err
+    assert "unless you pass --no-think" in cli(*request, "--choice", "a", "--choice", "b").err

@@ -56,6 +56,8 @@ def generate(
     is_early = result.finish_reason == "length" and len(result.token_ids) < options.max_tokens
     if is_early and not result.out_of_memory:  # of which the runner has warned
         log.warning("the reply was cut short: the context is full, at %d tokens", runner.max_seq)
+    elif result.finish_reason == "length" and result.reasoning and not result.text:
+        log.warning("the model was still thinking; raise --max-tokens, or pass --no-think")
     log.info(
         "%s",
         _summary(result, untemplated=bool(prompt.text and not prompt.is_chat and not given.raw)),

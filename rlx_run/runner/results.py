@@ -72,6 +72,8 @@ class Generation:
             at_limit = len(self.token_ids) == self._options.max_tokens
             full = "memory" if self.out_of_memory else "context"
             remedy = "raise --max-tokens" if at_limit else f"the {full} is full"
+            if self.reasoning and not self.text:
+                remedy += "; the model thinks first, unless you pass --no-think"
             raise CutShortError(
                 f"the constrained reply was cut short after {len(self.token_ids)} tokens; {remedy}"
             )
