@@ -245,6 +245,6 @@ def test_the_gpu_refuses_by_name_and_auto_takes_the_cpu(cli, model):
 
 def test_a_reply_that_never_leaves_its_reasoning_says_so(cli):
     request = ["bonsai", "-w", QWEN35, "-p", "x", "-n", 3]
-    assert "still thinking" in cli(*request).err
+    assert "\nwarning: the model was still thinking" in cli(*request).err
     assert "still thinking" not in cli(*request, "--no-think").err
     assert "unless you pass --no-think" in cli(*request, "--choice", "a", "--choice", "b").err

@@ -89,13 +89,13 @@ class Bench:
         self.backend = FakeBackend(pages, recurrent)
         self.engine = Engine(self.backend, chunk, None)
 
-    def add(self, ids, max_tokens=3, **options):
+    def add(self, ids, max_tokens=3, cache_prompt=True, **options):
         checked = GenerationOptions(
             max_tokens=max_tokens, ignore_eos="choice" not in options, **options
         )
         prompt, room = Prompt(TOKENIZER, None, ids), self.backend.budget.kv_tokens
         choices = Choices(prompt, checked) if checked.choice else None
-        self.engine.add(request := Request(prompt, checked, 10**6, room, choices))
+        self.engine.add(request := Request(prompt, checked, 10**6, room, choices, cache_prompt))
         return request
 
     def run(self, until=None):
@@ -289,3 +289,28 @@ def test_a_step_whose_results_were_thrown_away_harms_no_state(monkeypatch):
         bench.step()
     bench.run()
     assert request.tokens == greedy(text(9), 9)
+
+
+@pytest.mark.parametrize("chats_at_first", [3, 6])
+def test_each_conversation_needs_one_saved_state(chats_at_first):
+    """Three fit in the four that are kept, even after more of them have pushed each other out."""
+    bench, chats = Bench(recurrent=True), [text(50, seed) for seed in range(chats_at_first)]
+    for turn in range(5):
+        reused = []
+        for chat in chats if turn < 2 else chats[:3]:
+            request = bench.add([*chat, 0])
+            bench.run()
+            reused.append(request.cached_tokens == len(chat) - 50)
+            chat += [1, *text(49, turn)]
+    assert reused == [True] * 3
+
+
+@pytest.mark.parametrize("pages", [15, 22, 30])
+def test_rows_wait_for_memory_before_they_take_that_of_their_prefix(pages):
+    bench = Bench(pages, recurrent=True)
+    bench.backend.pages_left = -1
+    requests = [
+        bench.add(text(320) + text(9, seed), 30, cache_prompt=False) for seed in range(1, 20)
+    ]
+    bench.run()
+    assert [request.cached_tokens for request in requests] == [0] + [320] * 18

@@ -54,6 +54,8 @@ def found_in(reply, schema, size=999):
         ({"enum": ["1", 2]}, "2", 2),
         ({"allOf": [{"$ref": "#/$defs/Size"}]}, "2", "2"),
         ({"$ref": "#/$defs/Loop"}, "2", 2),
+        ({"allOf": [STRING, {"maxLength": 9}]}, "5", "5"),
+        ({"type": "string", "enum": ["a", None]}, "null", "null"),
         ({}, '{"a": null}', {"a": None}),
         ({"type": [3], "enum": 4, "anyOf": 5}, "x", "x"),
     ],
@@ -133,6 +135,34 @@ def test_a_call_that_is_required_fits_its_schema(seed):
     )
     (one,) = result.tool_calls
     jsonschema.validate(one.arguments, schema)
+
+
+ZIP = {"properties": {"zip": STRING | {"maxLength": 5}}, "required": ["zip"]}
+KINDS = [{"properties": {"kind": {"const": kind}}, "required": ["kind"]} for kind in "ab"]
+PETS = {"type": "string", "enum": ["cat", None, 1, "giraffe"], "maxLength": 3}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        ZIP | {"oneOf": KINDS},
+        {"allOf": [ZIP, KINDS[0]]},
+        {"allOf": [ZIP, {"properties": {"pet": PETS}, "required": ["pet"]}]},
+        {"allOf": [ZIP, KINDS[0] | {"anyOf": [{"required": ["kind"]}, {"required": []}]}]},
+    ],
+)
+def test_the_parts_of_a_schema_apply_together(schema):
+    assert found_in(call(zip=90210), schema)[1] == [{"zip": "90210"}]
+    options = {"tools": [{"name": "f", "parameters": schema}], "tool_choice": "f", "think": False}
+    for seed in range(4):
+        (one,) = load(QWEN35).chat(QUESTION, temperature=2, seed=seed, **options).tool_calls
+        jsonschema.validate(one.arguments, schema)
+
+
+def test_alternatives_that_multiply_are_given_up(caplog):
+    schema = {"allOf": [{"anyOf": [{}, {}]}] * 40}
+    assert found_in(call(a=1), schema) == (call(a=1), [])
+    assert "too many alternatives" in caplog.text
 
 
 def test_what_the_grammar_cannot_hold_is_checked_or_refused(monkeypatch):

@@ -81,11 +81,15 @@ def _print(stream: "Stream", output: OutputOptions) -> "Generation":
     if output.json:
         terminal.write_json((result := stream.result()).to_dict())
         return result
-    mid_line = False
+    mid_line = mid_aside = False
     try:
         for token in stream.tokens():
             if token.reasoning and not output.quiet:
                 terminal.write_aside(token.reasoning)
+                mid_aside = not token.reasoning.endswith("\n")
+            if token.text and mid_aside:
+                terminal.write_aside("\n")
+                mid_aside = False
             if token.text and output.stream:
                 terminal.write(token.text)
                 mid_line = True
@@ -93,6 +97,9 @@ def _print(stream: "Stream", output: OutputOptions) -> "Generation":
         if mid_line:
             terminal.write("\n")
         raise
+    finally:
+        if mid_aside:
+            terminal.write_aside("\n")
     result = stream.result()
     if result.text or not result.tool_calls:
         terminal.write(("" if output.stream else result.text) + "\n")

@@ -38,7 +38,10 @@ class Lease:
     sequence: Sequence = field(default_factory=Sequence)
     nodes: list[Node] = field(default_factory=list)
     expected: int | None = None  # tokens that the cache held when the sequence began to wait
-    shared: int = 0  # how many of its first tokens it found in pages, when it was opened
+    # For a recurrent model: the saved state that it began from, and how many of its first tokens it
+    # shares with an earlier prompt that is no earlier turn of its own conversation.
+    resumed_from: Place | None = None
+    shared: int = 0
 
     @property
     def pages(self) -> list[Any]:
@@ -65,7 +68,7 @@ class PrefixCache:
         holds already. None if there is too little."""
         if not self._start(lease, self._full_pages(reusable), length):
             return None
-        found = lease.shared = self._find_pages(lease, reusable)
+        found = self._find_pages(lease, reusable)
         if self._state_pages:
             found = self._find_state(lease, reusable[:found])
         self.grow(lease, length)
@@ -96,15 +99,18 @@ class PrefixCache:
         while (len(lease.nodes) + 1) * PAGE_TOKENS <= computed:
             self._share(lease, self._next_tokens(lease, tokens))
 
-    def save_state(self, lease: Lease, tokens: list[int]) -> None:
+    def save_state(self, lease: Lease, tokens: list[int], begins_reply: bool) -> None:
         """Keeps a copy of the state, if there is room. The lease has computed these tokens."""
         sequence, most = lease.sequence, self._most_saved()
-        if sequence.state is not None and 0 < sequence.settled <= len(tokens):
-            self.saved.trim(most - 1)
-            if most or self._disk:
-                state = sequence.state[: self._backend.state_bytes].copy()
-                self.saved.keep(self._place(lease, tokens, sequence.settled), state)
-                self._trim()
+        if sequence.state is None or not 0 < sequence.settled <= len(tokens):
+            return  # its step has failed
+        if begins_reply and lease.resumed_from:
+            self.saved.supersede(lease.resumed_from)
+        self.saved.trim(most - 1)
+        if most or self._disk:
+            state = sequence.state[: self._backend.state_bytes].copy()
+            self.saved.keep(self._place(lease, tokens, sequence.settled), state, begins_reply)
+            self._trim()
 
     def close(self, lease: Lease, computed: list[int]) -> None:
         self.publish(lease, computed, len(computed))
@@ -140,7 +146,7 @@ class PrefixCache:
         """False, with nothing taken, if the rest of `length` tokens would not fit after them."""
         for node in nodes:
             self._hold(lease, node)
-        if not self._has_room(lease, length, self._state_pages):
+        if not self._has_room(lease, length):
             self.let_go(lease)
             return False
         add_state(self._backend, lease.sequence)
@@ -156,12 +162,15 @@ class PrefixCache:
 
     def _find_state(self, lease: Lease, tokens: list[int]) -> int:
         """Restores the last state that was saved within these tokens, and returns its position."""
+        lease.shared = len(tokens)
         for position in range(len(tokens), 0, -1):
-            if (
-                state := self.saved.find(place := self._place(lease, tokens, position))
-            ) is not None:
-                self.saved.keep(place, state)
+            if self.saved.began_a_reply(place := self._place(lease, tokens, position)):
+                lease.shared = 0
+            if (state := self.saved.find(place)) is not None:
+                # A state from the disk does not tell its kind, but a prefix ends with a page.
+                self.saved.keep(place, state, begins_reply=bool(place.tokens))
                 lease.sequence.restore(state, position)
+                lease.resumed_from = place
                 return position
         return 0
 
@@ -229,8 +238,13 @@ class PrefixCache:
     def _most_saved(self) -> int:
         return min(self._backend.budget.kept_states, self._available() // max(self._state_pages, 1))
 
-    def _has_room(self, lease: Lease, length: int, more_pages: int = 0) -> bool:
-        return math.ceil(length / PAGE_TOKENS) - len(lease.pages) + more_pages <= self._available()
+    def _has_room(self, lease: Lease, length: int) -> bool:
+        """Sequences wait for each other before they take the last room for a saved state."""
+        new_states = int(lease.sequence.state is None)
+        has_company = self.states_in_use + new_states > 1
+        states = new_states + (has_company and self._backend.budget.kept_states > 0)
+        pages = math.ceil(length / PAGE_TOKENS) - len(lease.pages)
+        return pages + states * self._state_pages <= self._available()
 
     def _available(self) -> int:
         """The pages that no running sequence holds, in itself or as a state."""

@@ -50,7 +50,8 @@ class Scheduler:
         self.cache.publish(task.lease, task.tokens, task.shareable)
         if task in self._to_save:
             with suppress(MemoryError):
-                self.cache.save_state(task.lease, task.tokens[: task.computed])
+                begins_reply = task.computed == task.reply_start
+                self.cache.save_state(task.lease, task.tokens[: task.computed], begins_reply)
 
     def sweep(self) -> None:
         """Takes back the pages of tasks that have ended, and queues the branches that are due."""
@@ -105,14 +106,12 @@ class Scheduler:
             end = min(
                 len(task.tokens), start + (tokens + self.totals["steps"] % divisor) // divisor
             )
-            if task.is_scored:
-                first_row = max(start, task.first_wanted)
-                end = min(end, first_row + rows // divisor)
+            first_row = max(start, task.first_wanted) if task.is_scored else end
+            end = min(end, first_row + rows // divisor)
             if self._backend.state_bytes and (place := _place_to_save(task, start, end, prompts)):
                 self._to_save.add(task)
                 end = place
-            if task.is_scored:
-                rows -= max(0, end - first_row)
+            rows -= max(0, end - first_row)
             if end > start:
                 ends[task], tokens = end, tokens - (end - start)
         return ends
@@ -214,7 +213,8 @@ def _place_to_save(task: Task, start: int, end: int, prompts: list[Task]) -> int
     for other in prompts:
         if not other.lease.pages and _are_alike(task, other, 0, first):
             pages = range(first, end + 1, PAGE_TOKENS)
-            places += (at for at in pages if not _are_alike(task, other, at, at + PAGE_TOKENS))
+            partings = (at for at in pages if not _are_alike(task, other, at, at + PAGE_TOKENS))
+            places += islice(partings, 1)
     return min((at for at in places if start < at <= end), default=None)
 
 

@@ -11,10 +11,11 @@ import json
 import re
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import unquote
 
+from rlx_run.errors import log
 from rlx_run.files import finite
 from rlx_run.text.schema import CONSTRAINING, Node
+from rlx_run.text.schema_branches import JSON_TYPES, branches, has_type_of, literals
 from rlx_run.text.schema_rewrites import FREE_FORMATS
 
 START = re.compile(r"\s*+<function=([^>\n]*+)>")
@@ -23,10 +24,6 @@ PARAMETER = re.compile(
 )
 END = re.compile(r"\s*+</function>\s*+")
 PYTHON_WORDS = {"True": True, "False": False, "None": None}  # as the template writes them
-JSON_TYPES = {
-    bool: {"boolean"}, int: {"integer", "number"}, float: {"integer", "number"}, list: {"array"},
-    dict: {"object"}, type(None): {"null"}, str: {"string"},
-}  # fmt: skip
 
 
 def leading_call(text: str, tools: Mapping[str, Node], must_call: bool) -> tuple[Node | None, str]:
@@ -40,37 +37,16 @@ def leading_call(text: str, tools: Mapping[str, Node], must_call: bool) -> tuple
         return None, text
     tool = tools.get(start[1], {})
     root, is_enforced = tool.get("parameters") or {}, must_call or bool(tool.get("strict"))
-    objects = branches(root, root)
-    arguments = {
-        key: _typed(value, branches(_schema_of(key, objects), root), is_enforced)
-        for key, value in written.items()
-    }
+    try:
+        objects = branches(root, root)
+        arguments = {
+            key: _typed(value, branches(_schema_of(key, objects), root), is_enforced)
+            for key, value in written.items()
+        }
+    except ValueError as error:
+        log.warning("the call of %s stays text, since %s", start[1], error)
+        return None, text
     return {"name": start[1], "arguments": arguments}, text[end.end() :]
-
-
-def branches(schema: Any, root: Node) -> list[Node]:
-    """The alternatives that a schema allows, each with one type at most, and no reference."""
-    found, pending, followed = list[Node](), [schema], set[str]()
-    while pending:
-        match pending.pop():
-            case {"$ref": str(name), **rest} if (target := _resolved(name, root)) is not None:
-                pending += [] if name in followed else [rest | target]
-                followed.add(name)
-            case {"anyOf": [*parts], **rest} | {"oneOf": [*parts], **rest}:
-                pending += [rest | part for part in map(_as_node, parts[::-1]) if part is not None]
-            case {"allOf": [dict(part)], **rest}:
-                pending.append(rest | part)
-            case {"type": [*names], **rest}:
-                pending += [rest | {"type": name} for name in names[::-1] if isinstance(name, str)]
-            case other if (node := _as_node(other)) is not None:
-                found.append(node)
-    return found
-
-
-def literals(branch: Node) -> list[Any] | None:
-    """The only values that it allows, if it lists them."""
-    listed = [branch["const"]] if "const" in branch else branch.get("enum")
-    return listed if isinstance(listed, list) else None
 
 
 def takes_raw_text(branch: Node) -> bool:
@@ -93,25 +69,11 @@ def _typed(text: str, options: list[Node], is_enforced: bool) -> Any:
 
 
 def _may_be(value: Any, branch: Node) -> bool:
-    if (listed := literals(branch)) is not None and "type" not in branch:
-        return any(JSON_TYPES[type(value)] == JSON_TYPES.get(type(one)) for one in listed)
-    return "type" not in branch or str(branch["type"]) in JSON_TYPES[type(value)]
+    if (listed := literals(branch)) is None:
+        return has_type_of(value, branch)
+    return any(JSON_TYPES[type(value)] == JSON_TYPES.get(type(one)) for one in listed)
 
 
 def _schema_of(key: str, objects: list[Node]) -> Node:
-    listed = [node.get("properties") for node in objects]
-    own = [named[key] for named in listed if isinstance(named, dict) and key in named]
+    own = [node["properties"][key] for node in objects if key in node.get("properties", ())]
     return {"anyOf": own or [node.get("additionalProperties", True) for node in objects]}
-
-
-def _resolved(reference: str, root: Node) -> Node | None:
-    target: Any = root
-    start, *path = unquote(reference).split("/")
-    for step in path:
-        name = step.replace("~1", "/").replace("~0", "~")
-        target = target.get(name) if isinstance(target, dict) else None
-    return _as_node(target) if start == "#" else None
-
-
-def _as_node(schema: Any) -> Node | None:
-    return {} if schema is True else schema if isinstance(schema, dict) else None

@@ -5,11 +5,13 @@ finished call.
 """
 
 import json
+import math
 from typing import Any
 
 from rlx_run.text.lark import ANYTHING, literal
 from rlx_run.text.schema import Node, as_data, prepared, subschemas
-from rlx_run.text.xml_calls import branches, literals, takes_raw_text
+from rlx_run.text.schema_branches import branches, literals
+from rlx_run.text.xml_calls import takes_raw_text
 
 AFTER_VALUE = "\n</parameter>\n"
 WORDS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
@@ -47,13 +49,13 @@ class ArgumentRules:
         """Text ends only at the closing tag, so the two are one token of the grammar."""
         values = []
         for branch in branches(schema, self._root):
-            if (listed := literals(branch) or WORDS.get(str(branch.get("type")))) is not None:
-                values += [
-                    literal(text + AFTER_VALUE) for one in listed for text in _spellings(one)
-                ]
+            least, most = int(branch.get("minLength", 0)), branch.get("maxLength", math.inf)
+            listed = literals(branch)
+            if listed is not None or (listed := WORDS.get(str(branch.get("type")))):
+                fitting = (v for v in listed if not isinstance(v, str) or least <= len(v) <= most)
+                values += [literal(text + AFTER_VALUE) for v in fitting for text in _spellings(v)]
             elif takes_raw_text(branch):
-                least, most = int(branch.get("minLength", 0)), branch.get("maxLength")
-                sized = rf"/(.|\n){{{least},{'' if most is None else int(most)}}}/"
+                sized = rf"/(.|\n){{{least},{'' if most == math.inf else int(most)}}}/"
                 text = f"(RAW_TEXT & {sized}) {literal(AFTER_VALUE)}"
                 values.append(self._add(self._name.upper(), text))
             else:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rlx_run.errors import RlxError
+from rlx_run.families import SAMPLING_BY_TYPE
 from rlx_run.jobs.batch import identity
 from rlx_run.jobs.batch.records import records
 from rlx_run.jobs.batch.rows import Job, Record, Row
@@ -78,7 +79,7 @@ def _run_rows(model: ModelOptions, digest: str, job: Job, rows: list[Row]) -> li
 @lru_cache(1)
 def _runner(model: ModelOptions, digest: str) -> LlamaBaseRunner:
     """Loaded once in each worker process."""
-    source = ModelSource(model)
+    source = ModelSource(model, sampling_by_type=SAMPLING_BY_TYPE)
     if identity.of_model(source, model) != digest:
         raise RlxError(f"its copy of {model.weights} differs from the one here")
     return LlamaBaseRunner(source, model, silent)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
+from rlx_run.families import SAMPLING_BY_TYPE
 from rlx_run.files import accessing, to_json
 from rlx_run.jobs.batch import identity, output
 from rlx_run.jobs.batch.on_ray import records_on_ray
@@ -30,7 +31,7 @@ def run_batch(
 ) -> output.Tally:
     """`target` is a file that can be resumed, or else takes each line as it comes."""
     tally, name = output.Tally(), str(options.input)
-    source = ModelSource(model, progress)
+    source = ModelSource(model, progress, sampling_by_type=SAMPLING_BY_TYPE)
     digest = identity.of_model(source, model) if isinstance(target, Path) or options.ray else ""
 
     def only_loading(task: str, done: int, total: int) -> None:
