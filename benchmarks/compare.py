@@ -130,6 +130,8 @@ class Benchmark:
             f"Decode of 8 sequences, {row}, against 1", partial(decode, 8), partial(decode, 1)
         )
 
+        self.packings()
+
         def reply(*flags: object) -> float:
             command = (RLX_RUN, "run", "-w", "HuggingFaceTB/SmolLM2-135M-Instruct", *threads)
             result = json.loads(contenders.output_of(*command, "--json", "-n", 160, *flags))
@@ -145,6 +147,16 @@ class Benchmark:
             )
         usage = [contenders.cpu_seconds(RLX_RUN, "--help") for _ in range(3 * self.rounds)]
         print_row("CPU seconds for `rlx-run --help`", _spread(usage), "", "")
+
+    def packings(self) -> None:
+        models = [self.model(f"bonsai2-4b-{packing}") for packing in ("PTQ1_0", "Q2_0")]
+        runs = [
+            [contenders.rlx_run(m, self.threads, 0) for m in models] for _ in range(self.rounds)
+        ]
+        for phase, name in zip(PHASES, ("Prefill", "Decode"), strict=True):
+            dense, plain = ([run[which][phase] for run in runs] for which in (0, 1))
+            what = f"{name} of Ternary-Bonsai-2-4B in PTQ1_0, against Q2_0"
+            print_row(what, _spread(dense), _spread(plain), _spread(_ratios(dense, plain)))
 
     def pair(
         self, what: str, this: Callable[[], float], other: Callable[[], float], repeats: int = 1

@@ -183,41 +183,60 @@ struct IQ4_XS : KQuant<136, FULL_BYTE, BYTE_BIAS, 32, 0> {
     }
 };
 
-// A byte is a fraction of 256, and up to five codes are its digits in base 3. This gives the number
-// that `count` of them make, from the one at `place` on.
-INLINE I32 ternary_digits(I32 bytes, int place, int count) {
+// A byte is a fraction of 256, and up to five codes are its digits in base 3. Each byte is given
+// half a lane, where multiplying it by a power of 3 moves its next digits into the high byte.
+struct Fractions {
+    I32 even, odd;
+
+    static INLINE Fractions of(I32 bytes, int factor) {
+        return {weigh_bytes(bytes, factor, 0), weigh_bytes(bytes, 0, factor)};
+    }
+    INLINE Fractions times(int factor) const {
+        return {weigh_bytes(even, factor, 0), weigh_bytes(odd, factor, 0)};
+    }
+    INLINE I32 whole_parts() const { return odd_bytes(even, odd); }
+};
+
+INLINE I32 ternary_digit(I32 bytes, int place) {
     constexpr int POWERS[] = {1, 3, 9, 27, 81};
-    I32 even = weigh_bytes(bytes, POWERS[place ? place : count], 0);
-    I32 odd = weigh_bytes(bytes, 0, POWERS[place ? place : count]);
-    if (place) even = weigh_bytes(even, POWERS[count], 0), odd = weigh_bytes(odd, POWERS[count], 0);
-    return odd_bytes(even, odd);
+    return (place ? Fractions::of(bytes, POWERS[place]).times(3) : Fractions::of(bytes, 3))
+        .whole_parts();
 }
 
 struct TQ1_0 : KQuant<54, 2, 1, 32, 52> {
     static INLINE I32 codes(Block block, int quad) {
-        if (quad < 40) return ternary_digits(block.word(quad % 8 * 4), quad / 8, 1);
-        if (quad < 60) return ternary_digits(block.word(32 + quad % 4 * 4), quad / 4 - 10, 1);
-        return ternary_digits(block.word(48), quad - 60, 1);
+        if (quad < 40) return ternary_digit(block.word(quad % 8 * 4), quad / 8);
+        if (quad < 60) return ternary_digit(block.word(32 + quad % 4 * 4), quad / 4 - 10);
+        return ternary_digit(block.word(48), quad - 60);
     }
 };
 
 struct PTQ1_0 : Quantized<128, 28, 2, 1> {
     static constexpr int HALVES_AT = 26, SHORTS_AT = 24;
 
-    // Two digits that a group needs are taken out together, and then told apart by a table.
-    static INLINE I32 of_pair(I32 bytes, int place) {
-        static constexpr int8_t DIGITS[2][16] = {{0, 0, 0, 1, 1, 1, 2, 2, 2},
-                                                 {0, 1, 2, 0, 1, 2, 0, 1, 2}};
-        return look_up(DIGITS[place % 2], ternary_digits(bytes, place - place % 2, 2));
+    // Calls use(quad, codes) for each quad. Digits come out in pairs, which a table tells apart.
+    template <class Use>
+    static INLINE void for_each_quad(Block block, Use use) {
+        static constexpr int8_t FIRST[16] = {0, 0, 0, 1, 1, 1, 2, 2, 2};
+        static constexpr int8_t SECOND[16] = {0, 1, 2, 0, 1, 2, 0, 1, 2};
+        UNROLLED_FOR (int word = 0; word < 6; ++word) {
+            const int quad = word < 4 ? word : 16 + word, step = word < 4 ? 4 : 2;
+            const Fractions first = Fractions::of(block.word(4 * word), 9), next = first.times(9);
+            const I32 last = next.times(3).whole_parts();
+            const I32 pairs[] = {first.whole_parts(), next.whole_parts()};
+            const I32 digits[] = {look_up(FIRST, pairs[0]), look_up(SECOND, pairs[0]),
+                                  look_up(FIRST, pairs[1]), look_up(SECOND, pairs[1]), last};
+            UNROLLED_FOR (int place = 0; place < 5; ++place)
+                use(quad + place * step, digits[place]);
+        }
+        const I32 two = block.short_at(SHORTS_AT), next = add_bytes(add_bytes(two, two), two);
+        use(30, ternary_digit(two | next << 16, 0));
+        use(31, ternary_digit(two | next << 16, 2));
     }
-    static INLINE I32 digit(I32 bytes, int place) {
-        return place < 4 ? of_pair(bytes, place) : ternary_digits(bytes, 4, 1);
-    }
-    static INLINE I32 codes(Block block, int quad) {
-        if (quad < 20) return digit(block.word(quad % 4 * 4), quad / 4);
-        if (quad < 30) return digit(block.word(16 + quad % 2 * 4), quad / 2 - 10);
-        const I32 two = block.short_at(24), next = add_bytes(add_bytes(two, two), two);
-        return ternary_digits(two | next << 16, 2 * (quad - 30), 1);
+    static INLINE I32 codes(Block block, int wanted) {
+        I32 found{};
+        for_each_quad(block, [&](int quad, I32 codes) { found = quad == wanted ? codes : found; });
+        return found;
     }
     static INLINE F32 scale(Block block, int) { return block.half(HALVES_AT); }
 };

@@ -8,6 +8,10 @@
 namespace rlx {
 namespace {
 
+// Whether the groups of a block share so much of their decoding that it is done for all at once.
+template <class F>
+constexpr bool DECODES_WHOLE = requires(Block block) { F::for_each_quad(block, [](int, I32) {}); };
+
 // A tile of format F decoded into bytes and floats, for when many tokens will use it.
 template <class F>
 struct Panel : F {
@@ -30,9 +34,13 @@ struct Panel : F {
                 uint8_t* to = panel + 4 * row;
                 forget(block.words), forget(to);
                 const auto put = [&](int at, I32 x) { store_words(to + at * TILE_ROWS, x); };
-                UNROLLED_FOR (int quad = 0; quad < F::WEIGHTS / 4; quad += 2) {
-                    put(4 * quad, F::codes(block, quad));
-                    put(4 * quad + 4, F::codes(block, quad + 1));
+                if constexpr (DECODES_WHOLE<F>) {
+                    F::for_each_quad(block, [&](int quad, I32 codes) { put(4 * quad, codes); });
+                } else {
+                    UNROLLED_FOR (int quad = 0; quad < F::WEIGHTS / 4; quad += 2) {
+                        put(4 * quad, F::codes(block, quad));
+                        put(4 * quad + 4, F::codes(block, quad + 1));
+                    }
                 }
                 UNROLLED_FOR (int group = 0; group < SCALES; ++group) {
                     put(SCALES_AT + 4 * group, as_int(F::scale(block, group)));
@@ -88,6 +96,35 @@ INLINE void add_group(Block first, int group, const uint8_t* x, size_t stride, F
     }
 }
 
+// As `add_group` for each group in turn, with the same result, but a vector of rows at a time.
+template <class F, int R, int T>
+INLINE void add_whole_block(Block first, const uint8_t* x, size_t stride, F32 (&sums)[R][T]) {
+    constexpr int GROUPS = F::WEIGHTS / F::GROUP, QUADS = F::GROUP / 4;
+    UNROLLED_FOR (int r = 0; r < R; ++r) {
+        forget(x);
+        const auto token = [&](int t, int group) {
+            return (const Activations<F>*)(x + t * stride) + group;
+        };
+        if constexpr (STREAMS<F, F, R>) {
+            constexpr int SHARE = F::BYTES * TILE_ROWS / R;
+            prefetch_range(first.words + prefetch_distance(F::BYTES) + r * SHARE, SHARE);
+        }
+        Dots<F::MAX_CODE, 1> dots[GROUPS][T];
+        for_each<GROUPS, T>(
+            [&](int group, int t) { dots[group][t].start(token(t, group)->start); });
+        F::for_each_quad(first.moved(0, r), [&](int quad, I32 codes) {
+            UNROLLED_FOR (int t = 0; t < T; ++t) {
+                const int8_t* activations = token(t, quad / QUADS)->codes + quad % QUADS * 4;
+                dots[quad / QUADS][t].add(&codes, splat(read<int32_t>(activations)));
+            }
+        });
+        for_each<GROUPS, T>([&](int group, int t) {
+            const F32 scale = splat(token(t, group)->scale);
+            sums[r][t] = fma(to_float(dots[group][t].total(0)), scale, sums[r][t]);
+        });
+    }
+}
+
 // Some cache lines of each block of the next tile. Other passes each ask for their share,
 // so that memory is busy while they compute.
 struct Upcoming {
@@ -110,7 +147,9 @@ void multiply_rows(Block weights, size_t blocks, const uint8_t* x, size_t stride
             ROLLED_FOR (int i = 0; i < next.count; ++i) prefetch(next.lines + i * CACHE_LINE);
             next.lines += F::BYTES * TILE_ROWS;
         }
-        if constexpr (Source::BYTES == F::BYTES) {
+        if constexpr (Source::BYTES == F::BYTES && DECODES_WHOLE<F>) {
+            add_whole_block<F>(weights, x, stride, sums);
+        } else if constexpr (Source::BYTES == F::BYTES) {
             // Unrolled, so that the format's shifts and offsets are constants.
             UNROLLED_FOR (int group = 0; group < GROUPS; ++group) {
                 if (F::K_QUANT) forget(weights.words), forget(weights.shorts);
@@ -155,7 +194,8 @@ template <class F>
 void multiply_integers(const Product& job) {
     constexpr int T = INTEGER_BLOCKING.tokens;
     int first = 0;
-    if (job.tokens >= (F::K_QUANT ? K_QUANT_PANEL_RUNS : 3) * T) {  // enough to repay decoding
+    constexpr int PANEL_RUNS = DECODES_WHOLE<F> ? 1 : F::K_QUANT ? K_QUANT_PANEL_RUNS : 3;
+    if (job.tokens >= PANEL_RUNS * T) {  // enough to repay decoding
         Panel<F>::decode(job.tile, job.blocks, job.scratch);
         for (; first + T <= job.tokens; first += T)
             multiply_run<F, Panel<F>, T>(job.scratch, job, first);
