@@ -9,7 +9,7 @@ import json
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -52,7 +52,7 @@ class Benchmark:
         if not (path := self.models / f"{name}.gguf").exists():
             self.models.mkdir(parents=True, exist_ok=True)
             shape, recipe = name.rsplit("-", 1)
-            write_model(path, recipe, PUBLISHED[shape])
+            write_model(path, recipe, replace(PUBLISHED[shape], ternary=True))
         return path
 
     def race(self, row: str) -> dict[str, list[Figures]]:

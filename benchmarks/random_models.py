@@ -34,6 +34,7 @@ class Shape:
     key_dim: int = 128
     value_dim: int = 128
     hadamard_block: int = 0
+    ternary: bool = False  # whether two-bit codes avoid 3, as in published files
 
 
 HYBRID = Shape("qwen35", layers=5, key_heads=2, key_dim=64, value_dim=64, hadamard_block=128)
@@ -93,6 +94,13 @@ def random_matrix(
         for at, factor in factors.items():
             data[:, at : at + 2] = (scale * factor).astype("<f2")[:, None].view(np.uint8)
     return tensor_of(name, kind, (rows, columns), data.reshape(rows, -1))
+
+
+def without_threes(matrix: Tensor) -> Tensor:
+    data = matrix.read(0, matrix.rows).copy()
+    codes = data.reshape(-1, matrix.type.size)[:, 2:]
+    codes ^= (codes & codes >> 1 & 0x55) << 1
+    return tensor_of(matrix.name, matrix.type, matrix.shape, data)
 
 
 def random_vocabulary(size: int) -> dict[str, Any]:
@@ -241,6 +249,8 @@ def write_model(path: Path, recipe: str, shape: Shape = Shape()) -> Path:
         )
         for name, size in tensor_shapes(shape).items()
     ]
+    if shape.ternary:
+        tensors = [without_threes(t) if t.type.name.startswith("Q2_0") else t for t in tensors]
     if shape.hadamard_block:
         metadata |= hadamard_keys(shape.hadamard_block, shape.tied, tensors)
     write_gguf(path, metadata, tensors)

@@ -5,7 +5,7 @@ import math
 import gguf
 import numpy as np
 import pytest
-from random_models import SCALES, random_matrix, tensor_of
+from random_models import SCALES, random_matrix, tensor_of, without_threes
 from support import TIERS
 
 from rlx_run import RlxError
@@ -87,6 +87,24 @@ def test_extreme_codes_do_not_saturate(tier, type_name, byte):
     x = np.repeat([[127.0], [-127.0]] * 13, 256, axis=1)
     expected = x @ true_weights(weight).astype(np.float64).T
     np.testing.assert_allclose(run(ops.Linear(rows_of(x), weight), 26), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("tokens", [12, 45])
+@pytest.mark.parametrize(
+    ("type_name", "stray"),
+    [("Q2_0", False), ("Q2_0", True), ("Q2_0_g128", True), ("PTQ1_0", False)],
+)
+def test_many_ternary_rows_give_the_bits_of_one_token_at_a_time(tier, type_name, stray, tokens):
+    """They may be looked up in tables, which have no entry for a two-bit code of 3."""
+    rng = np.random.default_rng(0)
+    weight, gate = (random_matrix(rng, "w", type_name, 500, 384) for _ in range(2))
+    if type_name != "PTQ1_0":
+        weight, gate = without_threes(weight), without_threes(gate)
+        weight.read(0, 500)[499, -1] |= 0xC0 * stray
+    x = rng.standard_normal((tokens, 384))
+    x[0], x[1] = 9, -9
+    alone = [run(ops.Linear(rows_of([row]), weight, gate=gate), 1)[0] for row in x]
+    assert np.array_equal(run(ops.Linear(rows_of(x), weight, gate=gate), tokens), alone)
 
 
 def test_activations_round_to_even_and_tiny_ones_vanish(tier):

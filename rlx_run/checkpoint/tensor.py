@@ -14,6 +14,7 @@ from rlx_run.errors import RlxError
 # Slabs are this small so that loading and converting need little memory beside their result.
 SLAB_WEIGHTS = 1 << 22
 SLAB_ROW_MULTIPLE = 64
+SLABS_HELD = 32  # of a large tensor, before the memory that reading them took is given back
 LARGEST_HALF = 65504
 
 
@@ -44,8 +45,10 @@ class Tensor:
     def slabs(self, first: int = 0, end: int | None = None) -> Iterator[tuple[int, Bytes]]:
         """Each slab's first row, and its bytes."""
         step = max(1, SLAB_WEIGHTS // self.shape[-1] // SLAB_ROW_MULTIPLE) * SLAB_ROW_MULTIPLE
-        for start in range(first, end := end or self.rows, step):
+        for count, start in enumerate(range(first, end := end or self.rows, step), 1):
             yield start, self.read(start, min(start + step, end))
+            if count % SLABS_HELD == 0:
+                self.release()
         self.check_unchanged()
         self.release()
 

@@ -35,6 +35,11 @@ struct Q2_0 : Quantized<Weights, 2 + Weights / 4, 3, 1> {
     static INLINE I32 codes(Block block, int quad) {
         return bits(block.word(2 + quad / 4 * 4), quad % 4 * 2, 2);
     }
+    // Above 0 for a row with a code of 3 in this group. Published files have none.
+    static INLINE I32 threes(Block block, int group) {
+        const I32 first = block.word(2 + 8 * group), second = block.word(6 + 8 * group);
+        return ((first & first >> 1) | (second & second >> 1)) & splat(0x55555555);
+    }
 };
 
 struct Q4_0 : Quantized<32, 18, 15, 8> {

@@ -28,16 +28,38 @@ constexpr int SPAN = 4 * sizeof(BatchTable) <= 16 << 10 ? 4 : 2;
 
 INLINE I32 in_both_halves(int value) { return splat(int32_t(uint16_t(value) * 0x10001u)); }
 
+INLINE I32 negated_shorts(I32 x) { return add_shorts(x ^ splat(-1), in_both_halves(1)); }
+
+// Activation i of a quad, for two tokens in each lane.
+INLINE I32 activations_of(const BatchGroup& group, int quad, int i) {
+    const I32 bytes = byte_at(group.quads[quad][0], i) | byte_at(group.quads[quad][1], i) << 16;
+    return add_shorts(bytes ^ in_both_halves(128), in_both_halves(-128));
+}
+
+// Each half of a lane is read as the high one. No scale is so small that undoing that rounds.
+INLINE F32 half_as_high(I32 packed, int half) {
+    return to_float(half ? packed & splat(int32_t(0xffff0000)) : packed << 16);
+}
+INLINE F32 batch_scale(const BatchGroup& group, int half) {
+    return group.scale.halves[half] * splat(0x1p-16f);
+}
+
+// Puts the tokens' groups side by side in `to`, unless they are there from the last product.
+INLINE const BatchGroup* batch_groups(const Product& job, size_t count, uint8_t* to) {
+    for (size_t at = 0; at < count * sizeof(Activations<Q1_0>) && job.new_tokens; at += 4)
+        transpose<uint32_t, BATCH_TOKENS>(job.x.data + at, job.x.stride, job.tokens,
+                                          to + at * BATCH_TOKENS);
+    return (const BatchGroup*)to;
+}
+
 void tabulate(const BatchGroup& group, BatchTable& table) {
     UNROLLED_FOR (int quad = 0; quad < Q1_0::QUADS; ++quad) {
         I32 twice[4], all = splat(0), entries[16];
         UNROLLED_FOR (int i = 0; i < 4; ++i) {
-            const I32 bytes = byte_at(group.quads[quad][0], i) | byte_at(group.quads[quad][1], i)
-                                                                     << 16;
-            const I32 value = add_shorts(bytes ^ in_both_halves(128), in_both_halves(-128));
+            const I32 value = activations_of(group, quad, i);
             all = add_shorts(all, value), twice[i] = add_shorts(value, value);
         }
-        table[quad][0] = entries[0] = add_shorts(all ^ splat(-1), in_both_halves(1));  // -all
+        table[quad][0] = entries[0] = negated_shorts(all);
         UNROLLED_FOR (int i = 0; i < 4; ++i) {
             UNROLLED_FOR (int n = 0; n < 1 << i; ++n)
                 table[quad][n | 1 << i] = entries[n | 1 << i] = add_shorts(entries[n], twice[i]);
@@ -64,9 +86,7 @@ INLINE void add_group(const uint8_t* table, const uint8_t* bits, const F32 (&sca
         packed[r] = add_shorts(i == 0 ? low : add_shorts(packed[r], low), high);
     });
     F32 floats[ABREAST][2];
-    for_each<ABREAST, 2>([&](int r, int h) {
-        floats[r][h] = to_float(h ? packed[r] & splat(int32_t(0xffff0000)) : packed[r] << 16);
-    });
+    for_each<ABREAST, 2>([&](int r, int h) { floats[r][h] = half_as_high(packed[r], h); });
     for_each<ABREAST, 2>(
         [&](int r, int h) { sums[r][h] = fma(floats[r][h], scales[h], sums[r][h]); });
 }
@@ -79,12 +99,10 @@ void add_block(const Product& job, size_t block, const BatchGroup* groups, Batch
     using F = Q1_0;
     constexpr bool LAST = First + SPAN == F::GROUPS;
     alignas(CACHE_LINE) BatchTable tables[SPAN];
-    // Each half of a lane is read as the high one. No scale is so small that undoing that rounds.
     F32 scales[SPAN][2];
     for (int g = 0; g < SPAN; ++g) {
         tabulate(groups[First + g], tables[g]);
-        for (int h = 0; h < 2; ++h)
-            scales[g][h] = groups[First + g].scale.halves[h] * splat(0x1p-16f);
+        for (int h = 0; h < 2; ++h) scales[g][h] = batch_scale(groups[First + g], h);
     }
     for (int top = 0; top < job.rows; top += F::ROWS) {
         const uint8_t* tile = job.tile + (top * job.blocks + block * F::ROWS) * F::BYTES;
@@ -117,13 +135,8 @@ void add_block(const Product& job, size_t block, const BatchGroup* groups, Batch
 }
 
 void multiply_one_bit_batch(const Product& job) {
-    const size_t token_bytes = job.blocks * Q1_0::GROUPS * sizeof(Activations<Q1_0>);
-    for (size_t at = 0; at < token_bytes && job.new_tokens; at += 4) {
-        transpose<uint32_t, BATCH_TOKENS>(job.x.data + at, job.x.stride, job.tokens,
-                                          job.scratch + at * BATCH_TOKENS);
-    }
-    const auto* groups = (const BatchGroup*)job.scratch;
-    auto* totals = (BatchFloats*)(job.scratch + token_bytes * BATCH_TOKENS);
+    const BatchGroup* groups = batch_groups(job, job.blocks * Q1_0::GROUPS, job.scratch);
+    auto* totals = (BatchFloats*)(groups + job.blocks * Q1_0::GROUPS);
     memset((void*)totals, 0, job.rows * sizeof *totals);
     for (size_t block = 0; block < job.blocks; ++block)
         add_block<0>(job, block, groups + block * Q1_0::GROUPS, totals + job.rows, totals);

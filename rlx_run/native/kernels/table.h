@@ -11,6 +11,10 @@
 #include "rowwise.h"
 #include "tiles.h"
 
+#ifdef WITH_TERNARY_TABLES
+#include "ternary_batch.h"
+#endif
+
 namespace rlx {
 namespace {
 
@@ -44,6 +48,10 @@ constexpr FormatKernels format(const char* name) {
         } else {
             kernels.panel_bytes = Panel<F>::BYTES * TILE_ROWS;
             kernels.multiply = multiply_integers<F>;
+#ifdef WITH_TERNARY_TABLES
+            if constexpr (F::MAX_CODE <= 3 && !F::K_QUANT)
+                kernels.multiply_batch = multiply_ternary_batch<F>;
+#endif
         }
     }
     return kernels;

@@ -87,7 +87,10 @@ INLINE F32 to_float(I32 x) { return {_mm256_cvtepi32_ps(x.v)}; }
 INLINE I32 round_to_int(F32 x) { return {_mm256_cvtps_epi32(x.v)}; }
 
 INLINE I32 multiply_pairs(I32 a, I32 b) { return {_mm256_maddubs_epi16(a.v, b.v)}; }
-INLINE I32 join_halves(I32 x) { return {_mm256_madd_epi16(x.v, _mm256_set1_epi16(1))}; }
+INLINE I32 weigh_halves(I32 x, short factor) {
+    return {_mm256_madd_epi16(x.v, _mm256_set1_epi16(factor))};
+}
+INLINE I32 join_halves(I32 x) { return weigh_halves(x, 1); }
 INLINE I32 magnitudes(I32 x) { return {_mm256_abs_epi8(x.v)}; }
 INLINE I32 times_signs(I32 x, I32 of) { return {_mm256_sign_epi8(x.v, of.v)}; }
 
@@ -95,6 +98,8 @@ INLINE I32 times_signs(I32 x, I32 of) { return {_mm256_sign_epi8(x.v, of.v)}; }
 }  // namespace rlx
 
 #include "dots_in_pairs.h"
+// Wider vectors would make the tables too large for the cache, and other tiers multiply faster.
+#define WITH_TERNARY_TABLES
 // The kernels come after the whole layer.
 #include "../kernels/table.h"
 
