@@ -25,6 +25,7 @@ ALWAYS_NO_FLASH = f"{ALWAYS} {contenders.NO_FLASH}"
 ROWS = {
     "Bonsai-1.7B Q1_0": ("bonsai-1.7b-Q1_0", 0),
     "Bonsai-8B Q1_0": ("bonsai-8b-Q1_0", 0),
+    "Bonsai-27B Q1_0": ("bonsai-27b-Q1_0", 0),
     "Bonsai-27B Q1_0, eight layers": ("bonsai-27b-8-layers-Q1_0", 0),
     "Ternary-Bonsai-2-4B Q2_0": ("bonsai2-4b-Q2_0", 0),
     "Ternary-Bonsai-1.7B Q2_0": ("bonsai-1.7b-Q2_0", 0),
