@@ -51,7 +51,13 @@ def test_the_json_object(cli):
         *("seed", "cached_tokens", "backend", "logprobs", "timings"),
     ]
     assert (result["prompt_token_ids"], result["finish_reason"]) == ([1, 2, 3], "length")
-    assert list(result["timings"]) == ["load_s", "prefill_s", "decode_s"]
+    assert list(result["timings"]) == [
+        "load_s",
+        "prefill_s",
+        "decode_s",
+        "drafted_tokens",
+        "accepted_tokens",
+    ]
     for token, entry in zip(result["token_ids"], result["logprobs"], strict=True):
         assert len(entry["top"]) == 3
         assert entry["top"][0] == {"id": token, "logprob": entry["logprob"]}

@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 
 from rlx_run.backends.base import Backend
+from rlx_run.backends.cpu.threads import ThreadPool
 from rlx_run.errors import RlxError, log
 from rlx_run.model.ops import Op
 from rlx_run.options import ModelOptions
@@ -10,13 +11,17 @@ from rlx_run.progress import Progress
 
 
 def load_backend(
-    program: list[Op], options: ModelOptions, context: int, progress: Progress
+    program: list[Op],
+    options: ModelOptions,
+    context: int,
+    progress: Progress,
+    pool: ThreadPool | None = None,
 ) -> Backend:
     def load(device: str) -> Backend:
         if device == "cpu":
             from rlx_run.backends.cpu.backend import CpuBackend
 
-            return CpuBackend(program, options, context, progress)
+            return CpuBackend(program, options, context, progress, pool)
         if device == "reference":
             from rlx_run.backends.reference import ReferenceBackend
 

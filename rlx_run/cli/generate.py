@@ -117,6 +117,7 @@ def _summary(result: "Generation", untemplated: bool) -> str:
         f"{prompt - cached} prompt tokens"
         + (f" at {(prompt - cached) / timings.prefill_s:,.0f}/s" if new else ""),
         f"{new} new" + (f" at {(new - 1) / timings.decode_s:,.1f}/s" if is_stepwise else ""),
+        *([f"{timings.accepted_tokens} guessed ahead"] if timings.accepted_tokens else []),
         *(["no chat template"] if untemplated else []),
         f"finish: {'out of memory' if result.out_of_memory else result.finish_reason}",
         *([] if result.seed is None else [f"seed {result.seed}"]),

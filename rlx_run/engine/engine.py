@@ -1,15 +1,22 @@
 """The generation loop: pick work, run it, record the results."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rlx_run.backends.base import Backend, Span, prefill
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.engine.disk_cache import DiskCache
+from rlx_run.engine.draft_model import DraftModel
+from rlx_run.engine.request import Request
 from rlx_run.engine.scheduler import Scheduler, without_draft
 from rlx_run.engine.task import Task
 from rlx_run.errors import RlxError
 
+# Up to this many tokens, a step waits mostly for memory, and so drafts are cheap to add.
+CHEAP_TOKENS = 12
+# A draft from the text itself costs nothing to make. From this length on, it is the better one too.
+LONG_DRAFT = 3
 TOTALS = (
     "steps", "shared_steps", "prompt_tokens", "cached_tokens", "generated_tokens", "preemptions",
 )  # fmt: skip
@@ -18,7 +25,14 @@ TOTALS = (
 class Engine:
     """Owns no thread. One thread at a time may `step` or `sweep`; any may `add` meanwhile."""
 
-    def __init__(self, backend: Backend, prefill_chunk: int, disk: DiskCache | None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        prefill_chunk: int,
+        disk: DiskCache | None,
+        draft_model: DraftModel | None = None,
+    ) -> None:
+        self.draft_model = draft_model
         self.backend, self.prefill_chunk, self.disk = backend, prefill_chunk, disk
         self._scheduler = Scheduler(backend, prefill_chunk, disk)
         self._totals = self._scheduler.totals
@@ -43,11 +57,11 @@ class Engine:
         } | {name: self._totals[name] for name in TOTALS}
 
     def step(self) -> None:
+        self.sweep()
         with self._changing_pages():
-            self._scheduler.sweep()
             work = self._scheduler.pick()
         if work:
-            self._run(work)
+            self._draft_and_run(work)
         with self._changing_pages():
             for task in work:
                 self._scheduler.publish(task)
@@ -56,6 +70,8 @@ class Engine:
         """Takes back the pages of requests that have ended."""
         with self._changing_pages():
             self._scheduler.sweep()
+            if self.draft_model:
+                self.draft_model.sweep()
 
     def fail_all(self, error: Exception) -> None:
         for request in self._scheduler.requests.copy():
@@ -63,6 +79,8 @@ class Engine:
 
     def start_over(self) -> None:
         self._scheduler.start_over()
+        if self.draft_model:
+            self.draft_model.start_over()
 
     @contextmanager
     def _changing_pages(self) -> Iterator[None]:
@@ -71,6 +89,30 @@ class Engine:
         except BaseException:  # Ctrl-C may have left a page with two owners
             self.start_over()
             raise
+
+    def _draft_and_run(self, work: dict[Task, Span]) -> None:
+        size = sum(len(span.tokens) for span in work.values())
+        is_decoding, generated = (
+            all(task.is_decoding for task in work),
+            self._totals["generated_tokens"],
+        )
+        for task, span in work.items():
+            if size < CHEAP_TOKENS and span.end == len(task.tokens):
+                draft = self._draft(task, CHEAP_TOKENS - size)
+                with self._changing_pages():
+                    work[task] = self._scheduler.with_draft(task, span, draft)
+                size += work[task].tentative
+        started = time.perf_counter()
+        self._run(work)
+        if self.draft_model and is_decoding and size <= CHEAP_TOKENS:
+            generated = self._totals["generated_tokens"] - generated
+            self.draft_model.costs.learn(size, time.perf_counter() - started, generated)
+
+    def _draft(self, task: Task, most: int) -> list[int]:
+        draft, model = task.draft(most), self.draft_model
+        if model and len(draft) < LONG_DRAFT and isinstance(task, Request) and task.is_decoding:
+            return model.draft(task, min(most, task.longest_draft)) or draft
+        return draft
 
     def _run(self, work: dict[Task, Span]) -> None:
         try:

@@ -62,6 +62,7 @@ class Request(Task):
         self.finish_reason: FinishReason | None = None
         self.error: Exception | None = None
         self.cancelled = False
+        self.drafted_tokens = self.accepted_tokens = 0
         self.first_token_at = self.last_token_at = self.started_at = time.perf_counter()
         if not self._tokens_left and not self._scoring:
             self.finish_reason = "length"
@@ -82,6 +83,10 @@ class Request(Task):
     def first_wanted(self) -> int:
         return len(self.prompt_logprobs) if self._scoring else len(self.tokens) - 1
 
+    @property
+    def longest_draft(self) -> int:
+        return self._tokens_left - 1 if self.options.speculate else 0
+
     def begin(self, cached: int) -> bool:
         super().begin(cached)
         if is_new := self.cached_tokens is None:  # and otherwise it was pre-empted
@@ -94,7 +99,7 @@ class Request(Task):
             self.error = error
 
     def draft(self, most: int) -> list[int]:
-        return self._drafter.draft(min(most, self._tokens_left - 1)) if self._drafter else []
+        return self._drafter.draft(min(most, self.longest_draft)) if self._drafter else []
 
     def record(self, ran: Sequence[int], logits: Floats) -> None:
         """Rows after a wrong draft token are dropped."""
@@ -106,10 +111,12 @@ class Request(Task):
             logits = logits[1:]
         if not self._tokens_left and not self._scoring:
             self.finish_reason = "length"
+        self.drafted_tokens += len(ran[known:])
         for row, drafted in itertools.zip_longest(logits, ran[known:]):
             if self.done or (token_id := self._advance(row)) is None or token_id != drafted:
                 break
             self.computed += 1
+            self.accepted_tokens += 1
 
     @property
     def _scoring(self) -> bool:

@@ -84,11 +84,21 @@ class Sampler:
         self._generated[token_id] += 1
         return token_id
 
-    def pick(self, logits: Floats) -> int:
+    def pick(self, logits: Floats, ahead: int = 0) -> int:
         """One of their places, which does not count as a token of the sequence."""
         if self.seed is None:
             return int(logits.argmax())
-        return self._draw(logits, uniform(self.seed, self._position))
+        return self._draw(logits, uniform(self.seed, self._position + ahead))
+
+    def guess(self, logits: Floats, ahead: int) -> tuple[int, float]:
+        """What another model's logits would give, so many tokens on, and its probability there.
+
+        It draws the number that this sequence will draw, which makes the two agree more often.
+        """
+        logits = self.penalized(logits)
+        token_id = self.pick(logits, ahead)
+        weights, total = softmax_weights(logits, min(1 / (self._options.temperature or 1), 1e30))
+        return token_id, float(weights[token_id]) / total
 
     def penalized(self, logits: Floats) -> Floats:
         options = self._options

@@ -12,8 +12,6 @@ from rlx_run.engine.prefix_cache import Lease, PrefixCache
 from rlx_run.engine.task import Task
 from rlx_run.errors import RlxError
 
-# Up to this many tokens, a step waits mostly for memory, and so drafts are cheap to add.
-CHEAP_TOKENS = 12
 # While any reply is under way, a step takes no more of prompts than this, so that it goes on.
 PROMPT_TOKENS_BESIDE_REPLIES = 64
 MOST_RUNNING = 64
@@ -44,7 +42,15 @@ class Scheduler:
             ends |= self._share_chunk(prompts, beside_replies=bool(ends))
             if not ends:  # the pages are held by requests that wait for their branches
                 self._preempt(tasks)
-        return self._with_drafts({task: _span(task, end) for task, end in ends.items()})
+        return {task: _span(task, end) for task, end in ends.items()}
+
+    def with_draft(self, task: Task, span: Span, draft: list[int]) -> Span:
+        """The span as it was, if there are no pages for the draft."""
+        with suppress(*NO_MEMORY):
+            if draft and self.cache.grow(task.lease, span.end + len(draft)):
+                tokens, wanted = span.tokens + draft, span.wanted + len(draft)
+                return span._replace(tokens=tokens, wanted=wanted, tentative=len(draft))
+        return span
 
     def publish(self, task: Task) -> None:
         self.cache.publish(task.lease, task.tokens, task.shareable)
@@ -167,20 +173,6 @@ class Scheduler:
         else:
             self.cache.close(task.lease, task.tokens[: task.computed])
         task.computed = 0
-
-    def _with_drafts(self, work: dict[Task, Span]) -> dict[Task, Span]:
-        spare = CHEAP_TOKENS - sum(len(span.tokens) for span in work.values())
-        for task, span in work.items():
-            if spare > 0 and span.end == len(task.tokens) and (draft := task.draft(spare)):
-                with suppress(*NO_MEMORY):
-                    if self.cache.grow(task.lease, len(task.tokens) + len(draft)):
-                        work[task] = span._replace(
-                            tokens=[*span.tokens, *draft],
-                            wanted=span.wanted + len(draft),
-                            tentative=len(draft),
-                        )
-                        spare -= len(draft)
-        return work
 
 
 def without_draft(task: Task, span: Span) -> Span:

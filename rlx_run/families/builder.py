@@ -69,6 +69,9 @@ class RunnerBuilder(Generic[Runner]):
     def cache_size(self, size: int | str) -> Self:
         return self._set(cache_size=size)
 
+    def draft_weights(self, name: PathLike) -> Self:
+        return self._set(draft_weights=name)
+
     def progress(self, report: Progress) -> Self:
         """Calls report(task, done, total) while downloading, loading and reading a prompt."""
         self._progress = report

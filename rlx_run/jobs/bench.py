@@ -15,7 +15,7 @@ from rlx_run.backends.budget import PAGE_TOKENS
 from rlx_run.backends.memory import allocate
 from rlx_run.backends.sequence import Sequence
 from rlx_run.backends.widening import runnable
-from rlx_run.errors import RlxError
+from rlx_run.errors import RlxError, log
 from rlx_run.machine import usable_cores
 from rlx_run.model.ops import DeltaNet, Linear
 from rlx_run.native import chosen_tier, core
@@ -77,6 +77,8 @@ class Workload:
 
 
 def bench(model: ModelOptions, shape: BenchOptions, progress: Progress) -> dict[str, Any]:
+    if model.draft_weights:
+        log.warning("--draft-weights has no effect on bench, which writes no reply")
     work, threads = Workload(model, shape, progress), model.threads or usable_cores()
     phases: dict[str, Callable[[], int]] = {"prefill": work.prefill, "decode": work.decode}
     rates: dict[str, list[float]] = {name: [] for name in phases}

@@ -5,7 +5,7 @@ from typing import Any
 
 from rlx_run.backends.cpu.packing import tiled_bytes
 from rlx_run.backends.widening import runnable
-from rlx_run.errors import RlxError
+from rlx_run.errors import RlxError, log
 from rlx_run.families import commands_for
 from rlx_run.model.ops import state_bytes
 from rlx_run.options import ModelOptions
@@ -15,6 +15,8 @@ from rlx_run.runner.source import ModelSource
 
 def describe(options: ModelOptions, progress: Progress) -> dict[str, Any]:
     """A model that cannot run is described as far as it can be, with the reason as `problem`."""
+    if options.draft_weights:
+        log.warning("the draft model is left out; inspect it on its own")
     source = ModelSource(options, progress)
     checkpoint = source.checkpoint
     report: dict[str, Any] = {

@@ -13,7 +13,7 @@ from rlx_run.backends.sequence import Sequence
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.checkpoint.rope_math import fixed_precision
 from rlx_run.engine.sampling import log_normalizer
-from rlx_run.errors import RlxError, UsageError
+from rlx_run.errors import RlxError, UsageError, log
 from rlx_run.native import softmax_weights
 from rlx_run.options import ModelOptions, PerplexityOptions
 from rlx_run.progress import Progress
@@ -28,6 +28,8 @@ def perplexity(
 ) -> dict[str, Any]:
     if options.kl and not model.packed:
         raise UsageError("--kl compares packed weights with --no-packed; leave out one of the two")
+    if model.draft_weights:
+        log.warning("--draft-weights has no effect on perplexity, which writes no reply")
     source = ModelSource(model, progress)
     context = source.context_limit(model.max_seq)
     window = options.window or min(DEFAULT_WINDOW, context)

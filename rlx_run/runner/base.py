@@ -40,11 +40,18 @@ class LlamaBaseRunner:
         self.name = source.name
         self.tokenizer = source.tokenizer
         self.max_seq = source.context_limit(options.max_seq)
-        backend = source.load(options, progress)
+        if options.draft_weights is None:
+            backend, draft_model = source.load(options, progress), None
+        else:
+            from rlx_run.runner.drafting import load_with_draft_model
+
+            backend, draft_model = load_with_draft_model(source, options, progress)
         self._budget = backend.budget
         self.backend = backend.name
         self._driver = Driver(
-            Engine(backend, options.prefill_chunk, _disk_cache(source, options, backend))
+            Engine(
+                backend, options.prefill_chunk, _disk_cache(source, options, backend), draft_model
+            )
         )
         self._source = source
         self._guide = Guide(self.tokenizer, self.config.vocab_size)
@@ -153,6 +160,8 @@ class LlamaBaseRunner:
         check_prompt(prompt, self.config, self.max_seq)
         check_room(len(prompt.ids), self.config, self._budget)
         check_ids(options.logit_bias or (), self.config)
+        if self._driver.engine.draft_model and not options.speculate:
+            log.warning("--no-speculate leaves --draft-weights unused")
         constraint = self._guide.constraint(prompt, options)
         request = Request(prompt, options, self.max_seq, self._budget.kv_tokens, constraint, keeps)
         return Stream(request, self._driver, self._progress, self.backend, self._load_s)

@@ -25,6 +25,8 @@ class Timings:
     load_s: float
     prefill_s: float  # up to the first token
     decode_s: float
+    drafted_tokens: int = 0  # guesses that were checked
+    accepted_tokens: int = 0  # and those that were right
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,8 @@ class Stream(Iterator[str]):
                 self._load_s,
                 request.first_token_at - request.started_at,
                 request.last_token_at - request.first_token_at,
+                request.drafted_tokens,
+                request.accepted_tokens,
             ),
             prompt_logprobs=None if options.prompt_logprobs is None else request.prompt_logprobs,
             _options=options,

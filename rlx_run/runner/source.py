@@ -11,6 +11,7 @@ from pathlib import Path
 from rlx_run.backends.base import Backend
 from rlx_run.backends.budget import Budget
 from rlx_run.backends.choose import load_backend
+from rlx_run.backends.cpu.threads import ThreadPool
 from rlx_run.checkpoint.base import Metadata
 from rlx_run.checkpoint.hf_settings import SAMPLING_KEYS
 from rlx_run.checkpoint.locate import open_checkpoint
@@ -95,9 +96,11 @@ class ModelSource:
         return tokenizer
 
     @standard_floats()
-    def load(self, options: ModelOptions, progress: Progress = silent) -> Backend:
+    def load(
+        self, options: ModelOptions, progress: Progress = silent, pool: ThreadPool | None = None
+    ) -> Backend:
         context = options.max_seq or self.config.context_length
-        return load_backend(self.program, options, context, progress)
+        return load_backend(self.program, options, context, progress, pool)
 
     @cached_property
     @standard_floats()

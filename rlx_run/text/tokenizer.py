@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from itertools import zip_longest
 
 import numpy as np
 
@@ -123,6 +124,15 @@ class Tokenizer(ABC):
     @property
     def control_ids(self) -> dict[str, int]:
         return self._roles.control_ids
+
+    def first_difference(self, other: "Tokenizer") -> int | None:
+        """An ordinary token that the other spells differently, or lacks."""
+        spellings = zip_longest(self._tokens, other._tokens)
+        for token_id in (at for at, (ours, theirs) in enumerate(spellings) if ours != theirs):
+            owners = (one for one in (self, other) if token_id < len(one))
+            if any(one._types.item(token_id) == TokenType.NORMAL for one in owners):
+                return token_id
+        return None
 
     def named_tokens(self) -> dict[str, str]:
         """The variables that Transformers gives a chat template."""

@@ -1,6 +1,5 @@
 """One native call a step, over sequences kept in pages."""
 
-import os
 from collections import defaultdict
 
 import numpy as np
@@ -9,11 +8,10 @@ from rlx_run.backends.base import Span, extending, not_finite
 from rlx_run.backends.budget import plan
 from rlx_run.backends.cpu.lowering import Lowering
 from rlx_run.backends.cpu.packing import pack, tiled_bytes
+from rlx_run.backends.cpu.threads import ThreadPool
 from rlx_run.backends.memory import allocate
 from rlx_run.backends.widening import runnable, warn_of_widening
 from rlx_run.checkpoint.blocks import Bytes, Floats
-from rlx_run.errors import RlxError
-from rlx_run.machine import usable_cores
 from rlx_run.model.ops import Op
 from rlx_run.native import chosen_tier, core
 from rlx_run.options import ModelOptions
@@ -28,7 +26,12 @@ class Page(core.Page):
 
 class CpuBackend:
     def __init__(
-        self, program: list[Op], options: ModelOptions, context: int, progress: Progress
+        self,
+        program: list[Op],
+        options: ModelOptions,
+        context: int,
+        progress: Progress,
+        pool: ThreadPool | None = None,
     ) -> None:
         tier = chosen_tier()
         self.name = f"cpu-{tier}"
@@ -38,9 +41,8 @@ class CpuBackend:
         self.budget = plan(sizes, mappable, program, context, options)
         if options.packed:
             warn_of_widening(sources)
-        self._threads = options.threads or usable_cores()
-        self._start_pool()
-        matrices = pack(sources, self.budget.left_in_file, tier, self._pool, progress)
+        self._pool = pool or ThreadPool(options.threads)
+        matrices = pack(sources, self.budget.left_in_file, tier, self._pool.native, progress)
         self._file_checks = {matrix.check_unchanged for matrix in self.budget.left_in_file}
         self._lowered = Lowering(program, matrices, tier)
         native = self._lowered.program
@@ -57,8 +59,6 @@ class CpuBackend:
         page.memory[:] = content
 
     def step(self, spans: list[Span]) -> Floats:
-        if self._pool_process != os.getpid():  # threads do not survive a fork
-            self._start_pool()
         program = self._lowered.program
         logits = np.empty(
             (sum(span.wanted for span in spans), self._lowered.result.width), np.float32
@@ -76,7 +76,7 @@ class CpuBackend:
                 )
                 for s in spans
             ]
-            is_finite = program.run(self._pool, parts, self._lowered.result, logits)
+            is_finite = program.run(self._pool.native, parts, self._lowered.result, logits)
             for check_unchanged in self._file_checks:
                 check_unchanged()
             if not is_finite:
@@ -88,9 +88,3 @@ class CpuBackend:
         for label, seconds in zip(self._lowered.labels, self._lowered.program.seconds, strict=True):
             totals[label] += seconds
         return dict(totals)
-
-    def _start_pool(self) -> None:
-        try:
-            self._pool, self._pool_process = core.Pool(self._threads), os.getpid()
-        except RuntimeError as error:
-            raise RlxError(f"cannot start {self._threads} threads: {error}") from None

@@ -35,7 +35,9 @@ def records_on_ray(
         if not (workers := sum(size // threads for size in sizes)):
             raise RlxError(f"no node of the cluster has {threads} CPUs; lower --threads")
         model = replace(
-            model, threads=threads, **_absolute(model, "weights", "tokenizer", "config")
+            model,
+            threads=threads,
+            **_absolute(model, "weights", "tokenizer", "config", "draft_weights"),
         )
         job = replace(job, options=replace(job.options, **_absolute(job.options, "chat_template")))
         task = ray.remote(num_cpus=threads, max_retries=RETRIES)(_run_rows)

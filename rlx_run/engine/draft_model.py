@@ -1,0 +1,125 @@
+"""A small model that guesses the next tokens of a large one, which checks them in one step.
+
+Like every guess, these never choose a token, and so change only the time that a reply takes.
+"""
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from rlx_run.backends.base import Backend, Span
+from rlx_run.checkpoint.blocks import Floats
+from rlx_run.engine.cache_folder import common_length
+from rlx_run.engine.draft_policy import Chances, Costs
+from rlx_run.engine.prefix_cache import Lease, PrefixCache
+from rlx_run.engine.request import Request
+from rlx_run.errors import RlxError, log
+
+
+class Guess(NamedTuple):
+    token: int
+    confidence: float
+
+
+@dataclass
+class Follower:
+    """The small model's own sequence for one request."""
+
+    lease: Lease
+    computed: int  # of the request's tokens. It has also run all the guesses but the last
+    guesses: list[Guess] = field(default_factory=list)
+
+
+class DraftModel:
+    def __init__(self, backend: Backend, vocab_sizes: tuple[int, int], prefill_chunk: int) -> None:
+        """`vocab_sizes` are the small model's and the large one's. Their spare rows may differ."""
+        self._backend, self._prefill_chunk = backend, prefill_chunk
+        self._shared_size = min(vocab_sizes)
+        self._logits = np.full(vocab_sizes[1], -np.inf, np.float32)
+        self.costs = Costs()
+        self._chances = defaultdict[bool, Chances](Chances)  # by whether the request samples
+        self._has_failed = False
+        self.start_over()
+
+    def start_over(self) -> None:
+        self._cache, self._followers = PrefixCache(self._backend, None), dict[Request, Follower]()
+
+    def draft(self, request: Request, most: int) -> list[int]:
+        chances = self._chances[request.options.temperature > 0]
+        if self._has_failed or most < 1 or not self.costs.should_start(chances.overall.value):
+            return []
+        try:
+            follower = self._caught_up(request, chances, most)
+            return self._guess(request, follower, chances, most) if follower else []
+        except (RlxError, MemoryError) as error:
+            log.warning("the draft model has failed, and is no longer used: %s", error)
+            self._has_failed = True
+            self.start_over()
+            return []
+        except BaseException:  # Ctrl-C may have left a page with two owners
+            self.start_over()
+            raise
+
+    def sweep(self) -> None:
+        """Keeps, for later prompts, the pages of requests that no longer run."""
+        for request in [request for request in self._followers if not request.lease.pages]:
+            follower = self._followers.pop(request)
+            self._cache.close(follower.lease, request.tokens[: follower.computed])
+
+    def _caught_up(self, request: Request, chances: Chances, most: int) -> Follower | None:
+        """None while it has a long prompt still to read, or lacks the memory."""
+        tokens = request.tokens
+        if not (follower := self._followers.get(request)):
+            lease = Lease(request.lease.cache_prompt)
+            if (found := self._cache.open(lease, tokens[:-1], len(tokens))) is None:
+                return None
+            follower = self._followers[request] = Follower(lease, found)
+        if len(tokens) == follower.computed:  # the last step has not been recorded
+            return None
+        if guesses := follower.guesses:
+            right = common_length([guess.token for guess in guesses], tokens[follower.computed :])
+            for at, guess in enumerate(guesses[: min(right + 1, len(tokens) - follower.computed)]):
+                chances.learn(guess.confidence, at < right)
+            follower.computed = min(
+                follower.computed + min(right, len(guesses) - 1), len(tokens) - 1
+            )
+            guesses.clear()
+        if not self._cache.grow(follower.lease, len(tokens) + most):
+            return None
+        if len(tokens) - follower.computed > self._prefill_chunk:
+            self._read(request, follower, follower.computed + self._prefill_chunk, wanted=0)
+            return None
+        return follower
+
+    def _guess(
+        self, request: Request, follower: Follower, chances: Chances, most: int
+    ) -> list[int]:
+        draft, chance, sequence = list[int](), 1.0, follower.lease.sequence
+        is_timed = len(request.tokens) - follower.computed <= 2
+        started, logits = time.perf_counter(), self._read(request, follower, len(request.tokens), 1)
+        while True:
+            self._logits[: self._shared_size] = logits[0, : self._shared_size]
+            guess = Guess(*request.sampler.guess(self._logits, len(draft)))
+            follower.guesses.append(guess)
+            self.costs.add_guess(time.perf_counter() - started if is_timed else None)
+            chance *= chances.at(guess.confidence).value
+            if not self.costs.pays_to_check(chance):
+                return draft
+            draft.append(guess.token)
+            if len(draft) == most or not self.costs.pays_to_guess(chance * chances.overall.value):
+                return draft
+            # A recurrent state must not take in a guess, so there the whole draft runs again.
+            again = draft if self._backend.state_bytes else draft[-1:]
+            span = Span(sequence, again, follower.computed + len(draft) - len(again), 1, len(again))
+            is_timed, started, logits = True, time.perf_counter(), self._backend.step([span])
+
+    def _read(self, request: Request, follower: Follower, end: int, wanted: int) -> Floats:
+        start, last = follower.computed, self._shared_size - 1
+        tokens = [min(token, last) for token in request.tokens[start:end]]
+        logits = self._backend.step([Span(follower.lease.sequence, tokens, start, wanted)])
+        follower.computed = end
+        self._cache.publish(follower.lease, request.tokens, end)
+        return logits

@@ -1,0 +1,73 @@
+"""Loads a model, and beside it the small one that `--draft-weights` names."""
+
+import math
+from dataclasses import replace
+
+from rlx_run.backends.base import Backend
+from rlx_run.backends.budget import PAGE_TOKENS, USUAL_CONTEXT
+from rlx_run.backends.cpu.backend import CpuBackend
+from rlx_run.backends.cpu.threads import ThreadPool
+from rlx_run.engine.draft_model import DraftModel
+from rlx_run.errors import RlxError, log
+from rlx_run.model import ops
+from rlx_run.native import standard_floats
+from rlx_run.options import ModelOptions
+from rlx_run.progress import Progress
+from rlx_run.runner.source import ModelSource
+
+
+@standard_floats()
+def load_with_draft_model(
+    source: ModelSource, options: ModelOptions, progress: Progress
+) -> tuple[Backend, DraftModel]:
+    own = ModelOptions(weights=options.draft_weights, prefill_chunk=options.prefill_chunk)
+    try:
+        small = _open(own, progress)
+        _check_vocabulary(source, small)
+        if options.max_memory_gb or options.kv_cache_size:
+            own = replace(
+                own, kv_cache_size=_sequence_bytes(small, options.max_seq or USUAL_CONTEXT)
+            )
+        pool = ThreadPool(options.threads)
+        backend = CpuBackend(small.program, own, small.config.context_length, progress, pool)
+    except RlxError as error:
+        raise type(error)(f"--draft-weights: {error}") from None
+    if _weight_bytes(small) > _weight_bytes(source) / 2:
+        log.warning("the draft model is over half the size of the main one, and will gain little")
+    if options.max_memory_gb:
+        taken = (_weight_bytes(small) + (own.kv_cache_size or 0)) / 1e9
+        if taken >= options.max_memory_gb:
+            raise RlxError(f"the draft model alone needs {taken:.2f} GB; raise --max-memory-gb")
+        log.info("the draft model takes %.2f GB of --max-memory-gb", taken)
+        options = replace(options, max_memory_gb=options.max_memory_gb - taken)
+    vocab_sizes = small.config.vocab_size, source.config.vocab_size
+    draft_model = DraftModel(backend, vocab_sizes, options.prefill_chunk)
+    return source.load(options, progress, pool), draft_model
+
+
+def _open(options: ModelOptions, progress: Progress) -> ModelSource:
+    """Rounding float weights makes guesses twice as fast, and hardly worse."""
+    source = ModelSource(options, progress)
+    if all(matrix.type.weights == 1 for op in source.program for matrix in op.matrices):
+        return ModelSource(replace(options, quantize="Q8_0"), progress)
+    return source
+
+
+def _check_vocabulary(large: ModelSource, small: ModelSource) -> None:
+    ours, theirs = large.tokenizer, small.tokenizer
+    if not (len(ours) and len(theirs)):
+        raise RlxError("one of the two models has no tokenizer, so their tokens cannot be compared")
+    if (token := ours.first_difference(theirs)) is not None:
+        raise RlxError(
+            f"its vocabulary is not the main model's: token {token} is {theirs.piece(token)!r:.40} "
+            f"there, and {ours.piece(token)!r:.40} here; choose a smaller model of the same family"
+        )
+
+
+def _weight_bytes(source: ModelSource) -> int:
+    return sum(matrix.nbytes for matrix in {m for op in source.program for m in op.matrices})
+
+
+def _sequence_bytes(source: ModelSource, tokens: int) -> int:
+    page_bytes = PAGE_TOKENS * max(ops.kv_bytes(source.program), 1)
+    return (math.ceil(tokens / PAGE_TOKENS) + 1) * page_bytes + ops.state_bytes(source.program)
