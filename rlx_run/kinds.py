@@ -205,6 +205,12 @@ def _tool_choice(value: Any) -> str:
 FLAG = Kind(bool, None, "True or False", lambda value: _checked(value, isinstance(value, bool)))
 TEXT = Kind(str, "TEXT", "text", lambda value: _checked(value, isinstance(value, str)))
 DATE = Kind(str, "DATE", "a date such as 2025-01-31, or 'today'", _date)
+THREAD_COUNTS = Kind(
+    str,
+    "N[,N...]",
+    "whole numbers from 1 to 1024, with commas between",
+    lambda value: tuple(whole(1, 1024).clean(int(word)) for word in str(value).split(",")),
+)
 DEVICES = Kind(str, "DEVICE", "cpu, gpu, auto, reference, or several with commas between", _devices)
 STOPS = Kind(
     list[str],

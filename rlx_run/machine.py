@@ -3,15 +3,26 @@
 import math
 import os
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+SLOWEST_SHARE = 0.6  # of the fastest core's capacity. Below it, a core is an efficiency core
+
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Under the process's affinity and its cgroups' quotas."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [cores or 1]
+    """The physical performance cores, under the process's affinity and its cgroups' quotas.
+
+    Threads wait for each other several times in a layer, so a slow one holds up all the rest.
+    """
+    has_affinity = hasattr(os, "sched_getaffinity")
+    allowed = os.sched_getaffinity(0) if has_affinity else range(os.cpu_count() or 1)
+    fast = _mac_performance_cores() if sys.platform == "darwin" else _fast_cores(root, allowed)
+    limits = [
+        len(allowed),
+        max(fast or len(allowed), 2),
+    ]  # one core is faster with both its threads
     for group in _cgroups(root, "cpu"):
         match _numbers(group, "cpu.max") or _numbers(
             group, "cpu.cfs_quota_us", "cpu.cfs_period_us"
@@ -19,6 +30,30 @@ def usable_cores(root: Path = Path("/")) -> int:
             case [quota, period] if quota > 0:
                 limits.append(math.ceil(quota / period))
     return min(limits)
+
+
+def _fast_cores(root: Path, allowed: Iterable[int]) -> int:
+    """As Linux describes them, or 0."""
+    with suppress(OSError, ValueError):
+        folders = [root / f"sys/devices/system/cpu/cpu{number}" for number in allowed]
+        if (intel := root / "sys/devices/cpu_core/cpus").exists():
+            ranges = ([*map(int, part.split("-"))] for part in intel.read_text().split(","))
+            names = {f"cpu{n}" for ends in ranges for n in range(ends[0], ends[-1] + 1)}
+            folders = [folder for folder in folders if folder.name in names] or folders
+        speeds = {folder: sum(_numbers(folder, "cpu_capacity")) for folder in folders}
+        least = SLOWEST_SHARE * max(speeds.values())
+        fast = (folder for folder, speed in speeds.items() if speed >= least)
+        return len({(folder / "topology/thread_siblings_list").read_text() for folder in fast})
+    return 0
+
+
+def _mac_performance_cores() -> int:
+    import ctypes
+
+    count, size = ctypes.c_int(0), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
+    name, none = b"hw.perflevel0.physicalcpu", ctypes.c_size_t(0)
+    ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(count), ctypes.byref(size), None, none)
+    return count.value
 
 
 def usable_memory(root: Path = Path("/")) -> float:

@@ -111,7 +111,7 @@ class ModelOptions(WeightTypeOptions):
         ("cpu",), DEVICES, "cpu, gpu, auto, reference (numpy), or a list to try in order."
     )
     threads: int | None = option(
-        None, whole(1, 1024), "Threads to use; by default, the cores this process may use."
+        None, whole(1, 1024), "Threads to use; by default, one for each fast physical core."
     )
     prefill_chunk: int = option(256, whole(1), "The most tokens in one step.")
     max_seq: int | None = option(

@@ -170,7 +170,8 @@ def test_the_environment(cli, monkeypatch):
     assert cli(*request).json["backend"] == "reference"
     request += ["--device", "cpu"]
     assert cli(*request).json["backend"] == f"cpu-{TIERS[0]}"
-    assert cli("--version").out == f"rlx-run {__version__}, arithmetic 1, {TIERS[0]}\n"
+    version = rf"rlx-run {__version__}, arithmetic 1, {TIERS[0]}(-bw|-vnni|-vbmi)?\n"
+    assert re.fullmatch(version, cli("--version").out)
     monkeypatch.setenv("RLX_ISA", "avx2" if "neon" in TIERS else "neon")
     cli(*request).refused(1, "lacks")
     monkeypatch.setenv("RLX_ISA", "mmx")
@@ -197,6 +198,13 @@ def test_bench(cli):
     assert min(report[key] for key in ("prefill_tok_s", "decode_tok_s", "read_gb_s")) > 0
     assert sum(report["profile"]["prefill"].values()) <= 40 / report["prefill_tok_s"]
     assert "decode attention" in cli(*request).out
+    assert 0 < report["serial_share"]["decode"] < 1
+    runs = cli(*request, "--threads", "1,3", "--json").json["runs"]
+    assert [(run["threads"], run["tier"][:4]) for run in runs] == [
+        (n, TIERS[0][:4]) for n in (1, 3)
+    ]
+    assert "3 threads" in cli(*request, "--threads", "1, 3").out
+    cli(*request, "--threads", "1,0").refused(2, "--threads")
     cli(*request, "--depth", 4090).refused(1, "4130", "4096")
 
 

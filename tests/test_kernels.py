@@ -1,6 +1,7 @@
 """The native kernels, against float64 arithmetic and the `gguf` package's dequantizer."""
 
 import math
+import sys
 
 import gguf
 import numpy as np
@@ -191,3 +192,25 @@ def test_a_cgroup_quota_limits_the_threads(tmp_path, monkeypatch, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert usable_cores(tmp_path) == 1
+
+
+@pytest.mark.parametrize(
+    ("siblings", "capacities", "intel_fast", "expected"),
+    [
+        (["0,4", "1,5", "2,6", "3,7"] * 2, None, None, 4),
+        (["0-1", "0-1", "2-3", "2-3", "4-5", "4-5", "6", "7"], None, "0-5", 3),
+        (list("01234567"), [300] * 3 + [870] * 4 + [1024], None, 5),
+        (["0-1", "0-1"], None, None, 2),
+    ],
+)
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's description of the cores")
+def test_the_default_is_the_fast_physical_cores(
+    tmp_path, monkeypatch, siblings, capacities, intel_fast, expected
+):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(len(siblings)))
+    files = {f"system/cpu/cpu{n}/topology/thread_siblings_list": s for n, s in enumerate(siblings)}
+    files |= {f"system/cpu/cpu{n}/cpu_capacity": c for n, c in enumerate(capacities or ())}
+    for name, text in (files | ({"cpu_core/cpus": intel_fast} if intel_fast else {})).items():
+        (file := tmp_path / "sys/devices" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"{text}\n")
+    assert usable_cores(tmp_path) == expected

@@ -3,6 +3,7 @@
 import platform
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 from support import ROOT, TIERS
@@ -19,9 +20,9 @@ FOR_ARM = {
 }
 
 
-def build_digest(folder, **settings):
+def build_digest(folder, *defines, **settings):
     settings |= {"BUILD_TYPE": "Release", "COMPILE_WARNING_AS_ERROR": "ON"}
-    defines = [f"-DCMAKE_{name}={value}" for name, value in settings.items()]
+    defines += tuple(f"-DCMAKE_{name}={value}" for name, value in settings.items())
     subprocess.run(["cmake", "-S", ROOT, "-B", folder, *defines], check=True)
     subprocess.run(["cmake", "--build", folder, "--parallel", "2"], check=True)
     return folder / "digest"
@@ -36,7 +37,10 @@ def digests(*command):
     reason=f"needs an x86 machine with {', '.join(TOOLS)}",
 )
 def test_arm_gives_the_bits_of_x86(tmp_path):
-    x86 = digests(build_digest(tmp_path / "x86"))
+    # A server without AVX-VNNI runs that tier's source in AVX-512's encoding.
+    flags = Path("/proc/cpuinfo").read_text().split()
+    as_avx512 = "avx512_vnni" in flags and "avx_vnni" not in flags
+    x86 = digests(build_digest(tmp_path / "x86", f"-DVNNI_AS_AVX512={as_avx512}"))
     program = build_digest(tmp_path / "arm", **FOR_ARM)
     with_dot_product = digests("qemu-aarch64", "-cpu", "neoverse-n1", program)
     without = digests("qemu-aarch64", "-cpu", "cortex-a72", program)

@@ -47,9 +47,10 @@ def _top_level(
 ) -> None:
     """Run Llama-family language models: fast on a CPU, with the same bits everywhere."""
     if version:
-        from rlx_run.native import ARITHMETIC_VERSION, chosen_tier
+        from rlx_run.native import ARITHMETIC_VERSION, chosen_tier, core
 
-        terminal.write(f"rlx-run {__version__}, arithmetic {ARITHMETIC_VERSION}, {chosen_tier()}\n")
+        tier = core.exact_tier(chosen_tier())
+        terminal.write(f"rlx-run {__version__}, arithmetic {ARITHMETIC_VERSION}, {tier}\n")
         raise typer.Exit
     if context.invoked_subcommand is None:
         terminal.write_aside(context.get_help() + "\n", style=None)

@@ -12,6 +12,7 @@ import numpy as np
 
 from rlx_run.backends.base import Span, prefill
 from rlx_run.backends.budget import PAGE_TOKENS
+from rlx_run.backends.cpu.backend import CpuBackend
 from rlx_run.backends.memory import allocate
 from rlx_run.backends.sequence import Sequence
 from rlx_run.backends.widening import runnable
@@ -83,11 +84,18 @@ def bench(model: ModelOptions, shape: BenchOptions, progress: Progress) -> dict[
     phases: dict[str, Callable[[], int]] = {"prefill": work.prefill, "decode": work.decode}
     rates: dict[str, list[float]] = {name: [] for name in phases}
     profile: dict[str, Counter[str]] = {name: Counter() for name in phases}
+    pool = work.backend.pool.native if isinstance(work.backend, CpuBackend) else None
+    sharing = {name: np.zeros(3) for name in phases}
+
+    def clocks() -> tuple[float, float, float]:
+        return time.perf_counter(), pool.shared_seconds if pool else 0, pool.barriers if pool else 0
+
     for repeat in range(shape.repeats):
         for name, phase in phases.items():
             profile[name].subtract(work.backend.seconds_by_op())
-            started = time.perf_counter()
-            rates[name].append(phase() / (time.perf_counter() - started))
+            before, tokens, after = clocks(), phase(), clocks()
+            rates[name].append(tokens / (after[0] - before[0]))
+            sharing[name] += np.subtract(after, before)
             profile[name].update(work.backend.seconds_by_op())
         progress("Timing", repeat + 1, shape.repeats)
 
@@ -95,6 +103,7 @@ def bench(model: ModelOptions, shape: BenchOptions, progress: Progress) -> dict[
     is_gpu = work.backend.name.startswith("gpu")
     report: dict[str, Any] = {
         "backend": work.backend.name,
+        "tier": core.exact_tier(chosen_tier()) if pool else None,
         "threads": None if is_gpu else threads,
         "prompt_tokens": shape.prompt_tokens,
         "decode_tokens": shape.decode_tokens,
@@ -105,6 +114,10 @@ def bench(model: ModelOptions, shape: BenchOptions, progress: Progress) -> dict[
         "decode_gb_s": _bytes_per_step(work.source, model, shape) * decode / shape.parallel / 1e9,
         "peak_memory_bytes": peak_memory(),
     }
+    if shape.profile and pool:
+        layers_run = shape.repeats * shape.decode_tokens * work.source.config.num_layers
+        report["barriers_per_layer"] = sharing["decode"][2] / layers_run
+        report["serial_share"] = {name: 1 - sums[1] / sums[0] for name, sums in sharing.items()}
     del work, phases, phase  # so that measuring the bandwidth takes the model's place in memory
     report["read_gb_s"] = None if is_gpu else read_bandwidth(threads) / 1e9
     if shape.profile:

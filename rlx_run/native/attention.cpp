@@ -51,12 +51,13 @@ Value Program::attention(int slot, Value queries, Value keys, Value values, int 
 
     return append(out, [=, this] {
         const std::vector<Token>&all = tokens(keys), &asking = tokens(out);
-        pool_->run(kv_heads, 1, [&](int head, int) {
+        const auto store = [&](int head, const Span* only) {
             for (const Token& token : all) {
+                if (only && token.span != only) continue;
                 store_head(row(keys, token.row) + head * dims, row(values, token.row) + head * dims,
                            dims, token, base + head * head_bytes(dims));
             }
-        });
+        };
 
         // With threads to spare, each takes fewer queries, at the price of reading the pages again.
         const int total = int(asking.size()) * sharing;
@@ -73,9 +74,14 @@ Value Program::attention(int slot, Value queries, Value keys, Value values, int 
         }
         reserve_scratch(sizeof(float) * most * (2 * dims + size_t(longest) + 4 * TILE_ROWS));
 
+        // In decoding, a task is its head's only reader, and so can store it without a barrier.
+        const bool stores_own = asking.size() == all.size() && runs.size() == size_t(spans_);
+        if (!stores_own) pool_->run(kv_heads, 1, [&](int head, int) { store(head, nullptr); });
+
         pool_->run(kv_heads * int(runs.size()), 1, [&](int index, int worker) {
             const int head = index / int(runs.size());
             const QueryRun run = runs[index % runs.size()];
+            if (stores_own) store(head, asking[run.first / sharing].span);
             AttentionTask task;
             task.count = run.count, task.head_dim = dims, task.scale = 1 / std::sqrt(float(dims));
             task.pages = asking[run.first / sharing].span->pages.data();

@@ -38,10 +38,17 @@ class Pool {
     int threads() const { return threads_; }
     // Runs body for each index below `count`. Workers take `grain` neighbours at a time.
     void run(int count, int grain, const Body& body);
+    // So far: the jobs that were large enough to share, and the time that they took.
+    uint64_t barriers() const { return barriers_; }
+    double shared_seconds() const { return shared_seconds_; }
 
   private:
     struct Shared;
+    void share(int count, int grain, const Body& body);
+
     int threads_;
+    uint64_t barriers_ = 0;
+    double shared_seconds_ = 0;
     std::shared_ptr<Shared> shared_;
 };
 

@@ -19,12 +19,12 @@ struct Registers {
     unsigned eax, ebx, ecx, edx;
 };
 
-Registers cpuid(unsigned leaf) {
+Registers cpuid(unsigned leaf, unsigned part = 0) {
     Registers r{};
 #ifdef _MSC_VER
-    __cpuidex(reinterpret_cast<int*>(&r), int(leaf), 0);
+    __cpuidex(reinterpret_cast<int*>(&r), int(leaf), int(part));
 #else
-    __cpuid_count(leaf, 0, r.eax, r.ebx, r.ecx, r.edx);
+    __cpuid_count(leaf, part, r.eax, r.ebx, r.ecx, r.edx);
 #endif
     return r;
 }
@@ -57,6 +57,13 @@ std::vector<const Tier*> detect() {
             if (has(features.ecx, VNNI)) tiers.push_back(&AVX512_TIER);
             tiers.push_back(&AVX512_BW_TIER);
         }
+#if defined(RLX_VNNI_AS_AVX512)
+        if (!tiers.empty() && has(features.ecx, VNNI)) tiers.push_back(&AVX2_VNNI_TIER);
+#elif defined(RLX_AVX_VNNI)
+        constexpr unsigned AVX_VNNI = 1u << 4;
+        if (avx2 && features.eax >= 1 && has(cpuid(7, 1).eax, AVX_VNNI))
+            tiers.push_back(&AVX2_VNNI_TIER);
+#endif
         if (avx2) tiers.push_back(&AVX2_TIER);
     }
 #elif defined(RLX_NEON) && defined(__linux__)

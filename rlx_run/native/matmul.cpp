@@ -59,11 +59,46 @@ Value Program::quantize(int slot, Value x, Matrix weight) {
     });
 }
 
+// One product, and how the running step shares it out.
+struct Program::Matmul {
+    Projection product;
+    std::optional<Projection> gate;
+    std::vector<float> bias;
+    std::optional<Value> residual;
+    Value out;
+
+    Cut task{};
+    int tokens = 0, down = 0, tasks = 0;
+    size_t sums_bytes = 0, gate_scratch = 0, staging_at = 0;
+    uint64_t first_batch = 0;
+
+    const Projection& other() const { return gate ? *gate : product; }
+    static bool alike(const Projection& a, const Projection& b) {
+        return a.x.slot == b.x.slot && a.weight.format == b.weight.format;
+    }
+    // Returns the scratch that a worker needs.
+    size_t plan(const Tier& tier, int all, int threads) {
+        tokens = all;
+        task = cut(tier, product.weight, other().weight, std::max(all, 1), threads);
+        down = (out.width + task.rows - 1) / task.rows;
+        tasks = (all + task.tokens - 1) / task.tokens * down;
+        sums_bytes = sizeof(float) * task.tokens * task.rows;
+        gate_scratch = alike(product, other()) ? 0 : scratch_bytes(product.weight, task);
+        staging_at = 2 * sums_bytes + gate_scratch + scratch_bytes(other().weight, task);
+        return staging_at + std::max(product.weight.staging_bytes(task.rows),
+                                     other().weight.staging_bytes(task.rows));
+    }
+    // Whether the tables that a worker has built for one serve the other.
+    bool shares_tables(const Matmul& with) const {
+        return !gate && !with.gate && alike(product, with.product) &&
+               task.tokens == with.task.tokens && task.rows == with.task.rows;
+    }
+};
+
 Value Program::matmul(int slot, Projection product, std::optional<Projection> gate,
-                      std::vector<float> bias, std::optional<Value> residual) {
+                      std::vector<float> bias, std::optional<Value> residual, bool joins_last) {
     const Value out{slot, product.weight.rows, product.x.wanted_only};
-    const Projection other = gate.value_or(product);
-    for (const auto& [x, weight] : {product, other}) {
+    for (const auto& [x, weight] : {product, gate.value_or(product)}) {
         require(x.width == weight.columns && weight.rows == out.width &&
                     x.wanted_only == out.wanted_only &&
                     x.quantized_for == (weight.format->quantize ? weight.format : nullptr),
@@ -73,66 +108,71 @@ Value Program::matmul(int slot, Projection product, std::optional<Projection> ga
     require(!residual || (residual->width == out.width && !residual->quantized_for &&
                           residual->wanted_only == out.wanted_only),
             "residual of the wrong shape");
+    require(!joins_last || last_group_, "no product to join");
     if (!bias.empty()) bias.resize(round_up(out.width, WIDE_TILE_ROWS));
-    const bool alike =
-        other.x.slot == product.x.slot && other.weight.format == product.weight.format;
+    if (!joins_last) last_group_ = std::make_shared<std::vector<Matmul>>();
+    last_group_->push_back({product, gate, std::move(bias), residual, out});
+    if (joins_last) return append(out, [] {});
+    return append(out, [this, group = last_group_] { multiply_together(*group); });
+}
 
-    return append(out, [=, this] {
-        const int all = int(tokens(out).size());
-        if (all == 0) return;
-        const Cut task = cut(tier_, product.weight, other.weight, all, pool_->threads());
-        const int across = (all + task.tokens - 1) / task.tokens;
-        const int down = (out.width + task.rows - 1) / task.rows;
-        const int grain =
-            int(1 + WEIGHT_BYTES_PER_SHARE / (product.weight.row_bytes() * task.rows));
-        const size_t sums_bytes = sizeof(float) * task.tokens * task.rows;
-        const size_t gate_scratch = alike ? 0 : scratch_bytes(product.weight, task);
-        const size_t staging_at = 2 * sums_bytes + gate_scratch + scratch_bytes(other.weight, task);
-        reserve_scratch(staging_at + std::max(product.weight.staging_bytes(task.rows),
-                                              other.weight.staging_bytes(task.rows)));
-        const uint64_t first_batch = std::exchange(next_batch_, next_batch_ + across);
-
-        pool_->run(across * down, all > 1 ? 1 : grain, [&](int number, int index) {
-            const int first = number / down * task.tokens, top = number % down * task.rows;
-            const int count = std::min(task.tokens, all - first);
-            const int height = std::min(task.rows, int(round_up(out.width, WIDE_TILE_ROWS)) - top);
-            const uint64_t batch = first_batch + number / down;
-            const bool new_tokens = std::exchange(workers_[index].batch, batch) != batch;
-            uint8_t* const memory = workers_[index].scratch.data();
-
-            const auto multiply = [&](const Projection& p, size_t sums_at, size_t scratch_at,
-                                      bool fresh) {
-                const FormatKernels& format = *p.weight.format;
-                const bool at_once = batches(tier_, p.weight, count);
-                const int step = at_once ? height : format.tile_rows;
-                const Rows x{reinterpret_cast<uint8_t*>(row(p.x, first)), rows(p.x).stride};
-                const uint8_t* tiles = p.weight.tiles(top, height, memory + staging_at);
-                check(tiles);
-                for (int at = 0; at < height && tiles; at += step) {
-                    const Rows sums{memory + sums_at + at * sizeof(float), height * sizeof(float)};
-                    (at_once ? format.multiply_batch : format.multiply)(
-                        {tiles + at * p.weight.row_bytes(), p.weight.blocks(), x, count,
-                         memory + 2 * sums_bytes + scratch_at, fresh && at == 0, sums, step});
-                }
-                return reinterpret_cast<float*>(memory + sums_at);
-            };
-            float* sums = multiply(product, 0, 0, new_tokens);
-            for (int t = 0; t < count && !bias.empty(); ++t)
-                add(sums + t * height, &bias[top], height, sums + t * height);
-            if (gate) {
-                const float* gates =
-                    multiply(*gate, sums_bytes, gate_scratch, new_tokens && !alike);
-                tier_.apply_gate(gates, size_t(count) * height, true, sums);
-            }
-            for (int t = first; t < first + count; ++t, sums += height) {
-                if (residual) {
-                    add(sums, row(*residual, t) + top, height, row(out, t) + top);
-                } else {
-                    std::copy_n(sums, height, row(out, t) + top);
-                }
-            }
-        });
+void Program::multiply_together(std::vector<Matmul>& group) {
+    int tasks = 0, grain = INT32_MAX;
+    const Matmul* last = nullptr;
+    for (Matmul& m : group) {
+        reserve_scratch(m.plan(tier_, int(tokens(m.out).size()), pool_->threads()));
+        m.first_batch = last && m.shares_tables(*last)
+                            ? last->first_batch
+                            : std::exchange(next_batch_, next_batch_ + m.tasks / m.down);
+        const size_t task_bytes = m.product.weight.row_bytes() * m.task.rows;
+        grain = std::min(grain, m.tokens > 1 ? 1 : int(1 + WEIGHT_BYTES_PER_SHARE / task_bytes));
+        tasks += m.tasks, last = &m;
+    }
+    pool_->run(tasks, grain, [&](int number, int worker) {
+        const Matmul* m = group.data();
+        for (; number >= m->tasks; ++m) number -= m->tasks;
+        multiply(*m, number, workers_[worker]);
     });
+}
+
+void Program::multiply(const Matmul& m, int number, Worker& worker) {
+    const int first = number / m.down * m.task.tokens, top = number % m.down * m.task.rows;
+    const int count = std::min(m.task.tokens, m.tokens - first);
+    const int height = std::min(m.task.rows, int(round_up(m.out.width, WIDE_TILE_ROWS)) - top);
+    const uint64_t batch = m.first_batch + number / m.down;
+    const bool new_tokens = std::exchange(worker.batch, batch) != batch;
+    uint8_t* const memory = worker.scratch.data();
+
+    const auto sums_of = [&](const Projection& p, size_t sums_at, size_t scratch_at, bool fresh) {
+        const FormatKernels& format = *p.weight.format;
+        const bool at_once = batches(tier_, p.weight, count);
+        const int step = at_once ? height : format.tile_rows;
+        const Rows x{reinterpret_cast<uint8_t*>(row(p.x, first)), rows(p.x).stride};
+        const uint8_t* tiles = p.weight.tiles(top, height, memory + m.staging_at);
+        check(tiles);
+        for (int at = 0; at < height && tiles; at += step) {
+            const Rows sums{memory + sums_at + at * sizeof(float), height * sizeof(float)};
+            (at_once ? format.multiply_batch : format.multiply)(
+                {tiles + at * p.weight.row_bytes(), p.weight.blocks(), x, count,
+                 memory + 2 * m.sums_bytes + scratch_at, fresh && at == 0, sums, step});
+        }
+        return reinterpret_cast<float*>(memory + sums_at);
+    };
+    float* sums = sums_of(m.product, 0, 0, new_tokens);
+    for (int t = 0; t < count && !m.bias.empty(); ++t)
+        add(sums + t * height, &m.bias[top], height, sums + t * height);
+    if (m.gate) {
+        const bool fresh = new_tokens && !Matmul::alike(m.product, *m.gate);
+        const float* gates = sums_of(*m.gate, m.sums_bytes, m.gate_scratch, fresh);
+        tier_.apply_gate(gates, size_t(count) * height, true, sums);
+    }
+    for (int t = first; t < first + count; ++t, sums += height) {
+        if (m.residual) {
+            add(sums, row(*m.residual, t) + top, height, row(m.out, t) + top);
+        } else {
+            std::copy_n(sums, height, row(m.out, t) + top);
+        }
+    }
 }
 
 }  // namespace rlx

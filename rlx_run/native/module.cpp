@@ -63,6 +63,8 @@ void bind_program(nb::module_& m) {
         return names;
     });
 
+    m.def("exact_tier", [](const std::string& name) { return tier_named(name).exact_name; });
+
     m.def("read_through", [](const std::string& name, Pool& pool, Array<const uint8_t> memory) {
         constexpr size_t SHARE = 1 << 20;
         const Tier& tier = tier_named(name);
@@ -70,7 +72,10 @@ void bind_program(nb::module_& m) {
                  [&](int index, int) { tier.read_through(memory.data() + index * SHARE, SHARE); });
     });
 
-    nb::class_<Pool>(m, "Pool").def(nb::init<int>());
+    nb::class_<Pool>(m, "Pool")
+        .def(nb::init<int>())
+        .def_prop_ro("barriers", &Pool::barriers)
+        .def_prop_ro("shared_seconds", &Pool::shared_seconds);
     nb::class_<Page>(m, "Page").def(nb::init<Array<uint8_t>>(), "memory"_a.noconvert());
     nb::class_<Value>(m, "Value").def_ro("slot", &Value::slot).def_ro("width", &Value::width);
     nb::class_<Projection>(m, "Projection").def(nb::init<Value, Matrix>());
@@ -127,7 +132,7 @@ void bind_program(nb::module_& m) {
                         float epsilon) { return self.norm(slot, x, copy(weight), epsilon); })
         .def("quantize", &Program::quantize)
         .def("matmul", &Program::matmul, "slot"_a, "product"_a, "gate"_a.none(), "bias"_a,
-             "residual"_a.none())
+             "residual"_a.none(), "joins_last"_a)
         .def("rope", &Program::rope)
         .def("attention", &Program::attention)
         .def("delta_net", &Program::delta_net)

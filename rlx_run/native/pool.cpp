@@ -19,6 +19,9 @@ using Clock = std::chrono::steady_clock;
 // Longer than the Python between two steps, so that workers sleep only when generation has ended.
 constexpr auto STAY_AWAKE = std::chrono::milliseconds(2);
 constexpr int SPINS_BEFORE_YIELDING = 256;
+// A worker that has run out looks in the next queues, until it has found so many empty. If each
+// looked in all, a job would cost the square of their number in cache misses.
+constexpr int EMPTY_QUEUES_TRIED = 3;
 
 // Spins briefly. If that was not enough, offers the core to a thread that has work.
 template <class Condition>
@@ -27,6 +30,8 @@ bool spin_until(Condition ready) {
         if (ready()) return true;
 #ifdef RLX_X86
         _mm_pause();
+#elif defined(RLX_NEON)
+        asm volatile("isb");  // which takes about as long, where `yield` does nothing
 #endif
     }
     std::this_thread::yield();
@@ -66,12 +71,14 @@ struct Pool::Shared {
         return {0, 0};
     }
 
-    void work(int worker) {
+    void work(int worker, int patience = EMPTY_QUEUES_TRIED) {
         int done = 0;
-        for (size_t i = 0; i < queues.size(); ++i) {
+        for (size_t i = 0; i < queues.size() && patience > 0; ++i) {
             Queue& queue = queues[(worker + i) % queues.size()];
+            const int before = done;
             for (Range some; some = claim(queue, i == 0), some.begin < some.end;)
                 for (; some.begin < some.end; ++some.begin, ++done) (*body)(some.begin, worker);
+            patience -= done == before;
         }
         if (done > 0) unfinished -= done;
     }
@@ -103,10 +110,17 @@ Pool::Pool(int threads) : threads_(threads), shared_(std::make_shared<Shared>(th
 Pool::~Pool() { shared_->stop(); }
 
 void Pool::run(int count, int grain, const Body& body) {
+    const auto started = count > grain ? Clock::now() : Clock::time_point();
     if (threads_ == 1 || count <= grain) {
         for (int i = 0; i < count; ++i) body(i, 0);
-        return;
+    } else {
+        share(count, grain, body);
     }
+    if (count <= grain) return;
+    ++barriers_, shared_seconds_ += std::chrono::duration<double>(Clock::now() - started).count();
+}
+
+void Pool::share(int count, int grain, const Body& body) {
     Shared& job = *shared_;
     job.body = &body;
     job.grain.store(grain, std::memory_order_relaxed);
@@ -116,8 +130,8 @@ void Pool::run(int count, int grain, const Body& body) {
         job.queues[i].range.store({boundary(i), boundary(i + 1)}, std::memory_order_release);
     job.announce();
     job.work(0);
-    while (!spin_until([&] { return job.unfinished.load() == 0; })) {
-    }
+    // Several neighbours may all be asleep, so in the end the caller does look everywhere.
+    while (!spin_until([&] { return job.unfinished.load() == 0; })) job.work(0, threads_);
 }
 
 }  // namespace rlx

@@ -35,8 +35,10 @@ bool Program::run(Pool& pool, const std::vector<Span>& spans, Value result, floa
                   size_t size) {
     const StandardFloats floats;
     for (auto& some : tokens_) some.clear();
+    spans_ = 0;
     for (const Span& span : spans) {
         const int count = int(span.tokens.size());
+        spans_ += count > 0;
         require(span.start >= 0 && (page_bytes_ == 0 ||
                                     span.start + size_t(count) <= span.pages.size() * PAGE_TOKENS),
                 "a span lies outside its pages");

@@ -90,9 +90,10 @@ class Program {
     // Normalizes each run of weight.size() elements.
     Value norm(int slot, Value x, std::vector<float> weight, float epsilon);
     Value quantize(int slot, Value x, Matrix weight);
-    // silu(gate) * (product + bias) + residual, with whichever parts are given.
+    // silu(gate) * (product + bias) + residual, with whichever parts are given. If it `joins_last`,
+    // it runs at once with the product before it, whose slots it must not touch.
     Value matmul(int slot, Projection product, std::optional<Projection> gate,
-                 std::vector<float> bias, std::optional<Value> residual);
+                 std::vector<float> bias, std::optional<Value> residual, bool joins_last = false);
     // `turns` is how far each pair of a head turns from one position to the next. The last
     // `unrotated` elements of a head are in no pair.
     Value rope(int slot, Value x, std::vector<double> turns, double magnitude, bool interleaved,
@@ -120,6 +121,10 @@ class Program {
         std::vector<float> rows;
     };
 
+    struct Matmul;
+
+    void multiply_together(std::vector<Matmul>& group);
+    void multiply(const Matmul& matmul, int task, Worker& worker);
     Value append(Value out, std::function<void()> operation);
     const std::vector<Token>& tokens(Value value) const { return tokens_[value.wanted_only]; }
     Rows rows(Value value) const { return {slots_[value.slot].data(), value.stride}; }
@@ -139,11 +144,13 @@ class Program {
     std::vector<Value> outputs_;
     std::vector<double> seconds_;
     std::deque<RotationTable> rotations_;
+    std::shared_ptr<std::vector<Matmul>> last_group_;
     size_t page_bytes_ = 0, state_bytes_ = 0, journal_bytes_ = 0;
     int vocabulary_ = INT32_MAX;
 
     // The step that is running.
     Pool* pool_ = nullptr;
+    int spans_ = 0;                 // that have tokens
     std::vector<Token> tokens_[2];  // all of them, and the wanted ones
     std::vector<Buffer> slots_;
     std::vector<Worker> workers_;

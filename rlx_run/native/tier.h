@@ -83,7 +83,8 @@ struct DeltaStep {
 
 // Float rows given to these kernels are readable and writable up to a multiple of TILE_ROWS.
 struct Tier {
-    const char* name;
+    const char* name;  // which several share
+    const char* exact_name;
     const FormatKernels* formats;
     int format_count;
     const Tier* base;  // has the other formats, if this one lacks some
@@ -107,7 +108,7 @@ struct Tier {
     int32_t (*read_through)(const uint8_t* data, size_t size);
 };
 
-extern const Tier PORTABLE_TIER, AVX2_TIER, AVX512_BW_TIER, AVX512_TIER, AVX512_VBMI_TIER,
-    NEON_TIER;
+extern const Tier PORTABLE_TIER, AVX2_TIER, AVX2_VNNI_TIER, AVX512_BW_TIER, AVX512_TIER,
+    AVX512_VBMI_TIER, NEON_TIER;
 
 }  // namespace rlx

@@ -41,8 +41,8 @@ class CpuBackend:
         self.budget = plan(sizes, mappable, program, context, options)
         if options.packed:
             warn_of_widening(sources)
-        self._pool = pool or ThreadPool(options.threads)
-        matrices = pack(sources, self.budget.left_in_file, tier, self._pool.native, progress)
+        self.pool = pool or ThreadPool(options.threads)
+        matrices = pack(sources, self.budget.left_in_file, tier, self.pool.native, progress)
         self._file_checks = {matrix.check_unchanged for matrix in self.budget.left_in_file}
         self._lowered = Lowering(program, matrices, tier)
         native = self._lowered.program
@@ -76,7 +76,7 @@ class CpuBackend:
                 )
                 for s in spans
             ]
-            is_finite = program.run(self._pool.native, parts, self._lowered.result, logits)
+            is_finite = program.run(self.pool.native, parts, self._lowered.result, logits)
             for check_unchanged in self._file_checks:
                 check_unchanged()
             if not is_finite:

@@ -2,6 +2,8 @@
 
 import itertools
 import re
+from collections.abc import Iterator
+from typing import cast
 
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model import ops
@@ -19,11 +21,13 @@ class Lowering:
         self._live: dict[ops.Op, dict[str | None, core.Value]] = {}
 
         last_reader = {x: op for op in operations for x in op.inputs}
-        for op in operations:
-            self._live[op] = {None: self._lower(op)}
-            for x in op.inputs:
-                if last_reader[x] is op:
-                    self._live.pop(x, None)
+        for group in _groups(operations):
+            if isinstance(group[0], ops.Linear):
+                self._multiply(cast(list[ops.Linear], group))
+            else:
+                self._live[group[0]] = {None: self._lower(group[0])}
+            for x in {x for op in group for x in op.inputs if last_reader[x] is op}:
+                del self._live[x]
         self.result = self._live[operations[-1]][None]
 
     def _lower(self, op: ops.Op) -> core.Value:
@@ -60,14 +64,25 @@ class Lowering:
                     op.key_heads, op.key_dim, op.epsilon, taps, decays, op.step_bias.floats()
                 )
                 return program.delta_net(self._slot("delta net"), qkv, alpha, beta, net)
-            case ops.Linear():
-                product = self._projection(op.x, op.weight)
-                gate = self._projection(op.x, op.gate) if op.gate else None
-                bias = op.bias.floats().tolist() if op.bias else []
-                names = (re.sub(r"^blk\.\d+\.|\.weight$", "", m.name) for m in op.matrices)
-                slot = self._slot("matmul " + "+".join(names))
-                return program.matmul(slot, product, gate, bias, inputs[1] if op.residual else None)
         raise TypeError(op)
+
+    def _multiply(self, group: list[ops.Linear]) -> None:
+        """All in one job, and so with one barrier."""
+        projections = [[self._projection(op.x, matrix) for matrix in op.matrices] for op in group]
+        names = (re.sub(r"^blk\.\d+\.|\.weight$", "", m.name) for op in group for m in op.matrices)
+        label = "matmul " + "+".join(names)
+        for op, (product, *gate) in zip(group, projections, strict=True):
+            bias = op.bias.floats().tolist() if op.bias else []
+            residual = self._live[op.residual][None] if op.residual else None
+            result = self.program.matmul(
+                self._slot(label),
+                product,
+                next(iter(gate), None),
+                bias,
+                residual,
+                op is not group[0],
+            )
+            self._live[op] = {None: result}
 
     def _projection(self, x: ops.Op, weight: Tensor) -> core.Projection:
         matrix, forms = self._matrices[weight], self._live[x]
@@ -81,3 +96,16 @@ class Lowering:
         self.labels.append(label)
         taken = {value.slot for forms in self._live.values() for value in forms.values()}
         return next(slot for slot in itertools.count() if slot not in taken)
+
+
+def _groups(operations: list[ops.Op]) -> Iterator[list[ops.Op]]:
+    """Each operation alone, but for products that follow each other and are independent."""
+    group = operations[:1]
+    for op in operations[1:]:
+        are_products = isinstance(op, ops.Linear) and isinstance(group[0], ops.Linear)
+        if are_products and not set(group) & set(op.inputs):
+            group.append(op)
+        else:
+            yield group
+            group = [op]
+    yield group

@@ -76,10 +76,11 @@ constexpr FormatKernels FORMATS[] = {
 #endif
 };
 
-constexpr Tier make_tier(const char* name, const Tier* base = nullptr) {
+constexpr Tier make_tier(const char* name, const char* exact_name, const Tier* base = nullptr) {
     constexpr int COUNT = sizeof FORMATS / sizeof FORMATS[0];
-    return {name,       FORMATS,  COUNT,      base,     BATCH_TOKENS, norm,         to_halves,
-            apply_gate, convolve, delta_rule, hadamard, attend,       exponentiate, read_through};
+    return {name,         exact_name, FORMATS,   COUNT,        base,
+            BATCH_TOKENS, norm,       to_halves, apply_gate,   convolve,
+            delta_rule,   hadamard,   attend,    exponentiate, read_through};
 }
 
 }  // namespace

@@ -9,7 +9,6 @@ namespace {
 constexpr int LANES = 8;
 constexpr Blocking INTEGER_BLOCKING{2, 4}, FLOAT_BLOCKING{2, 6};
 constexpr int K_QUANT_PANEL_RUNS = 2;
-constexpr int BYTE_BIAS = 0;
 
 struct F32 {
     __m256 v;
@@ -86,6 +85,19 @@ INLINE I32 as_int(F32 x) { return {_mm256_castps_si256(x.v)}; }
 INLINE F32 to_float(I32 x) { return {_mm256_cvtepi32_ps(x.v)}; }
 INLINE I32 round_to_int(F32 x) { return {_mm256_cvtps_epi32(x.v)}; }
 
+#ifdef WITH_VNNI
+constexpr int BYTE_BIAS = 128;
+
+INLINE I32 add_products(I32 sums, I32 codes, I32 activations) {
+#ifdef __AVX512VNNI__
+    return {_mm256_dpbusd_epi32(sums.v, codes.v, activations.v)};
+#else
+    return {_mm256_dpbusd_avx_epi32(sums.v, codes.v, activations.v)};
+#endif
+}
+#else
+constexpr int BYTE_BIAS = 0;
+
 INLINE I32 multiply_pairs(I32 a, I32 b) { return {_mm256_maddubs_epi16(a.v, b.v)}; }
 INLINE I32 weigh_halves(I32 x, short factor) {
     return {_mm256_madd_epi16(x.v, _mm256_set1_epi16(factor))};
@@ -93,14 +105,24 @@ INLINE I32 weigh_halves(I32 x, short factor) {
 INLINE I32 join_halves(I32 x) { return weigh_halves(x, 1); }
 INLINE I32 magnitudes(I32 x) { return {_mm256_abs_epi8(x.v)}; }
 INLINE I32 times_signs(I32 x, I32 of) { return {_mm256_sign_epi8(x.v, of.v)}; }
+#endif
 
 }  // namespace
 }  // namespace rlx
 
+#ifdef WITH_VNNI
+#include "dots_in_fours.h"
+#else
 #include "dots_in_pairs.h"
 // Wider vectors would make the tables too large for the cache, and other tiers multiply faster.
 #define WITH_TERNARY_TABLES
+#endif
 // The kernels come after the whole layer.
 #include "../kernels/table.h"
 
-constinit const rlx::Tier rlx::AVX2_TIER = rlx::make_tier("avx2");
+#ifdef WITH_VNNI
+constinit const rlx::Tier rlx::AVX2_VNNI_TIER =
+    rlx::make_tier("avx2", "avx2-vnni", &rlx::AVX2_TIER);
+#else
+constinit const rlx::Tier rlx::AVX2_TIER = rlx::make_tier("avx2", "avx2");
+#endif

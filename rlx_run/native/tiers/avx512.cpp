@@ -101,30 +101,16 @@ INLINE I32 times_signs(I32 x, I32 of) {
 #else
 constexpr int BYTE_BIAS = 128;
 
-template <int MaxCode, int R>
-struct Dots {
-    __m512i sums[R];
-
-    static INLINE int32_t start_for(I32 activations, int bias) {
-        return -bias * sum_lanes(activations);
-    }
-    INLINE void start(int32_t value) {
-        UNROLLED_FOR (int r = 0; r < R; ++r) sums[r] = splat(value).v;
-    }
-    INLINE void add(const I32* codes, I32 activations) {
-        UNROLLED_FOR (int r = 0; r < R; ++r) {
+INLINE I32 add_products(I32 sums, I32 codes, I32 activations) {
 #if defined(__GNUC__) && !defined(__clang__)
-            // Given the intrinsic, GCC copies the sum to another register and back around each use.
-            __m512i in_register = sums[r];
-            asm("vpdpbusd %2, %1, %0" : "+v"(in_register) : "v"(codes[r].v), "v"(activations.v));
-            sums[r] = in_register;
+    // Given the intrinsic, GCC copies the sum to another register and back around each use.
+    __m512i in_register = sums.v;
+    asm("vpdpbusd %2, %1, %0" : "+v"(in_register) : "v"(codes.v), "v"(activations.v));
+    return {in_register};
 #else
-            sums[r] = _mm512_dpbusd_epi32(sums[r], codes[r].v, activations.v);
+    return {_mm512_dpbusd_epi32(sums.v, codes.v, activations.v)};
 #endif
-        }
-    }
-    INLINE I32 total(int r) const { return {sums[r]}; }
-};
+}
 #endif
 
 }  // namespace
@@ -132,13 +118,17 @@ struct Dots {
 
 #ifdef WITHOUT_VNNI
 #include "dots_in_pairs.h"
+#else
+#include "dots_in_fours.h"
 #endif
 #include "../kernels/table.h"
 
 #if defined(WITH_VBMI)
-constinit const rlx::Tier rlx::AVX512_VBMI_TIER = rlx::make_tier("avx512", &rlx::AVX512_TIER);
+constinit const rlx::Tier rlx::AVX512_VBMI_TIER =
+    rlx::make_tier("avx512", "avx512-vbmi", &rlx::AVX512_TIER);
 #elif defined(WITHOUT_VNNI)
-constinit const rlx::Tier rlx::AVX512_BW_TIER = rlx::make_tier("avx512", &rlx::AVX2_TIER);
+constinit const rlx::Tier rlx::AVX512_BW_TIER =
+    rlx::make_tier("avx512", "avx512-bw", &rlx::AVX2_TIER);
 #else
-constinit const rlx::Tier rlx::AVX512_TIER = rlx::make_tier("avx512");
+constinit const rlx::Tier rlx::AVX512_TIER = rlx::make_tier("avx512", "avx512-vnni");
 #endif

@@ -86,4 +86,4 @@ struct Dots {
 
 #include "../kernels/table.h"
 
-constinit const rlx::Tier rlx::NEON_TIER = rlx::make_tier("neon");
+constinit const rlx::Tier rlx::NEON_TIER = rlx::make_tier("neon", "neon");

@@ -103,4 +103,4 @@ struct Dots {
 
 #include "../kernels/table.h"
 
-constinit const rlx::Tier rlx::PORTABLE_TIER = rlx::make_tier("portable");
+constinit const rlx::Tier rlx::PORTABLE_TIER = rlx::make_tier("portable", "portable");
