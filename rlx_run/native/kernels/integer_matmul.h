@@ -125,11 +125,16 @@ INLINE void add_whole_block(Block first, const uint8_t* x, size_t stride, F32 (&
     }
 }
 
-// Some cache lines of each block of the next tile. Other passes each ask for their share,
-// so that memory is busy while they compute.
+// A stretch of the next tile. Passes that do not stream each ask for their own, a little with each
+// group and in order, so that memory is busy while they compute.
 struct Upcoming {
-    const uint8_t* lines;
-    int count;
+    const uint8_t *asked, *due;
+    size_t bytes_per_group;
+
+    INLINE void advance(int groups) {
+        due += groups * bytes_per_group;
+        ROLLED_FOR (; asked < due; asked += CACHE_LINE) prefetch(asked);
+    }
 };
 
 // R vectors of rows times T tokens. `Source` reads the weights: F itself, or its Panel.
@@ -143,21 +148,24 @@ void multiply_rows(Block weights, size_t blocks, const uint8_t* x, size_t stride
     for_each<T, R>([&](int t, int r) { store(result(r, t), sums[r][t] = splat(0.0f)); });
     for (; blocks > 0;
          --blocks, weights = weights.moved(Source::BYTES), x += GROUPS * sizeof(Activations<F>)) {
-        if constexpr (!STREAMS<F, Source, R>) {
-            ROLLED_FOR (int i = 0; i < next.count; ++i) prefetch(next.lines + i * CACHE_LINE);
-            next.lines += F::BYTES * TILE_ROWS;
-        }
+        const auto fetch = [&](int groups) {
+            if constexpr (!STREAMS<F, Source, R>) next.advance(groups);
+        };
         if constexpr (Source::BYTES == F::BYTES && DECODES_WHOLE<F>) {
+            fetch(GROUPS);
             add_whole_block<F>(weights, x, stride, sums);
         } else if constexpr (Source::BYTES == F::BYTES) {
             // Unrolled, so that the format's shifts and offsets are constants.
             UNROLLED_FOR (int group = 0; group < GROUPS; ++group) {
                 if (F::K_QUANT) forget(weights.words), forget(weights.shorts);
+                fetch(1);
                 add_group<F, Source>(weights, group, x, stride, sums);
             }
         } else {
-            ROLLED_FOR (int group = 0; group < GROUPS; ++group)
+            ROLLED_FOR (int group = 0; group < GROUPS; ++group) {
+                fetch(1);
                 add_group<F, Source>(weights, group, x, stride, sums);
+            }
         }
         if constexpr (GROUPS > 1) {  // the scale that the block's groups share is applied once
             for_each<T, R>([&](int t, int r) {
@@ -176,14 +184,16 @@ void multiply_rows(Block weights, size_t blocks, const uint8_t* x, size_t stride
 template <class F, class Source, int T>
 INLINE void multiply_run(const uint8_t* weights, const Product& job, int first) {
     constexpr int R = T == 1 ? vectors_for(INTEGER_BLOCKING, 2) : INTEGER_BLOCKING.vectors;
-    constexpr int PASSES = TILE_ROWS / (R * LANES), LINES = F::BYTES * TILE_ROWS / CACHE_LINE;
+    constexpr int PASSES = TILE_ROWS / (R * LANES), GROUPS = F::WEIGHTS / F::GROUP;
     const uint8_t* next_tile = job.tile + job.blocks * F::BYTES * TILE_ROWS;
-    const auto line = [&](int pass) -> int {
-        return (size_t(first) * PASSES + pass * T) * LINES / (size_t(job.tokens) * PASSES);
+    const auto before = [&](int pass) {  // bytes for each group, which earlier passes ask for
+        return (size_t(first) * PASSES + pass * T) * (F::BYTES * TILE_ROWS / GROUPS) /
+               (size_t(job.tokens) * PASSES);
     };
     for (int pass = 0; pass < PASSES; ++pass) {
         const int row = pass * R * LANES;
-        const Upcoming next{next_tile + line(pass) * CACHE_LINE, line(pass + 1) - line(pass)};
+        const uint8_t* from = next_tile + before(pass) * GROUPS * job.blocks;
+        const Upcoming next{from, from, before(pass + 1) - before(pass)};
         multiply_rows<F, Source, R, T>(Block::at(weights, row), job.blocks,
                                        job.x.data + first * job.x.stride, job.x.stride,
                                        floats_of(job.out).from(first, row), next);
