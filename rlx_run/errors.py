@@ -43,6 +43,10 @@ class ModelError(RlxError):
     """The model itself failed, whatever was asked of it."""
 
 
+class ModelLostError(ModelError):
+    """Its device or its file is gone, so that requests fail until it is loaded again."""
+
+
 class CutShortError(RlxError):
     """A reply that had to fit a schema or a grammar ran out of tokens first."""
 

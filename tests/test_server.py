@@ -54,6 +54,16 @@ def test_the_plain_routes_keep_spaces_and_newlines(server):
     assert "Once" not in server.log.read_text()
 
 
+@posix_only
+def test_health_fails_once_the_model_is_lost(tmp_path):
+    (model := tmp_path / "m.gguf").write_bytes(LLAMA2.read_bytes())
+    with serving("-w", model, "--max-memory-gb", 0.103) as served:  # so that it needs its file
+        assert served.call("/health").status == 200
+        model.write_bytes(BONSAI.read_bytes())
+        assert served.call("/v1/completions", {"prompt": "x"}).status == 500
+        wait_for(lambda: served.call("/health").status == 503)
+
+
 def test_tokenize_health_metrics_and_the_api_page(cli, server):
     expected = cli("tokenize", "-w", LLAMA2, "-p", "a time</s>", "--json").json
     assert (

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlx_run.checkpoint.blocks import BlockType, Bytes
 from rlx_run.checkpoint.tensor import Tensor
-from rlx_run.errors import ModelError, RlxError
+from rlx_run.errors import ModelLostError, RlxError
 from rlx_run.files import accessing
 from rlx_run.native import core
 
@@ -39,7 +39,7 @@ class MappedFile:
         now, then = os.fstat(self._handle), self._status
         is_same = (now.st_size, now.st_mtime_ns) == (then.st_size, then.st_mtime_ns)
         if not is_same or self._map.guard.has_faulted:
-            raise ModelError(
+            raise ModelLostError(
                 f"{self.path} was changed while in use; load it again. To replace a model that is "
                 "running, write the new one under another name, and then rename it"
             )

@@ -11,7 +11,7 @@ from rlx_run.engine.draft_model import DraftModel
 from rlx_run.engine.request import Request
 from rlx_run.engine.scheduler import Scheduler, without_draft
 from rlx_run.engine.task import Task
-from rlx_run.errors import RlxError
+from rlx_run.errors import ModelLostError, RlxError
 
 # Up to this many tokens, a step waits mostly for memory, and so drafts are cheap to add.
 CHEAP_TOKENS = 12
@@ -33,6 +33,7 @@ class Engine:
         draft_model: DraftModel | None = None,
     ) -> None:
         self.draft_model = draft_model
+        self.is_lost = False  # until a step succeeds again
         self.backend, self.prefill_chunk, self.disk = backend, prefill_chunk, disk
         self._scheduler = Scheduler(backend, prefill_chunk, disk)
         self._totals = self._scheduler.totals
@@ -53,6 +54,7 @@ class Engine:
             "pages_in_use": cache.in_use,
             "pages_kept": len(cache.idle),
             "pages_allowed": cache.capacity,
+            "model_lost": int(self.is_lost),
             "states_kept": len(cache.saved),
         } | {name: self._totals[name] for name in TOTALS}
 
@@ -68,6 +70,8 @@ class Engine:
 
     def sweep(self) -> None:
         """Takes back the pages of requests that have ended."""
+        errors = (request.error for request in self._scheduler.requests.copy())
+        self.is_lost |= any(isinstance(error, ModelLostError) for error in errors)
         with self._changing_pages():
             self._scheduler.sweep()
             if self.draft_model:
@@ -127,6 +131,7 @@ class Engine:
                 else:
                     self._run({task: alone})
             return
+        self.is_lost = False
         self._totals.update(steps=1, shared_steps=len({t.parent or t for t in work}) > 1)
         for task, span in work.items():
             self._record(task, span, logits[: span.wanted])

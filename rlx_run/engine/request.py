@@ -60,7 +60,7 @@ class Request(Task):
         self.choice_probabilities: dict[str, float] | None = None
         self.cached_tokens: int | None = None
         self.finish_reason: FinishReason | None = None
-        self.error: Exception | None = None
+        self.error = None
         self.cancelled = False
         self.drafted_tokens = self.accepted_tokens = 0
         self.first_token_at = self.last_token_at = self.started_at = time.perf_counter()

@@ -10,6 +10,7 @@ from rlx_run.engine.prefix_cache import Lease
 class Task(ABC):
     # A task that continues another's tokens starts from a copy of that one's pages.
     parent: "Task | None" = None
+    error: Exception | None = None
     reply_start = 0  # how many of its first tokens the next turn of a conversation will repeat
 
     def __init__(self, tokens: list[int], cache_prompt: bool) -> None:

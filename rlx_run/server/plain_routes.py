@@ -65,8 +65,11 @@ def routes(service: Service) -> APIRouter:
 
     @router.get("/health")
     @router.head("/health", include_in_schema=False)
-    async def health() -> dict[str, str]:
+    async def health(response: Response) -> dict[str, str]:
         """The server listens only once its model is loaded and warm."""
+        if service.runner.stats()["model_lost"]:
+            response.status_code = 503
+            return {"status": "the model's device or file was lost; restart the server"}
         return {"status": "ok"}
 
     @router.get("/metrics")

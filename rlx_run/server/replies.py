@@ -24,7 +24,9 @@ def error_reply(
 
 
 def status_of(error: RlxError) -> int:
-    return {ModelError: 500, SchemaNotMetError: 422}.get(type(error), 400)
+    if isinstance(error, ModelError):
+        return 500
+    return 422 if isinstance(error, SchemaNotMetError) else 400
 
 
 def event(data: str, name: str | None = None) -> str:

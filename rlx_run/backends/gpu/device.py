@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from rlx_run.backends.budget import PAGE_TOKENS
 from rlx_run.checkpoint.blocks import Bytes
-from rlx_run.errors import ModelError, RlxError
+from rlx_run.errors import ModelLostError, RlxError
 from rlx_run.files import read_text
 
 SHADERS = Path(__file__).with_name("shaders")
@@ -62,7 +62,7 @@ class Device:
                     f"{self.name} has too little memory; try a smaller model or --kv-cache-size, "
                     "or --device cpu"
                 ) from error
-            raise ModelError(
+            raise ModelLostError(
                 f"{self.name} was lost, or failed ({why}); load the model again, or use the cpu"
             ) from error
 
