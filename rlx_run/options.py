@@ -129,6 +129,9 @@ class ModelOptions(WeightTypeOptions):
         None, path("FOLDER"), "Keep computed prompts here, for later runs to reuse."
     )
     cache_size: int | None = option(None, SIZE, "The most that --cache-dir holds; by default, 2GB.")
+    kv_type: str = option(
+        "f16", choice("f16", "q8"), "How keys and values are stored. q8 is faster in long contexts."
+    )
     draft_weights: str | None = option(
         None, path("MODEL"), "A smaller model of the same family, whose guesses speed up replies."
     )

@@ -30,7 +30,8 @@ class Layer {
         const Value queries = rope(norm(linear(x, WIDTH), HEAD), true);
         const Value keys = rope(norm(linear(x, 2 * HEAD), HEAD), false);
         const Value values = norm(linear(x, 2 * HEAD), HEAD);
-        const Value mixed = program_.attention(slot_++, queries, keys, values, HEAD);
+        const Value plain = program_.attention(slot_++, queries, keys, values, HEAD, false);
+        const Value mixed = program_.attention(slot_++, plain, keys, values, HEAD, true);
         const Projection up = projection(mixed, WIDTH), gate = projection(mixed, WIDTH);
         const Value gated = program_.matmul(slot_++, up, gate, floats(WIDTH), x);
         logits_ = linear(norm(delta_net(norm(gated, WIDTH)), WIDTH), VOCABULARY);

@@ -59,6 +59,7 @@ CASES |= {
 }
 CASES["tiny-bonsai unpacked"] = (BONSAI, ["--no-packed"], BY_IDS)
 CASES["tiny-qwen35"] = (QWEN35, [], BY_IDS)
+CASES["tiny-bonsai with q8 keys and values"] = (BONSAI, ["--kv-type", "q8"], BY_IDS)
 CASES["smollm2"] = (SMOLLM2, [], {"text": TEXT, "schema": BY_TEXT["schema"]})
 
 JOBS = {"gguf": BONSAI, "folder": QWEN2}

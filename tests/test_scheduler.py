@@ -46,7 +46,7 @@ class FakeBackend:
     def __init__(self, pages, recurrent):
         self.state_bytes, tokens = 4 * recurrent, pages * PAGE_TOKENS
         states = (3, 8, 4) if recurrent else ()  # pages for one; how many may run, and be kept
-        self.budget = Budget(frozenset(), tokens, tokens, tokens, "", *states)
+        self.budget = Budget(frozenset(), tokens, tokens, tokens, "", 1, *states)
         self.steps, self.pages_left = [], pages
 
     def new_page(self):

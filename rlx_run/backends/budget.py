@@ -31,6 +31,7 @@ class Budget:
     most_kv_tokens: int  # that would fit with all the weights left in their file
     kept_tokens: int  # up to so many, a new page is taken before a finished prompt is dropped
     limit: str  # for messages
+    token_bytes: int
     state_pages: int = 0  # as many pages take the memory of one state
     running_states: int = 1
     kept_states: int = 0
@@ -89,7 +90,7 @@ def plan(
         int(min(kv_bytes, total - taken)) // page_bytes * PAGE_TOKENS for taken in (used, fixed)
     )
     kept = tokens if options.kv_cache_size else min(KEPT_TOKENS, KEPT_BYTES // max(token_bytes, 1))
-    budget = Budget(frozenset(left), tokens, most, min(kept, tokens), limit)
+    budget = Budget(frozenset(left), tokens, most, min(kept, tokens), limit, token_bytes)
     return _with_states(budget, page_bytes, state_bytes, options) if state_bytes else budget
 
 

@@ -98,7 +98,11 @@ class ReferenceBackend:
                     y *= gate / (1 + np.exp(-gate))
                 return y + inputs[1] if op.residual else y
             case ops.Attention():
-                new = np.stack(inputs[1:], axis=1).clip(-65504, 65504).astype(np.float16)
+                keys, values = inputs[1:]
+                if op.kv_type == "q8":  # the CPU also rounds the weight of each position
+                    x, keys = (round_rotated(part, op.head_dim, 32) for part in (x, keys))
+                    values = round_rotated(values, op.head_dim, op.head_dim)
+                new = np.stack([keys, values], axis=1).clip(-65504, 65504).astype(np.float16)
                 pages = [page[self._attentions.index(op)] for page in span.sequence.pages]
                 for position, pair in enumerate(new, span.start):
                     pages[position // PAGE_TOKENS][position % PAGE_TOKENS] = pair
@@ -134,6 +138,11 @@ def round_to_int8(x: Floats, group: int) -> Floats:
     groups = x.reshape(-1, group)
     scale = np.abs(groups).max(axis=1, keepdims=True) / 127
     return np.where(scale > 0, np.rint(groups / scale) * scale, 0).reshape(x.shape)
+
+
+def round_rotated(x: Floats, head_dim: int, group: int) -> Floats:
+    block = head_dim & -head_dim
+    return hadamard(round_to_int8(hadamard(x, block), group), block)
 
 
 def rms_norm(x: Floats, weight: Floats, epsilon: float) -> Floats:

@@ -69,6 +69,9 @@ class RunnerBuilder(Generic[Runner]):
     def cache_size(self, size: int | str) -> Self:
         return self._set(cache_size=size)
 
+    def kv_type(self, name: str) -> Self:
+        return self._set(kv_type=name)
+
     def draft_weights(self, name: PathLike) -> Self:
         return self._set(draft_weights=name)
 

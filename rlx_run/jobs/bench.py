@@ -18,7 +18,7 @@ from rlx_run.backends.sequence import Sequence
 from rlx_run.backends.widening import runnable
 from rlx_run.errors import RlxError, log
 from rlx_run.machine import usable_cores
-from rlx_run.model.ops import DeltaNet, Linear
+from rlx_run.model.ops import DeltaNet, Linear, kv_bytes
 from rlx_run.native import chosen_tier, core
 from rlx_run.options import BenchOptions, ModelOptions
 from rlx_run.progress import Progress
@@ -41,7 +41,7 @@ class Workload:
             )
         self.backend = self.source.load(model, progress)
         states = (shape.parallel - 1) * self.backend.budget.state_pages * PAGE_TOKENS
-        check_room(longest * shape.parallel + states, self.source.config, self.backend.budget)
+        check_room(longest * shape.parallel + states, self.backend.budget)
         self._chunk = model.prefill_chunk
         size = (shape.parallel, longest)
         self._tokens = np.random.default_rng(0).integers(self.source.config.vocab_size, size=size)
@@ -134,7 +134,7 @@ def _bytes_per_step(source: ModelSource, model: ModelOptions, shape: BenchOption
     positions = shape.parallel * (shape.depth + shape.decode_tokens / 2)
     weights = sum(runnable(matrix, model.packed).nbytes for matrix in matrices)
     states = sum(4 * op.state_size for op in source.program if isinstance(op, DeltaNet))
-    return weights + shape.parallel * states + positions * source.config.kv_bytes_per_token
+    return weights + shape.parallel * states + positions * kv_bytes(source.program)
 
 
 def read_bandwidth(threads: int) -> float:

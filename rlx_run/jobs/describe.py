@@ -7,7 +7,7 @@ from rlx_run.backends.cpu.packing import tiled_bytes
 from rlx_run.backends.widening import runnable
 from rlx_run.errors import RlxError, log
 from rlx_run.families import commands_for
-from rlx_run.model.ops import state_bytes
+from rlx_run.model.ops import kv_bytes, state_bytes
 from rlx_run.options import ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.source import ModelSource
@@ -66,7 +66,7 @@ def _tokenizer(source: ModelSource) -> dict[str, Any]:
 
 def _memory(source: ModelSource, options: ModelOptions) -> dict[str, int]:
     matrices = {matrix for op in source.program for matrix in op.matrices}
-    context, per_token = source.context_limit(options.max_seq), source.config.kv_bytes_per_token
+    context, per_token = source.context_limit(options.max_seq), kv_bytes(source.program)
     return {
         "weights_bytes": sum(tiled_bytes(runnable(m, options.packed)) for m in matrices),
         "state_bytes": state_bytes(source.program),

@@ -26,7 +26,7 @@ LOGITS_PER_STEP = 6_000_000  # which bounds the memory, however long the window
 def perplexity(
     model: ModelOptions, options: PerplexityOptions, text: str, progress: Progress
 ) -> dict[str, Any]:
-    if options.kl and not model.packed:
+    if options.kl and not model.packed and model.kv_type == "f16":
         raise UsageError("--kl compares packed weights with --no-packed; leave out one of the two")
     if model.draft_weights:
         log.warning("--draft-weights has no effect on perplexity, which writes no reply")
@@ -41,14 +41,15 @@ def perplexity(
     targets = [token for piece in pieces for token in piece[1:]]
     chunk = min(model.prefill_chunk, 1 + LOGITS_PER_STEP // source.config.vocab_size)
 
-    def predictions(packed: bool) -> Iterator[Floats]:
-        backend = source.load(replace(model, packed=packed), progress)
-        check_room(len(pieces[0]) - 1, source.config, backend.budget)
+    def predictions(settings: ModelOptions) -> Iterator[Floats]:
+        own = source if settings.kv_type == model.kv_type else ModelSource(settings, progress)
+        backend = own.load(settings, progress)
+        check_room(len(pieces[0]) - 1, backend.budget)
         return (row for piece in pieces for row in all_logits(backend, piece[:-1], chunk))
 
-    exact = predictions(packed=False) if options.kl else None
+    exact = predictions(replace(model, packed=False, kv_type="f16")) if options.kl else None
     surprises, divergences = [], []
-    for target, logits in zip(targets, predictions(model.packed), strict=True):
+    for target, logits in zip(targets, predictions(model), strict=True):
         surprises.append(log_normalizer(logits) - float(logits[target]))
         if exact:
             divergences.append(kl_divergence(next(exact), logits))

@@ -62,12 +62,12 @@ def why_unsupported(checkpoint: Checkpoint) -> str | None:
 
 
 def build_program(
-    config: LlamaBaseConfig, checkpoint: Checkpoint, tensors: dict[str, Tensor]
+    config: LlamaBaseConfig, checkpoint: Checkpoint, tensors: dict[str, Tensor], kv_type: str
 ) -> list[Op]:
     """The operations that turn tokens into the logits of the wanted ones."""
     weights = Weights(checkpoint.path, tensors)
     basis = RotatedBasis(checkpoint.metadata, config.tied_embeddings)
-    logits = ARCHITECTURES[config.arch].forward(config, Layers(config, weights, basis))
+    logits = ARCHITECTURES[config.arch].forward(config, Layers(config, weights, basis, kv_type))
     weights.refuse_leftovers()
     basis.refuse_leftovers(weights.skipped)
     return in_order(logits)

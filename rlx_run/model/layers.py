@@ -9,7 +9,14 @@ from rlx_run.model.weights import Weights
 
 
 class Layers:
-    def __init__(self, config: LlamaBaseConfig, weights: Weights, basis: RotatedBasis) -> None:
+    def __init__(
+        self, config: LlamaBaseConfig, weights: Weights, basis: RotatedBasis, kv_type: str
+    ) -> None:
+        if kv_type == "q8" and config.head_dim % 32:
+            raise RlxError(
+                f"--kv-type q8 needs a head size that 32 divides; this model's is {config.head_dim}"
+            )
+        self._kv_type = kv_type
         self._config, self.weights, self.basis = config, weights, basis
         self._embedding = weights.take("token_embd.weight", config.vocab_size, config.hidden_size)
 
@@ -53,7 +60,7 @@ class Layers:
         if head_norms:
             q = self.norm(q, f"{block}.attn_q_norm", head_dim)
             k = self.norm(k, f"{block}.attn_k_norm", head_dim)
-        h = Attention(Rope(q, rotation), Rope(k, rotation), v, head_dim)
+        h = Attention(Rope(q, rotation), Rope(k, rotation), v, head_dim, self._kv_type)
         if gated:
             h = Gate(h, gate, "sigmoid")
         return self.linear(h, f"{block}.attn_output", x.width, residual=x)

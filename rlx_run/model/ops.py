@@ -115,6 +115,17 @@ class Attention(Op):
     keys: Op
     values: Op
     head_dim: int
+    kv_type: str = "f16"
+
+    @property
+    def token_bytes(self) -> int:
+        """In q8, each 32 of a key have an F16 scale, and each head's value has an F32 one."""
+        width = self.keys.width
+        return (
+            4 * width
+            if self.kv_type == "f16"
+            else 2 * width + width // 16 + 4 * width // self.head_dim
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -165,8 +176,8 @@ def in_order(result: Op) -> list[Op]:
 
 
 def kv_bytes(program: list[Op]) -> int:
-    """What each token of a sequence takes: an F16 key and value in each attention."""
-    return sum(4 * op.keys.width for op in program if isinstance(op, Attention))
+    """What each token of a sequence takes: a key and a value in each attention."""
+    return sum(op.token_bytes for op in program if isinstance(op, Attention))
 
 
 def state_bytes(program: list[Op]) -> int:

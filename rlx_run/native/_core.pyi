@@ -96,7 +96,7 @@ class Program:
         /,
     ) -> Value: ...
     def attention(
-        self, slot: int, queries: Value, keys: Value, values: Value, head_dim: int, /
+        self, slot: int, queries: Value, keys: Value, values: Value, head_dim: int, is_q8: bool, /
     ) -> Value: ...
     def delta_net(
         self, slot: int, qkv: Value, alpha: Value, beta: Value, net: DeltaNet, /

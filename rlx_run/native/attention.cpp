@@ -1,5 +1,5 @@
 // The attention operation: stores this step's keys and values in their pages, then shares out the
-// queries. kernels/attention.h describes a page.
+// queries. kernels/attention.h and kernels/attention_q8.h describe a page.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -9,10 +9,11 @@
 namespace rlx {
 namespace {
 
-constexpr int MAX_HEAD_DIM = 1024;
-
-size_t key_bytes(int dims) { return sizeof(uint16_t) * PAGE_TOKENS * dims; }
-size_t head_bytes(int dims) { return key_bytes(dims) + key_bytes(int(round_up(dims, TILE_ROWS))); }
+// Of one head in a page.
+size_t key_bytes(int dims, bool is_q8) { return PAGE_TOKENS * (is_q8 ? dims / 32 * 34 : 2 * dims); }
+size_t value_bytes(int dims, bool is_q8) {
+    return PAGE_TOKENS * (is_q8 ? sizeof(float) + dims : 2 * round_up(dims, TILE_ROWS));
+}
 
 // Queries that share a key/value head are numbered token by token, and head by head within one.
 struct QueryRun {
@@ -21,32 +22,36 @@ struct QueryRun {
 
 }  // namespace
 
-void Program::store_head(const float* key, const float* value, int dims, const Token& token,
-                         size_t at) {
+void Program::store_head(const float* key, const float* value, int dims, bool is_q8,
+                         const Token& token, size_t at) {
     uint8_t* head = token.span->pages[token.position / PAGE_TOKENS] + at;
     const int slot = token.position % PAGE_TOKENS;
+    if (is_q8)
+        return check(tier_.store_q8(key, value, dims, slot, head, head + key_bytes(dims, true)));
     uint16_t halves[MAX_HEAD_DIM];
     check(tier_.to_halves(key, dims, halves));
     uint16_t* keys = reinterpret_cast<uint16_t*>(head) + slot;
     for (int dim = 0; dim < dims; ++dim) keys[dim * PAGE_TOKENS] = halves[dim];
 
-    uint16_t* values = reinterpret_cast<uint16_t*>(head + key_bytes(dims)) + slot * TILE_ROWS;
+    uint16_t* values =
+        reinterpret_cast<uint16_t*>(head + key_bytes(dims, false)) + slot * TILE_ROWS;
     for (int dim = 0; dim < dims; dim += TILE_ROWS) {
         const int some = std::min(TILE_ROWS, dims - dim);
         check(tier_.to_halves(value + dim, some, values + dim * PAGE_TOKENS));
     }
 }
 
-Value Program::attention(int slot, Value queries, Value keys, Value values, int dims) {
+Value Program::attention(int slot, Value queries, Value keys, Value values, int dims, bool is_q8) {
     require(!queries.quantized_for && !keys.quantized_for && !values.quantized_for &&
                 !keys.wanted_only && !values.wanted_only,
             "attention takes floats, with a key and a value for every token");
     require(dims > 0 && dims <= MAX_HEAD_DIM && keys.width % dims == 0 &&
-                keys.width == values.width && queries.width % keys.width == 0,
+                keys.width == values.width && queries.width % keys.width == 0 &&
+                (!is_q8 || dims % TILE_ROWS == 0),
             "bad head sizes for attention");
     const int kv_heads = keys.width / dims, sharing = queries.width / keys.width;
-    const size_t base = page_bytes_;
-    page_bytes_ += kv_heads * head_bytes(dims);
+    const size_t base = page_bytes_, head_bytes = key_bytes(dims, is_q8) + value_bytes(dims, is_q8);
+    page_bytes_ += kv_heads * head_bytes;
     const Value out{slot, queries.width, queries.wanted_only};
 
     return append(out, [=, this] {
@@ -55,7 +60,7 @@ Value Program::attention(int slot, Value queries, Value keys, Value values, int 
             for (const Token& token : all) {
                 if (only && token.span != only) continue;
                 store_head(row(keys, token.row) + head * dims, row(values, token.row) + head * dims,
-                           dims, token, base + head * head_bytes(dims));
+                           dims, is_q8, token, base + head * head_bytes);
             }
         };
 
@@ -85,7 +90,7 @@ Value Program::attention(int slot, Value queries, Value keys, Value values, int 
             AttentionTask task;
             task.count = run.count, task.head_dim = dims, task.scale = 1 / std::sqrt(float(dims));
             task.pages = asking[run.first / sharing].span->pages.data();
-            task.keys = base + head * head_bytes(dims), task.values = task.keys + key_bytes(dims);
+            task.keys = base + head * head_bytes, task.values = task.keys + key_bytes(dims, is_q8);
             for (int i = 0; i < run.count; ++i) {
                 const int token = (run.first + i) / sharing;
                 const int at = (head * sharing + (run.first + i) % sharing) * dims;
@@ -93,7 +98,8 @@ Value Program::attention(int slot, Value queries, Value keys, Value values, int 
                 task.outputs[i] = row(out, token) + at;
                 task.lengths[i] = asking[token].position + 1;
             }
-            tier_.attend(task, reinterpret_cast<float*>(workers_[worker].scratch.data()));
+            float* const scratch = reinterpret_cast<float*>(workers_[worker].scratch.data());
+            is_q8 ? check(tier_.attend_q8(task, scratch)) : tier_.attend(task, scratch);
         });
     });
 }

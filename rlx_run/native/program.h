@@ -98,7 +98,7 @@ class Program {
     // `unrotated` elements of a head are in no pair.
     Value rope(int slot, Value x, std::vector<double> turns, double magnitude, bool interleaved,
                int unrotated);
-    Value attention(int slot, Value queries, Value keys, Value values, int head_dim);
+    Value attention(int slot, Value queries, Value keys, Value values, int head_dim, bool is_q8);
     Value delta_net(int slot, Value qkv, Value alpha, Value beta, const DeltaNet& net);
 
     // Writes the wanted rows of `result` to `out`. False if a value was not finite on the way.
@@ -137,7 +137,8 @@ class Program {
         if (!finite) finite_ = false;
     }
     void fill(RotationTable& table);
-    void store_head(const float* key, const float* value, int dims, const Token& token, size_t at);
+    void store_head(const float* key, const float* value, int dims, bool is_q8, const Token& token,
+                    size_t at);
 
     const Tier& tier_;
     std::vector<std::function<void()>> operations_;

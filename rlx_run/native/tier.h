@@ -17,6 +17,7 @@ constexpr int TABLE_TOKENS = 4;
 constexpr int PAGE_TOKENS = TILE_ROWS;
 // The most queries in one attention task. They share each key and value that it reads.
 constexpr int QUERY_BLOCK = 24;
+constexpr int MAX_HEAD_DIM = 1024;
 // The smallest Hadamard transform.
 constexpr int HADAMARD_RUN = 16;
 
@@ -102,6 +103,10 @@ struct Tier {
     void (*hadamard)(float* x, int size);
     // `scratch` holds count * (2 * head_dim + the longest length + 4 * TILE_ROWS) floats.
     void (*attend)(const AttentionTask& task, float* scratch);
+    // The same for 8-bit pages, whose heads are whole tiles wide. False on a value not finite.
+    bool (*store_q8)(const float* key, const float* value, int dims, int slot, uint8_t* keys,
+                     uint8_t* values);
+    bool (*attend_q8)(const AttentionTask& task, float* scratch);
     // Replaces x with exp((x - max(x)) * scale), and returns the sum.
     float (*exponentiate)(float* x, int size, float scale);
     // Reads memory as fast as it can be read. The result only keeps the loads from being dropped.

@@ -158,7 +158,7 @@ class LlamaBaseRunner:
     def submit(self, prompt: Prompt, options: GenerationOptions, keeps: bool = True) -> Stream:
         """`stream`, for the commands, which make their own prompts."""
         check_prompt(prompt, self.config, self.max_seq)
-        check_room(len(prompt.ids), self.config, self._budget)
+        check_room(len(prompt.ids), self._budget)
         check_ids(options.logit_bias or (), self.config)
         if self._driver.engine.draft_model and not options.speculate:
             log.warning("--no-speculate leaves --draft-weights unused")
@@ -178,7 +178,7 @@ class LlamaBaseRunner:
             if last is None:
                 raise UsageError("decode continues a sequence; call prefill first")
             check_prompt(Prompt(self.tokenizer, None, ids), self.config, self.max_seq, last.end)
-            check_room(last.end + len(ids), self.config, self._budget)
+            check_room(last.end + len(ids), self._budget)
             span = Span(last.sequence, ids, last.end, wanted=1)
             *_, logits = prefill(engine.backend, span, engine.prefill_chunk)
             self._by_hand = span

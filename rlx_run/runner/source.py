@@ -77,7 +77,8 @@ class ModelSource:
     @cached_property
     @standard_floats()
     def program(self) -> list[Op]:
-        return build_program(self.config, self.checkpoint, self.tensors)
+        kv_type = getattr(self._options, "kv_type", ModelOptions.kv_type)
+        return build_program(self.config, self.checkpoint, self.tensors, kv_type)
 
     @cached_property
     def vocabulary(self) -> Metadata:
@@ -171,9 +172,9 @@ def check_prompt(prompt: Prompt, config: LlamaBaseConfig, max_seq: int, start: i
     check_ids(prompt.ids, config)
 
 
-def check_room(tokens: int, config: LlamaBaseConfig, budget: Budget) -> None:
+def check_room(tokens: int, budget: Budget) -> None:
     if (short := tokens - budget.kv_tokens) > 0:
-        needed = math.ceil(short * config.kv_bytes_per_token / 1e6)
+        needed = math.ceil(short * budget.token_bytes / 1e6)
         remedy = f"; --max-seq {tokens} sets theirs aside first" * (tokens <= budget.most_kv_tokens)
         raise PromptTooLongError(
             f"{tokens} tokens need {needed:,} MB more memory; "

@@ -46,7 +46,7 @@ class Lowering:
             case ops.Attention():
                 queries, keys, values = inputs
                 return program.attention(
-                    self._slot("attention"), queries, keys, values, op.head_dim
+                    self._slot("attention"), queries, keys, values, op.head_dim, op.kv_type == "q8"
                 )
             case ops.Heads():
                 return program.heads(self._slot("heads"), inputs[0], op.head_dim, op.order)

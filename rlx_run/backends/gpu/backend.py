@@ -110,7 +110,7 @@ class GpuBackend:
         reserved = tokens if options.kv_cache_size else min(context, tokens)
         pages.most = tokens // PAGE_TOKENS
         pages.reserve(math.ceil(reserved / PAGE_TOKENS))
-        self.budget = Budget(frozenset(), tokens, tokens, reserved, limit)
+        self.budget = Budget(frozenset(), tokens, tokens, reserved, limit, budget.token_bytes)
 
     def _upload(
         self, program: list[Op], sources: dict[Tensor, Tensor], progress: Progress

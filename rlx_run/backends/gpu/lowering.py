@@ -53,6 +53,8 @@ def refuse_unknown(program: list[ops.Op]) -> None:
     names = {type(op).__name__ for op in program if not isinstance(op, SHADED)}
     if any(isinstance(op, ops.Rope) and op.rotation.unrotated for op in program):
         names.add("partial Rope")
+    if any(isinstance(op, ops.Attention) and op.kv_type != "f16" for op in program):
+        names.add("Attention with --kv-type q8")
     if names:
         raise RlxError(
             f"the GPU lacks operations that this model needs: {', '.join(sorted(names))}"

@@ -54,6 +54,7 @@ def _of_file(name: str) -> str | None:
 def of_model(source: ModelSource, options: ModelOptions) -> str:
     """Reads every weight."""
     rest = f"{options.quantize!r}, {options.packed}, {options.device}"
+    rest += f", {options.kv_type}" if options.changed("kv_type") else ""
     digest = hashlib.sha256(f"({ARITHMETIC_VERSION}, {_spelled(source.config)}, {rest})".encode())
     for name, tensor in sorted(source.checkpoint.read_tensors().items()):
         digest.update(f"{name} {tensor.type.name}".encode())

@@ -41,6 +41,7 @@ struct Quantized {
     // formats have it the other way round.
     static constexpr bool K_QUANT = false;
     static constexpr bool HAS_OFFSET = false;
+    static constexpr bool IS_STREAMED = true;  // what follows a tile in memory is read next
 
     // Which weight of its group, and of the same 16, the code at this place is. Activations are put
     // in the same order.

@@ -53,7 +53,7 @@ struct Panel : F {
 
 // A pass over all the rows of an undecoded tile reads memory at an even pace, and prefetches so.
 template <class F, class Source, int R>
-constexpr bool STREAMS = Source::BYTES == F::BYTES && R * LANES == TILE_ROWS;
+constexpr bool STREAMS = F::IS_STREAMED && Source::BYTES == F::BYTES && R * LANES == TILE_ROWS;
 
 // Adds one group of weights, times T tokens, to the sums of R vectors of rows. The order of the
 // float operations here and in `multiply_rows` is part of the arithmetic contract.

@@ -43,18 +43,31 @@ INLINE void reorder(int8_t* codes) {
     }
 }
 
+// How some values that share a scale become int8.
+struct Rounding {
+    bool is_finite;
+    float scale, inverse;
+};
+
+INLINE Rounding rounding_for(const float* x, int size) {
+    I32 largest = splat(0);
+    for (int i = 0; i < size; i += LANES) largest = max(largest, magnitude_bits(load(x + i)));
+    const int32_t amax_bits = largest_lane(largest);
+    const float amax = read<float>(&amax_bits);
+    if (amax_bits >= INFINITY_BITS || amax < TINY_ACTIVATION)
+        return {amax_bits < INFINITY_BITS, 0, 0};
+    return {true, amax / 127, 127 / amax};
+}
+
 template <class F>
 bool quantize(const float* x, size_t blocks, uint8_t* out) {
     constexpr int SPAN = F::K_QUANT ? F::WEIGHTS : F::GROUP;
     auto* group = (Activations<F>*)out;
     for (const float* end = x + blocks * F::WEIGHTS; x < end;) {
-        I32 largest = splat(0);
-        for (int i = 0; i < SPAN; i += LANES) largest = max(largest, magnitude_bits(load(x + i)));
-        const int32_t amax_bits = largest_lane(largest);
-        if (amax_bits >= INFINITY_BITS) return false;
-        const float amax = read<float>(&amax_bits);
-        const float scale = amax < TINY_ACTIVATION ? 0.0f : amax / 127;
-        const F32 inverse = splat(amax < TINY_ACTIVATION ? 0.0f : 127 / amax);
+        const Rounding rounding = rounding_for(x, SPAN);
+        if (!rounding.is_finite) return false;
+        const float scale = rounding.scale;
+        const F32 inverse = splat(rounding.inverse);
 
         for (int done = 0; done < SPAN; done += F::GROUP, x += F::GROUP, ++group) {
             I32 sums = splat(0);
