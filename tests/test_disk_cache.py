@@ -12,7 +12,7 @@ from support import BONSAI, COMMAND, LLAMA2, outcome, posix_only
 
 from rlx_run import RlxError, load
 from rlx_run.engine import cache_folder
-from rlx_run.model import llama, ops
+from rlx_run.model import layers, ops
 
 PROMPT = random.Random(0).choices(range(256), k=150)
 OPTIONS = {"max_tokens": 5, "logprobs": 2, "ignore_eos": True}
@@ -108,7 +108,7 @@ def test_a_writer_that_is_killed_leaves_a_usable_cache(ask, tmp_path):
     script = f"""
 import itertools, os, zlib, rlx_run
 calls, crc32 = itertools.count(), zlib.crc32
-zlib.crc32 = lambda *given: crc32(*given) if next(calls) < 4 else os.kill(os.getpid(), 9)
+zlib.crc32 = lambda *given: crc32(*given) if next(calls) < 6 else os.kill(os.getpid(), 9)
 rlx_run.load({str(BONSAI)!r}, cache_dir={str(tmp_path / "c")!r}).generate({PROMPT}, max_tokens=1)
 """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == -9
@@ -165,7 +165,7 @@ def test_the_same_operations_wired_otherwise_are_a_miss(ask, monkeypatch):
         return replace(wired, residual=x) if weight.name == "blk.0.attn_output.weight" else wired
 
     assert [ask(model=LLAMA2), ask(model=LLAMA2)] == [0, 149]
-    monkeypatch.setattr(llama, "Linear", without_its_residual)
+    monkeypatch.setattr(layers, "Linear", without_its_residual)
     assert ask(model=LLAMA2) == 0
 
 
