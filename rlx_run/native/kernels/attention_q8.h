@@ -37,7 +37,7 @@ INLINE void rotate(const float* head, int dims, float* to) {
 }
 
 // A key is read many times, so it is worth trying some coarser scales, in which its values may
-// happen to lie nearer to whole numbers. That takes a sixth off its squared error.
+// happen to lie nearer to whole numbers.
 INLINE Rounding nearest_rounding(const float* x) {
     constexpr int TRIES = 12;
     const Rounding finest = rounding_for(x, Q8_0::GROUP);
