@@ -52,9 +52,9 @@ Value Program::attention(int slot, Value queries, Value keys, Value values, int 
     const int kv_heads = keys.width / dims, sharing = queries.width / keys.width;
     const size_t base = page_bytes_, head_bytes = key_bytes(dims, is_q8) + value_bytes(dims, is_q8);
     page_bytes_ += kv_heads * head_bytes;
-    const Value out{slot, queries.width, queries.wanted_only};
+    const Value out{slot, queries.width, queries.wanted_only, nullptr, new_epilogue(dims)};
 
-    return append(out, [=, this] {
+    return append_job(out, {slot, queries.slot, keys.slot, values.slot}, false, [=, this] {
         const std::vector<Token>&all = tokens(keys), &asking = tokens(out);
         const auto store = [&](int head, const Span* only) {
             for (const Token& token : all) {
@@ -91,15 +91,18 @@ Value Program::attention(int slot, Value queries, Value keys, Value values, int 
             task.count = run.count, task.head_dim = dims, task.scale = 1 / std::sqrt(float(dims));
             task.pages = asking[run.first / sharing].span->pages.data();
             task.keys = base + head * head_bytes, task.values = task.keys + key_bytes(dims, is_q8);
+            const auto token = [&](int i) { return (run.first + i) / sharing; };
+            const auto column = [&](int i) {
+                return (head * sharing + (run.first + i) % sharing) * dims;
+            };
             for (int i = 0; i < run.count; ++i) {
-                const int token = (run.first + i) / sharing;
-                const int at = (head * sharing + (run.first + i) % sharing) * dims;
-                task.queries[i] = row(queries, token) + at;
-                task.outputs[i] = row(out, token) + at;
-                task.lengths[i] = asking[token].position + 1;
+                task.queries[i] = row(queries, token(i)) + column(i);
+                task.outputs[i] = row(out, token(i)) + column(i);
+                task.lengths[i] = asking[token(i)].position + 1;
             }
             float* const scratch = reinterpret_cast<float*>(workers_[worker].scratch.data());
             is_q8 ? check(tier_.attend_q8(task, scratch)) : tier_.attend(task, scratch);
+            for (int i = 0; i < run.count; ++i) out.epilogue->apply(token(i), column(i), dims);
         });
     });
 }

@@ -11,6 +11,8 @@ namespace {
 constexpr size_t WEIGHT_BYTES_PER_SHARE = 32768;
 // Enough rows to repay the tables that `multiply_batch` builds, and few enough to stay in cache.
 constexpr int MOST_BATCH_ROWS = 1024;
+// An epilogue may make tasks this tall. Taller ones would not share out evenly among many threads.
+constexpr int WIDEST_EPILOGUE = 128;
 
 // Whether so many tokens fill enough lanes for `multiply_batch` to be the faster kernel.
 bool batches(const Tier& tier, const Matrix& weight, int tokens) {
@@ -22,8 +24,9 @@ struct Cut {
     int tokens, rows;
 };
 
-Cut cut(const Tier& tier, const Matrix& one, const Matrix& other, int tokens, int threads) {
-    const int tile = std::max(one.format->tile_rows, other.format->tile_rows);
+Cut cut(const Tier& tier, const Matrix& one, const Matrix& other, int run, int tokens,
+        int threads) {
+    const int tile = std::max({one.format->tile_rows, other.format->tile_rows, run});
     if (!batches(tier, one, tokens) && !batches(tier, other, tokens)) return {tokens, tile};
     const int whole_batches = std::max(1, tokens / tier.batch_tokens);
     const int for_each_thread = (one.rows + threads - 1) / threads;
@@ -47,18 +50,6 @@ void add(const float* from, const float* more, int size, float* to) {
 
 }  // namespace
 
-Value Program::quantize(int slot, Value x, Matrix weight) {
-    require(!x.quantized_for && x.width == weight.columns && weight.format->quantize,
-            "these activations cannot be quantized for this matrix");
-    const Value out{slot, x.width, x.wanted_only, weight.format};
-    return append(out, [=, this] {
-        for_each_token(out, [&](int token) {
-            uint8_t* codes = reinterpret_cast<uint8_t*>(row(out, token));
-            check(weight.format->quantize(row(x, token), weight.blocks(), codes));
-        });
-    });
-}
-
 // One product, and how the running step shares it out.
 struct Program::Matmul {
     Projection product;
@@ -76,10 +67,10 @@ struct Program::Matmul {
     static bool alike(const Projection& a, const Projection& b) {
         return a.x.slot == b.x.slot && a.weight.format == b.weight.format;
     }
-    // Returns the scratch that a worker needs.
-    size_t plan(const Tier& tier, int all, int threads) {
+    // Gives each task whole runs of rows, and returns the scratch that a worker needs.
+    size_t plan(const Tier& tier, int run, int all, int threads) {
         tokens = all;
-        task = cut(tier, product.weight, other().weight, std::max(all, 1), threads);
+        task = cut(tier, product.weight, other().weight, run, std::max(all, 1), threads);
         down = (out.width + task.rows - 1) / task.rows;
         tasks = (all + task.tokens - 1) / task.tokens * down;
         sums_bytes = sizeof(float) * task.tokens * task.rows;
@@ -97,7 +88,8 @@ struct Program::Matmul {
 
 Value Program::matmul(int slot, Projection product, std::optional<Projection> gate,
                       std::vector<float> bias, std::optional<Value> residual, bool joins_last) {
-    const Value out{slot, product.weight.rows, product.x.wanted_only};
+    const Value out{slot, product.weight.rows, product.x.wanted_only, nullptr,
+                    new_epilogue(WIDEST_EPILOGUE)};
     for (const auto& [x, weight] : {product, gate.value_or(product)}) {
         require(x.width == weight.columns && weight.rows == out.width &&
                     x.wanted_only == out.wanted_only &&
@@ -112,15 +104,19 @@ Value Program::matmul(int slot, Projection product, std::optional<Projection> ga
     if (!bias.empty()) bias.resize(round_up(out.width, WIDE_TILE_ROWS));
     if (!joins_last) last_group_ = std::make_shared<std::vector<Matmul>>();
     last_group_->push_back({product, gate, std::move(bias), residual, out});
-    if (joins_last) return append(out, [] {});
-    return append(out, [this, group = last_group_] { multiply_together(*group); });
+    const std::set<int> used{slot, product.x.slot, gate.value_or(product).x.slot,
+                             residual.value_or(out).slot};
+    if (joins_last) return append_job(out, used, true, [] {});
+    return append_job(out, used, false, [this, group = last_group_] { multiply_together(*group); });
 }
 
 void Program::multiply_together(std::vector<Matmul>& group) {
-    int tasks = 0, grain = INT32_MAX;
+    int tasks = 0, grain = INT32_MAX, run = 1;
+    // The same for all, so that they can share tables.
+    for (const Matmul& m : group) run = std::max(run, m.out.epilogue->run);
     const Matmul* last = nullptr;
     for (Matmul& m : group) {
-        reserve_scratch(m.plan(tier_, int(tokens(m.out).size()), pool_->threads()));
+        reserve_scratch(m.plan(tier_, run, int(tokens(m.out).size()), pool_->threads()));
         m.first_batch = last && m.shares_tables(*last)
                             ? last->first_batch
                             : std::exchange(next_batch_, next_batch_ + m.tasks / m.down);
@@ -172,6 +168,7 @@ void Program::multiply(const Matmul& m, int number, Worker& worker) {
         } else {
             std::copy_n(sums, height, row(m.out, t) + top);
         }
+        m.out.epilogue->apply(t, top, std::min(height, m.out.width - top));
     }
 }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <numeric>
 
 namespace rlx {
 namespace {
@@ -19,7 +20,30 @@ Value Program::append(Value out, std::function<void()> operation) {
     operations_.push_back(std::move(operation));
     outputs_.push_back(out);
     seconds_.push_back(0);
+    job_slots_.clear(), job_epilogues_.clear();
     return out;
+}
+
+Value Program::append_job(Value out, std::set<int> used, bool extends,
+                          std::function<void()> operation) {
+    std::set<Epilogue*> epilogues{out.epilogue};
+    if (extends) used.merge(job_slots_), epilogues.merge(job_epilogues_);
+    append(out, std::move(operation));
+    job_slots_ = std::move(used), job_epilogues_ = std::move(epilogues);
+    return out;
+}
+
+Value Program::append_columns(Value out, Value x, int run, ColumnsOp operation) {
+    const bool is_slot_free = out.slot == x.slot || !job_slots_.contains(out.slot);
+    if (!job_epilogues_.contains(x.epilogue) || x.epilogue->widest % run || !is_slot_free) {
+        return append(out, [=, this] {
+            for_each_token(out, [&](int token) { operation(token, 0, out.width); });
+        });
+    }
+    out.epilogue = x.epilogue;
+    out.epilogue->run = std::lcm(out.epilogue->run, run);
+    out.epilogue->operations.push_back(std::move(operation));
+    return append_job(out, {out.slot}, true, [] {});
 }
 
 void Program::for_each_token(Value value, const std::function<void(int)>& body) {
@@ -55,7 +79,7 @@ bool Program::run(Pool& pool, const std::vector<Span>& spans, Value result, floa
     require(size == tokens(result).size() * result.width, "output of the wrong size");
     pool_ = &pool, finite_ = true;
     workers_.resize(pool.threads());
-    for (RotationTable& table : rotations_) table.rows.clear();
+    for (RotationTable& table : rotations_) fill(table);
     for (Value value : outputs_) slots_[value.slot].reserve(tokens(value).size() * value.stride);
 
     auto before = std::chrono::steady_clock::now();
@@ -67,11 +91,15 @@ bool Program::run(Pool& pool, const std::vector<Span>& spans, Value result, floa
     }
     if (!finite_) return false;
 
-    for_each_token(result, [&](int token) {
-        const float* from = row(result, token);
-        float* to = out + size_t(token) * result.width;
+    const int shares = (result.width + ELEMENTS_PER_SHARE - 1) / ELEMENTS_PER_SHARE;
+    const int grain = 1 + ELEMENTS_PER_SHARE / result.width;
+    pool.run(int(tokens(result).size()) * shares, grain, [&](int index, int) {
+        const int token = index / shares, first = index % shares * ELEMENTS_PER_SHARE;
+        const float* from = row(result, token) + first;
+        float* to = out + size_t(token) * result.width + first;
         int infinite = 0;
-        for (int i = 0, width = result.width; i < width; ++i) {
+        for (int i = 0, count = std::min(ELEMENTS_PER_SHARE, result.width - first); i < count;
+             ++i) {
             to[i] = from[i] + 0.0f;  // turns -0 into 0
             infinite |= !(std::abs(from[i]) < INFINITY);
         }

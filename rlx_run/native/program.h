@@ -5,6 +5,7 @@
 #include <deque>
 #include <functional>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "matrix.h"
@@ -32,12 +33,28 @@ struct DeltaNet {
     std::vector<float> log_decays, step_biases;  // of each value head; the first are at most 0
 };
 
+// An operation on some columns of one token's row.
+using ColumnsOp = std::function<void(int token, int first, int count)>;
+
+// The operations that a shared job applies to the columns that it has just written. On their own
+// they would cost a barrier each or, in decoding, leave all but one thread idle.
+struct Epilogue {
+    int widest;   // the job can write its columns in runs of this many, or of any divisor
+    int run = 1;  // what the operations need
+    std::vector<ColumnsOp> operations{};
+
+    void apply(int token, int first, int count) const {
+        for (const ColumnsOp& operation : operations) operation(token, first, count);
+    }
+};
+
 // An activation: a row for each token of a step, or only for each wanted one. Values that are not
 // live together may share a slot.
 struct Value {
     int slot, width;
     bool wanted_only;
     const FormatKernels* quantized_for = nullptr;
+    Epilogue* epilogue = nullptr;  // of the job that writes it
     // An odd number of cache lines, so that neighbouring rows do not compete for one cache set.
     size_t stride = round_up(bytes(), 64) | 64;
 
@@ -67,7 +84,9 @@ class Buffer {
     size_t size_ = 0;
 };
 
-// Each method that returns a Value appends an operation, which writes to the slot given.
+// Each method that returns a Value appends an operation, which writes to the slot given. `norm` and
+// `rope` may write over their input. Where slots allow it, these two and `quantize` become the
+// epilogue of the product or the attention before them.
 class Program {
   public:
     explicit Program(const Tier& tier) : tier_(tier) {}
@@ -114,7 +133,7 @@ class Program {
         Buffer scratch;
         uint64_t batch = 0;  // that its scratch has tables for
     };
-    // The cosines and then the sines for each token of this step, made by the first rope to ask.
+    // The cosines and then the sines for each token of this step.
     struct RotationTable {
         std::vector<double> turns;
         double magnitude;
@@ -126,6 +145,12 @@ class Program {
     void multiply_together(std::vector<Matmul>& group);
     void multiply(const Matmul& matmul, int task, Worker& worker);
     Value append(Value out, std::function<void()> operation);
+    // `used` has the slots that the operation reads or writes. It extends the last job, or starts
+    // one.
+    Value append_job(Value out, std::set<int> used, bool extends, std::function<void()> operation);
+    // For an operation that treats each `run` of the columns of x alone.
+    Value append_columns(Value out, Value x, int run, ColumnsOp operation);
+    Epilogue* new_epilogue(int widest) { return &epilogues_.emplace_back(Epilogue{widest}); }
     const std::vector<Token>& tokens(Value value) const { return tokens_[value.wanted_only]; }
     Rows rows(Value value) const { return {slots_[value.slot].data(), value.stride}; }
     float* row(Value value, size_t index) const {
@@ -145,6 +170,10 @@ class Program {
     std::vector<Value> outputs_;
     std::vector<double> seconds_;
     std::deque<RotationTable> rotations_;
+    std::deque<Epilogue> epilogues_;
+    // The last job, while nothing that runs on its own has come after it.
+    std::set<int> job_slots_;
+    std::set<Epilogue*> job_epilogues_;
     std::shared_ptr<std::vector<Matmul>> last_group_;
     size_t page_bytes_ = 0, state_bytes_ = 0, journal_bytes_ = 0;
     int vocabulary_ = INT32_MAX;

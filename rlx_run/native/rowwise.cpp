@@ -85,13 +85,23 @@ Value Program::norm(int slot, Value x, std::vector<float> weight, float epsilon)
     const int size = int(weight.size());
     require(!x.quantized_for && size > 0 && x.width % size == 0, "norm weight of the wrong size");
     const Value out{slot, x.width, x.wanted_only};
-    return append(out, [=, this] {
-        for_each_token(out, [&](int token) {
-            const float* from = row(x, token);
-            float* to = row(out, token);
-            for (int at = 0; at < x.width; at += size)
-                check(tier_.norm(from + at, weight.data(), size, epsilon, to + at));
-        });
+    return append_columns(out, x, size, [=, this](int token, int first, int count) {
+        for (int at = first; at < first + count; at += size)
+            check(
+                tier_.norm(row(x, token) + at, weight.data(), size, epsilon, row(out, token) + at));
+    });
+}
+
+Value Program::quantize(int slot, Value x, Matrix weight) {
+    const FormatKernels* format = weight.format;
+    require(!x.quantized_for && x.width == weight.columns && format->quantize && slot != x.slot,
+            "these activations cannot be quantized for this matrix");
+    const Value out{slot, x.width, x.wanted_only, format};
+    const int block = format->block_weights;
+    return append_columns(out, x, block, [=, this](int token, int first, int count) {
+        uint8_t* codes = reinterpret_cast<uint8_t*>(row(out, token));
+        codes += first / block * format->activation_bytes;
+        check(format->quantize(row(x, token) + first, count / block, codes));
     });
 }
 
@@ -120,27 +130,22 @@ Value Program::rope(int slot, Value x, std::vector<double> turns, double magnitu
     RotationTable* table = &rotations_.back();
     const Value out{slot, x.width, x.wanted_only};
 
-    return append(out, [=, this] {
-        if (table->rows.empty()) fill(*table);
-        for_each_token(out, [&](int token) {
-            const float* cos = &table->rows[size_t(tokens(out)[token].row) * 2 * pairs];
-            const float* sin = cos + pairs;
-            for (int head = 0; head < x.width; head += dims) {
-                const float* from = row(x, token) + head;
-                float* to = row(out, token) + head;
-                const auto rotate = [&](int pair, int a, int b) {
-                    const float first = from[a], second = from[b];
-                    to[a] = first * cos[pair] - second * sin[pair];
-                    to[b] = first * sin[pair] + second * cos[pair];
-                };
-                if (interleaved) {
-                    for (int i = 0; i < pairs; ++i) rotate(i, 2 * i, 2 * i + 1);
-                } else {
-                    for (int i = 0; i < pairs; ++i) rotate(i, i, pairs + i);
-                }
-                std::copy_n(from + 2 * pairs, unrotated, to + 2 * pairs);
+    return append_columns(out, x, dims, [=, this](int token, int first, int count) {
+        const float* cos = &table->rows[size_t(tokens(out)[token].row) * 2 * pairs];
+        const float* sin = cos + pairs;
+        for (int head = first; head < first + count; head += dims) {
+            float* values = row(out, token) + head;
+            if (slot != x.slot) std::copy_n(row(x, token) + head, dims, values);
+            const auto rotate = [&](int pair, float& a, float& b) {
+                const float turned = a * cos[pair] - b * sin[pair];
+                b = a * sin[pair] + b * cos[pair], a = turned;
+            };
+            if (const int n = pairs; interleaved) {
+                for (int i = 0; i < n; ++i) rotate(i, values[2 * i], values[2 * i + 1]);
+            } else {
+                for (int i = 0; i < n; ++i) rotate(i, values[i], values[n + i]);
             }
-        });
+        }
     });
 }
 

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import cast
 
 from rlx_run.checkpoint.tensor import Tensor
@@ -19,14 +19,18 @@ class Lowering:
         self._matrices = matrices  # the program points into these
         # Each live result, as floats (None) and as rounded for each weight type that reads it.
         self._live: dict[ops.Op, dict[str | None, core.Value]] = {}
+        # What the last product or attention used. Its epilogue may write to none of these.
+        self._job_slots: set[int] = set()
 
-        last_reader = {x: op for op in operations for x in op.inputs}
+        self._last_reader = {x: op for op in operations for x in op.inputs}
         for group in _groups(operations):
             if isinstance(group[0], ops.Linear):
                 self._multiply(cast(list[ops.Linear], group))
             else:
                 self._live[group[0]] = {None: self._lower(group[0])}
-            for x in {x for op in group for x in op.inputs if last_reader[x] is op}:
+            if isinstance(group[0], ops.Linear | ops.Attention):
+                self._job_slots = self._live_slots()
+            for x in {x for op in group for x in op.inputs if self._last_reader[x] is op}:
                 del self._live[x]
         self.result = self._live[operations[-1]][None]
 
@@ -38,10 +42,12 @@ class Lowering:
             case ops.Wanted():
                 return program.select(self._slot("select"), *inputs)
             case ops.Norm():
-                return program.norm(self._slot("norm"), inputs[0], op.weight.floats(), op.epsilon)
+                slot = self._slot_over_input("norm", op)
+                return program.norm(slot, inputs[0], op.weight.floats(), op.epsilon)
             case ops.Rope(rotation=r):
+                slot = self._slot_over_input("rope", op)
                 return program.rope(
-                    self._slot("rope"), inputs[0], r.turns, r.magnitude, r.interleaved, r.unrotated
+                    slot, inputs[0], r.turns, r.magnitude, r.interleaved, r.unrotated
                 )
             case ops.Attention():
                 queries, keys, values = inputs
@@ -88,14 +94,22 @@ class Lowering:
         matrix, forms = self._matrices[weight], self._live[x]
         form = weight.type.name if matrix.quantized else None
         if form not in forms:
-            forms[form] = self.program.quantize(self._slot("quantize"), forms[None], matrix)
+            slot = self._slot("quantize", self._job_slots)
+            forms[form] = self.program.quantize(slot, forms[None], matrix)
         return core.Projection(forms[form], matrix)
 
-    def _slot(self, label: str) -> int:
+    def _live_slots(self) -> set[int]:
+        return {value.slot for forms in self._live.values() for value in forms.values()}
+
+    def _slot(self, label: str, avoided: Iterable[int] = ()) -> int:
         """Where the next native operation may write."""
         self.labels.append(label)
-        taken = {value.slot for forms in self._live.values() for value in forms.values()}
+        taken = self._live_slots().union(avoided)
         return next(slot for slot in itertools.count() if slot not in taken)
+
+    def _slot_over_input(self, label: str, op: ops.Norm | ops.Rope) -> int:
+        spare = self._slot(label)
+        return self._live[op.x][None].slot if self._last_reader[op.x] is op else spare
 
 
 def _groups(operations: list[ops.Op]) -> Iterator[list[ops.Op]]:
