@@ -7,6 +7,7 @@ import pytest
 from support import log_softmax
 
 from rlx_run.engine.sampling import Sampler, token_logprob, uniform
+from rlx_run.native import core
 from rlx_run.options import GenerationOptions
 
 LOGITS = np.log([0.1, 0.4, 0.2, 0.05, 0.25]).astype(np.float32)
@@ -36,6 +37,21 @@ def test_frequencies(options, weights):
     counts = Counter(one.sample(LOGITS) for _ in range(DRAWS))
     for token, share in enumerate(np.array(weights) / sum(weights)):
         assert abs(counts[token] / DRAWS - share) <= 4 * (share * (1 - share) / DRAWS) ** 0.5
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"top_k": 40, "min_p": 0.05}, {"top_p": 0.9, "repeat_penalty": 3}]
+)
+def test_drawing_together_gives_the_tokens_of_drawing_alone(options):
+    steps = 3 * np.random.default_rng(0).standard_normal((20, 5, 3000), np.float32)
+    alone, together = (
+        [sampler(temperature=0.8, seed=seed, **options) for seed in range(5)] for _ in range(2)
+    )
+    for rows in steps:
+        Sampler.draw_together(dict(zip(together, rows, strict=True)), core.Pool(3))
+        unread = np.zeros(3000, np.float32)
+        expected = [one.sample(row) for one, row in zip(alone, rows, strict=True)]
+        assert [one.sample(unread) for one in together] == expected
 
 
 def test_a_wide_nucleus_keeps_the_lowest_ids_among_equals():

@@ -41,7 +41,7 @@ def greedy(prompt, count):
 
 
 class FakeBackend:
-    page_bytes, journal_bytes = PAGE_TOKENS, 15
+    page_bytes, journal_bytes, pool = PAGE_TOKENS, 15, None
 
     def __init__(self, pages, recurrent):
         self.state_bytes, tokens = 4 * recurrent, pages * PAGE_TOKENS

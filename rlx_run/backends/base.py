@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 from rlx_run.backends.budget import PAGE_TOKENS, Budget
+from rlx_run.backends.cpu.threads import ThreadPool
 from rlx_run.backends.memory import allocate
 from rlx_run.backends.sequence import Sequence
 from rlx_run.checkpoint.blocks import Bytes, Floats
@@ -37,6 +38,10 @@ class Backend(Protocol):
     page_bytes: int
     state_bytes: int  # of one sequence; 0 unless the model has recurrent layers
     journal_bytes: int
+
+    @property
+    def pool(self) -> ThreadPool | None:
+        """Its threads, which are free between steps."""
 
     def new_page(self) -> Any:
         """Memory for PAGE_TOKENS positions, which is freed with its last reference."""

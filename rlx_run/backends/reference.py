@@ -21,7 +21,7 @@ Page = NDArray[np.float16]  # [attention, position, key or value, width]
 
 
 class ReferenceBackend:
-    name = "reference"
+    name, pool = "reference", None
 
     def __init__(self, program: list[ops.Op], options: ModelOptions, context: int) -> None:
         self._program, self._packed = program, options.packed

@@ -9,6 +9,7 @@ from rlx_run.checkpoint.blocks import Floats
 from rlx_run.engine.disk_cache import DiskCache
 from rlx_run.engine.draft_model import DraftModel
 from rlx_run.engine.request import Request
+from rlx_run.engine.sampling import Sampler
 from rlx_run.engine.scheduler import Scheduler, without_draft
 from rlx_run.engine.task import Task
 from rlx_run.errors import ModelLostError, RlxError
@@ -133,9 +134,14 @@ class Engine:
             return
         self.is_lost = False
         self._totals.update(steps=1, shared_steps=len({t.parent or t for t in work}) > 1)
+        rows: dict[Task, Floats] = {}
         for task, span in work.items():
-            self._record(task, span, logits[: span.wanted])
-            logits = logits[span.wanted :]
+            rows[task], logits = logits[: span.wanted], logits[span.wanted :]
+        ready = {sampler: rows[task][0] for task in work if (sampler := task.ready_sampler)}
+        if len(ready) > 1 and self.backend.pool:
+            Sampler.draw_together(ready, self.backend.pool.native)
+        for task, span in work.items():
+            self._record(task, span, rows[task])
 
     def _recover_state(self, task: Task, span: Span) -> None:
         """A step that failed, or whose results Ctrl-C threw away, cannot be taken out of one."""

@@ -80,6 +80,11 @@ class Request(Task):
         return len(self.prompt.ids) <= self.computed == len(self.tokens) - 1
 
     @property
+    def ready_sampler(self) -> Sampler | None:
+        is_free = self.is_decoding and self.constraint is None
+        return self.sampler if is_free and self.sampler.seed is not None else None
+
+    @property
     def first_wanted(self) -> int:
         return len(self.prompt_logprobs) if self._scoring else len(self.tokens) - 1
 

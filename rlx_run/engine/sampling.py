@@ -1,22 +1,19 @@
 """Choosing a token from logits, with the same result on every CPU.
 
-numpy is used only where IEEE arithmetic fixes its result: elementwise operations, `cumsum`,
-`argmax` and `searchsorted`.
+numpy is used only where IEEE arithmetic fixes its result: elementwise operations and `argmax`.
 """
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.errors import log
-from rlx_run.native import core, softmax_weights
+from rlx_run.native import chosen_tier, core, softmax_weights
 from rlx_run.options import GenerationOptions
-
-FIRST_NUCLEUS_GUESS = 64
 
 
 @dataclass(frozen=True)
@@ -70,15 +67,25 @@ class Sampler:
         biases = options.logit_bias or {}
         self._biased_ids = np.array(list(biases), int)
         self._biases = np.array(list(biases.values()), np.float32)
+        self._scale = min(1 / (options.temperature or 1), 1e30)
+        self._drawn: int | None = None  # the next token, if `draw_together` has found it
         self.seed: int | None = None
         if options.temperature > 0:
             self.seed = int.from_bytes(os.urandom(4)) if options.seed is None else options.seed
         elif flags := options.changed("top_k", "top_p", "min_p", "seed"):
             log.warning("%s: no effect at --temperature 0, which is greedy", ", ".join(flags))
 
+    @staticmethod
+    def draw_together(logits: Mapping["Sampler", Floats], pool: core.Pool) -> None:
+        """Does the work of each one's next `sample`, on all threads."""
+        draws = [sampler._draw(sampler.penalized(row), 0) for sampler, row in logits.items()]
+        for sampler, token_id in zip(logits, core.draw_together(pool, draws), strict=True):
+            sampler._drawn = token_id
+
     def sample(self, logits: Floats) -> int:
         """The next token of the sequence."""
-        token_id = self.pick(self.penalized(logits))
+        token_id = self.pick(self.penalized(logits)) if self._drawn is None else self._drawn
+        self._drawn = None
         self._position += 1
         self._seen.add(token_id)
         self._generated[token_id] += 1
@@ -86,9 +93,7 @@ class Sampler:
 
     def pick(self, logits: Floats, ahead: int = 0) -> int:
         """One of their places, which does not count as a token of the sequence."""
-        if self.seed is None:
-            return int(logits.argmax())
-        return self._draw(logits, uniform(self.seed, self._position + ahead))
+        return int(logits.argmax()) if self.seed is None else self._draw(logits, ahead).token()
 
     def guess(self, logits: Floats, ahead: int) -> tuple[int, float]:
         """What another model's logits would give, so many tokens on, and its probability there.
@@ -97,7 +102,7 @@ class Sampler:
         """
         logits = self.penalized(logits)
         token_id = self.pick(logits, ahead)
-        weights, total = softmax_weights(logits, min(1 / (self._options.temperature or 1), 1e30))
+        weights, total = softmax_weights(logits, self._scale)
         return token_id, float(weights[token_id]) / total
 
     def penalized(self, logits: Floats) -> Floats:
@@ -115,28 +120,9 @@ class Sampler:
             logits[list(self._generated)] -= penalties
         return logits
 
-    def _draw(self, logits: Floats, coin: float) -> int:
-        options = self._options
-        ids = np.arange(len(logits))
-        if 0 < options.top_k < len(logits):
-            ids = np.array(core.top_k(logits, options.top_k))
-            logits = logits[ids]
-        weights, total = softmax_weights(logits, min(1 / options.temperature, 1e30))
-        if options.top_p < 1:
-            kept = _nucleus(logits, weights, options.top_p * total)
-            ids, weights = ids[kept], weights[kept]
-        if options.min_p > 0:
-            weights = weights * (weights >= options.min_p)  # the likeliest token weighs 1
-        cumulative = weights.cumsum(dtype=np.float64)
-        return int(ids[cumulative.searchsorted(coin * cumulative[-1], side="right")])
-
-
-def _nucleus(logits: Floats, weights: Floats, mass: float) -> list[int]:
-    """The fewest likeliest places whose weights reach `mass`, found without sorting them all."""
-    guess = FIRST_NUCLEUS_GUESS
-    while True:
-        places = core.top_k(logits, guess)
-        needed = int(weights[places].cumsum(dtype=np.float64).searchsorted(mass)) + 1
-        if needed <= len(places) or guess >= len(logits):
-            return places[:needed]
-        guess *= 8
+    def _draw(self, logits: Floats, ahead: int) -> core.Draw:
+        options, coin = self._options, uniform(self.seed or 0, self._position + ahead)
+        top_k = min(options.top_k, len(logits))
+        return core.Draw(
+            chosen_tier(), logits, self._scale, top_k, options.top_p, options.min_p, coin
+        )

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.engine.prefix_cache import Lease
+from rlx_run.engine.sampling import Sampler
 
 
 class Task(ABC):
@@ -32,6 +33,11 @@ class Task(ABC):
     @property
     def is_decoding(self) -> bool:
         return False
+
+    @property
+    def ready_sampler(self) -> Sampler | None:
+        """The one that will draw a token from the next row of logits, just as that row is."""
+        return None
 
     @property
     def is_scored(self) -> bool:

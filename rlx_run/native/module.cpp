@@ -8,6 +8,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "draw.h"
 #include "portable_math.h"
 #include "program.h"
 #include "string_table.h"
@@ -158,6 +159,37 @@ void bind_math(nb::module_& m) {
             return tier_named(tier).exponentiate(x.data(), size, scale);
         },
         "tier"_a, "x"_a.noconvert(), "size"_a, "scale"_a);
+
+    nb::class_<Draw>(m, "Draw")
+        .def(
+            "__init__",
+            [](Draw* self, const std::string& tier, Array<const float> logits, float scale,
+               int32_t top_k, double top_p, float min_p, double coin) {
+                require(logits.size() > 0, "nothing to draw from");
+                new (self) Draw{&tier_named(tier),
+                                logits.data(),
+                                int32_t(logits.size()),
+                                scale,
+                                top_k,
+                                top_p,
+                                min_p,
+                                coin};
+            },
+            "tier"_a, "logits"_a.noconvert(), "scale"_a, "top_k"_a, "top_p"_a, "min_p"_a, "coin"_a,
+            nb::keep_alive<1, 3>())
+        .def("token", [](const Draw& self) {
+            const StandardFloats floats;
+            return self.token();
+        });
+    m.def(
+        "draw_together",
+        [](Pool& pool, const std::vector<Draw>& draws) {
+            const StandardFloats floats;
+            std::vector<int32_t> tokens(draws.size());
+            pool.run(int(draws.size()), 1, [&](int i, int) { tokens[i] = draws[i].token(); });
+            return tokens;
+        },
+        WithoutGil());
 }
 
 void bind_strings(nb::module_& m) {
