@@ -95,6 +95,17 @@ def test_every_operation(device):
         assert_close(ours, expected, 2e-3 if isinstance(result, ops.Attention) else 1e-5)
 
 
+def test_attention_split_over_positions(device):
+    """One sequence gives each part several tiles, and the other leaves most parts empty."""
+    q, k, v = parts = np.random.default_rng(0).standard_normal((3, 2300, 32))
+    gpu, _ = both(device, ops.in_order(ops.Attention(*map(rows_of, parts), 32)))
+    long, short = Sequence(), Sequence()
+    gpu.step([Span(long, range(2297), 0, 0), Span(short, range(4), 0, 0)])
+    ours = gpu.step([Span(long, range(2297, 2300), 2297, 3), Span(short, [4], 4, 1)])
+    weights = np.tril(np.exp(q @ k.T / 32**0.5))[[2297, 2298, 2299, 4]]
+    np.testing.assert_allclose(ours, weights @ v / weights.sum(axis=1, keepdims=True), atol=2e-3)
+
+
 def assert_ragged_steps_match(device, path):
     def logits(backend):
         one, two, three = Sequence(), Sequence(), Sequence()
@@ -115,8 +126,8 @@ def test_ragged_steps(device, path):
 
 
 def test_matrices_larger_than_a_buffer(device, tmp_path, monkeypatch):
-    monkeypatch.setattr(device, "largest_buffer", 200_000)
-    path = write_model(tmp_path / "m.gguf", "F32", Shape(layers=1))
+    monkeypatch.setattr(device, "largest_buffer", 270_000)
+    path = write_model(tmp_path / "m.gguf", "F32", Shape(layers=1, hidden=512))
     assert_ragged_steps_match(device, path)
 
 
@@ -185,11 +196,22 @@ def test_concurrent_requests_to_a_server():
 
 def test_auto_takes_only_hardware_and_gpu_says_when_it_is_software(cli, device):
     chosen, forced = (cli(*RUN, "--device", name) for name in ("auto", "gpu"))
-    assert chosen.json["backend"].startswith("cpu" if device.is_software else "gpu")
+    assert chosen.json["backend"].startswith("cpu") or not device.is_software
     assert forced.json["backend"].startswith("gpu")
     assert ("in software" in forced.err) == device.is_software
     report = cli("bench", "-w", BONSAI, "--device", "gpu", "-n", 2, "--prompt-tokens", 2, "--json")
     assert report.json["read_gb_s"] is None
+
+
+@pytest.mark.parametrize(("bandwidth", "expected"), [(1.0, "gpu"), (1e18, "cpu")])
+def test_auto_takes_the_faster_device(monkeypatch, caplog, device, bandwidth, expected):
+    monkeypatch.setattr(device, "is_software", False)
+    monkeypatch.setattr("rlx_run.backends.gpu.device.Device", lambda: device)
+    monkeypatch.setattr("rlx_run.backends.gpu.trial.read_bandwidth", lambda *_: bandwidth)
+    with caplog.at_level("INFO", "rlx_run"), load(BONSAI, device="auto") as runner:
+        assert runner.backend.startswith(expected)
+        assert len(runner.generate(IDS[:3], max_tokens=2, ignore_eos=True).token_ids) == 2
+    assert ("the GPU is slower" in caplog.text) == (expected == "cpu")
 
 
 def test_a_missing_extra(cli, monkeypatch):

@@ -31,13 +31,19 @@ def load_backend(
         from rlx_run.backends.gpu.backend import GpuBackend
         from rlx_run.backends.gpu.device import Device
         from rlx_run.backends.gpu.lowering import refuse_unknown
+        from rlx_run.backends.gpu.trial import refuse_if_slower
 
         refuse_unknown(program)
         if (gpu := Device()).is_software:
             if device == "auto":
                 raise RlxError(f"{gpu.name} is a GPU in software")
             log.warning("%s is a GPU in software, and far slower than --device cpu", gpu.name)
-        return GpuBackend(gpu, program, options, context, progress)
+        backend = GpuBackend(gpu, program, options, context, progress)
+        if device == "auto":
+            refuse_if_slower(backend, program, options.threads)
+        if options.threads:
+            log.warning("--threads has no effect on a GPU")
+        return backend
 
     *earlier, last = (
         name for given in options.device for name in (given, "cpu")[: 1 + (given == "auto")]

@@ -12,8 +12,7 @@ import numpy as np
 
 from rlx_run.backends.base import Span, prefill
 from rlx_run.backends.budget import PAGE_TOKENS
-from rlx_run.backends.cpu.backend import CpuBackend
-from rlx_run.backends.memory import allocate
+from rlx_run.backends.cpu.bandwidth import read_bandwidth
 from rlx_run.backends.sequence import Sequence
 from rlx_run.backends.widening import runnable
 from rlx_run.errors import RlxError, log
@@ -23,9 +22,6 @@ from rlx_run.native import chosen_tier, core
 from rlx_run.options import BenchOptions, ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.source import ModelSource, check_room
-
-BANDWIDTH_BYTES = 512 << 20  # well past any cache
-BANDWIDTH_PASSES = 5
 
 
 class Workload:
@@ -84,7 +80,7 @@ def bench(model: ModelOptions, shape: BenchOptions, progress: Progress) -> dict[
     phases: dict[str, Callable[[], int]] = {"prefill": work.prefill, "decode": work.decode}
     rates: dict[str, list[float]] = {name: [] for name in phases}
     profile: dict[str, Counter[str]] = {name: Counter() for name in phases}
-    pool = work.backend.pool.native if isinstance(work.backend, CpuBackend) else None
+    pool = work.backend.pool.native if work.backend.pool else None
     sharing = {name: np.zeros(3) for name in phases}
 
     def clocks() -> tuple[float, float, float]:
@@ -135,17 +131,6 @@ def _bytes_per_step(source: ModelSource, model: ModelOptions, shape: BenchOption
     weights = sum(runnable(matrix, model.packed).nbytes for matrix in matrices)
     states = sum(4 * op.state_size for op in source.program if isinstance(op, DeltaNet))
     return weights + shape.parallel * states + positions * kv_bytes(source.program)
-
-
-def read_bandwidth(threads: int) -> float:
-    """Bytes a second, for the median of several plain reads of memory."""
-    memory, pool, rates = allocate(BANDWIDTH_BYTES), core.Pool(threads), []
-    memory.fill(1)
-    for _ in range(BANDWIDTH_PASSES):
-        started = time.perf_counter()
-        core.read_through(chosen_tier(), pool, memory)
-        rates.append(len(memory) / (time.perf_counter() - started))
-    return statistics.median(rates)
 
 
 def peak_memory() -> int | None:

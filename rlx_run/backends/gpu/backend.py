@@ -12,7 +12,7 @@ import numpy as np
 from rlx_run.backends.base import Span, extending, not_finite
 from rlx_run.backends.budget import PAGE_TOKENS, USUAL_CONTEXT, Budget, plan
 from rlx_run.backends.gpu import step
-from rlx_run.backends.gpu.commands import Command, Recorder
+from rlx_run.backends.gpu.commands import LONG_CONTEXT, Command, Recorder, StepSize
 from rlx_run.backends.gpu.device import Buffer, Device
 from rlx_run.backends.gpu.lowering import Lowering, Result, place_results
 from rlx_run.backends.gpu.pages import Page, Pages
@@ -20,7 +20,6 @@ from rlx_run.backends.gpu.weights import FLOATS_IN, Piece, row_bytes, upload
 from rlx_run.backends.widening import runnable, warn_of_widening
 from rlx_run.checkpoint.blocks import Bytes, Floats
 from rlx_run.checkpoint.tensor import Tensor
-from rlx_run.errors import log
 from rlx_run.model.ops import Op
 from rlx_run.options import ModelOptions
 from rlx_run.progress import Progress
@@ -30,6 +29,7 @@ MOST_TOKENS, MOST_WANTED = 512, 64  # in one pass through the model
 
 class GpuBackend:
     state_bytes = journal_bytes = 0
+    pool = None
 
     def __init__(
         self,
@@ -47,8 +47,6 @@ class GpuBackend:
         self.budget = plan(sizes, set(), program, context, options, free)
         if options.packed:
             warn_of_widening(sources)
-        if options.threads:
-            log.warning("--threads has no effect on a GPU")
         with device.working():
             self._pages = Pages(device, program)
             pieces = self._upload(program, sources, progress)
@@ -58,8 +56,8 @@ class GpuBackend:
 
     @property
     def dispatches(self) -> int:
-        """In a step."""
-        return len(self._recorder.commands)
+        """In a step of decoding, at a short context."""
+        return len(self._recorder.commands(StepSize(1, 1, is_long=False)))
 
     def new_page(self) -> Page:
         with self._device.working():
@@ -87,14 +85,16 @@ class GpuBackend:
 
     def _run(self, spans: list[Span]) -> Floats:
         tokens, wanted = sum(len(s.tokens) for s in spans), sum(s.wanted for s in spans)
+        is_long = any(span.end >= LONG_CONTEXT for span in spans)
         with self._timed("submit"):
             description = step.describe(spans, self._rotations)
             self._step.grow(1 << description.nbytes.bit_length())
             self._step.write(0, description)
-            for recording in self._recorder.take(tokens, wanted):
+            for recording in self._recorder.take(StepSize(tokens, wanted, is_long)):
                 self._device.raw.queue.submit([recording])
         with self._timed("record the next step"):  # while this one runs
-            self._recorder.prepare(*((len(spans), len(spans)) if wanted else (tokens, 0)))
+            counts = (len(spans), len(spans)) if wanted else (tokens, 0)
+            self._recorder.prepare(StepSize(*counts, is_long))
         with self._timed("wait"):
             stride, offset = self._logits.result.stride, self._logits.offset
             rows = self._logits_buffer.read(0, 4 * wanted * stride).view(np.float32)

@@ -2,16 +2,29 @@
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import wgpu
 
 from rlx_run.backends.gpu.device import Buffer, Device
-from rlx_run.backends.gpu.lowering import Dispatch, Result
+from rlx_run.backends.gpu.lowering import FEW_TOKENS, SPLITS, Dispatch, Result
 from rlx_run.backends.gpu.weights import TILE_ROWS
 
-MOST_UNTILED_TOKENS = 8
+LONG_CONTEXT = 512  # from here on, splitting attention is worth one more dispatch
 TILED_AT_ONCE = 6  # dispatches in a submission: a driver resets a GPU that is busy for seconds
 UNTILED_ROWS, TILE_TOKENS = 4, 64  # that a workgroup of matmul.wgsl takes
+
+
+class StepSize(NamedTuple):
+    """All that a recording depends on."""
+
+    tokens: int
+    wanted: int
+    is_long: bool
+
+    @property
+    def splits_attention(self) -> bool:
+        return self.is_long and self.tokens <= FEW_TOKENS
 
 
 class Command:
@@ -36,45 +49,56 @@ class Command:
         layout = self._pipelines[0].get_bind_group_layout(0)
         self._group = self._device.raw.create_bind_group(layout=layout, entries=entries)
 
-    def record(self, encoder: wgpu.GPUComputePassEncoder, tokens: int, wanted: int) -> None:
-        pipeline, width = self._pipelines[0], self._dispatch.width
-        if not (height := wanted if self._dispatch.is_short else tokens):
-            return
-        if self._dispatch.shader == "matmul" and height > MOST_UNTILED_TOKENS:
+    def runs_in(self, size: StepSize) -> bool:
+        is_needed = self._dispatch.shader != "merge" or size.splits_attention
+        return is_needed and self._height(size) > 0
+
+    def _height(self, size: StepSize) -> int:
+        return size.wanted if self._dispatch.is_short else size.tokens
+
+    def record(self, encoder: wgpu.GPUComputePassEncoder, size: StepSize) -> None:
+        shader, pipeline = self._dispatch.shader, self._pipelines[0]
+        width, height = self._dispatch.width, self._height(size)
+        depth = SPLITS if shader == "attention" and size.splits_attention else 1
+        if shader == "matmul" and height > FEW_TOKENS:
             pipeline = self._pipelines[1]
             width, height = width // TILE_ROWS, math.ceil(height / TILE_TOKENS)
-        elif self._dispatch.shader == "matmul":
+        elif shader == "matmul":
             width //= UNTILED_ROWS
         encoder.set_pipeline(pipeline)
         encoder.set_bind_group(0, self._group)
-        encoder.dispatch_workgroups(width, height)
+        encoder.dispatch_workgroups(width, height, depth)
 
 
 class Recorder:
-    """A recording depends only on how many tokens there are, so it can be made ahead."""
+    """WebGPU runs a recording only once, so the next is made while the GPU is busy."""
 
     def __init__(self, device: Device, commands: list[Command]) -> None:
-        self._device, self.commands, self._generation = device, commands, device.generation
-        self._ready: dict[tuple[int, int], list[wgpu.GPUCommandBuffer]] = {}
+        self._device, self._commands, self._generation = device, commands, device.generation
+        self._ready: dict[StepSize, list[wgpu.GPUCommandBuffer]] = {}
 
-    def prepare(self, tokens: int, wanted: int) -> None:
+    def commands(self, size: StepSize) -> list[Command]:
+        return [command for command in self._commands if command.runs_in(size)]
+
+    def prepare(self, size: StepSize) -> None:
         if self._generation != self._device.generation:
-            for command in self.commands:
+            for command in self._commands:
                 command.bind()
             self._generation, self._ready = self._device.generation, {}
-        if (tokens, wanted) not in self._ready:
-            size = TILED_AT_ONCE if tokens > MOST_UNTILED_TOKENS else len(self.commands)
-            runs = (self.commands[at : at + size] for at in range(0, len(self.commands), size))
-            self._ready = {(tokens, wanted): [self._record(run, tokens, wanted) for run in runs]}
+        if size not in self._ready:
+            commands = self.commands(size)
+            at_once = TILED_AT_ONCE if size.tokens > FEW_TOKENS else len(self._commands)
+            runs = (commands[at : at + at_once] for at in range(0, len(commands), at_once))
+            self._ready = {size: [self._record(run, size) for run in runs]}
 
-    def take(self, tokens: int, wanted: int) -> list[wgpu.GPUCommandBuffer]:
-        self.prepare(tokens, wanted)
-        return self._ready.pop((tokens, wanted))
+    def take(self, size: StepSize) -> list[wgpu.GPUCommandBuffer]:
+        self.prepare(size)
+        return self._ready.pop(size)
 
-    def _record(self, commands: list[Command], tokens: int, wanted: int) -> wgpu.GPUCommandBuffer:
+    def _record(self, commands: list[Command], size: StepSize) -> wgpu.GPUCommandBuffer:
         encoder = self._device.raw.create_command_encoder()
         compute = encoder.begin_compute_pass()
         for command in commands:
-            command.record(compute, tokens, wanted)
+            command.record(compute, size)
         compute.end()
         return encoder.finish()

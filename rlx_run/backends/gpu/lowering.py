@@ -2,7 +2,7 @@
 
 A norm or a rotation is applied by whichever shader reads it, and matrices with one input are
 multiplied at once. A layer then takes six: Q, K and V; storing; attention; its output; gate and up;
-and down.
+and down. Decoding at a long context splits attention over positions, and a seventh joins the parts.
 """
 
 from collections import defaultdict
@@ -20,6 +20,9 @@ from rlx_run.model import ops
 from rlx_run.model.rope import Rotation
 
 MOST_MATRICES = 3  # in one dispatch, which may bind no more than eight buffers on some devices
+FEW_TOKENS = 8  # so many do not fill a GPU, unless workgroups share the work of each
+SPLITS = 16  # of one head's positions
+MIX_BYTES = 16  # in mix.wgsl, for each pair of values
 SHADED = (ops.Embed, ops.Norm, ops.Linear, ops.Rope, ops.Attention, ops.Wanted)
 
 
@@ -72,6 +75,7 @@ class Lowering:
         self._device, self._pieces, self._pages = device, pieces, pages
         self.dispatches: list[Dispatch] = []
         self.rotations: list[Rotation] = []
+        self._attention_parts = Buffer(device, 0)
         self._columns: dict[ops.Op, Columns] = {}
         self._siblings: dict[ops.Op, list[ops.Linear]] = defaultdict(list)
         for op in program:
@@ -128,7 +132,10 @@ class Lowering:
 
         query = self._source("query", op.queries, op.head_dim, reads := dict(pages))
         out = self._result([op], query["is_short"])
-        self._add("attention", shape | {"source": query}, reads, out, heads)
+        self._attention_parts.grow(FEW_TOKENS * SPLITS * out.stride // 2 * MIX_BYTES)
+        shape["splits"], parts = SPLITS, self._attention_parts
+        self._add("attention", shape | {"source": query}, reads, out, heads, parts=parts)
+        self._add("merge", shape, {"parts": parts}, out, heads)
 
     def _multiply(self, group: list[ops.Linear]) -> None:
         op, shared = group[0], Bindings()  # a gate or a residual makes a group of one
@@ -185,10 +192,16 @@ class Lowering:
         return result
 
     def _add(
-        self, shader: str, settings: dict[str, Any], reads: Bindings, out: Result, width: int
+        self,
+        shader: str,
+        settings: dict[str, Any],
+        reads: Bindings,
+        out: Result,
+        width: int,
+        **also_written: Buffer,
     ) -> None:
-        settings = settings | {"out": vars(out)}
-        self.dispatches.append(Dispatch(shader, settings, reads, {"out": out}, width, out.is_short))
+        settings, writes = settings | {"out": vars(out)}, Bindings(out=out, **also_written)
+        self.dispatches.append(Dispatch(shader, settings, reads, writes, width, out.is_short))
 
 
 def place_results(

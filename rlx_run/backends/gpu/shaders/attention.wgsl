@@ -1,25 +1,23 @@
 // A workgroup for each head of each query, over tiles of positions. Each lane scores one position of
 // a tile. Then it mixes one pair of the values, over its share of the tile, with a running softmax.
+// If the dispatch is several workgroups deep, they take the tiles in turn, and merge.wgsl follows.
 {% include "pages.wgsl" %}
 {% include "heads.wgsl" %}
-{{ bind("out") }} array<vec2f>;
+{% include "mix.wgsl" %}
 
 const TILE = max(128u, PAIRS);
 const SHARES = TILE / PAIRS;
-
-struct Mix { sum: vec2f, weight: f32, peak: f32 }
 
 var<workgroup> query: array<vec2f, PAIRS>;
 var<workgroup> scores: array<f32, TILE>;
 var<workgroup> mixes: array<Mix, TILE>;
 
-fn with_peak(old: Mix, peak: f32) -> Mix {
-    let shrink = exp(max(old.peak - peak, -100));
-    return Mix(old.sum * shrink, old.weight * shrink, peak);
-}
-
 @compute @workgroup_size(TILE)
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {
+fn main(
+    @builtin(workgroup_id) group: vec3u,
+    @builtin(num_workgroups) groups: vec3u,
+    @builtin(local_invocation_index) lane: u32,
+) {
     let token = token_of(group.y, {{ source.is_short }});
     let end = position_of(token) + 1;
     let kv_head = group.x / {{ sharers }};
@@ -27,8 +25,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
         query[lane] = query_pair(query_head(group.y, group.x), lane) * inverseSqrt(f32(HEAD));
     }
     let share = select(TILE, lane / PAIRS, lane < SHARES * PAIRS);  // spare lanes have none
-    var own = Mix(vec2f(), 0, -1e37);
-    for (var first = 0u; first < end; first += TILE) {
+    var own = no_mix();
+    for (var first = group.z * TILE; first < end; first += groups.z * TILE) {
         let count = min(TILE, end - first);
         workgroupBarrier();
         if lane < count {
@@ -52,11 +50,10 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
     mixes[lane] = own;
     workgroupBarrier();
     if lane >= PAIRS { return; }
-    for (var i = 1u; i < SHARES; i++) {
-        let peak = max(own.peak, mixes[i * PAIRS + lane].peak);
-        let other = with_peak(mixes[i * PAIRS + lane], peak);
-        own = with_peak(own, peak);
-        own = Mix(own.sum + other.sum, own.weight + other.weight, peak);
+    for (var i = 1u; i < SHARES; i++) { own = merged(own, mixes[i * PAIRS + lane]); }
+    if groups.z == 1 {
+        finish(group.y, group.x * PAIRS + lane, own);
+    } else {
+        parts[part_at(group.y, group.x * PAIRS + lane, group.z)] = own;
     }
-    out[group.y * {{ out.stride // 2 }} + group.x * PAIRS + lane] = own.sum / own.weight;
 }

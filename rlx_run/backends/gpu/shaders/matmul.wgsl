@@ -69,14 +69,19 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
 {% endfor %}
     }
     lanes[lane] = Sums(sum, gating, squares);
-    workgroupBarrier();
-    if lane > 0 { return; }
-    for (var i = 1u; i < 64; i++) {
-        sum += lanes[i].weighted;
-        gating += lanes[i].gating;
-        squares += lanes[i].squares;
+    // A tree: at each level, a quarter of the lanes add up the sums of all.
+    for (var width = 16u; width > 0; width /= 4) {
+        workgroupBarrier();
+        if lane < width {
+            for (var i = lane + width; i < 4 * width; i += width) {
+                sum += lanes[i].weighted;
+                gating += lanes[i].gating;
+                squares += lanes[i].squares;
+            }
+            lanes[lane] = Sums(sum, gating, squares);
+        }
     }
-    finish(group.y, row, sum, gating, squares);
+    if lane == 0 { finish(group.y, row, sum, gating, squares); }
 }
 
 {% else %}
