@@ -125,7 +125,7 @@ INLINE void add_whole_block(Block first, const uint8_t* x, size_t stride, F32 (&
     }
 }
 
-// A stretch of the next tile. Passes that do not stream each ask for their own, a little with each
+// A stretch of the next tile. Unless one pass streams it all, passes each ask for their own, a little with each
 // group and in order, so that memory is busy while they compute.
 struct Upcoming {
     const uint8_t *asked, *due;
@@ -149,7 +149,7 @@ void multiply_rows(Block weights, size_t blocks, const uint8_t* x, size_t stride
     for (; blocks > 0;
          --blocks, weights = weights.moved(Source::BYTES), x += GROUPS * sizeof(Activations<F>)) {
         const auto fetch = [&](int groups) {
-            if constexpr (!STREAMS<F, Source, R>) next.advance(groups);
+            if constexpr (T > 1 || !STREAMS<F, Source, R>) next.advance(groups);
         };
         if constexpr (Source::BYTES == F::BYTES && DECODES_WHOLE<F>) {
             fetch(GROUPS);
@@ -193,7 +193,8 @@ INLINE void multiply_run(const uint8_t* weights, const Product& job, int first) 
     for (int pass = 0; pass < PASSES; ++pass) {
         const int row = pass * R * LANES;
         const uint8_t* from = next_tile + before(pass) * GROUPS * job.blocks;
-        const Upcoming next{from, from, before(pass + 1) - before(pass)};
+        const bool is_streaming = STREAMS<F, Source, R> && job.tokens == T;
+        const Upcoming next{from, from, is_streaming ? 0 : before(pass + 1) - before(pass)};
         multiply_rows<F, Source, R, T>(Block::at(weights, row), job.blocks,
                                        job.x.data + first * job.x.stride, job.x.stride,
                                        floats_of(job.out).from(first, row), next);
