@@ -77,7 +77,7 @@ Value Program::attention(int slot, Value queries, Value keys, Value values, int 
             ++runs.back().count;
             longest = std::max(longest, token.position + 1);
         }
-        reserve_scratch(sizeof(float) * most * (2 * dims + size_t(longest) + 4 * TILE_ROWS));
+        reserve_scratch(sizeof(float) * (most + 1) * (2 * dims + size_t(longest) + 4 * TILE_ROWS));
 
         // In decoding, a task is its head's only reader, and so can store it without a barrier.
         const bool stores_own = asking.size() == all.size() && runs.size() == size_t(spans_);

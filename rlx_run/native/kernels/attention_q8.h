@@ -18,14 +18,12 @@ struct PagedKeys : Q8_0 {
     static constexpr bool IS_STREAMED = false;
 };
 
-struct PagedValues : Quantized<PAGE_TOKENS, PAGE_TOKENS, FULL_BYTE, BYTE_BIAS> {
-    static constexpr bool IS_STREAMED = false;
-    static constexpr size_t SCALES_BYTES = PAGE_TOKENS * sizeof(float);
+constexpr size_t VALUE_SCALES_BYTES = PAGE_TOKENS * sizeof(float);
 
-    static INLINE I32 codes(Block block, int quad) {
-        return block.word(quad * 4) ^ splat(int32_t(0x01010101u * BYTE_BIAS));
-    }
-    static INLINE F32 scale(Block, int) { return splat(1.0f); }
+// What one query takes of each position in a page.
+struct PageWeights {
+    int8_t codes[PAGE_TOKENS];
+    float scale;
 };
 
 // The largest transform that divides a head. Applied twice, it multiplies by its size.
@@ -81,7 +79,7 @@ bool store_q8(const float* key, const float* value, int dims, int slot, uint8_t*
     const Rounding rounding = rounding_for(turned, dims);
     if (!rounding.is_finite) return false;
     memcpy(values + sizeof(float) * slot, &rounding.scale, sizeof(float));
-    uint8_t* const first = values + PagedValues::SCALES_BYTES + slot / 4 * 4 * TILE_ROWS + slot % 4;
+    uint8_t* const first = values + VALUE_SCALES_BYTES + slot / 4 * 4 * TILE_ROWS + slot % 4;
     for (int dim = 0; dim < dims; dim += TILE_ROWS) {
         round_tile_row(turned + dim, rounding, codes);
         for (int i = 0; i < TILE_ROWS; ++i) first[dim * PAGE_TOKENS + 4 * i] = uint8_t(codes[i]);
@@ -89,28 +87,78 @@ bool store_q8(const float* key, const float* value, int dims, int slot, uint8_t*
     return true;
 }
 
-// out[t] (+)= tile * x[t] for each of `count` tokens. As it goes, it asks for a tile at `upcoming`.
-template <class F>
-void multiply_page(const uint8_t* tile, int blocks, const Activations<F>* x, int count,
-                   FloatRows out, bool add, const uint8_t* upcoming) {
+// The scores of `count` queries in one page. As it goes, it asks for as many bytes at `upcoming`.
+INLINE void score_page(const uint8_t* keys, int blocks, const Activations<PagedKeys>* queries,
+                       int count, FloatRows scores, const uint8_t* upcoming) {
+    using F = PagedKeys;
     constexpr int R = INTEGER_BLOCKING.vectors, PASSES = TILE_ROWS / (R * LANES);
-    const size_t stride = blocks * sizeof *x, share = F::BYTES * TILE_ROWS / (PASSES * count) + 1;
-    Upcoming next{upcoming, upcoming, share};
+    Upcoming next{upcoming, upcoming, F::BYTES * TILE_ROWS / size_t(PASSES * count) + 1};
     for_token_runs<INTEGER_BLOCKING.tokens>(0, count, [&](auto run, int first) {
         constexpr int T = decltype(run)::value;
         ROLLED_FOR (int row = 0; row < TILE_ROWS; row += R * LANES) {
-            const auto result = [&](int r, int t) { return out[first + t] + row + r * LANES; };
             F32 sums[R][T];
-            for_each<R, T>(
-                [&](int r, int t) { sums[r][t] = add ? load(result(r, t)) : splat(0.0f); });
+            for_each<R, T>([&](int r, int t) { sums[r][t] = splat(0.0f); });
             ROLLED_FOR (int block = 0; block < blocks; ++block) {
                 next.advance(T);
-                add_group<F, F>(Block::at(tile, row).moved(block * F::BYTES), 0,
-                                (const uint8_t*)(x + first * blocks + block), stride, sums);
+                add_group<F, F>(Block::at(keys, row).moved(block * F::BYTES), 0,
+                                (const uint8_t*)(queries + first * blocks + block),
+                                blocks * sizeof *queries, sums);
             }
-            for_each<R, T>([&](int r, int t) { store(result(r, t), sums[r][t]); });
+            for_each<R, T>(
+                [&](int r, int t) { store(scores[first + t] + row + r * LANES, sums[r][t]); });
         }
     });
+}
+
+// Adds one page's values to the mixes of `count` queries, with their PageWeights. It also asks for
+// the values at `upcoming`.
+void mix_page(const uint8_t* values, int dims, Rows weights, int count, FloatRows mixed,
+              const uint8_t* upcoming) {
+    constexpr int R = INTEGER_BLOCKING.vectors, QUADS = PAGE_TOKENS / 4;
+    values += VALUE_SCALES_BYTES, upcoming += VALUE_SCALES_BYTES;
+    Upcoming next{upcoming, upcoming, R * LANES * PAGE_TOKENS / size_t(2 * count) + 1};
+    for_token_runs<INTEGER_BLOCKING.tokens>(0, count, [&](auto run, int first) {
+        constexpr int T = decltype(run)::value;
+        ROLLED_FOR (size_t dim = 0; dim < size_t(dims); dim += R * LANES) {
+            const Block block = Block::at(values, dim % TILE_ROWS).moved(dim - dim % TILE_ROWS);
+            const uint8_t* own = weights.data + first * weights.stride;
+            forget(own);
+            const auto of = [&](int t) { return (const PageWeights*)(own + t * weights.stride); };
+            I32 sums[R][T];
+            for_each<R, T>([&](int r, int t) { sums[r][t] = splat(0); });
+            UNROLLED_FOR (int quad = 0; quad < QUADS; ++quad) {
+                if (quad % (QUADS / 2) == 0) next.advance(T);
+                I32 codes[R];
+                UNROLLED_FOR (int r = 0; r < R; ++r) codes[r] = block.moved(0, r).word(4 * quad);
+                for_each<T, R>([&](int t, int r) {
+                    const I32 four = splat(read<int32_t>(of(t)->codes + 4 * quad));
+                    sums[r][t] = add_products(sums[r][t], four, codes[r]);
+                });
+            }
+            for_each<T, R>([&](int t, int r) {
+                float* to = mixed[first + t] + dim + r * LANES;
+                store(to, fma(to_float(sums[r][t]), splat(of(t)->scale), load(to)));
+            });
+        }
+    });
+}
+
+INLINE PageWeights round_weights(const float* weights) {
+    const Rounding rounding = rounding_for(weights, PAGE_TOKENS);
+    PageWeights rounded;
+    round_tile_row(weights, rounding, rounded.codes), rounded.scale = rounding.scale;
+    return rounded;
+}
+
+// A page with an eighth of a query's weight on one position would round the others too coarsely.
+// This mixes in its weights, rounded down, and leaves the remainders to go the usual way.
+void mix_heavy_page(const uint8_t* values, int dims, float* weights, float* mixed) {
+    PageWeights coarse = round_weights(weights);
+    for (int i = 0; i < PAGE_TOKENS; ++i) {
+        coarse.codes[i] -= float(coarse.codes[i]) * coarse.scale > weights[i];
+        weights[i] -= float(coarse.codes[i]) * coarse.scale;
+    }
+    mix_page(values, dims, {(uint8_t*)&coarse, 0}, 1, {mixed, 0}, values);
 }
 
 bool attend_q8(const AttentionTask& task, float* scratch) {
@@ -120,57 +168,45 @@ bool attend_q8(const AttentionTask& task, float* scratch) {
     auto* const queries = (Activations<PagedKeys>*)mixed[count];
     // An odd number of cache lines apart, so that rows do not compete for one cache set.
     const FloatRows scores{mixed[2 * count], size_t(pages) * PAGE_TOKENS + 16};
+    float* const value_scales = scores[count];
+    const auto values = [&](int page) { return task.pages[page] + task.values; };
 
     for (int q = 0; q < count; ++q) {
         rotate(task.queries[q], dims, mixed[q]);
         if (!quantize<Q8_0>(mixed[q], blocks, (uint8_t*)(queries + q * blocks))) return false;
     }
     for (int page = 0; page < pages; ++page) {
-        const uint8_t* upcoming =
-            page + 1 < pages ? task.pages[page + 1] + task.keys : task.pages[0] + task.values;
-        multiply_page(task.pages[page] + task.keys, blocks, queries, count,
-                      scores.from(0, page * PAGE_TOKENS), false, upcoming);
+        const bool is_last = page + 1 == pages;
+        if (!is_last) prefetch_range(values(page + 1), VALUE_SCALES_BYTES + CACHE_LINE);
+        score_page(task.pages[page] + task.keys, blocks, queries, count,
+                   scores.from(0, page * PAGE_TOKENS),
+                   is_last ? values(0) : task.pages[page + 1] + task.keys);
+        memcpy(value_scales + page * PAGE_TOKENS, values(page), VALUE_SCALES_BYTES);
     }
 
+    // Each row of scores is overwritten with its PageWeights.
     const float shrink = 1 / float(rotation_size(dims));
     float totals[QUERY_BLOCK];
-    for (int q = 0; q < count; ++q) {
-        totals[q] = exponentiate(scores[q], task.lengths[q], task.scale * shrink);
-        if (!(totals[q] >= 1)) return false;
-    }
-
-    // A page with an eighth of a query's weight on one position rounds the others too coarsely, so
-    // what rounding has left over is added as well.
-    constexpr float HEAVY = 8 * 127;
     memset(mixed[0], 0, count * dims * sizeof(float));
-    for (int page = 0; page < pages; ++page) {
-        const uint8_t* values = task.pages[page] + task.values;
-        const uint8_t* upcoming = task.pages[page + 1 < pages ? page + 1 : page] + task.values;
-        prefetch_range(upcoming, PagedValues::SCALES_BYTES);
-        const auto add_values = [&](const Activations<PagedValues>* weights, int first, int some) {
-            for (int dim = 0; dim < dims; dim += TILE_ROWS) {
-                const size_t at = PagedValues::SCALES_BYTES + dim * PAGE_TOKENS;
-                multiply_page(values + at, 1, weights, some, mixed.from(first, dim), true,
-                              upcoming + at);
-            }
-        };
-        Activations<PagedValues> weights[QUERY_BLOCK], remainder;
-        for (int q = 0; q < count; ++q) {
-            float* own = scores[q] + page * PAGE_TOKENS;
-            const int seen = task.lengths[q] - page * PAGE_TOKENS;
-            const bool is_heavy =
-                seen > 0 && rounding_for(own, PAGE_TOKENS).scale * HEAVY > totals[q];
+    for (int q = 0; q < count; ++q) {
+        const int length = task.lengths[q];
+        const float total = totals[q] = exponentiate(scores[q], length, task.scale * shrink);
+        if (!(total >= 1)) return false;
+        for (int page = 0, at = 0; page < pages; ++page, at += PAGE_TOKENS) {
+            float* const own = scores[q] + at;  // none of which is above 1
+            const bool is_heavy = total < 8 && at < length && 8 * largest(own, PAGE_TOKENS) > total;
             UNROLLED_FOR (int i = 0; i < PAGE_TOKENS; i += LANES)
-                store(own + i, load(own + i) * load((const float*)values + i));
+                store(own + i, load(own + i) * load(value_scales + at + i));
             // Past a query's own position a scale may be NaN. The codes there are multiplied by 0.
-            for (int i = seen < 0 ? 0 : seen; i < PAGE_TOKENS; ++i) own[i] = 0;
-            if (!quantize<Q8_0>(own, 1, (uint8_t*)(weights + q))) return false;
-            if (!is_heavy) continue;
-            for (int i = 0; i < PAGE_TOKENS; ++i)
-                own[i] -= float(weights[q].codes[i]) * weights[q].scale;
-            quantize<Q8_0>(own, 1, (uint8_t*)&remainder), add_values(&remainder, q, 1);
+            for (int i = length < at ? 0 : length - at; i < PAGE_TOKENS; ++i) own[i] = 0;
+            if (is_heavy) mix_heavy_page(values(page), dims, own, mixed[q]);
+            ((PageWeights*)scores[q])[page] = round_weights(own);
         }
-        add_values(weights, 0, count);
+    }
+    for (int page = 0; page < pages; ++page) {
+        const Rows weights{(uint8_t*)((PageWeights*)scores[0] + page),
+                           scores.stride * sizeof(float)};
+        mix_page(values(page), dims, weights, count, mixed, values(page + (page + 1 < pages)));
     }
 
     for (int q = 0; q < count; ++q) {

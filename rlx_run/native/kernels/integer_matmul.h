@@ -125,8 +125,8 @@ INLINE void add_whole_block(Block first, const uint8_t* x, size_t stride, F32 (&
     }
 }
 
-// A stretch of the next tile. Unless one pass streams it all, passes each ask for their own, a little with each
-// group and in order, so that memory is busy while they compute.
+// A stretch of the next tile. Unless one pass streams it all, passes each ask for their own, a
+// little with each group and in order, so that memory is busy while they compute.
 struct Upcoming {
     const uint8_t *asked, *due;
     size_t bytes_per_group;

@@ -19,12 +19,7 @@ struct Activations {
     float negated_sum;  // what a weight offset multiplies
 };
 
-// The sum of four products in each lane. The codes are below 128.
-INLINE I32 dot(I32 codes, I32 activations) {
-    Dots<127, 1> sum;
-    sum.start(0), sum.add(&codes, activations);
-    return sum.total(0);
-}
+INLINE I32 dot(I32 small, I32 bytes) { return add_products(splat(0), small, bytes); }
 
 template <class F>
 INLINE void reorder(int8_t* codes) {
@@ -49,13 +44,17 @@ struct Rounding {
     float scale, inverse;
 };
 
+// The largest magnitude, or NaN if there is one.
+INLINE float largest(const float* x, int size) {
+    I32 most = splat(0);
+    for (int i = 0; i < size; i += LANES) most = max(most, magnitude_bits(load(x + i)));
+    const int32_t bits = largest_lane(most);
+    return read<float>(&bits);
+}
+
 INLINE Rounding rounding_for(const float* x, int size) {
-    I32 largest = splat(0);
-    for (int i = 0; i < size; i += LANES) largest = max(largest, magnitude_bits(load(x + i)));
-    const int32_t amax_bits = largest_lane(largest);
-    const float amax = read<float>(&amax_bits);
-    if (amax_bits >= INFINITY_BITS || amax < TINY_ACTIVATION)
-        return {amax_bits < INFINITY_BITS, 0, 0};
+    const float amax = largest(x, size);
+    if (!(amax < INFINITY) || amax < TINY_ACTIVATION) return {amax < INFINITY, 0, 0};
     return {true, amax / 127, 127 / amax};
 }
 

@@ -4,6 +4,10 @@
 namespace rlx {
 namespace {
 
+INLINE I32 add_products(I32 sums, I32 small, I32 bytes) {
+    return sums + join_halves(multiply_pairs(small, bytes));
+}
+
 template <int MaxCode, int R>
 struct Dots {
     // All but the largest codes add up in the two halves of a lane, which are joined once. A half

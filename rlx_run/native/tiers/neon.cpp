@@ -63,6 +63,11 @@ INLINE I32 as_int(F32 x) { return vreinterpretq_u32_f32(x); }
 INLINE F32 to_float(I32 x) { return vcvtq_f32_s32(vreinterpretq_s32_u32(x)); }
 INLINE I32 round_to_int(F32 x) { return vreinterpretq_u32_s32(vcvtnq_s32_f32(x)); }
 
+INLINE I32 add_products(I32 sums, I32 small, I32 bytes) {
+    return vreinterpretq_u32_s32(vdotq_s32(vreinterpretq_s32_u32(sums), vreinterpretq_s8_u32(small),
+                                           vreinterpretq_s8_u32(bytes)));
+}
+
 template <int MaxCode, int R>
 struct Dots {
     int32x4_t sums[R];

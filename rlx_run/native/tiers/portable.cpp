@@ -74,6 +74,13 @@ INLINE void store_halves(uint16_t* to, F32 x) {
     *to = uint16_t(sign | (fabsf(x) < 0x1p-14f ? round_to_int(fabsf(x) * 0x1p24f) : normal));
 }
 
+// Adds the four products of each lane's bytes. Those of `small` are below 128; the others are
+// signed.
+INLINE I32 add_products(I32 sums, I32 small, I32 bytes) {
+    const auto product = [&](int at) { return int8_t(small >> at) * int8_t(bytes >> at); };
+    return sums + product(0) + product(8) + product(16) + product(24);
+}
+
 // Exact sums of products for R vectors of rows. Each `add` takes four weight codes in each lane of
 // each vector, and four activations that they share. It is called for one group at most.
 template <int MaxCode, int R>
@@ -88,12 +95,7 @@ struct Dots {
         for (int32_t& sum : sums) sum = value;
     }
     INLINE void add(const I32* codes, I32 activations) {
-        for (int r = 0; r < R; ++r) {
-            const auto product = [&](int at) {
-                return int8_t(codes[r] >> at) * int8_t(activations >> at);
-            };
-            sums[r] += product(0) + product(8) + product(16) + product(24);
-        }
+        for (int r = 0; r < R; ++r) sums[r] = add_products(sums[r], codes[r], activations);
     }
     INLINE I32 total(int r) const { return I32(sums[r]); }
 };
