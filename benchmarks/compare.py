@@ -15,12 +15,13 @@ from pathlib import Path
 from statistics import median
 
 import contenders
-from contenders import LLAMA_CPP_PYTHON, PHASES, RLX_RUN, Contender, Figures, LlamaBench
+from contenders import LLAMA_CPP_PYTHON, PHASES, RLX_RUN, Contender, Figures, Job, LlamaBench
 from random_models import PUBLISHED, write_model
 
 ROOT = Path(__file__).parent.parent
 US, ALWAYS = "rlx-run", "llama-cpp-python"
 ALWAYS_NO_FLASH = f"{ALWAYS} {contenders.NO_FLASH}"
+Q8_ROW = "Bonsai-1.7B Q1_0 at depth 4,096, 8-bit cache"
 # Each row's model, and the tokens already in its context.
 ROWS = {
     "Bonsai-1.7B Q1_0": ("bonsai-1.7b-Q1_0", 0),
@@ -36,7 +37,10 @@ ROWS = {
     "Llama-3.2-1B Q3_K_M": ("llama32-1b-Q3_K_M", 0),
     "Llama-3.2-1B IQ4_XS": ("llama32-1b-IQ4_XS", 0),
     "SmolLM2-135M Q8_0": ("smollm2-135m-Q8_0", 0),
+    "SmolLM2-135M F16": ("smollm2-135m-F16", 0),
+    "SmolLM2-135M BF16": ("smollm2-135m-BF16", 0),
     "Llama-3.2-1B Q4_K_M at depth 4,096": ("llama32-1b-Q4_K_M", 4096),
+    Q8_ROW: ("bonsai-1.7b-Q1_0", 4096),
 }
 # After the first round, a peer that is this far behind the fastest in both phases sits out.
 OUT_OF_REACH = 0.7
@@ -58,17 +62,20 @@ class Benchmark:
 
     def race(self, row: str) -> dict[str, list[Figures]]:
         name, depth = ROWS[row]
+        job = Job(self.model(name), self.threads, depth, is_q8=row == Q8_ROW)
         runs: dict[str, list[Figures]] = {}
         running = [
             Contender(US, contenders.rlx_run),
             Contender(ALWAYS, contenders.llama_cpp_python),
-            Contender(ALWAYS_NO_FLASH, partial(contenders.llama_cpp_python, flash=False)),
         ]
+        if not job.is_q8:
+            without_flash = partial(contenders.llama_cpp_python, flash=False)
+            running.append(Contender(ALWAYS_NO_FLASH, without_flash))
         for program in self.programs:
-            running += program.at_its_best(self.model(name), self.threads)
+            running += program.at_its_best(job)
         for number in range(self.rounds):
             for contender in running[:: -1 if number % 2 else 1]:
-                figures = contender.measure(self.model(name), self.threads, depth)
+                figures = contender.measure(job)
                 runs.setdefault(contender.name, []).append(figures)
                 print(
                     f"{row}: {contender.name}",
@@ -88,7 +95,6 @@ class Benchmark:
             "Decode",
             "Best peer",
             "Ratio",
-            f"Over {ALWAYS}, in round 1",
             "Of read bandwidth",
             "Peak memory",
         )
@@ -105,8 +111,6 @@ class Benchmark:
                 ratios.setdefault(row, []).append(median(ratio))
             share = median(run["decode_gb_s"] / run["read_gb_s"] for run in ours)
             peak = max(run["peak_memory_bytes"] or 0 for run in ours)
-            always = {p: max(peers[n][0][p] for n in (ALWAYS, ALWAYS_NO_FLASH)) for p in PHASES}
-            cells.append(" / ".join(f"{ours[0][p] / always[p]:.1f}" for p in PHASES))
             print_row(*cells, f"{share:.0%}", f"{peak / 1e6:,.0f} MB")
         return ratios
 
@@ -125,7 +129,7 @@ class Benchmark:
 
         def decode(sequences: int) -> float:
             flags = ("--parallel", sequences, "--prompt-tokens", 1)
-            return float(contenders.rlx_run(model, self.threads, 0, *flags)["decode_tok_s"])
+            return float(contenders.rlx_run(Job(model, self.threads), *flags)["decode_tok_s"])
 
         self.pair(
             f"Decode of 8 sequences, {row}, against 1", partial(decode, 8), partial(decode, 1)
@@ -152,7 +156,7 @@ class Benchmark:
     def packings(self) -> None:
         models = [self.model(f"bonsai2-4b-{packing}") for packing in ("PTQ1_0", "Q2_0")]
         runs = [
-            [contenders.rlx_run(m, self.threads, 0) for m in models] for _ in range(self.rounds)
+            [contenders.rlx_run(Job(m, self.threads)) for m in models] for _ in range(self.rounds)
         ]
         for phase, name in zip(PHASES, ("Prefill", "Decode"), strict=True):
             dense, plain = ([run[which][phase] for run in runs] for which in (0, 1))

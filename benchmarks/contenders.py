@@ -25,9 +25,17 @@ Figures = dict[str, Any]  # with each of the PHASES
 
 
 @dataclass(frozen=True)
+class Job:
+    model: Path
+    threads: int
+    depth: int = 0  # tokens already in the context
+    is_q8: bool = False  # keys and values, which the peers then run only with flash attention
+
+
+@dataclass(frozen=True)
 class Contender:
     name: str
-    measure: Callable[[Path, int, int], Figures]  # of a model, with threads, at a depth
+    measure: Callable[[Job], Figures]
 
 
 def output_of(*command: object, on_stderr: bool = False) -> str:
@@ -61,16 +69,17 @@ def cpu_seconds(*command: object) -> float:
     return sum(after[2:4]) - sum(before[2:4])  # the children's user and system time
 
 
-def rlx_run(model: Path, threads: int, depth: int, *flags: object) -> Figures:
-    sizes = ("--prompt-tokens", PROMPT_TOKENS, "--decode-tokens", DECODE_TOKENS, "--depth", depth)
-    command = (RLX_RUN, "bench", "-w", model, "--threads", threads, "--repeats", 1, "--json")
-    figures: Figures = json.loads(output_of(*command, *sizes, *flags))
+def rlx_run(job: Job, *flags: object) -> Figures:
+    sizes = ("--prompt-tokens", PROMPT_TOKENS, "--decode-tokens", DECODE_TOKENS)
+    context = ("--depth", job.depth, *(("--kv-type", "q8") if job.is_q8 else ()))
+    command = (RLX_RUN, "bench", "-w", job.model, "--threads", job.threads, "--repeats", 1)
+    figures: Figures = json.loads(output_of(*command, "--json", *sizes, *context, *flags))
     return figures
 
 
-def llama_cpp_python(model: Path, threads: int, depth: int, flash: bool = True) -> Figures:
-    sizes = (depth, PROMPT_TOKENS, DECODE_TOKENS)
-    rates = output_of(*LLAMA_CPP_PYTHON, model, threads, *sizes, int(flash))
+def llama_cpp_python(job: Job, flash: bool = True) -> Figures:
+    settings = (job.depth, PROMPT_TOKENS, DECODE_TOKENS, int(flash), int(job.is_q8))
+    rates = output_of(*LLAMA_CPP_PYTHON, job.model, job.threads, *settings)
     return _figures(*map(float, rates.split()))
 
 
@@ -83,7 +92,7 @@ class LlamaBench:
         folders = (folder.name for folder in program.resolve().parents)
         self.name = next(name for name in folders if name not in ("bin", "build"))
 
-    def at_its_best(self, model: Path, threads: int) -> list[Contender]:
+    def at_its_best(self, job: Job) -> list[Contender]:
         """With the settings that win a short trial of prefill, and those that win at decode.
         The latter also run without flash attention, which a short trial cannot judge.
         There are none if it cannot run the model."""
@@ -91,7 +100,7 @@ class LlamaBench:
         trials = []
         for flags in [known[:count] for count in range(len(known) + 1)] * TRIAL_ROUNDS:
             try:
-                trials.append((flags, self._run(model, threads, flags, "-fa", 1, *TRIAL_SIZES)))
+                trials.append((flags, self._run(job, flags, "-fa", 1, *TRIAL_SIZES)))
             except ChildProcessError as error:
                 print(error, file=sys.stderr)
         if not trials:
@@ -102,28 +111,26 @@ class LlamaBench:
                 " ".join([self.name, *flags, *([] if flash else [NO_FLASH])]),
                 partial(self._measure, flags, flash),
             )
-            for flags, flash in sorted({(prefill, True), (decode, True), (decode, False)})
+            for flags, flash in sorted({(prefill, True), (decode, True), (decode, job.is_q8)})
         ]
 
-    def _measure(
-        self, flags: Sequence[str], flash: bool, model: Path, threads: int, depth: int
-    ) -> Figures:
+    def _measure(self, flags: Sequence[str], flash: bool, job: Job) -> Figures:
+        depth, cache = job.depth, ("-ctk", "q8_0", "-ctv", "q8_0") if job.is_q8 else ()
         if depth and "--n-depth" not in self._usage:
             # Its sibling takes steps of the same two sizes at the first depth and the last.
-            sweep = (self._program.with_name("llama-sweep-bench"), "-m", model, "-t", threads)
-            sizes = ("-c", depth + PROMPT_TOKENS, "-ub", PROMPT_TOKENS)
+            sweep = self._program.with_name("llama-sweep-bench")
+            sizes = ("-t", job.threads, "-c", depth + PROMPT_TOKENS, "-ub", PROMPT_TOKENS)
             report = ("--sweep-stride", depth // PROMPT_TOKENS, "--output-format", "jsonl")
-            settings = (*flags, "-fa", "on" if flash else "off")
-            lines = output_of(*sweep, *settings, *sizes, *report, on_stderr=True).splitlines()
+            settings = ("-m", job.model, *flags, *cache, "-fa", "on" if flash else "off")
+            lines = output_of(sweep, *settings, *sizes, *report, on_stderr=True).splitlines()
             deepest = json.loads([line for line in lines if '"speed_pp"' in line][-1])
             return _figures(deepest["speed_pp"], deepest["speed_tg"])
-        at_depth = ("-d", depth) if depth else ()
-        job = ("-p", PROMPT_TOKENS, "-n", DECODE_TOKENS, *at_depth)
-        return self._run(model, threads, flags, "-fa", int(flash), *job)
+        tokens = ("-p", PROMPT_TOKENS, "-n", DECODE_TOKENS, *(("-d", depth) if depth else ()))
+        return self._run(job, flags, "-fa", int(flash), *cache, *tokens)
 
-    def _run(self, model: Path, threads: int, flags: Sequence[str], *more: object) -> Figures:
+    def _run(self, job: Job, flags: Sequence[str], *more: object) -> Figures:
         settings = [word for flag in flags for word in (flag, "1")]
-        command = (self._program, "-m", model, "-t", threads, *settings, *more)
+        command = (self._program, "-m", job.model, "-t", job.threads, *settings, *more)
         report = json.loads(output_of(*command, "-r", 1, "-o", "json"))
         return _figures(*(test["avg_ts"] for test in report))
 

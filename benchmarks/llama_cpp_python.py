@@ -1,21 +1,20 @@
 """Runs llama-cpp-python in a process of its own, importing no more than a user's script would.
 
-llama_cpp_python.py MODEL THREADS DEPTH PROMPT_TOKENS DECODE_TOKENS FLASH   prints the two rates
-llama_cpp_python.py MODEL THREADS PROMPT                                    prints the first token
-llama_cpp_python.py MODEL THREADS FILE ROWSxTOKENS                          times a loop of prompts
+llama_cpp_python.py MODEL THREADS DEPTH PREFILL DECODE FLASH Q8   prints the two rates
+llama_cpp_python.py MODEL THREADS PROMPT                          prints the first token
+llama_cpp_python.py MODEL THREADS FILE ROWSxTOKENS                times a loop of prompts
 """
 
 import sys
 import time
 
-from llama_cpp import Llama, llama_synchronize
+from llama_cpp import GGML_TYPE_F16, GGML_TYPE_Q8_0, Llama, llama_synchronize
 
 
-def load(path: str, threads: str, context: int, flash: bool = True) -> Llama:
-    count = int(threads)
-    return Llama(
-        path, n_ctx=context, n_threads=count, n_threads_batch=count, flash_attn=flash, verbose=False
-    )
+def load(path: str, threads: str, context: int, flash: bool = True, is_q8: bool = False) -> Llama:
+    count, cache = int(threads), GGML_TYPE_Q8_0 if is_q8 else GGML_TYPE_F16
+    settings = {"n_threads": count, "n_threads_batch": count, "type_k": cache, "type_v": cache}
+    return Llama(path, n_ctx=context, flash_attn=flash, verbose=False, **settings)
 
 
 def rate(model: Llama, depth: int, steps: list[list[int]]) -> float:
@@ -50,9 +49,9 @@ def main(path: str, threads: str, *job: str) -> None:
         model = load(path, threads, 512)
         print(next(model.generate(model.tokenize(job[0].encode()), temp=0)), flush=True)
         return
-    depth, prompt_tokens, decode_tokens, flash = map(int, job)
+    depth, prompt_tokens, decode_tokens, flash, is_q8 = map(int, job)
     tokens = list(range(1000, 1000 + depth + prompt_tokens))
-    model = load(path, threads, len(tokens), bool(flash))
+    model = load(path, threads, len(tokens), bool(flash), bool(is_q8))
     model.eval(tokens[: max(depth, 8)])  # which also warms up
     prefill = rate(model, depth, [tokens[depth:]])
     print(prefill, rate(model, depth, [[token] for token in tokens[:decode_tokens]]))
