@@ -58,7 +58,8 @@ constexpr bool STREAMS = F::IS_STREAMED && Source::BYTES == F::BYTES && R * LANE
 // Adds one group of weights, times T tokens, to the sums of R vectors of rows. The order of the
 // float operations here and in `multiply_rows` is part of the arithmetic contract.
 template <class F, class Source, int R, int T>
-INLINE void add_group(Block first, int group, const uint8_t* x, size_t stride, F32 (&sums)[R][T]) {
+INLINE void add_group(Block first, int group, const uint8_t* x, size_t stride, F32 (&sums)[R][T],
+                      const uint8_t* ahead = nullptr) {
     constexpr int QUADS = F::GROUP / 4,
                   FARTHEST = F::BIAS > F::MAX_CODE - F::BIAS ? F::BIAS : F::MAX_CODE - F::BIAS;
     static_assert(F::MAX_CODE == FULL_BYTE || FARTHEST * 127 * F::GROUP / 2 <= INT16_MAX,
@@ -75,7 +76,7 @@ INLINE void add_group(Block first, int group, const uint8_t* x, size_t stride, F
             const int step = group * QUADS + quad;
             UNROLLED_FOR (int line = step * LINES / STEPS; line < (step + 1) * LINES / STEPS;
                           ++line)
-                prefetch(first.words + prefetch_distance(F::BYTES) + line * CACHE_LINE);
+                prefetch(ahead + line * CACHE_LINE);
         }
         I32 codes[R];
         UNROLLED_FOR (int r = 0; r < R; ++r)
@@ -98,7 +99,8 @@ INLINE void add_group(Block first, int group, const uint8_t* x, size_t stride, F
 
 // As `add_group` for each group in turn, with the same result, but a vector of rows at a time.
 template <class F, int R, int T>
-INLINE void add_whole_block(Block first, const uint8_t* x, size_t stride, F32 (&sums)[R][T]) {
+INLINE void add_whole_block(Block first, const uint8_t* x, size_t stride, F32 (&sums)[R][T],
+                            const uint8_t* ahead) {
     constexpr int GROUPS = F::WEIGHTS / F::GROUP, QUADS = F::GROUP / 4;
     UNROLLED_FOR (int r = 0; r < R; ++r) {
         forget(x);
@@ -107,7 +109,7 @@ INLINE void add_whole_block(Block first, const uint8_t* x, size_t stride, F32 (&
         };
         if constexpr (STREAMS<F, F, R>) {
             constexpr int SHARE = F::BYTES * TILE_ROWS / R;
-            prefetch_range(first.words + prefetch_distance(F::BYTES) + r * SHARE, SHARE);
+            prefetch_range(ahead + r * SHARE, SHARE);
         }
         Dots<F::MAX_CODE, 1> dots[GROUPS][T];
         for_each<GROUPS, T>(
@@ -151,15 +153,18 @@ void multiply_rows(Block weights, size_t blocks, const uint8_t* x, size_t stride
         const auto fetch = [&](int groups) {
             if constexpr (T > 1 || !STREAMS<F, Source, R>) next.advance(groups);
         };
+        // One pass of several must not stream as well, and so asks for what is in cache already.
+        const uint8_t* ahead =
+            T > 1 && next.bytes_per_group ? x : weights.words + prefetch_distance(F::BYTES);
         if constexpr (Source::BYTES == F::BYTES && DECODES_WHOLE<F>) {
             fetch(GROUPS);
-            add_whole_block<F>(weights, x, stride, sums);
+            add_whole_block<F>(weights, x, stride, sums, ahead);
         } else if constexpr (Source::BYTES == F::BYTES) {
             // Unrolled, so that the format's shifts and offsets are constants.
             UNROLLED_FOR (int group = 0; group < GROUPS; ++group) {
                 if (F::K_QUANT) forget(weights.words), forget(weights.shorts);
                 fetch(1);
-                add_group<F, Source>(weights, group, x, stride, sums);
+                add_group<F, Source>(weights, group, x, stride, sums, ahead);
             }
         } else {
             ROLLED_FOR (int group = 0; group < GROUPS; ++group) {
@@ -211,9 +216,9 @@ void multiply_integers(const Product& job) {
         for (; first + T <= job.tokens; first += T)
             multiply_run<F, Panel<F>, T>(job.scratch, job, first);
     }
-    for_token_runs<(T < 4 ? T : 4)>(first, job.tokens, [&](auto count, int at) {
-        multiply_run<F, F, decltype(count)::value>(job.tile, job, at);
-    });
+    for_token_runs<(DECODES_WHOLE<F> && DIRECT_TOKENS > 4 ? 4 : DIRECT_TOKENS)>(
+        first, job.tokens,
+        [&](auto count, int at) { multiply_run<F, F, decltype(count)::value>(job.tile, job, at); });
 }
 
 }  // namespace

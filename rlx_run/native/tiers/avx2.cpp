@@ -8,7 +8,7 @@ namespace {
 
 constexpr int LANES = 8;
 constexpr Blocking INTEGER_BLOCKING{2, 4}, FLOAT_BLOCKING{2, 6};
-constexpr int K_QUANT_PANEL_RUNS = 2;
+constexpr int K_QUANT_PANEL_RUNS = 2, DIRECT_TOKENS = 4;
 
 struct F32 {
     __m256 v;

@@ -90,7 +90,7 @@ INLINE F32 to_float(I32 x) { return {_mm512_cvtepi32_ps(x.v)}; }
 INLINE I32 round_to_int(F32 x) { return {_mm512_cvtps_epi32(x.v)}; }
 
 #ifdef WITHOUT_VNNI
-constexpr int BYTE_BIAS = 0;
+constexpr int BYTE_BIAS = 0, DIRECT_TOKENS = 4;
 
 INLINE I32 multiply_pairs(I32 a, I32 b) { return {_mm512_maddubs_epi16(a.v, b.v)}; }
 INLINE I32 join_halves(I32 x) { return {_mm512_madd_epi16(x.v, _mm512_set1_epi16(1))}; }
@@ -99,7 +99,7 @@ INLINE I32 times_signs(I32 x, I32 of) {
     return {_mm512_mask_sub_epi8(x.v, _mm512_movepi8_mask(of.v), splat(0).v, x.v)};
 }
 #else
-constexpr int BYTE_BIAS = 128;
+constexpr int BYTE_BIAS = 128, DIRECT_TOKENS = 8;
 
 INLINE I32 add_products(I32 sums, I32 codes, I32 activations) {
 #if defined(__GNUC__) && !defined(__clang__)

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int LANES = 4;
 constexpr Blocking INTEGER_BLOCKING{4, 3}, FLOAT_BLOCKING{4, 6};
-constexpr int K_QUANT_PANEL_RUNS = 3;
+constexpr int K_QUANT_PANEL_RUNS = 3, DIRECT_TOKENS = 3;
 constexpr int BYTE_BIAS = 0;
 
 // GCC and Clang give these types the arithmetic, bitwise and shift operators.

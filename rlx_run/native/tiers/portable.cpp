@@ -12,6 +12,8 @@ constexpr int LANES = 1;
 constexpr Blocking INTEGER_BLOCKING{4, 2}, FLOAT_BLOCKING{4, 2};
 // How many runs of tokens repay decoding a K-quant's tile first.
 constexpr int K_QUANT_PANEL_RUNS = 3;
+// The most tokens in one pass over a tile that is not decoded first.
+constexpr int DIRECT_TOKENS = 2;
 // Added to 8-bit weights on a tier whose dot product takes them unsigned.
 constexpr int BYTE_BIAS = 0;
 
