@@ -67,6 +67,14 @@ def test_the_draft_model_reads_a_conversation_once(free_guesses, monkeypatch):
     assert min(starts) > 250
 
 
+def test_a_long_prompt_is_read_only_for_a_reply_that_can_repay_it(free_guesses):
+    runner = load(QWEN2, draft_weights=QWEN2, prefill_chunk=1)
+    short = runner.generate(TEXT, **OPTIONS | SAMPLED | {"max_tokens": 8})
+    assert short.timings.drafted_tokens == 0
+    assert not runner._driver.engine.draft_model._cache.idle
+    assert runner.generate(TEXT, **OPTIONS | SAMPLED).timings.accepted_tokens > 30
+
+
 def test_a_draft_model_that_fails_is_set_aside(free_guesses, monkeypatch, caplog):
     def fail(*_, **__):
         raise not_finite()

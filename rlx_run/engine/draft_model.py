@@ -18,6 +18,11 @@ from rlx_run.engine.prefix_cache import Lease, PrefixCache
 from rlx_run.engine.request import Request
 from rlx_run.errors import RlxError, log
 
+# Reading about so many tokens costs the small model what its guesses save on one token of a reply.
+READ_PER_TOKEN_SAVED = 32
+# It reads a chunk in each step, and must gain on the reply.
+LEAST_CHUNK = 32
+
 
 class Guess(NamedTuple):
     token: int
@@ -36,7 +41,7 @@ class Follower:
 class DraftModel:
     def __init__(self, backend: Backend, vocab_sizes: tuple[int, int], prefill_chunk: int) -> None:
         """`vocab_sizes` are the small model's and the large one's. Their spare rows may differ."""
-        self._backend, self._prefill_chunk = backend, prefill_chunk
+        self._backend, self._prefill_chunk = backend, max(prefill_chunk, LEAST_CHUNK)
         self._shared_size = min(vocab_sizes)
         self._logits = np.full(vocab_sizes[1], -np.inf, np.float32)
         self.costs = Costs()
@@ -87,9 +92,12 @@ class DraftModel:
                 follower.computed + min(right, len(guesses) - 1), len(tokens) - 1
             )
             guesses.clear()
+        unread = len(tokens) - follower.computed
+        if unread > READ_PER_TOKEN_SAVED * request.longest_draft:
+            return None
         if not self._cache.grow(follower.lease, len(tokens) + most):
             return None
-        if len(tokens) - follower.computed > self._prefill_chunk:
+        if unread > self._prefill_chunk:
             self._read(request, follower, follower.computed + self._prefill_chunk, wanted=0)
             return None
         return follower
