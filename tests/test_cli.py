@@ -209,10 +209,11 @@ def test_bench(cli):
 
 
 @posix_only
-def test_peak_memory_is_not_that_of_the_parent():
+def test_peak_memory_is_not_that_of_the_parent_or_of_measuring_bandwidth():
     ballast = b"x" * 300_000_000
-    result = run_process("bench", "-w", BONSAI, "--prompt-tokens", 1, "-n", 1, "--json")
-    assert 10_000_000 < json.loads(result.stdout)["peak_memory_bytes"] < len(ballast)
+    sizes = ["--prompt-tokens", 1, "-n", 1, "--threads", "1,2"]
+    first, second = json.loads(run_process("bench", "-w", BONSAI, *sizes, "--json").stdout)["runs"]
+    assert 10_000_000 < first["peak_memory_bytes"] <= second["peak_memory_bytes"] < len(ballast)
 
 
 def test_text_from_a_file_cannot_drive_the_terminal(cli, tmp_path):

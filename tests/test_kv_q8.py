@@ -76,4 +76,4 @@ def test_the_command_line(cli, tmp_path):
     (rows := tmp_path / "rows.jsonl").write_text('{"prompt": "x"}\n')
     job = ["batch", "-w", BONSAI, "-i", rows, "-o", tmp_path / "out.jsonl", "-n", 1]
     assert cli(*job).status == 0
-    cli(*job, "--resume", "--kv-type", "q8").refused(1, "model")
+    cli(*job, "--resume", "--kv-type", "q8").refused(1, "--kv-type")

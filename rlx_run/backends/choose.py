@@ -41,7 +41,7 @@ def load_backend(
         backend = GpuBackend(gpu, program, options, context, progress)
         if device == "auto":
             refuse_if_slower(backend, program, options.threads)
-        if options.threads:
+        if options.threads and not options.draft_weights:
             log.warning("--threads has no effect on a GPU")
         return backend
 

@@ -19,7 +19,7 @@ def bench(model: ScaledModelOptions, shape: BenchOptions, output: ReportOptions)
     from rlx_run.jobs import bench as job
 
     each = (ModelOptions(**vars(model) | {"threads": count}) for count in model.threads or [None])
-    reports = [job.bench(options, shape, terminal.progress) for options in each]
+    reports = job.bench_each(each, shape, terminal.progress)
     if output.json:
         terminal.write_json(reports[0] if len(reports) == 1 else {"runs": reports})
     else:

@@ -4,7 +4,7 @@ import statistics
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +74,19 @@ class Workload:
 
 
 def bench(model: ModelOptions, shape: BenchOptions, progress: Progress) -> dict[str, Any]:
+    return bench_each([model], shape, progress)[0]
+
+
+def bench_each(
+    models: Iterable[ModelOptions], shape: BenchOptions, progress: Progress
+) -> list[dict[str, Any]]:
+    reports = [_timed(model, shape, progress) for model in models]
+    for report in reports:  # last, so that its buffer counts in no peak memory
+        report["read_gb_s"] = report["threads"] and read_bandwidth(report["threads"]) / 1e9
+    return reports
+
+
+def _timed(model: ModelOptions, shape: BenchOptions, progress: Progress) -> dict[str, Any]:
     if model.draft_weights:
         log.warning("--draft-weights has no effect on bench, which writes no reply")
     work, threads = Workload(model, shape, progress), model.threads or usable_cores()
@@ -114,8 +127,6 @@ def bench(model: ModelOptions, shape: BenchOptions, progress: Progress) -> dict[
         layers_run = shape.repeats * shape.decode_tokens * work.source.config.num_layers
         report["barriers_per_layer"] = sharing["decode"][2] / layers_run
         report["serial_share"] = {name: 1 - sums[1] / sums[0] for name, sums in sharing.items()}
-    del work, phases, phase  # so that measuring the bandwidth takes the model's place in memory
-    report["read_gb_s"] = None if is_gpu else read_bandwidth(threads) / 1e9
     if shape.profile:
         report["profile"] = {
             name: {op: seconds / shape.repeats for op, seconds in totals.most_common()}

@@ -87,7 +87,9 @@ def _check_same(note: Path, job: dict[str, str], path: Path) -> None:
     written = read_json_object(note)
     earlier = {name: job[name] for name in LATER_PARTS} | written
     if different := [name for name, digest in job.items() if earlier.get(name) != digest]:
-        raise RlxError(f"{path} was begun with a different {' and '.join(different)}; {remedy}")
+        named = {"model": "model (its weights, --quantize, --packed, --kv-type or --device)"}
+        parts = " and ".join(named.get(name, name) for name in different)
+        raise RlxError(f"{path} was begun with a different {parts}; {remedy}")
     if earlier != written:
         log.warning(
             "%s was begun by a release that got some results wrong, --choice among them; if "
