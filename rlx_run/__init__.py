@@ -10,11 +10,13 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [  # noqa: F405
+    "AsyncStream",
     "BonsaiRunner",
     "BonsaiRunnerBuilder",
     "Conversation",
     "CutShortError",
     "Generation",
+    "GenerationKeywords",
     "HubUnreachableError",
     "Llama2Runner",
     "Llama2RunnerBuilder",
@@ -23,6 +25,7 @@ __all__ = [  # noqa: F405
     "LlamaBaseConfig",
     "LlamaBaseRunner",
     "LlamaBaseRunnerBuilder",
+    "ModelKeywords",
     "RlxError",
     "RopeConfig",
     "Stream",

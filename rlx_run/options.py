@@ -1,20 +1,52 @@
 """Each option, declared once. The CLI's flags and the library's arguments derive from these."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from difflib import get_close_matches
+from functools import cache
+from typing import Any, NamedTuple, Self
 
-from rlx_run import kinds
+from rlx_run import option_types as types
 from rlx_run.errors import UsageError
-from rlx_run.kinds import CONFIG, DATE, DEVICES, FLAG, SIZE, STOPS, Kind, choice, path, real, whole
+from rlx_run.option_types import FLAG, SIZE, OptionType, choice, integer, number, path
 
 DEFAULT_DATE = "2024-07-26"
+CHAT_REPLY_TOKENS = 4096  # a conversation's default for `max_tokens`
 CONSTRAINTS = ("schema", "regex", "choice", "grammar")
+NEED_A_TEMPLATE = ("chat_template", "think", "date", "tools", "continue_final_message")
 
 
-def option(default: Any, kind: Kind, summary: str, short: str | None = None) -> Any:
-    return field(default=default, metadata={"kind": kind, "help": summary, "short": short})
+class Declaration(NamedTuple):
+    default: Any
+    type: OptionType
+    help: str
+    other_flags: tuple[str, ...]
+    section: str  # of --help
+
+
+def options_in(section: str) -> Callable[..., Any]:
+    """Returns a function that declares an option, as a field of a dataclass."""
+
+    def declare(default: Any, type: OptionType, help: str, *other_flags: str) -> Any:
+        declaration = Declaration(default, type, help, other_flags, section)
+        return field(default=default, metadata={"declaration": declaration})
+
+    return declare
+
+
+model = options_in("Model")
+resources = options_in("Speed and memory")
+prompting = options_in("Prompt")
+reply = options_in("Reply")
+sampling = options_in("Sampling")
+structure = options_in("Structured output and tools")
+output = options_in("Output")
+
+
+def did_you_mean(word: str, known: Collection[str]) -> str:
+    """The end of a message about an unknown word."""
+    return "".join(f"; did you mean {match}?" for match in get_close_matches(word, known, 1))
 
 
 def flag_name(name: str) -> str:
@@ -34,24 +66,33 @@ def in_field_names(message: str, names: Mapping[str, str]) -> tuple[str, list[st
     return re.sub(f"{quoted}|--[a-z-]+", renamed, message), named
 
 
+def checked(declaration: Declaration, value: Any, name: str) -> Any:
+    """The value in its normal form. `name` is what an error calls the option."""
+    try:
+        return declaration.default if value is None else declaration.type.clean(value)
+    except (ValueError, TypeError, OverflowError):
+        raise UsageError(f"{name} must be {declaration.type.expected}, not {value!r:.80}") from None
+
+
 class Options:
-    """A frozen dataclass of `option` fields, checked when it is made."""
+    """A frozen dataclass of declared options, which are checked when it is made."""
 
     def __post_init__(self) -> None:
-        for declared in fields(self):  # type: ignore[arg-type]
-            value, kind = getattr(self, declared.name), declared.metadata["kind"]
-            try:
-                cleaned = declared.default if value is None else kind.clean(value)
-            except (ValueError, TypeError, OverflowError):
-                flag = flag_name(declared.name)
-                raise UsageError(f"{flag} must be {kind.expected}, not {value!r:.80}") from None
-            object.__setattr__(self, declared.name, cleaned)
+        for name, declaration in self.declarations().items():
+            value = checked(declaration, getattr(self, name), flag_name(name))
+            object.__setattr__(self, name, value)
+
+    @classmethod
+    @cache
+    def declarations(cls) -> dict[str, Declaration]:
+        return {one.name: one.metadata["declaration"] for one in fields(cls)}  # type: ignore[arg-type]
 
     @classmethod
     def from_keywords(cls, values: Mapping[str, Any]) -> Self:
-        known = [declared.name for declared in fields(cls)]  # type: ignore[arg-type]
+        known = cls.declarations()
         if unknown := [name for name in values if name not in known]:
-            raise UsageError(f"unknown option {unknown[0]!r}; the options are {', '.join(known)}")
+            hint = did_you_mean(unknown[0], known) or f"; the options are {', '.join(known)}"
+            raise UsageError(f"unknown option {unknown[0]!r}{hint}")
         return cls(**values)
 
     def picked(self, names: Collection[str]) -> dict[str, Any]:
@@ -65,16 +106,19 @@ class Options:
 
 @dataclass(frozen=True)
 class WeightsOptions(Options):
-    weights: str | None = option(
+    weights: str | None = model(
         None,
         path("MODEL"),
-        "A file of weights, a folder, or a Hugging Face owner/name[@revision][:TYPE].",
-        "-w",
-    )
+        "A file, a folder, an alias, or a Hugging Face owner/name[@revision][:TYPE].",
+        "--model", "-w", "-m",
+    )  # fmt: skip
 
     def required_weights(self) -> str:
         if self.weights is None:
-            raise UsageError("no weights were given; pass --weights a file, folder or owner/name")
+            raise UsageError(
+                "no model was given; name a file, a folder or an owner/name "
+                "as the first argument, or with --weights"
+            )
         return self.weights
 
 
@@ -82,23 +126,21 @@ class WeightsOptions(Options):
 class SourceOptions(WeightsOptions):
     """Where a model comes from."""
 
-    tokenizer: str | None = option(
-        None, path(), "Use this tokenizer.json, .model or .bin, GGUF or folder as the tokenizer."
+    tokenizer: str | None = model(
+        None, path(), "Use this tokenizer: a .json, .model or .bin file, a GGUF or a folder."
     )
-    config: Any = option(None, CONFIG, "Use this config.json in place of the model's own.")
-    format: str | None = option(
-        None,
-        choice("gguf", "safetensors", "llama2c"),
-        "Read the weights as this format, not as detected.",
+    config: Any = model(None, types.CONFIG, "Use this config.json in place of the model's own.")
+    format: str | None = model(
+        None, choice("gguf", "safetensors", "llama2c"), "Read the weights as this format."
     )
 
 
 @dataclass(frozen=True)
 class WeightTypeOptions(SourceOptions):
-    quantize: str | None = option(
+    quantize: str | None = model(
         None,
         choice("F16", "BF16", "Q8_0", "Q4_0", "Q1_0", "Q2_0"),
-        "Turn the weight matrices into this type.",
+        "Convert the weight matrices to this type.",
     )
 
 
@@ -106,34 +148,28 @@ class WeightTypeOptions(SourceOptions):
 class ModelOptions(WeightTypeOptions):
     """How a model is loaded and run."""
 
-    packed: bool = option(True, FLAG, "Keep weights as stored, or expand them and compute in F32.")
-    device: tuple[str, ...] = option(
-        ("cpu",), DEVICES, "cpu, gpu, auto, reference (numpy), or a list to try in order."
+    packed: bool = model(True, FLAG, "Keep the weights as stored, or expand them to F32.")
+    max_seq: int | None = model(
+        None, integer(1, 2**31 - 1), "The context size in tokens; by default, the model's.", "-c"
     )
-    threads: int | None = option(
-        None, whole(1, 1024), "Threads to use; by default, one for each fast physical core."
+    device: tuple[str, ...] = resources(
+        ("cpu",), types.DEVICES, "cpu, gpu, auto, reference, or a list to try."
     )
-    prefill_chunk: int = option(256, whole(1), "The most tokens in one step.")
-    max_seq: int | None = option(
-        None, whole(1, 2**31 - 1), "Limit on prompt plus reply, in tokens; by default, the model's."
+    threads: int | None = resources(
+        None, integer(1, 1024), "Threads to use; by default, one for each fast core.", "-t"
     )
-    max_memory_gb: float | None = option(
-        None,
-        real(0, 1e6, above=True),
-        "Weights past this budget, or past the free memory, are read from their file as needed.",
+    prefill_chunk: int = resources(256, integer(1), "The most tokens in one step.")
+    max_memory_gb: float | None = resources(
+        None, number(0, 1e6, above=True), "A memory budget. Weights past it stay in their file."
     )
-    kv_cache_size: int | None = option(
-        None, SIZE, "The most memory for keys, values and states, in use or kept for later prompts."
-    )
-    cache_dir: str | None = option(
+    kv_cache_size: int | None = resources(None, SIZE, "The most memory for the KV cache.")
+    kv_type: str = resources("f16", choice("f16", "q8"), "q8 is faster in long contexts.")
+    cache_dir: str | None = resources(
         None, path("FOLDER"), "Keep computed prompts here, for later runs to reuse."
     )
-    cache_size: int | None = option(None, SIZE, "The most that --cache-dir holds; by default, 2GB.")
-    kv_type: str = option(
-        "f16", choice("f16", "q8"), "How keys and values are stored. q8 is faster in long contexts."
-    )
-    draft_weights: str | None = option(
-        None, path("MODEL"), "A smaller model of the same family, whose guesses speed up replies."
+    cache_size: int | None = resources(None, SIZE, "The size of --cache-dir; by default, 2GB.")
+    draft_weights: str | None = resources(
+        None, path("MODEL"), "A smaller model of the same family, which speeds up replies."
     )
 
 
@@ -141,47 +177,40 @@ class ModelOptions(WeightTypeOptions):
 class TemplateOptions(Options):
     """How a conversation becomes a prompt."""
 
-    chat_template: str | None = option(
-        None, path("FILE|NAME"), "A Jinja file, or llama2, llama3 or chatml, as the chat template."
+    chat_template: str | None = prompting(
+        None, path("FILE|NAME"), "Use a Jinja file, llama2, llama3 or chatml as the template."
     )
-    date: str = option(DEFAULT_DATE, DATE, "The date that templates see, or 'today'.")
-    think: bool | None = option(None, FLAG, "Ask the chat template for reasoning, or for none.")
+    date: str = prompting(DEFAULT_DATE, types.DATE, "The date for templates, or 'today'.")
+    think: bool | None = prompting(None, FLAG, "Ask the model to reason first, or not to.")
 
 
 @dataclass(frozen=True)
 class ReplyOptions(TemplateOptions):
     """How tokens are chosen, and when a reply ends."""
 
-    max_tokens: int = option(512, whole(0), "The most tokens to generate.", "-n")
-    stop: tuple[str, ...] = option((), STOPS, "End the reply before this text. Repeatable.")
-    special: bool = option(False, FLAG, "Keep control tokens in the output.")
-    speculate: bool = option(
-        True, FLAG, "Check draft tokens from the context, several a step. The output is the same."
-    )
+    max_tokens: int = reply(512, integer(0), "The most tokens to generate.", "-n")
+    stop: tuple[str, ...] = reply((), types.STOPS, "End the reply before this text. Repeatable.")
+    special: bool = reply(False, FLAG, "Keep control tokens in the output.")
+    speculate: bool = resources(True, FLAG, "Check several draft tokens in a step.")
 
-    temperature: float = option(
-        0.0, real(0, 1000), "Randomness; 0 takes the likeliest token.", "--temp"
+    temperature: float = sampling(
+        0.0, number(0, 1000), "Randomness; 0 takes the likeliest token.", "--temp"
     )
-    top_k: int = option(0, whole(0), "Sample from the N likeliest tokens; 0 is all.")
-    top_p: float = option(
-        1.0, real(0, 1, above=True), "Sample from the fewest tokens with this total probability."
+    top_k: int = sampling(0, integer(0), "Sample from the N likeliest tokens; 0 is all.")
+    top_p: float = sampling(
+        1.0, number(0, 1, above=True), "Sample from the top X of the probability."
     )
-    min_p: float = option(0.0, real(0, 1), "Drop tokens below this fraction of the likeliest.")
-    repeat_penalty: float = option(
-        1.0, real(0.01, 100), "Divide the logits of tokens in the prompt or reply by this."
+    min_p: float = sampling(0.0, number(0, 1), "Drop tokens below X times the likeliest.")
+    repeat_penalty: float = sampling(1.0, number(0.01, 100), "Divide seen tokens' logits by X.")
+    presence_penalty: float = sampling(
+        0.0, number(-100, 100), "Subtract X from tokens already in the reply."
     )
-    presence_penalty: float = option(
-        0.0, real(-100, 100), "Subtract this from the logits of tokens in the reply."
+    frequency_penalty: float = sampling(
+        0.0, number(-100, 100), "Subtract X for each use in the reply."
     )
-    frequency_penalty: float = option(
-        0.0, real(-100, 100), "Subtract this for each time that a token is in the reply."
-    )
-    seed: int | None = option(
-        None, whole(0, 2**64 - 1), "Seed for sampling; by default, one is drawn and reported."
-    )
-
-    logit_bias: dict[int, float] | None = option(
-        None, kinds.BIASES, "Add to the logits of these tokens; -100 all but bans one."
+    seed: int | None = sampling(None, integer(0, 2**64 - 1), "The seed for sampling.")
+    logit_bias: dict[int, float] | None = sampling(
+        None, types.BIASES, "Add X to a token's logit; -100 all but bans it."
     )
 
 
@@ -189,36 +218,39 @@ class ReplyOptions(TemplateOptions):
 class GenerationOptions(ReplyOptions):
     """What one request asks for."""
 
-    continue_final_message: bool = option(
-        False,
-        FLAG,
-        "Go on with the last message, the assistant's, and start no new one.",
-        "--continue",
+    continue_final_message: bool = prompting(
+        False, FLAG, "Continue the assistant's last message.", "--continue"
     )
-    ignore_eos: bool = option(False, FLAG, "Go on past end tokens, for timing.")
-    logprobs: int | None = option(
-        None, whole(0, 1000), "Report each token's log-probability and the N likeliest."
+    truncate: str | None = prompting(
+        None, choice("head", "tail", "middle"), "Cut this part of a prompt that is too long."
     )
-    prompt_logprobs: int | None = option(
-        None, whole(0, 1000), "The same, for each token of the prompt after the first."
+    ignore_eos: bool = reply(False, FLAG, "Go on past end tokens, for timing.")
+    logprobs: int | None = output(
+        None, integer(0, 1000), "Report each token's log-probability and the N likeliest."
     )
+    prompt_logprobs: int | None = output(
+        None, integer(0, 1000), "Report the same for the prompt, from its second token."
+    )
+    logprob_tokens: bool = output(False, FLAG, "Give each token's text beside its log-probability.")
 
-    schema: Any = option(None, kinds.SCHEMA, "Reply in JSON that fits this JSON Schema.")
-    regex: str | None = option(None, kinds.REGEX, "Reply with text that this pattern matches.")
-    choice: tuple[str, ...] | None = option(
-        None, kinds.CHOICES, "Reply with the likeliest of these labels. Repeatable."
+    schema: Any = structure(None, types.SCHEMA, "Reply in JSON that fits this JSON Schema.")
+    regex: str | None = structure(None, types.REGEX, "Reply with text that this pattern matches.")
+    choice: tuple[str, ...] | None = structure(
+        None, types.CHOICES, "Reply with the likeliest label. Give it once for each label."
     )
-    grammar: str | None = option(None, kinds.GRAMMAR, "Reply within this GBNF or Lark grammar.")
+    grammar: str | None = structure(None, types.GRAMMAR, "Reply within this GBNF or Lark grammar.")
 
-    tools: tuple[dict[str, Any], ...] = option((), kinds.TOOLS, "Offer these JSON-described tools.")
-    tool_choice: str = option(
-        "auto", kinds.TOOL_CHOICE, "auto, none, required, or the name of the tool to call."
+    tools: tuple[dict[str, Any], ...] = structure(
+        (), types.TOOLS, "Offer the tools that this JSON describes."
     )
-    parallel_tool_calls: bool = option(True, FLAG, "Allow more than one call in a reply.")
+    tool_choice: str = structure("auto", types.TOOL_CHOICE, "auto, none, required, or a tool.")
+    parallel_tool_calls: bool = structure(True, FLAG, "Allow several calls in a reply.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.tool_choice not in ("auto", "none"):
+        if self.logprob_tokens and self.logprobs is None and self.prompt_logprobs is None:
+            object.__setattr__(self, "logprobs", 0)
+        if self.must_call:
             if not self.tools:
                 raise UsageError("--tool-choice needs --tools")
             if self.tool_choice not in ("required", *self.functions):
@@ -250,67 +282,5 @@ class GenerationOptions(ReplyOptions):
         return self.must_call or bool(self.changed(*CONSTRAINTS))
 
 
-FIELD_NAMES = {flag_name(declared.name): declared.name for declared in fields(GenerationOptions)}
+FIELD_NAMES = {flag_name(name): name for name in GenerationOptions.declarations()}
 FIELD_NAMES["--continue"] = "continue_final_message"
-
-
-@dataclass(frozen=True)
-class ServerOptions(Options):
-    """Where `serve` listens, and whom it answers."""
-
-    host: str = option("127.0.0.1", kinds.word("ADDRESS"), "Listen on this address.")
-    port: int = option(8080, whole(0, 65535), "Listen on this port; 0 takes a free one.")
-    api_key: str | None = option(None, kinds.word("KEY"), "Require this bearer token.")
-    cors_origin: tuple[str, ...] = option(
-        (), kinds.ORIGINS, "Let pages of this origin, or * for any, call the server. Repeatable."
-    )
-    allow_host: tuple[str, ...] = option(
-        (), kinds.HOSTS, "Also answer to this name, as a proxy may send it. Repeatable."
-    )
-    max_requests: int = option(256, whole(1, 4096), "Answer 429 with so many running or waiting.")
-
-
-@dataclass(frozen=True)
-class FramingOptions(Options):
-    """How `batch` takes a line's prompt."""
-
-    system: str | None = option(None, kinds.TEXT, "A system message, for the chat template.")
-    raw: bool = option(False, FLAG, "Use no chat template, and read control tokens' spellings.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.raw and self.system is not None:
-            raise UsageError("--system cannot be used with --raw")
-
-
-@dataclass(frozen=True)
-class BatchOptions(Options):
-    """Where `batch` reads, writes and runs."""
-
-    input: str | None = option(None, path(), "JSON Lines of prompts ('-' is stdin).", "-i")
-    output: str | None = option(None, path(), "JSON Lines of results ('-' is stdout).", "-o")
-    resume: bool = option(False, FLAG, "Continue the output after its last whole record.")
-    overwrite: bool = option(False, FLAG, "Replace the output if it exists.")
-    ray: str | None = option(None, kinds.word("ADDRESS"), "Run on this Ray cluster, or on 'auto'.")
-
-
-@dataclass(frozen=True)
-class BenchOptions(Options):
-    """The work that `bench` times."""
-
-    prompt_tokens: int = option(512, whole(1), "Tokens of prefill to time.")
-    decode_tokens: int = option(128, whole(1), "Steps of decoding to time.", "-n")
-    depth: int = option(0, whole(0), "Tokens already in the context when each is timed.")
-    parallel: int = option(1, whole(1, 256), "Sequences that decode at once.")
-    repeats: int = option(3, whole(1, 1000), "Runs to take the median of.")
-    profile: bool = option(False, FLAG, "Also report the time in each kind of operation.")
-
-
-@dataclass(frozen=True)
-class PerplexityOptions(Options):
-    """How `perplexity` scores a text."""
-
-    window: int | None = option(
-        None, whole(1), "Tokens scored before the context starts anew; by default, 512."
-    )
-    kl: bool = option(False, FLAG, "Also report the mean KL divergence from --no-packed.")

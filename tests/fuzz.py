@@ -26,7 +26,8 @@ import referencing
 from support import BONSAI, QWEN35
 
 from rlx_run import RlxError, load
-from rlx_run.options import GenerationOptions, ServerOptions, TemplateOptions
+from rlx_run.command_options import ServerOptions
+from rlx_run.options import GenerationOptions, TemplateOptions
 from rlx_run.server.app import make_app
 from rlx_run.text.prompt import chat_prompt
 from rlx_run.text.xml_calls import leading_call

@@ -31,6 +31,24 @@ def test_each_turn_sees_the_ones_before():
     assert second == runner.chat([{"role": r, "content": c} for r, c in turns], max_tokens=8).text
 
 
+def test_retry_replaces_the_last_reply_and_set_changes_the_next(cli, tmp_path):
+    def saved(typed, *flags):
+        ran = cli(*CHAT, *flags, stdin=f"{typed}\n/save {tmp_path / 'c'}\n/BYE\nunread".encode())
+        assert ran.status == 0, ran.err
+        return json.loads((tmp_path / "c").read_text())["messages"]
+
+    sampled = saved("one", "--temperature", 2, "--seed", 1, "-n", 5)
+    changes = "/set parameter temperature 2\n/set seed=1\n/set Max-Tokens 5"
+    assert saved("one") != sampled == saved(f"one\n{changes}\n/retry")
+    assert cli(*CHAT, stdin=b"/set max_tokens default\n/set max_tokens").out == "max_tokens  4096\n"
+    for typed, words in (
+        ("/retry", "no message"),
+        ("/set top_q 1", "top_p"),
+        ("/set top_p 2", "at most 1"),
+    ):
+        assert words in cli(*CHAT, stdin=typed.encode()).err
+
+
 def test_loading_keeps_the_system_message_and_saving_keeps_a_link(tmp_path):
     conversation, file = Conversation(load(LLAMA32), "S", max_tokens=2), tmp_path / "chat.json"
     file.write_text('[{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]')

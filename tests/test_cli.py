@@ -277,10 +277,6 @@ def test_a_template_file_of_the_wrong_kind(cli, tmp_path):
     )
 
 
-def test_a_model_without_its_flag(cli):
-    cli("inspect", BONSAI).refused(2, "--weights")
-
-
 def test_a_tilde_is_the_home_folder_in_any_path(cli, tmp_path, monkeypatch):
     for name in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(name, str(tmp_path))
@@ -300,3 +296,13 @@ def test_help_on_a_full_disk(arguments):
         1,
         "error: cannot write the output: No space left on device\n",
     )
+
+
+def test_logprob_tokens_adds_each_tokens_text(cli):
+    request = [*RUN, "-p", "hello", "--regex", "[a-z]{9}", "--json", "--logprobs", 2]
+    result = cli(*request, "--prompt-logprobs", 0, "--logprob-tokens").json
+    entries = [entry for entry in result["logprobs"] if entry["token"] != "<|im_end|>"]
+    assert "".join(entry["token"] for entry in entries) == result["text"]
+    assert "hello" in "".join(entry["token"] for entry in result["prompt_logprobs"])
+    assert list(entries[0]["top"][0]) == ["id", "logprob", "token"]
+    assert "token" not in cli(*request).json["logprobs"][0]

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from support import COMMAND, ROOT, SMOLLM2, posix_only
 
-from rlx_run.cli.main import TOOLS
+from rlx_run.cli.main import COMMANDS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [
@@ -61,7 +61,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_flags_in_the_manual_exist(cli):
-    commands = [["run"], [], *([tool.__name__] for tool in TOOLS)]
+    commands = [[], *([name] for name in COMMANDS)]
     helps = "".join(cli(*command, "--help").out for command in commands)
     flags = re.compile(r"--[a-z][a-z-]+")
     manual = "".join(page.read_text() for page in PAGES if page.name != "performance.md")

@@ -105,6 +105,29 @@ def test_the_default_file_does_not_depend_on_what_is_cached(hub):
     assert hub.run("pull", "-w", "acme/gguf", HF_HUB_OFFLINE="1").returncode == 1
 
 
+def test_list_and_remove(hub):
+    def listed():
+        return {one["name"]: one["bytes"] for one in json.loads(hub.run("list", "--json").stdout)}
+
+    assert listed() == {}
+    for arguments in (["acme/gguf:f16"], ["acme/gguf", "--alias", "small"], ["acme/folder"]):
+        assert hub.run("pull", *arguments).returncode == 0
+    sizes = {"acme/folder": sum(file.stat().st_size for file in QWEN2.iterdir())}
+    sizes |= dict.fromkeys(("acme/gguf:m-Q4_K_M.gguf", "small"), BONSAI.stat().st_size)
+    assert listed() == sizes | {"acme/gguf:m-F16.gguf": LLAMA2.stat().st_size}
+    for arguments, words in (
+        (["acme/folder"], "--yes"),
+        (["--yes"], "no model was named"),
+        ([BONSAI, "--yes"], "your own file"),
+        (["acme/foldr", "--yes"], "did you mean acme/folder"),
+    ):
+        assert words in hub.run("remove", *arguments, RLX_WEIGHTS="acme/folder").stderr
+    assert hub.run("remove", "acme/gguf:F16", "--yes").returncode == 0
+    assert listed() == sizes
+    assert hub.run("remove", "small", "-y").returncode == 0
+    assert listed() == {"acme/folder": sizes["acme/folder"], "small": 0}
+
+
 def test_a_revision_is_asked_for_and_then_needs_no_network(hub):
     first = hub.run("pull", "-w", "acme/gguf@v2:F16")
     assert any("/revision/v2" in line for line in hub.requests)

@@ -59,6 +59,14 @@ def cluster():
             yield SimpleNamespace(address=address, env=env, lose_a_node=lose_a_node)
 
 
+def test_a_table_gives_the_rows_of_one_machine(cli, cluster):
+    table = b"id,text\n" + b"".join(b'%d,"row\n%d"\n' % (n, n) for n in range(150))
+    job = ["batch", "-i", "-", "-o", "-", *SAMPLED, "--template", "{text}", "--choice", "a"]
+    ran = run_process(*job, "--choice", "b", "--ray", cluster.address, env=cluster.env, input=table)
+    assert ran.returncode == 0, ran.stderr
+    assert ran.stdout.decode() == cli(*job, "--choice", "b", stdin=table).out
+
+
 def test_a_job_that_loses_a_node_gives_the_records_of_one_machine(cli, cluster, tmp_path):
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_bytes(lines({"prompt": f"row {n}"} for n in range(1000)))

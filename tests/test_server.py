@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 from support import BONSAI, LLAMA2, LLAMA32, posix_only
 
 from rlx_run import load
-from rlx_run.options import ServerOptions
+from rlx_run.command_options import ServerOptions
 from rlx_run.server import app, guard
 
 GENERATE = "/api/llama2/generate?max_tokens=1"

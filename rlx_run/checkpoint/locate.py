@@ -37,7 +37,9 @@ def locate(name: str, progress: Progress = silent) -> Path:
         match = HUB_NAME.fullmatch(name)
         looks_local = ":" not in name and name.lower().endswith(WEIGHT_SUFFIXES)
         if not match or looks_local or path.parent.is_dir():
-            raise RlxError(f"no such file or folder: {name}")
+            hint = "; `rlx-run list` shows your models, and one on the hub is owner/name"
+            is_a_word = re.fullmatch(r"\w[\w.:-]*", name) and not looks_local
+            raise RlxError(f"no such file or folder: {name}{hint if is_a_word else ''}")
     from rlx_run.checkpoint import hub
 
     return hub.fetch(match[1], match[2], match[3], progress)

@@ -7,11 +7,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from rlx_run.cli import terminal
-from rlx_run.cli.flags import QuietOptions
 from rlx_run.cli.inputs import STDIN
+from rlx_run.command_options import BatchOptions, FramingOptions, QuietOptions
 from rlx_run.errors import CutShortError, RlxError, UsageError, log
 from rlx_run.files import accessing
-from rlx_run.options import BatchOptions, FramingOptions, GenerationOptions, ModelOptions
+from rlx_run.options import GenerationOptions, ModelOptions
 
 
 def batch(
@@ -21,12 +21,20 @@ def batch(
     defaults: GenerationOptions,
     output: QuietOptions,
 ) -> None:
-    """Answer a file of prompts, many at a time. A line may override the generation flags."""
+    """Answer every row of a CSV or JSON Lines file, many at a time.
+
+    rlx-run batch MODEL -i in.csv -o out.csv --template "Spam? {text}" --choice yes --choice no
+    rlx-run batch MODEL -i in.csv -o out.csv --template "Extract: {text}" --schema fields.json
+    rlx-run batch MODEL -i prompts.jsonl -o answers.jsonl
+
+    # After Ctrl-C, the same command with --resume goes on where it stopped.
+    """
     model.required_weights()
     if options.input is None or options.output is None:
         raise UsageError("batch needs --input and --output; either may be - for a pipe")
     if options.resume and (options.overwrite or options.output == STDIN):
         raise UsageError("--resume cannot be used with --overwrite, nor with --output -")
+    from rlx_run.jobs.batch.inputs import TABLE_SUFFIXES
     from rlx_run.jobs.batch.output import check_free
     from rlx_run.jobs.batch.rows import Job
     from rlx_run.jobs.batch.run import run_batch
@@ -58,6 +66,10 @@ def batch(
     log.info("%s in %.1f s%s", "1 row" if new == 1 else f"{new:,} rows", seconds, kept)
     if tally.out_of_memory:
         log.warning('%s records are "out_of_memory", and ended early', f"{tally.out_of_memory:,}")
+    if tally.truncated:
+        log.warning("--truncate cut the prompts of %s rows", f"{tally.truncated:,}")
+    if tally.at_max_tokens and target and target.suffix.lower() in TABLE_SUFFIXES:  # it has no sign
+        log.warning("%s answers ended early; raise --max-tokens", f"{tally.at_max_tokens:,}")
     if tally.failed:
         raise RlxError(
             f"{tally.failed:,} of {tally.rows:,} rows failed, the first at {tally.first_error}"

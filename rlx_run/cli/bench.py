@@ -1,21 +1,18 @@
 """`bench`."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from rlx_run.cli import terminal
-from rlx_run.cli.flags import ReportOptions
-from rlx_run.kinds import THREAD_COUNTS
-from rlx_run.options import BenchOptions, ModelOptions, option
+from rlx_run.command_options import BenchModelOptions, BenchOptions, ReportOptions
+from rlx_run.options import ModelOptions
 
 
-@dataclass(frozen=True)
-class ScaledModelOptions(ModelOptions):
-    threads: Any = option(None, THREAD_COUNTS, "Threads to use. Give several counts to compare.")
+def bench(model: BenchModelOptions, shape: BenchOptions, output: ReportOptions) -> None:
+    """Time prefill and decode on this machine.
 
-
-def bench(model: ScaledModelOptions, shape: BenchOptions, output: ReportOptions) -> None:
-    """Time prefill and decode on this machine."""
+    rlx-run bench model.gguf
+    rlx-run bench model.gguf --depth 4096 --threads 1,2,4 --profile
+    """
     from rlx_run.jobs import bench as job
 
     each = (ModelOptions(**vars(model) | {"threads": count}) for count in model.threads or [None])

@@ -2,25 +2,20 @@
 
 import datetime
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rlx_run.cli import terminal
-from rlx_run.cli.flags import ReportOptions
+from rlx_run.command_options import CacheOptions, ReportOptions
 from rlx_run.errors import UsageError, log
-from rlx_run.kinds import FLAG, path
-from rlx_run.options import Options, option
-
-
-@dataclass(frozen=True)
-class CacheOptions(Options):
-    cache_dir: str | None = option(None, path("FOLDER"), "The folder of the prompt cache.")
-    clear: bool = option(False, FLAG, "Remove every cached prompt, and nothing else.")
 
 
 def cache(options: CacheOptions, output: ReportOptions) -> None:
-    """List the prompt cache on disk, or clear it."""
+    """List the prompt cache on disk, or clear it.
+
+    rlx-run cache --cache-dir ~/prompts
+    rlx-run cache --cache-dir ~/prompts --clear
+    """
     from rlx_run.engine.cache_folder import own_folder, remove, stored_files
 
     if options.cache_dir is None:

@@ -2,56 +2,71 @@
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rlx_run.cli import terminal
-from rlx_run.cli.flags import QuietOptions
+from rlx_run.cli.command import Invocation
+from rlx_run.command_options import ChatOptions, QuietOptions
 from rlx_run.errors import RlxError, log
 from rlx_run.families import FAMILIES
-from rlx_run.files import check_not_an_input, read_lines
-from rlx_run.kinds import TEXT, path
-from rlx_run.options import ModelOptions, ReplyOptions, option
+from rlx_run.files import check_not_an_input, read_lines, to_json
+from rlx_run.options import CHAT_REPLY_TOKENS, ModelOptions, ReplyOptions, did_you_mean
 
 if TYPE_CHECKING:
+    from rlx_run.engine.request import Token
     from rlx_run.runner.conversation import Conversation
 
 HELP = """\
-/system TEXT  set the system message; without TEXT, show it
-/reset        start a new conversation
-/save FILE    write the conversation as JSON
-/load FILE    continue a saved one
-/help, /exit  this; leave (also Ctrl-D)
+/retry           ask for another reply to your last message
+/set NAME VALUE  change an option, as in /set temperature 0.2; /set alone lists them
+/system TEXT     set the system message; without TEXT, show it
+/reset           start a new conversation
+/save FILE       write the conversation as JSON
+/load FILE       continue a saved conversation
+/help            show this list
+/bye             leave; so do /exit and Ctrl-D
 Alt-Enter or Ctrl-J starts a new line, and // a message with a slash. Ctrl-C stops a reply.
 """
+DEFAULTS = {
+    "max_tokens": CHAT_REPLY_TOKENS,
+    "temperature": "the model's, or 0.7",
+    "top_p": "the model's, or 0.9",
+    **dict.fromkeys(("top_k", "min_p", "repeat_penalty"), "the model's, or off"),
+}
 
 
-@dataclass(frozen=True)
-class ChatOptions(QuietOptions):
-    system: str | None = option(None, TEXT, "The system message.")
-    history: str | None = option(None, path(), "Keep what you type here, to recall in later chats.")
+def chat(
+    model: ModelOptions,
+    options: ReplyOptions,
+    given: ChatOptions,
+    output: QuietOptions,
+    invocation: Invocation,
+) -> None:
+    """Talk with a model in the terminal.
 
+    rlx-run chat MODEL
+    rlx-run chat MODEL -s "Answer briefly." --temp 0.2
 
-def chat(model: ModelOptions, options: ReplyOptions, given: ChatOptions, typed: set[str]) -> None:
-    """Talk with a model. Unless told otherwise, it samples as its makers recommend."""
+    # Without --temperature, sampling is what the model's makers recommend.
+    """
     from rlx_run.cli.chat_screen import messages_typed
     from rlx_run.runner.conversation import Conversation
 
     with FAMILIES["run"].builder(**vars(model)).progress(terminal.progress).build() as runner:
-        conversation = Conversation(runner, given.system, **options.picked(typed))
+        conversation = Conversation(runner, given.system, **options.picked(invocation.values))
         if given.history:
             check_not_an_input(Path(given.history), "--history")
         is_person = sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()
         if is_person:
             log.info("/help lists the commands")
         for line in messages_typed(given.history) if is_person else _piped_lines():
-            if line.strip().lower() in ("/exit", "/quit"):
+            if line.strip().lower() in ("/bye", "/exit", "/quit"):
                 break
             try:
-                _take(conversation, line, given.quiet)
+                _take(conversation, line, output.quiet)
             except RlxError as error:
                 if not is_person:
                     raise
@@ -69,21 +84,53 @@ def _piped_lines() -> Iterator[str]:
 
 
 def _take(conversation: "Conversation", line: str, quiet: bool) -> None:
-    from rlx_run.cli.chat_screen import show_reply
-
-    if is_command := re.fullmatch(r"\s*(/(?!/)\S*)(.*)", line, re.S):
+    if line.strip().lower() == "/retry":
+        _answer(conversation, conversation.retry(), quiet)
+        if conversation.options.temperature == 0 or conversation.options.seed is not None:
+            log.info("replies differ only with a temperature above 0 and no seed; see /set")
+    elif is_command := re.fullmatch(r"\s*(/(?!/)\S*)(.*)", line, re.S):
         _obey(conversation, is_command[1].lower(), is_command[2].strip())
     elif line.strip():
-        with closing(conversation.say(re.sub(r"^(\s*)//", r"\1/", line))) as tokens:
-            show_reply(tokens, quiet)
-        if (
-            (last := conversation.last)
-            and last.finish_reason == "length"
-            and not last.out_of_memory
-        ):
-            at_limit = len(last.token_ids) == conversation.options.max_tokens
-            cause = "--max-tokens" if at_limit else "the end of the context"
-            log.warning("the reply was cut short by %s", cause)
+        _answer(conversation, conversation.say(re.sub(r"^(\s*)//", r"\1/", line)), quiet)
+
+
+def _answer(
+    conversation: "Conversation", tokens: Generator["Token", None, None], quiet: bool
+) -> None:
+    from rlx_run.cli.chat_screen import show_reply
+
+    with closing(tokens):
+        show_reply(tokens, quiet)
+    last = conversation.last
+    if last and last.finish_reason == "length" and not last.out_of_memory:
+        at_limit = len(last.token_ids) == conversation.options.max_tokens
+        cause = "--max-tokens" if at_limit else "the end of the context"
+        log.warning("the reply was cut short by %s", cause)
+
+
+def _set(conversation: "Conversation", words: str) -> None:
+    """Ollama's `/set parameter NAME VALUE` and `/set system TEXT` work too."""
+    declarations = ReplyOptions.declarations()
+    parts = re.fullmatch(r"(?:parameter\s+)?-*([\w-]*)\s*=?\s*(.*)", words, re.S | re.I)
+    assert parts
+    name, text = parts[1].lower().replace("-", "_"), parts[2]
+    name = {"temp": "temperature", "num_predict": "max_tokens"}.get(name, name)
+    if name == "system":
+        _obey(conversation, "/system", text)
+    elif words and name not in declarations:
+        hint = did_you_mean(name, declarations) or "; /set alone lists those that can"
+        raise RlxError(f"{name or words!r:.40} cannot be set in a chat{hint}")
+    else:
+        if text:
+            value = re.sub(r"""^(["'])(.*)\1$""", r"\2", text)
+            parsed = None if text == "default" else declarations[name].type.parse(value)
+            conversation.set(**{name: parsed})
+        shown = conversation.options.picked([name] if name else declarations)
+        rows = [(key, to_json(value)) for key, value in shown.items()]
+        if text:
+            log.info("%s is %s", *rows[0])
+        else:
+            terminal.write_table(rows)
 
 
 def _obey(conversation: "Conversation", command: str, argument: str) -> None:
@@ -93,7 +140,9 @@ def _obey(conversation: "Conversation", command: str, argument: str) -> None:
         case "/system", text:
             conversation.system = text
             log.info("the system message is set")
-        case "/reset", "":
+        case "/set", words:
+            _set(conversation, words)
+        case "/reset" | "/clear", "":
             conversation.reset()
             log.info("this is a new conversation")
         case "/save" | "/load", "":
@@ -102,10 +151,10 @@ def _obey(conversation: "Conversation", command: str, argument: str) -> None:
             file = name.strip("'\"")
             (conversation.save if command == "/save" else conversation.load)(file)
             log.info("%s holds %d messages", file, len(conversation.messages))
-        case "/help", _:
+        case "/help" | "/?", _:
             terminal.write(HELP)
         case _:
             raise RlxError(
-                f"{command:.40} is no command, or is not used so; /help lists them, "
+                f"{command:.40} is no command, or takes other words; /help lists them, "
                 "and // starts a message with a slash"
             )

@@ -2,24 +2,19 @@
 
 import signal
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 from rlx_run.cli import terminal
-from rlx_run.cli.flags import QuietOptions
+from rlx_run.command_options import ConvertOptions, QuietOptions
 from rlx_run.errors import UsageError, log
-from rlx_run.kinds import FLAG, path
-from rlx_run.options import WeightTypeOptions, option
+from rlx_run.options import WeightTypeOptions
 
 
-@dataclass(frozen=True)
-class TargetOptions(QuietOptions):
-    output: str | None = option(None, path(), "The GGUF to write.", "-o")
-    overwrite: bool = option(False, FLAG, "Replace the output if it exists.")
+def convert(source: WeightTypeOptions, target: ConvertOptions, reporting: QuietOptions) -> None:
+    """Write a model as a GGUF file, quantized if you ask.
 
-
-def convert(source: WeightTypeOptions, target: TargetOptions) -> None:
-    """Write a model as a GGUF, in its own types or the one that --quantize names."""
+    rlx-run convert HuggingFaceTB/SmolLM2-135M-Instruct --quantize Q8_0 -o smol.gguf
+    """
     from rlx_run.jobs import convert as job
 
     if target.output is None:

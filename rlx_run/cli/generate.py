@@ -1,23 +1,25 @@
 """`llama2`, `llama32`, `bonsai` and `run`."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from rlx_run.cli import terminal
-from rlx_run.cli.flags import ReportOptions
-from rlx_run.cli.inputs import PromptOptions, warn_of_unread_stdin
+from rlx_run.cli.command import Invocation
+from rlx_run.cli.inputs import read_input, read_prompt, warn_of_unread_stdin
+from rlx_run.command_options import PromptOptions, StreamOptions
 from rlx_run.errors import RlxError, UsageError, log
 from rlx_run.families import Family
-from rlx_run.kinds import FLAG
-from rlx_run.options import GenerationOptions, ModelOptions, option
+from rlx_run.files import parse_json
+from rlx_run.options import GenerationOptions, ModelOptions
 
 if TYPE_CHECKING:
     from rlx_run.runner.results import Generation, Stream
 
-
-@dataclass(frozen=True)
-class OutputOptions(ReportOptions):
-    stream: bool = option(True, FLAG, "Print text as it comes, or all at the end.")
+EXAMPLES = """\
+rlx-run {name} MODEL "Name three rivers."
+git diff | rlx-run {name} MODEL "Summarise this change."
+rlx-run {name} MODEL "Is this spam? You won!" --choice yes --choice no
+rlx-run {name} MODEL "Extract the total." -f invoice.txt --schema total.json"""
 
 
 def generate(
@@ -25,23 +27,31 @@ def generate(
     model: ModelOptions,
     given: PromptOptions,
     options: GenerationOptions,
-    output: OutputOptions,
+    output: StreamOptions,
+    invocation: Invocation,
 ) -> None:
     model.required_weights()
-    if (flags := options.changed("logprobs", "prompt_logprobs")) and not output.json:
+    if (
+        flags := options.changed("logprob_tokens", "logprobs", "prompt_logprobs")
+    ) and not output.json:
         raise UsageError(f"{flags[0]} needs --json, which is where they are printed")
     from rlx_run.runner.source import check_prompt
     from rlx_run.text.prompt import user_prompt
 
-    content = _read(given)
+    content = _read(given, invocation)
     builder = family.builder(**vars(model))
     source = builder.progress(terminal.progress).open_source()
-    prompt = user_prompt(source.tokenizer, content, options, given.system, given.raw)
-    check_prompt(prompt, source.config, model.max_seq or source.config.context_length)
+    max_seq = model.max_seq or source.config.context_length
+    prompt = user_prompt(source.tokenizer, content, options, given.system, given.raw, max_seq)
+    check_prompt(prompt, source.config, max_seq)
+    if prompt.truncated_tokens:
+        cut = f"{prompt.truncated_tokens:,} tokens were cut from the {options.truncate}"
+        log.warning("%s of the prompt, to leave room for the reply", cut)
     if given.show_prompt:
         text = prompt.text or source.tokenizer.decode(prompt.ids, special=True)
         if output.json:
-            terminal.write_json({"prompt": text, "prompt_token_ids": prompt.ids})
+            truncated = {"truncated_tokens": prompt.truncated_tokens} if options.truncate else {}
+            terminal.write_json({"prompt": text, "prompt_token_ids": prompt.ids} | truncated)
         else:
             terminal.write(text + "\n")
         warn_of_unread_stdin()
@@ -49,7 +59,9 @@ def generate(
 
     with builder.runner_type(source, model, terminal.progress) as runner:
         warned = warn_of_unread_stdin()
-        result = _print(runner.submit(prompt, options, keeps=model.cache_dir is not None), output)
+        result = _print(
+            runner.submit(prompt, options, cache_prompt=model.cache_dir is not None), output
+        )
     if not warned:  # a slow writer may have caught up
         warn_of_unread_stdin()
     result.check_whole()
@@ -64,20 +76,26 @@ def generate(
     )
 
 
-def _read(given: PromptOptions) -> Any:
+def _read(given: PromptOptions, invocation: Invocation) -> Any:
     """Ids, messages or text. Read before the model, so that a mistake shows at once."""
-    from rlx_run.text.messages import clean_messages
-
     if given.prompt_ids is not None:
         return given.prompt_ids
-    if given.messages is not None:
-        return clean_messages(given.read_messages())
-    if not (text := given.read()) and not given.raw:
+    messages = None if given.messages is None else _read_messages(given.messages)
+    if messages and not given.prompt and not given.prompt_file:
+        return messages
+    if not (text := read_prompt(given, invocation)) and not given.raw:
         raise UsageError("the prompt is empty")
-    return text
+    return [*messages, {"role": "user", "content": text}] if messages else text
 
 
-def _print(stream: "Stream", output: OutputOptions) -> "Generation":
+def _read_messages(name: str) -> list[dict[str, Any]]:
+    from rlx_run.runner.conversation import messages_in
+    from rlx_run.text.messages import clean_messages
+
+    return clean_messages(messages_in(parse_json(read_input(name), name), name))
+
+
+def _print(stream: "Stream", output: StreamOptions) -> "Generation":
     if output.json:
         terminal.write_json((result := stream.result()).to_dict())
         return result
@@ -117,7 +135,7 @@ def _summary(result: "Generation", untemplated: bool) -> str:
         f"{prompt - cached} prompt tokens"
         + (f" at {(prompt - cached) / timings.prefill_s:,.0f}/s" if new else ""),
         f"{new} new" + (f" at {(new - 1) / timings.decode_s:,.1f}/s" if is_stepwise else ""),
-        *([f"{timings.accepted_tokens} guessed ahead"] if timings.accepted_tokens else []),
+        *([f"{timings.accepted_tokens} from drafts"] if timings.accepted_tokens else []),
         *(["no chat template"] if untemplated else []),
         f"finish: {'out of memory' if result.out_of_memory else result.finish_reason}",
         *([] if result.seed is None else [f"seed {result.seed}"]),

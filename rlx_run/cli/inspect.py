@@ -3,12 +3,16 @@
 from typing import Any
 
 from rlx_run.cli import terminal
-from rlx_run.cli.flags import ReportOptions
+from rlx_run.command_options import ReportOptions
 from rlx_run.options import ModelOptions
 
 
 def inspect(model: ModelOptions, output: ReportOptions) -> None:
-    """Show a model's config, tensor types, memory needs, and the commands that run it."""
+    """Show a model's shape, weight types and memory needs.
+
+    rlx-run inspect model.gguf
+    rlx-run inspect model.gguf --max-seq 8192 --json
+    """
     from rlx_run.jobs.describe import describe
 
     report = describe(model, terminal.progress)
@@ -30,13 +34,15 @@ def _rows(report: dict[str, Any]) -> list[tuple[str, object]]:
     if report["tensor_types"]:
         rows.append(("parameters", f"{report['parameters']:,}"))
         for name, totals in report["tensor_types"].items():
-            rows.append((f"{name} tensors", f"{totals['tensors']}, {_size(totals['bytes'])}"))
+            rows.append(
+                (f"{name} tensors", f"{totals['tensors']}, {terminal.size(totals['bytes'])}")
+            )
     if memory := report["memory"]:
-        kv = f"{_size(memory['kv_bytes_per_token'])} for each token in use"
-        full = f"{_size(memory['kv_bytes_at_full_context'])} at {memory['context']:,}"
-        fixed = f"{_size(memory['weights_bytes'])} of weights"
+        kv = f"{terminal.size(memory['kv_bytes_per_token'])} for each token in use"
+        full = f"{terminal.size(memory['kv_bytes_at_full_context'])} at {memory['context']:,}"
+        fixed = f"{terminal.size(memory['weights_bytes'])} of weights"
         if memory["state_bytes"]:
-            fixed += f", {_size(memory['state_bytes'])} of state for each sequence"
+            fixed += f", {terminal.size(memory['state_bytes'])} of state for each sequence"
         rows.append(("memory", f"{fixed}, and {kv} ({full})"))
     if report["problem"]:
         return [*rows, ("cannot run", report["problem"])]
@@ -45,8 +51,3 @@ def _rows(report: dict[str, Any]) -> list[tuple[str, object]]:
 
 def _listed(values: dict[str, Any]) -> str:
     return ", ".join(f"{name} {value}" for name, value in values.items())
-
-
-def _size(size: int) -> str:
-    unit, scale = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
-    return f"{size / scale:,.1f} {unit}"

@@ -1,10 +1,11 @@
 """The `rlx-run` command: its subcommands, and how each kind of failure ends it."""
 
-from collections.abc import Callable
+import os
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from rlx_run import __version__
 from rlx_run.cli import (
@@ -12,31 +13,86 @@ from rlx_run.cli import (
     bench,
     cache,
     chat,
+    config,
     convert,
     generate,
+    help_page,
+    hints,
     inspect,
+    models,
     perplexity,
-    pull,
     serve,
     terminal,
     tokenize,
 )
-from rlx_run.cli.flags import Command, Group, as_command
+from rlx_run.cli.command import Command
 from rlx_run.errors import RlxError, UsageError
 from rlx_run.families import FAMILIES
 
-TOOLS = (
-    chat.chat,
-    serve.serve,
-    batch.batch,
-    pull.pull,
-    inspect.inspect,
-    tokenize.tokenize,
-    convert.convert,
-    perplexity.perplexity,
-    bench.bench,
-    cache.cache,
-)
+EXAMPLES = """\
+rlx-run pull HuggingFaceTB/SmolLM2-135M-Instruct --alias smol
+rlx-run run smol "What is the capital of France?"
+git diff | rlx-run run smol "Summarise this change."
+rlx-run batch smol -i in.csv -o out.csv --template "Spam? {text}" --choice yes --choice no
+rlx-run COMMAND --help"""
+COMPLETION_FLAGS = [
+    ("--install-completion", "Set up tab completion for your shell."),
+    ("--show-completion", "Print the script that does so."),
+]
+
+
+def _family_command(name: str) -> Command:
+    family = FAMILIES[name]
+    listed = f" ({', '.join(family.architectures)})" if family.architectures else ""
+    doc = f"Generate text with {family.summary}{listed}.\n\n{generate.EXAMPLES.format(name=name)}"
+    return Command(name, partial(generate.generate, family), doc)
+
+
+SECTIONS = {
+    "Use a model": [
+        _family_command("run"),
+        Command("chat", chat.chat, defaults=chat.DEFAULTS),
+        Command("batch", batch.batch, defaults={"seed": 0}),
+        Command("serve", serve.serve),
+        *(_family_command(name) for name in FAMILIES if name != "run"),
+    ],
+    "Manage models and settings": [
+        Command("pull", models.pull),
+        Command("list", models.list_models),
+        Command("remove", models.remove),
+        Command("inspect", inspect.inspect),
+        Command("convert", convert.convert),
+        Command("config", config.config),
+        Command("cache", cache.cache),
+    ],
+    "Measure": [
+        Command("tokenize", tokenize.tokenize),
+        Command("perplexity", perplexity.perplexity),
+        Command("bench", bench.bench),
+    ],
+}
+COMMANDS = {str(command.name): command for listed in SECTIONS.values() for command in listed}
+
+
+class Group(TyperGroup):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.commands = dict(COMMANDS)
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if (meant := hints.COMMANDS.get(args[0])) and not ctx.resilient_parsing:
+            raise UsageError(f"there is no command {args[0]}; use `rlx-run {meant}`")
+        return super().resolve_command(ctx, args)
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        formatter.write_usage(ctx.command_path, "COMMAND [ARGUMENTS] [OPTIONS]")
+        sections = {
+            title: [(str(command.name), str(command.help)) for command in commands]
+            for title, commands in SECTIONS.items()
+        }
+        records = (flag.get_help_record(ctx) for flag in self.get_params(ctx))
+        sections["General"] = list(dict([*filter(None, records), *COMPLETION_FLAGS]).items())
+        help_page.write(formatter, str(self.help), EXAMPLES, sections)
 
 
 def _top_level(
@@ -44,8 +100,12 @@ def _top_level(
     version: Annotated[
         bool, typer.Option("--version", help="Print the release, arithmetic version and CPU tier.")
     ] = False,
+    wants_help: Annotated[bool, typer.Option("-h", "--help", help="Show this page.")] = False,
 ) -> None:
     """Run Llama-family language models: fast on a CPU, with the same bits everywhere."""
+    if wants_help:
+        terminal.write(context.get_help() + "\n")
+        raise typer.Exit
     if version:
         from rlx_run.native import ARITHMETIC_VERSION, chosen_tier, core
 
@@ -58,29 +118,21 @@ def _top_level(
 
 
 def make_app(arguments: list[str]) -> typer.Typer:
+    # typer's completion imports pydantic, so it is switched on only where it is used.
+    completes = "_RLX_RUN_COMPLETE" in os.environ or any(
+        f in arguments for f, _ in COMPLETION_FLAGS
+    )
     app = typer.Typer(
         cls=Group,
-        add_completion=False,
+        add_completion=completes,
+        add_help_option=False,  # ours goes through `terminal`, which reports a failure to write
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+        context_settings={
+            "terminal_width": min(typer.get_terminal_size((120, 0)).columns, 120) - 1
+        },
     )
     app.callback(invoke_without_command=True)(_top_level)
-
-    def add(name: str, summary: str | None, function: Callable[..., None]) -> None:
-        # Declaring every command's flags is slow, and one that is not named is only listed.
-        command = as_command(function) if name in arguments else lambda: None
-        app.command(name, cls=Command, help=summary)(command)
-
-    for name, family in FAMILIES.items():
-        listed = f" ({', '.join(family.architectures)})" if family.architectures else ""
-        add(
-            name,
-            f"Generate text with {family.summary}{listed}.",
-            partial(generate.generate, family),
-        )
-    for tool in TOOLS:
-        add(tool.__name__, tool.__doc__, tool)
     return app
 
 
@@ -92,10 +144,8 @@ def run(arguments: list[str]) -> int:
         message, status = str(error), error.exit_status
     except typer.TyperException as error:
         message, status = error.format_message(), error.exit_code
-        if "unexpected extra argument" in message:
-            message += (
-                "; each value follows its flag, as in --weights FILE, in quotes if it has spaces"
-            )
+        if arguments[0].startswith("-") and COMMANDS.keys() & arguments:
+            message += "; flags go after the command"
     except MemoryError:
         message, status = "out of memory; try a smaller model, prompt or --prefill-chunk", 1
     terminal.write_error(message)

@@ -1,29 +1,22 @@
 """`perplexity`."""
 
-from dataclasses import dataclass
-
 from rlx_run.cli import terminal
-from rlx_run.cli.flags import ReportOptions
 from rlx_run.cli.inputs import read_input
+from rlx_run.command_options import PerplexityOptions, ReportOptions
 from rlx_run.errors import UsageError
-from rlx_run.kinds import path
-from rlx_run.options import ModelOptions, Options, PerplexityOptions, option
+from rlx_run.options import ModelOptions
 
 
-@dataclass(frozen=True)
-class InputOptions(Options):
-    input: str | None = option(None, path(), "The file of text to score ('-' is stdin).")
+def perplexity(model: ModelOptions, options: PerplexityOptions, output: ReportOptions) -> None:
+    """Score how well a model predicts a text.
 
-
-def perplexity(
-    model: ModelOptions, given: InputOptions, options: PerplexityOptions, output: ReportOptions
-) -> None:
-    """Score how well a model predicts a text."""
+    rlx-run perplexity model.gguf --input book.txt
+    """
     from rlx_run.jobs import perplexity as job
 
-    if given.input is None:
+    if options.input is None:
         raise UsageError("no text was given; pass --input a file, or - for stdin")
-    report = job.perplexity(model, options, read_input(given.input), terminal.progress)
+    report = job.perplexity(model, options, read_input(options.input), terminal.progress)
     if output.json:
         terminal.write_json(report)
         return

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 READER_GONE = 141
 SECONDS_BEFORE_A_BAR = 0.3
+SECONDS_BETWEEN_LINES = 30
 MOST_WARNINGS = 1000
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -46,7 +47,12 @@ def write_json(value: Any) -> None:
     write(to_json(value) + "\n")
 
 
-def write_table(rows: list[tuple[str, object]]) -> None:
+def size(count: int) -> str:
+    unit, scale = ("GB", 1e9) if count >= 1e9 else ("MB", 1e6) if count >= 1e6 else ("kB", 1e3)
+    return f"{count / scale:,.1f} {unit}"
+
+
+def write_table(rows: Sequence[tuple[str, object]]) -> None:
     width = max(len(name) for name, _ in rows)
     write("".join(f"{name:{width}}  {value}\n" for name, value in rows))
 
@@ -72,43 +78,59 @@ def _is_terminal() -> bool:
 
 
 class ProgressBar:
-    """One bar at a time, on a terminal only, for tasks that turn out to be slow."""
+    """One bar at a time, for tasks that turn out to be slow. Off a terminal, only a batch reports,
+    with a line now and then."""
 
     def __init__(self) -> None:
         self.enabled = False
-        self._task, self._started = "", 0.0
+        self._task, self._first, self._started, self._noted = "", 0, 0.0, 0.0
         self._bar: Progress | None = None
 
     def __call__(self, task: str, done: int, total: int) -> None:
         if not self.enabled:  # as in a server, whose threads all call this
             return
+        now = time.monotonic()
         if task != self._task:
             self.clear()
-            self._task, self._started = task, time.monotonic()
+            self._task, self._first, self._started, self._noted = task, done, now, now
         if done >= total:
             self.clear()
-        elif time.monotonic() - self._started > SECONDS_BEFORE_A_BAR:
-            bar = self._bar or self._show(task)
-            rate = f"{done:,} of {total:,}, {done / (time.monotonic() - self._started):,.1f}/s"
-            description = f"{task}: {rate}" if task == "Rows" else task
-            bar.update(bar.task_ids[0], completed=done, total=total, description=description)
+        elif now - self._started > SECONDS_BEFORE_A_BAR:
+            rate = (done - self._first) / (now - self._started)
+            left = f"{_duration((total - done) / rate)} left" if rate > 0 else ""
+            label = f"{task}: {done:,} of {total:,}, {rate:,.1f}/s" if task == "Rows" else task
+            if _is_terminal():
+                bar = self._bar or self._show()
+                bar.update(
+                    bar.task_ids[0], completed=done, total=total, description=label, left=left
+                )
+            elif task == "Rows" and now - self._noted > SECONDS_BETWEEN_LINES:
+                self._noted = now
+                write_aside(f"{label}, {left}\n")
 
     def clear(self) -> None:
         if self._bar:
             self._bar.stop()
             self._bar = None
 
-    def _show(self, task: str) -> "Progress":
+    def _show(self) -> "Progress":
         from rich.console import Console
-        from rich.progress import Progress
+        from rich.progress import BarColumn, Progress
 
-        self._bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
-        self._bar.add_task(task)
+        columns = "{task.description}", BarColumn(), "{task.percentage:.0f}% {task.fields[left]}"
+        console = Console(stderr=True)
+        self._bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+        self._bar.add_task("", left="")
         self._bar.start()
         return self._bar
 
 
 progress = ProgressBar()
+
+
+def _duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
 class _Notes(logging.Handler):
@@ -136,7 +158,7 @@ def reporting(quiet: bool, once: bool) -> Iterator[None]:
     notes = _Notes(logging.ERROR if quiet else logging.INFO, once)
     log.addHandler(notes)
     log.setLevel(logging.INFO)
-    progress.enabled = _is_terminal() and not quiet
+    progress.enabled = not quiet
     try:
         yield
     finally:

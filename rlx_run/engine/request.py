@@ -51,7 +51,7 @@ class Request(Task):
         self._end_ids = frozenset() if options.ignore_eos else prompt.tokenizer.end_ids
         self._reply = Reply(prompt, options)
         if isinstance(constraint, Choices) and self._tokens_left:
-            self._check_room(constraint)
+            self._check_labels_fit(constraint)
             self._scorer = LabelScorer(constraint.labels, self.sampler, options.logprobs or 0)
 
         # Whichever thread runs a step fills these, for the request's own thread to read.
@@ -112,7 +112,7 @@ class Request(Task):
         self.computed += min(known, len(ran))
         while self._scoring and len(logits):
             target, top = self.tokens[self.first_wanted + 1], self.options.prompt_logprobs or 0
-            self.prompt_logprobs.append(token_logprob(logits[0], target, top))
+            self.prompt_logprobs.append(self._reported(token_logprob(logits[0], target, top)))
             logits = logits[1:]
         if not self._tokens_left and not self._scoring:
             self.finish_reason = "length"
@@ -135,7 +135,7 @@ class Request(Task):
         if isinstance(constraint, Choices) and not constraint.is_reasoning(
             sampler.pick(sampler.penalized(allowed))
         ):
-            self._check_room(constraint)  # again, after any reasoning
+            self._check_labels_fit(constraint)  # again, after any reasoning
             self.later_branches = self._scorer.start(self, logits, self._append_label)
             return None
         token_id = sampler.sample(allowed)
@@ -145,12 +145,17 @@ class Request(Task):
         self._append(token_id, logprob, is_end, is_whole)
         return token_id
 
-    def _check_room(self, choices: Choices) -> None:
-        longest, room = max(map(len, choices.labels.values())), self._max_length - len(self.tokens)
-        if longest > room:
+    def _check_labels_fit(self, choices: Choices) -> None:
+        longest, free = max(map(len, choices.labels.values())), self._max_length - len(self.tokens)
+        if longest > free:
             raise PromptTooLongError(
-                f"the longest --choice has {longest} tokens, and there is room for {room} more"
+                f"the longest --choice has {longest} tokens, and there is room for {free} more"
             )
+
+    def _reported(self, entry: TokenLogprob) -> TokenLogprob:
+        return (
+            entry.with_text(self.prompt.tokenizer.piece) if self.options.logprob_tokens else entry
+        )
 
     def _append_label(self) -> None:
         entries, self.choice_probabilities = self._scorer.choose()
@@ -168,6 +173,7 @@ class Request(Task):
         self.last_token_at = time.perf_counter()
         if len(self.tokens) == len(self.prompt.ids) + 1:
             self.first_token_at = self.last_token_at
+        logprob = logprob and self._reported(logprob)
         self.output.append(Token(token_id, piece.text, piece.reasoning, logprob, piece.tool_calls))
         if is_whole or self._reply.stopped:
             self.finish_reason = "tool_calls" if self._reply.has_called else "stop"

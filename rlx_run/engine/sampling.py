@@ -5,7 +5,7 @@ numpy is used only where IEEE arithmetic fixes its result: elementwise operation
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +20,7 @@ from rlx_run.options import GenerationOptions
 class Candidate:
     id: int
     logprob: float
+    token: str | None = None
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class TokenLogprob:
     id: int
     logprob: float
     top: list[Candidate]
+    token: str | None = None  # its text, with `logprob_tokens`
+
+    def with_text(self, text_of: Callable[[int], str]) -> "TokenLogprob":
+        top = [Candidate(one.id, one.logprob, text_of(one.id)) for one in self.top]
+        return TokenLogprob(self.id, self.logprob, top, text_of(self.id))
 
 
 def log_normalizer(logits: Floats) -> float:

@@ -15,13 +15,14 @@ from rlx_run.backends.budget import PAGE_TOKENS
 from rlx_run.backends.cpu.bandwidth import read_bandwidth
 from rlx_run.backends.sequence import Sequence
 from rlx_run.backends.widening import runnable
+from rlx_run.command_options import BenchOptions
 from rlx_run.errors import RlxError, log
 from rlx_run.machine import usable_cores
 from rlx_run.model.ops import DeltaNet, Linear, kv_bytes
 from rlx_run.native import chosen_tier, core
-from rlx_run.options import BenchOptions, ModelOptions
+from rlx_run.options import ModelOptions
 from rlx_run.progress import Progress
-from rlx_run.runner.source import ModelSource, check_room
+from rlx_run.runner.source import ModelSource, check_memory
 
 
 class Workload:
@@ -37,7 +38,7 @@ class Workload:
             )
         self.backend = self.source.load(model, progress)
         states = (shape.parallel - 1) * self.backend.budget.state_pages * PAGE_TOKENS
-        check_room(longest * shape.parallel + states, self.backend.budget)
+        check_memory(longest * shape.parallel + states, self.backend.budget)
         self._chunk = model.prefill_chunk
         size = (shape.parallel, longest)
         self._tokens = np.random.default_rng(0).integers(self.source.config.vocab_size, size=size)

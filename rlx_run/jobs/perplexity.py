@@ -12,12 +12,13 @@ from rlx_run.backends.base import Backend, Span, prefill
 from rlx_run.backends.sequence import Sequence
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.checkpoint.rope_math import fixed_precision
+from rlx_run.command_options import PerplexityOptions
 from rlx_run.engine.sampling import log_normalizer
 from rlx_run.errors import RlxError, UsageError, log
 from rlx_run.native import softmax_weights
-from rlx_run.options import ModelOptions, PerplexityOptions
+from rlx_run.options import ModelOptions
 from rlx_run.progress import Progress
-from rlx_run.runner.source import ModelSource, check_room
+from rlx_run.runner.source import ModelSource, check_memory
 
 DEFAULT_WINDOW = 512
 LOGITS_PER_STEP = 6_000_000  # which bounds the memory, however long the window
@@ -44,7 +45,7 @@ def perplexity(
     def predictions(settings: ModelOptions) -> Iterator[Floats]:
         own = source if settings.kv_type == model.kv_type else ModelSource(settings, progress)
         backend = own.load(settings, progress)
-        check_room(len(pieces[0]) - 1, backend.budget)
+        check_memory(len(pieces[0]) - 1, backend.budget)
         return (row for piece in pieces for row in all_logits(backend, piece[:-1], chunk))
 
     exact = predictions(replace(model, packed=False, kv_type="f16")) if options.kl else None

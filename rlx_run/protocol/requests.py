@@ -1,15 +1,14 @@
 """OpenAI's request bodies. A field is honoured, known to change nothing, or refused."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 
 from rlx_run.errors import UsageError, log
-from rlx_run.kinds import GrammarText
-from rlx_run.options import GenerationOptions, TemplateOptions
+from rlx_run.option_types import GrammarText
+from rlx_run.options import CHAT_REPLY_TOKENS, GenerationOptions, TemplateOptions
 from rlx_run.runner.base import LlamaBaseRunner
-from rlx_run.runner.conversation import REPLY_TOKENS
 from rlx_run.text.prompt import NO_TOOLS, Prompt, chat_prompt, make_prompt
 from rlx_run.text.reply import may_reason
 
@@ -57,12 +56,9 @@ class Strict(BaseModel):
 
 
 _declared: dict[str, Any] = {
-    option.name: (
-        option.metadata["kind"].typed_as | None,
-        Field(None, description=option.metadata["help"]),
-    )
-    for option in fields(GenerationOptions)
-    if option.name in PLAIN_OPTIONS
+    name: (declaration.type.cli_type | None, Field(None, description=declaration.help))
+    for name, declaration in GenerationOptions.declarations().items()
+    if name in PLAIN_OPTIONS
 }
 PlainOptions: Any = create_model("PlainOptions", __base__=Strict, **_declared)
 
@@ -206,7 +202,7 @@ class ChatRequest(Shared):
         options = options_of(
             runner,
             self,
-            REPLY_TOKENS,
+            CHAT_REPLY_TOKENS,
             **vars(template) | ({} if think is None else {"think": think}),
             logprobs=self.top_logprobs if self.logprobs else None,
             continue_final_message=self.continue_final_message,

@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, Unpack
 
 from rlx_run.backends.base import Backend, Span, prefill
 from rlx_run.backends.sequence import Sequence as TokenSequence
@@ -14,13 +14,15 @@ from rlx_run.engine.engine import Engine
 from rlx_run.engine.request import Request
 from rlx_run.engine.sampling import TokenLogprob
 from rlx_run.errors import RlxError, UsageError, log
+from rlx_run.keywords import GenerationKeywords, Parsed
 from rlx_run.native import ARITHMETIC_VERSION, standard_floats
 from rlx_run.options import GenerationOptions, ModelOptions
 from rlx_run.progress import Progress
+from rlx_run.runner.async_stream import AsyncStream
 from rlx_run.runner.driver import Driver
 from rlx_run.runner.many import ahead, seeded
 from rlx_run.runner.results import Generation, Stream
-from rlx_run.runner.source import ModelSource, check_ids, check_prompt, check_room
+from rlx_run.runner.source import ModelSource, check_ids, check_memory, check_prompt
 from rlx_run.text.constraint import Guide
 from rlx_run.text.messages import Message, clean_messages
 from rlx_run.text.prompt import Prompt, PromptInput, make_prompt, token_ids
@@ -75,21 +77,47 @@ class LlamaBaseRunner:
         """The shared runner, which a family's runner is."""
         return self
 
-    def generate(self, prompt: PromptInput, **options: Any) -> Generation:
+    def generate(
+        self, prompt: PromptInput, **options: Unpack[GenerationKeywords[Parsed]]
+    ) -> Generation[Parsed]:
         """Continues raw text or token ids, or answers a list of messages."""
         with self.stream(prompt, **options) as stream:
             return stream.result()
 
-    def chat(self, messages: Sequence[Message], **options: Any) -> Generation:
+    def chat(
+        self, messages: Sequence[Message], **options: Unpack[GenerationKeywords[Parsed]]
+    ) -> Generation[Parsed]:
         """Answers a conversation, through the chat template."""
         return self.generate(clean_messages(messages), **options)
 
-    def stream(self, prompt: PromptInput, **options: Any) -> Stream:
+    def stream(
+        self, prompt: PromptInput, **options: Unpack[GenerationKeywords[Parsed]]
+    ) -> Stream[Parsed]:
         """As `generate`, a piece of text at a time."""
         checked = GenerationOptions.from_keywords(options)
-        return self.submit(make_prompt(self.tokenizer, prompt, checked), checked)
+        return self.submit(make_prompt(self.tokenizer, prompt, checked, self.max_seq), checked)
 
-    def generate_many(self, prompts: Iterable[PromptInput], **options: Any) -> Iterator[Generation]:
+    async def agenerate(
+        self, prompt: PromptInput, **options: Unpack[GenerationKeywords[Parsed]]
+    ) -> Generation[Parsed]:
+        """`generate` for asyncio. Cancelling the task ends the generation."""
+        return await self.astream(prompt, **options).result()
+
+    async def achat(
+        self, messages: Sequence[Message], **options: Unpack[GenerationKeywords[Parsed]]
+    ) -> Generation[Parsed]:
+        """`chat` for asyncio."""
+        return await self.agenerate(clean_messages(messages), **options)
+
+    def astream(
+        self, prompt: PromptInput, **options: Unpack[GenerationKeywords[Parsed]]
+    ) -> AsyncStream[Parsed]:
+        """`stream` for `async for`."""
+        return AsyncStream(lambda: self.stream(prompt, **options))
+
+    def generate_many(
+        self, prompts: Iterable[PromptInput], **options: Unpack[GenerationKeywords[Parsed]]
+    ) -> Iterator[Generation[Parsed]]:
         """`generate` for each prompt, in order, and many at a time. Each has a seed of its own."""
         first = prompts[0] if isinstance(prompts, Sequence) and prompts else None
         if (
@@ -103,7 +131,9 @@ class LlamaBaseRunner:
         def start(row: int, prompt: PromptInput) -> Stream | RlxError:
             try:
                 return self.submit(
-                    make_prompt(self.tokenizer, prompt, job), seeded(job, row), keeps=False
+                    make_prompt(self.tokenizer, prompt, job, self.max_seq),
+                    seeded(job, row),
+                    cache_prompt=False,
                 )
             except RlxError as error:  # in its turn, so that the results before it are not lost
                 return type(error)(f"prompt {row + 1}: {error}")
@@ -150,20 +180,26 @@ class LlamaBaseRunner:
         return self._extend(token_ids([token_id]), anew=False)
 
     @property
-    def room(self) -> int:
+    def max_length(self) -> int:
         """The most tokens that one sequence may have, in this context and this memory."""
         return min(self.max_seq, self._budget.kv_tokens)
 
+    room = max_length  # its name in the first release
+
     @standard_floats()
-    def submit(self, prompt: Prompt, options: GenerationOptions, keeps: bool = True) -> Stream:
+    def submit(
+        self, prompt: Prompt, options: GenerationOptions, cache_prompt: bool = True
+    ) -> Stream:
         """`stream`, for the commands, which make their own prompts."""
         check_prompt(prompt, self.config, self.max_seq)
-        check_room(len(prompt.ids), self._budget)
+        check_memory(len(prompt.ids), self._budget)
         check_ids(options.logit_bias or (), self.config)
         if self._driver.engine.draft_model and not options.speculate:
             log.warning("--no-speculate leaves --draft-weights unused")
         constraint = self._guide.constraint(prompt, options)
-        request = Request(prompt, options, self.max_seq, self._budget.kv_tokens, constraint, keeps)
+        request = Request(
+            prompt, options, self.max_seq, self._budget.kv_tokens, constraint, cache_prompt
+        )
         return Stream(request, self._driver, self._progress, self.backend, self._load_s)
 
     def step(self) -> bool:
@@ -178,7 +214,7 @@ class LlamaBaseRunner:
             if last is None:
                 raise UsageError("decode continues a sequence; call prefill first")
             check_prompt(Prompt(self.tokenizer, None, ids), self.config, self.max_seq, last.end)
-            check_room(last.end + len(ids), self._budget)
+            check_memory(last.end + len(ids), self._budget)
             span = Span(last.sequence, ids, last.end, wanted=1)
             *_, logits = prefill(engine.backend, span, engine.prefill_chunk)
             self._by_hand = span

@@ -5,33 +5,49 @@ from bisect import bisect_left
 from collections.abc import Generator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from rlx_run.engine.request import Token
 from rlx_run.errors import RlxError, log
 from rlx_run.files import expanded, parse_json, read_json_object, read_text, replacing, to_json
-from rlx_run.options import GenerationOptions
+from rlx_run.keywords import GenerationKeywords
+from rlx_run.options import CHAT_REPLY_TOKENS, GenerationOptions
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.results import Generation
 from rlx_run.text.messages import clean_messages
-from rlx_run.text.prompt import Prompt, chat_prompt
+from rlx_run.text.prompt import Prompt, make_prompt
 
 FORMAT, VERSION = "rlx-run chat", 1
-REPLY_TOKENS = 4096  # unless `max_tokens` says
 
 
 class Conversation:
     """`messages` keeps every turn. The oldest are left out of the prompt when the context fills."""
 
-    def __init__(self, runner: LlamaBaseRunner, system: str | None = None, **options: Any) -> None:
+    options: GenerationOptions
+
+    def __init__(
+        self,
+        runner: LlamaBaseRunner,
+        system: str | None = None,
+        **options: Unpack[GenerationKeywords],
+    ) -> None:
         self._runner = runner
-        options = {"max_tokens": REPLY_TOKENS} | runner.with_recommended(options)
-        self.options = GenerationOptions.from_keywords(options)
         self.system = system
         self.messages: list[dict[str, Any]] = []
         self.last: Generation | None = None  # the latest reply, if it was not stopped
         self._first_seen = 0
-        self._render([{"role": "user", "content": "?"}])  # refuses a model without a template now
+        self._given: dict[str, Any] = {}
+        self.set(**options)
+
+    def set(self, **options: Unpack[GenerationKeywords]) -> None:
+        """Changes options for the replies to come. None restores a default."""
+        given = self._given | options
+        checked = GenerationOptions.from_keywords(
+            {"max_tokens": CHAT_REPLY_TOKENS} | self._runner.with_recommended(given)
+        )
+        trial = self._with_system([{"role": "user", "content": "?"}])
+        make_prompt(self._runner.tokenizer, trial, checked)  # a missing template shows now
+        self.options, self._given = checked, given
 
     def reset(self) -> None:
         self.messages, self._first_seen = [], 0
@@ -45,9 +61,19 @@ class Conversation:
 
     def say(self, text: str) -> Generator[Token, None, None]:
         """The tokens of the reply. If it is stopped midway, it is kept as far as it got."""
-        question = {"role": "user", "content": text}
+        return self._answer(None, {"role": "user", "content": text})
+
+    def retry(self) -> Generator[Token, None, None]:
+        """The tokens of a new reply to the last user message, which takes the old one's place."""
+        turns = [i for i, message in enumerate(self.messages) if message["role"] == "user"]
+        if not turns:
+            raise RlxError("there is no message to answer again")
+        return self._answer(turns[-1], self.messages[turns[-1]])
+
+    def _answer(self, place: int | None, question: dict[str, Any]) -> Generator[Token, None, None]:
+        """The question replaces the messages from `place` on, or else follows them all."""
         messages = self.messages  # a reset meanwhile leaves this reply behind with the rest
-        prompt, self.last, said = self._fit([*messages, question]), None, ""
+        prompt, self.last, said = self._fit([*messages[:place], question]), None, ""
         with self._runner.submit(prompt, self.options) as stream:
             try:
                 for token in stream.tokens():
@@ -56,7 +82,11 @@ class Conversation:
                 self.last = stream.result()
             finally:
                 partial = {"role": "assistant", "content": said}
-                messages += [question, self.last.to_message() if self.last else partial]
+                messages[:] = [
+                    *messages[:place],
+                    question,
+                    self.last.to_message() if self.last else partial,
+                ]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Replaces an earlier chat, and no other kind of file."""
@@ -76,27 +106,33 @@ class Conversation:
         self.messages, self._first_seen = messages, 0
 
     def _fit(self, messages: list[dict[str, Any]]) -> Prompt:
-        room = self._runner.room
-        limit = room - min(self.options.max_tokens, room // 4)
+        max_length = self._runner.max_length
+        limit = max_length - min(self.options.max_tokens, max_length // 4)
         turns = [i for i, message in enumerate(messages) if message["role"] == "user"]
         starts = [min(self._first_seen, turns[-1]), *(i for i in turns if i > self._first_seen)]
         if (prompt := self._render(messages[starts[0] :])).fits(limit):
             return prompt
-        # Dropping turns means computing the rest again, so it makes room for several more.
+        # Dropping turns means computing the rest again, so it frees space for several more.
         fitting = bisect_left(
             starts, True, key=lambda i: self._render(messages[i:]).fits(int(0.7 * limit))
         )
         start = starts[min(fitting, len(starts) - 1)]
-        if (prompt := self._render(messages[start:])).fits(room) and start > starts[0]:
+        if (prompt := self._render(messages[start:])).fits(max_length) and start > starts[0]:
             self._first_seen = start
-            full = "context" if room == self._runner.max_seq else "memory"
+            full = "context" if max_length == self._runner.max_seq else "memory"
             log.warning(
                 "the %s is full: the model no longer sees the first %d messages", full, start
             )
-        return prompt
+        return (
+            self._render(messages[start:], self._runner.max_seq)
+            if self.options.truncate
+            else prompt
+        )
 
-    def _render(self, messages: list[dict[str, Any]]) -> Prompt:
-        return chat_prompt(self._runner.tokenizer, self._with_system(messages), self.options)
+    def _render(self, messages: list[dict[str, Any]], max_seq: int | None = None) -> Prompt:
+        return make_prompt(
+            self._runner.tokenizer, self._with_system(messages), self.options, max_seq
+        )
 
     def _with_system(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return [{"role": "system", "content": self.system}, *messages] if self.system else messages

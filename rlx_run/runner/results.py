@@ -4,12 +4,13 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Generic, Self, cast
 
 from rlx_run.engine.request import FinishReason, Request, Token
 from rlx_run.engine.sampling import TokenLogprob
 from rlx_run.errors import CutShortError, RlxError, UsageError, log
 from rlx_run.files import parse_json
+from rlx_run.keywords import Parsed as Parsed
 from rlx_run.options import GenerationOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.driver import Driver
@@ -17,7 +18,10 @@ from rlx_run.text.constraint import GrammarConstraint
 from rlx_run.text.tools import ToolCall
 
 # These are in the JSON only when they say something, so that older golden files still match.
-OPTIONAL_FIELDS = ("_options", "prompt_logprobs", "choice_probabilities", "out_of_memory")
+OPTIONAL_FIELDS = (
+    "_options", "prompt_logprobs", "choice_probabilities", "out_of_memory", "truncated_tokens",
+    "token",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -25,12 +29,12 @@ class Timings:
     load_s: float
     prefill_s: float  # up to the first token
     decode_s: float
-    drafted_tokens: int = 0  # guesses that were checked
+    drafted_tokens: int = 0  # draft tokens that were checked
     accepted_tokens: int = 0  # and those that were right
 
 
 @dataclass(frozen=True)
-class Generation:
+class Generation(Generic[Parsed]):
     text: str
     reasoning: str | None
     tool_calls: list[ToolCall]
@@ -46,10 +50,14 @@ class Generation:
     _options: GenerationOptions | None = field(default=None, repr=False, compare=False)
     choice_probabilities: dict[str, float] | None = None
     out_of_memory: bool = False  # it ended early, where a machine with more would have gone on
+    truncated_tokens: int | None = None  # that `truncate` cut from the prompt
 
     @cached_property
-    def parsed(self) -> Any:
+    def parsed(self) -> Parsed:
         """A constrained reply: the JSON's value, an instance of the schema's class, or the text."""
+        return cast(Parsed, self._parse())
+
+    def _parse(self) -> Any:
         options = self._options
         if options is None or not options.is_bound:
             raise UsageError("`parsed` needs a schema, regex, choice or grammar")
@@ -82,10 +90,7 @@ class Generation:
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints."""
-        fields = asdict(replace(self, _options=None))
-        return {
-            k: v for k, v in fields.items() if k not in OPTIONAL_FIELDS or v not in (None, False)
-        }
+        return asdict(replace(self, _options=None), dict_factory=_without_unused_fields)
 
     def to_message(self) -> dict[str, Any]:
         """The reply as the next message of its conversation, in OpenAI's form."""
@@ -97,7 +102,11 @@ class Generation:
         return message
 
 
-class Stream(Iterator[str]):
+def _without_unused_fields(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {k: v for k, v in fields if k not in OPTIONAL_FIELDS or not (v is None or v is False)}
+
+
+class Stream(Iterator[str], Generic[Parsed]):
     """Pieces of text, generated as they are asked for. Close or drop it to stop early."""
 
     def __init__(
@@ -123,7 +132,7 @@ class Stream(Iterator[str]):
         """Any thread may call it."""
         self._withdraw()
 
-    def result(self) -> Generation:
+    def result(self) -> Generation[Parsed]:
         """Generates whatever is left, and returns the whole."""
         for _ in self.tokens():
             pass
@@ -152,6 +161,7 @@ class Stream(Iterator[str]):
             _options=options,
             choice_probabilities=request.choice_probabilities,
             out_of_memory=request.ran_out_of_memory,
+            truncated_tokens=request.prompt.truncated_tokens if options.truncate else None,
         )
 
     def tokens(self) -> Iterator[Token]:
@@ -160,6 +170,11 @@ class Stream(Iterator[str]):
             self._tokens.append(token)
             yield token
         self._check_end()
+
+    def advance(self) -> None:
+        """Runs one step, unless a token is ready for `poll`."""
+        if not self._request.done:
+            self._driver.step(self._request)
 
     def poll(self) -> tuple[list[Token], bool]:
         """The tokens that are ready, without running a step, and whether they are the last."""

@@ -172,7 +172,7 @@ def check_prompt(prompt: Prompt, config: LlamaBaseConfig, max_seq: int, start: i
     check_ids(prompt.ids, config)
 
 
-def check_room(tokens: int, budget: Budget) -> None:
+def check_memory(tokens: int, budget: Budget) -> None:
     if (short := tokens - budget.kv_tokens) > 0:
         needed = math.ceil(short * budget.token_bytes / 1e6)
         remedy = f"; --max-seq {tokens} sets theirs aside first" * (tokens <= budget.most_kv_tokens)

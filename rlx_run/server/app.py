@@ -17,9 +17,10 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from rlx_run import __version__
+from rlx_run.command_options import ServerOptions
 from rlx_run.errors import RlxError, log
 from rlx_run.files import accessing
-from rlx_run.options import ServerOptions, TemplateOptions
+from rlx_run.options import TemplateOptions
 from rlx_run.protocol.responses import invalid_body
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.server import connections, openai_routes, plain_routes

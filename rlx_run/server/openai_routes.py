@@ -22,7 +22,7 @@ def routes(service: Service) -> APIRouter:
         "object": "model",
         "created": int(time.time()),
         "owned_by": "rlx-run",
-        "max_model_len": runner.room,
+        "max_model_len": runner.max_length,
     }
 
     async def answer(request: ChatRequest | CompletionRequest, http: Request) -> Response:

@@ -4,16 +4,17 @@ import numbers
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from rlx_run.errors import RlxError, UsageError, log
-from rlx_run.options import GenerationOptions
+from rlx_run.options import NEED_A_TEMPLATE, GenerationOptions
 from rlx_run.text.control_guard import guarded, unguarded
 from rlx_run.text.messages import Message, clean_messages, one_call_a_turn
 from rlx_run.text.omissions import Messages, warn_of_omissions
 from rlx_run.text.tokenizer import Tokenizer
 from rlx_run.text.tools import Form, form_taught_by
+from rlx_run.text.truncation import truncated
 
 PromptInput = str | Sequence[int] | Sequence[Message]
 
@@ -33,6 +34,7 @@ class Prompt:
     parts: Sequence[str | int]  # text that is yet to be encoded, and ids
     is_chat: bool = False
     tool_form: Form | None = None  # that its template teaches the model
+    truncated_tokens: int = 0
 
     @cached_property
     def ids(self) -> list[int]:
@@ -59,14 +61,19 @@ class Prompt:
 
 
 def make_prompt(
-    tokenizer: Tokenizer, given: PromptInput, options: GenerationOptions, special: bool = True
+    tokenizer: Tokenizer,
+    given: PromptInput,
+    options: GenerationOptions,
+    max_seq: int | None = None,
+    special: bool = True,
 ) -> Prompt:
-    """`special` says whether raw text may spell control tokens."""
+    """`max_seq` is for `--truncate`. `special` says whether raw text may spell control tokens."""
+    if options.truncate and max_seq:
+        make = partial(make_prompt, tokenizer, options=options, special=special)
+        return truncated(make, given, options, max_seq)
     if isinstance(given, Sequence) and given and isinstance(given[0], Mapping):
         return chat_prompt(tokenizer, given, options)  # type: ignore[arg-type]
-    if flags := options.changed(
-        "chat_template", "think", "date", "tools", "continue_final_message"
-    ):
+    if flags := options.changed(*NEED_A_TEMPLATE):
         raise UsageError(f"{flags[0]} needs a chat template, and this prompt goes through none")
     if isinstance(given, str):
         return Prompt(tokenizer, given, tokenizer.split(given, special))
@@ -79,6 +86,7 @@ def user_prompt(
     options: GenerationOptions,
     system: str | None = None,
     raw: bool = False,
+    max_seq: int | None = None,
 ) -> Prompt:
     """As on the command line: text is a user's turn if there is a template, and stays text."""
     if isinstance(given, str) and not raw:
@@ -89,14 +97,14 @@ def user_prompt(
             or options.changed("chat_template", "tools")
             or system is not None
         ):
-            return make_prompt(tokenizer, given, options, special=False)
+            return make_prompt(tokenizer, given, options, max_seq, special=False)
         given = [{"role": "user", "content": given}]
     if system is not None:
         messages = clean_messages(given)  # type: ignore[arg-type]
         if messages[0]["role"] == "system":
             raise RlxError("these messages have a system message already; leave out --system")
         given = [{"role": "system", "content": system}, *messages]
-    return make_prompt(tokenizer, given, options)
+    return make_prompt(tokenizer, given, options, max_seq)
 
 
 def token_ids(given: Any) -> list[int]:

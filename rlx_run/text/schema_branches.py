@@ -73,6 +73,22 @@ def _merged(one: Node, other: Node) -> Node | None:
     return both
 
 
+def top_level_properties(root: Node) -> list[str]:
+    """The names that the root object may have, through references and in any branch."""
+    names, nodes, seen = list[str](), [root], {id(root)}
+    for node in nodes:
+        if isinstance(properties := node.get("properties"), dict):
+            names += properties
+        parts = [_resolved(node["$ref"], root)] if isinstance(node.get("$ref"), str) else []
+        for keyword in ("allOf", "anyOf", "oneOf"):
+            parts += node[keyword] if isinstance(node.get(keyword), list) else []
+        for part in parts:
+            if isinstance(part, dict) and id(part) not in seen:
+                seen.add(id(part))
+                nodes.append(part)
+    return list(dict.fromkeys(names))
+
+
 def _resolved(reference: str, root: Node) -> Any:
     target: Any = root
     start, *path = unquote(reference).split("/")

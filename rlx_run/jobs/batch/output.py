@@ -1,6 +1,5 @@
 """A file of records that a later run can continue, with a note beside it of what made them."""
 
-import json
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -11,6 +10,7 @@ from typing import BinaryIO
 
 from rlx_run.errors import RlxError, log
 from rlx_run.files import accessing, check_not_an_input, read_json_object, replacing, to_json
+from rlx_run.jobs.batch.output_formats import JsonLines
 from rlx_run.jobs.batch.rows import Record, Row
 
 NOTE_VERSION = 1
@@ -24,12 +24,16 @@ class Tally:
     failed: int = 0
     cut_short: int = 0
     out_of_memory: int = 0
+    truncated: int = 0
+    at_max_tokens: int = 0
     first_error: str = ""
 
     def count(self, record: Record) -> None:
         self.rows += 1
         self.cut_short += "cut_short" in record
         self.out_of_memory += "out_of_memory" in record
+        self.truncated += bool(record.get("truncated_tokens"))
+        self.at_max_tokens += record.get("finish_reason") == "length" and "cut_short" not in record
         if error := record.get("error"):
             self.failed += 1
             message = error.get("message") if isinstance(error, dict) else error
@@ -44,7 +48,12 @@ def check_free(path: Path, resume: bool, overwrite: bool) -> None:
 
 @contextmanager
 def continuing(
-    path: Path, job: dict[str, str], resume: bool, rows: Iterator[Row], tally: Tally
+    path: Path,
+    form: JsonLines,
+    job: dict[str, str],
+    resume: bool,
+    rows: Iterator[Row],
+    tally: Tally,
 ) -> Iterator[Callable[[str], None]]:
     """Yields what adds a line. The rows that have their records are first taken, and counted."""
     note = path.with_name(f"{path.name}.job")
@@ -54,7 +63,7 @@ def continuing(
         _lock(file, path)
         if resume and file.tell() > 0:
             _check_same(note, job, path)
-            file.truncate(_count_whole(file, path, rows, tally))
+            file.truncate(_count_whole(file, path, form, rows, tally))
         else:
             if note.exists() and "rlx-run batch" not in read_json_object(note):
                 raise RlxError(f"{note} is in the way; move it, or choose another --output")
@@ -66,6 +75,8 @@ def continuing(
             file.write(line.encode())
             file.flush()
 
+        if file.seek(0, os.SEEK_END) == 0:
+            write(form.header)
         yield write
         os.fsync(file.fileno())
 
@@ -98,23 +109,25 @@ def _check_same(note: Path, job: dict[str, str], path: Path) -> None:
         )
 
 
-def _count_whole(file: BinaryIO, path: Path, rows: Iterator[Row], tally: Tally) -> int:
-    """The size of the records that are whole. Only the last can have been torn."""
-    size = file.seek(0)
-    for line in file:
-        try:
-            record = json.loads(line) if line.endswith(b"\n") else None
-        except (ValueError, RecursionError):
-            record = None
-        if not isinstance(record, dict):
+def _count_whole(
+    file: BinaryIO, path: Path, form: JsonLines, rows: Iterator[Row], tally: Tally
+) -> int:
+    """The size of the header and the records that are whole. Only the last can have been torn."""
+    header, line = form.header.encode(), 1 + form.header.count("\n")
+    file.seek(0)
+    if not header.startswith(start := file.read(len(header))):
+        raise RlxError(f"the first row of {path} has been changed; start again with --overwrite")
+    size = len(header) if start == header else 0
+    for written in form.written(file):
+        if not form.is_whole(written):
             if file.read(1):
-                raise RlxError(f"line {tally.rows + 1} of {path} is damaged; cut the file there")
+                raise RlxError(f"line {line} of {path} is damaged; cut the file there")
             break
-        if (row := next(rows, None)) is None or row.id != record.get("custom_id", record.get("id")):
+        if (row := next(rows, None)) is None or (record := form.record_of(written, row)) is None:
             raise RlxError(
-                f"line {tally.rows + 1} of {path} is not the record of the input's next row; "
+                f"line {line} of {path} is not the record of the input's next row; "
                 "cut the file there"
             )
         tally.count(record)
-        size += len(line)
+        size, line = size + len(written), line + written.count(b"\n")
     return size

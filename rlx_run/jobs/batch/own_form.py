@@ -33,8 +33,8 @@ def start(runner: LlamaBaseRunner, job: Job, row: Row) -> Callable[[], Record]:
             raise UsageError(
                 'a line needs one of "prompt", which is text, "messages" and "prompt_ids"'
             )
-    prompt = user_prompt(runner.tokenizer, content, options, system, framing.raw)
-    stream = runner.submit(prompt, options, keeps=False)
+    prompt = user_prompt(runner.tokenizer, content, options, system, framing.raw, runner.max_seq)
+    stream = runner.submit(prompt, options, cache_prompt=False)
 
     def finish() -> Record:
         result = stream.result()

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
 
+from rlx_run.command_options import FramingOptions
 from rlx_run.errors import RlxError
 from rlx_run.files import finite, parse_json, read_lines
-from rlx_run.options import FramingOptions, GenerationOptions
+from rlx_run.options import GenerationOptions
 
 Record = dict[str, Any]
 INPUTS = ("prompt", "messages", "prompt_ids")
@@ -17,6 +18,8 @@ class Row(NamedTuple):
     line: int
     given: dict[str, Any]  # less its nulls
     error: RlxError | None = None  # if it could not be read
+    cells: tuple[str, ...] = ()  # of a table
+    is_blank: bool = False  # in every cell that the template uses
 
     @property
     def is_openai(self) -> bool:
@@ -36,15 +39,15 @@ class Job:
     framing: FramingOptions
 
 
-def read_rows(stream: BinaryIO, name: str) -> Iterator[Row]:
+def read_rows(stream: BinaryIO, name: str, keep_nulls: bool = False) -> Iterator[Row]:
     for place, (line, decode) in enumerate(read_lines(stream, name)):
         try:
-            yield Row(place, line, _fields(decode()))
+            yield Row(place, line, _fields(decode(), keep_nulls))
         except RlxError as error:
             yield Row(place, line, {}, error)
 
 
-def _fields(text: str) -> dict[str, Any]:
+def _fields(text: str, keep_nulls: bool) -> dict[str, Any]:
     rule = 'each line must be one whole JSON object, such as {"prompt": "Hello"}'
     try:
         given = parse_json(text, "the line", finite)
@@ -52,4 +55,4 @@ def _fields(text: str) -> dict[str, Any]:
         raise RlxError(f"{error}; {rule}") from None
     if not isinstance(given, dict):
         raise RlxError(rule)
-    return {key: value for key, value in given.items() if value is not None}
+    return {key: value for key, value in given.items() if keep_nulls or value is not None}

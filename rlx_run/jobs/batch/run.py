@@ -1,20 +1,26 @@
 """A whole job: its input, where its rows run, and its output."""
 
+import itertools
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
+from rlx_run.command_options import BatchOptions
+from rlx_run.errors import log
 from rlx_run.families import SAMPLING_BY_TYPE
-from rlx_run.files import accessing, to_json
+from rlx_run.files import accessing
 from rlx_run.jobs.batch import identity, output
+from rlx_run.jobs.batch.inputs import may_be_a_table, open_input
 from rlx_run.jobs.batch.on_ray import records_on_ray
+from rlx_run.jobs.batch.output_formats import format_for
 from rlx_run.jobs.batch.records import records
-from rlx_run.jobs.batch.rows import Job, Record, Row, read_rows
-from rlx_run.options import BatchOptions, ModelOptions
+from rlx_run.jobs.batch.rows import Job, Record, Row
+from rlx_run.options import ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.source import ModelSource
@@ -29,53 +35,75 @@ def run_batch(
     target: Path | Callable[[str], None],
     progress: Progress,
 ) -> output.Tally:
-    """`target` is a file that can be resumed, or else takes each line as it comes."""
-    tally, name = output.Tally(), str(options.input)
-    source = ModelSource(model, progress, sampling_by_type=SAMPLING_BY_TYPE)
-    digest = identity.of_model(source, model) if isinstance(target, Path) or options.ray else ""
-
-    def only_loading(task: str, done: int, total: int) -> None:
-        if task == "Loading":
-            progress(task, done, total)
-
-    def answer(rows: Iterator[Row]) -> Iterator[Record]:
-        if runner:
-            return records(runner, job, rows)
-        return records_on_ray(str(options.ray), model, digest, job, rows)
-
+    """`target` is a file that can be resumed, or else takes each record as it comes."""
+    tally, name, is_file = output.Tally(), str(options.input), isinstance(target, Path)
     with ExitStack() as stack:
         # Whatever would fail every row fails here, before an output is touched.
-        runner = (
-            None
-            if options.ray
-            else stack.enter_context(LlamaBaseRunner(source, model, only_loading))
-        )
+        if not stream.seekable() and (is_file or may_be_a_table(name, options.template)):
+            stream = stack.enter_context(_copy_of(stream))
+        given = open_input(stream, name, options.template)
+        form = format_for(str(options.output), given, job.options)
+        source = ModelSource(model, progress, sampling_by_type=SAMPLING_BY_TYPE)
+        digest = identity.of_model(source, model) if is_file or options.ray else ""
+        answer: Callable[[Iterator[Row]], Iterator[Record]]
+        if options.ray:
+            answer = partial(records_on_ray, options.ray, model, digest, job)
+        else:
+            runner = LlamaBaseRunner(source, model, partial(_only_loading, progress))
+            answer = partial(records, stack.enter_context(runner), job)
         _check(source, job)
+
         parts = {"model": digest, "set of options": identity.of_options(job, model)}
         parts["tokenizer"] = identity.of_later_tokenizer_keys(source)
-        if isinstance(target, Path) and not stream.seekable():  # resuming compares all the input
-            with accessing("a copy of the input", "keep"):
-                pipe, stream = stream, stack.enter_context(tempfile.TemporaryFile())
-                shutil.copyfileobj(pipe, stream)
-                stream.seek(0)
         total = None
         if stream.seekable():
-            start = stream.tell()
-            parts["input"], total = identity.of_input(read_rows(stream, name))
-            stream.seek(start)
-
-        rows = read_rows(stream, name)
+            parts["input"], total = identity.of_input(_noting_blanks(given.rows()))
+        if options.template is not None:  # which is part of the input's digest too
+            parts["--template"] = options.template
+        rows = given.rows()
         if isinstance(target, Path):
-            target = stack.enter_context(
-                output.continuing(target, parts, options.resume, rows, tally)
-            )
+            continued = output.continuing(target, form, parts, options.resume, rows, tally)
+            target = stack.enter_context(continued)
+        else:
+            target(form.header)
         tally.kept = tally.rows
+
+        rows, answered = itertools.tee(rows)
+        progress("Rows", tally.rows, total or 0)
         for record in answer(rows):
-            target(to_json(record) + "\n")
+            target(form.text(next(answered), record))
             tally.count(record)
             if total:
-                progress("Rows", tally.rows - tally.kept, total - tally.kept)
+                progress("Rows", tally.rows, total)
     return tally
+
+
+@contextmanager
+def _copy_of(pipe: BinaryIO) -> Iterator[BinaryIO]:
+    """A table is checked whole before it is run, and resuming compares all of the input."""
+    with ExitStack() as stack:
+        with accessing("a copy of the input", "keep"):
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(pipe, copy)
+            copy.seek(0)
+        yield copy
+
+
+def _only_loading(progress: Progress, task: str, done: int, total: int) -> None:
+    if task == "Loading":
+        progress(task, done, total)
+
+
+def _noting_blanks(rows: Iterator[Row]) -> Iterator[Row]:
+    count = first = 0
+    for row in rows:
+        count, first = count + row.is_blank, first or row.line * row.is_blank
+        yield row
+    if count:
+        which = f"line {first}" + (f" and {count - 1:,} more" if count > 1 else "")
+        log.warning(
+            "the cells that --template uses are empty on %s; they are run as they are", which
+        )
 
 
 def _check(source: ModelSource, job: Job) -> None:

@@ -1,4 +1,4 @@
-"""The kinds of value that options take, and how each is checked."""
+"""The types of value that options take, and how each is checked."""
 
 import datetime
 import json
@@ -7,6 +7,7 @@ import numbers
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -16,17 +17,30 @@ T = TypeVar("T")
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_GRAMMAR_BYTES = 1 << 20
+DEVICE_NAMES = ("cpu", "gpu", "auto", "reference")
 FUNCTION_KEYS = {"type", "name", "description", "strict", "return"}
+SWITCH_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True)
+SWITCH_WORDS |= dict.fromkeys(("0", "false", "no", "off"), False)
 
 
 @dataclass(frozen=True)
-class Kind:
+class OptionType:
     """The values that an option takes. `clean` normalizes one, or raises ValueError."""
 
-    typed_as: Any  # on the command line
+    cli_type: type  # bool, int, float, str, or list for a flag that may be repeated
     metavar: str | None
-    expected: str
+    expected: str  # for the error message
     clean: Callable[[Any], Any]
+    annotation: str = "str"  # of the keyword argument in Python
+    choices: tuple[str, ...] = ()
+
+    def parse(self, value: Any) -> Any:
+        """Turns typed text into a number or a bool. Other text is left for `clean` to refuse."""
+        if isinstance(value, str) and self.cli_type in (bool, int, float):
+            with suppress(KeyError, ValueError):
+                is_switch = self.cli_type is bool
+                return SWITCH_WORDS[value.strip().lower()] if is_switch else self.cli_type(value)
+        return value
 
 
 def _checked(value: T, acceptable: bool) -> T:
@@ -39,81 +53,94 @@ def _is_number(value: Any, kind: type) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool)
 
 
-def whole(low: int, high: float = math.inf) -> Kind:
-    span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+def _listed(value: Any) -> tuple[Any, ...]:
+    return (value,) if isinstance(value, str) else tuple(value)
+
+
+def integer(minimum: int, maximum: float = math.inf) -> OptionType:
+    span = f"of at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
 
     def clean(value: Any) -> int:
-        return int(_checked(value, _is_number(value, numbers.Integral) and low <= value <= high))
+        inside = _is_number(value, numbers.Integral) and minimum <= value <= maximum
+        return int(_checked(value, inside))
 
-    return Kind(int, "N", f"a whole number {span}", clean)
+    return OptionType(int, "N", f"a whole number {span}", clean, "int")
 
 
-def real(low: float, high: float, *, above: bool = False) -> Kind:
-    span = f"above {low} and at most {high}" if above else f"from {low} to {high}"
+def number(minimum: float, maximum: float, *, above: bool = False) -> OptionType:
+    span = f"above {minimum} and at most {maximum}" if above else f"from {minimum} to {maximum}"
 
     def clean(value: Any) -> float:
-        inside = _is_number(value, numbers.Real) and low <= value <= high
-        return float(_checked(value, inside and not (above and value == low)))
+        inside = _is_number(value, numbers.Real) and minimum <= value <= maximum
+        return float(_checked(value, inside and not (above and value == minimum)))
 
-    return Kind(float, "X", f"a number {span}", clean)
+    return OptionType(float, "X", f"a number {span}", clean, "float")
 
 
-def choice(*names: str) -> Kind:
+def choice(*names: str) -> OptionType:
     by_folded = {name.casefold(): name for name in names}
 
     def clean(value: Any) -> str:
         return by_folded[_checked(str(value).casefold(), str(value).casefold() in by_folded)]
 
-    return Kind(str, "|".join(names), f"one of {', '.join(names)}", clean)
+    return OptionType(str, "|".join(names), f"one of {', '.join(names)}", clean, choices=names)
 
 
-def path(metavar: str = "FILE") -> Kind:
+def path(metavar: str = "FILE") -> OptionType:
     def clean(value: Any) -> str:
         name = _checked(os.fspath(value), value != "")
         return str(expanded(name)) if name.startswith("~") else name
 
-    return Kind(str, metavar, "a name", clean)
+    return OptionType(str, metavar, "a name", clean, "str | PathLike[str]")
 
 
-def word(metavar: str) -> Kind:
+def word(metavar: str) -> OptionType:
     def clean(value: Any) -> str:
         return _checked(str(value).strip(), isinstance(value, str) and bool(value.strip()))
 
-    return Kind(str, metavar, "text that is not empty", clean)
+    return OptionType(str, metavar, "text that is not empty", clean)
 
 
-def several(metavar: str, pattern: str, expected: str) -> Kind:
-    """Several, in lower case."""
+def several(metavar: str, pattern: str, expected: str) -> OptionType:
+    """A list of names that match a pattern, which are put in lower case."""
 
     def clean(value: Any) -> tuple[str, ...]:
-        given = tuple(name.lower().removesuffix("/") for name in value)
+        given = tuple(name.lower().removesuffix("/") for name in _listed(value))
         _checked(given, all(re.fullmatch(pattern, name) for name in given))
         return given
 
-    return Kind(list[str], metavar, expected, clean)
+    return OptionType(list, metavar, expected, clean)
 
 
-def repeatable(kind: Kind) -> Kind:
+def repeatable(item: OptionType) -> OptionType:
     def clean(values: Any) -> tuple[Any, ...]:
-        return tuple(map(kind.clean, values))
+        return tuple(map(item.clean, _listed(values)))
 
-    return Kind(list[str], kind.metavar, kind.expected, clean)
+    return OptionType(list, item.metavar, item.expected, clean)
+
+
+def _integers(value: Any) -> list[int]:
+    return [int(word) for word in re.split(r"\s*,\s*|\s+", str(value).strip("[] \t\r\n"))]
+
+
+def _thread_counts(value: Any) -> tuple[int, ...]:
+    return tuple(map(integer(1, 1024).clean, _integers(value)))
 
 
 def _devices(value: Any) -> tuple[str, ...]:
     listed = value.split(",") if isinstance(value, str) else list(value)
-    one = choice("cpu", "reference", "auto", "gpu")
+    one = choice(*DEVICE_NAMES)
     return tuple(one.clean(str(name).strip()) for name in _checked(listed, bool(listed)))
 
 
 def _choices(value: Any) -> tuple[str, ...]:
-    choices = (value,) if isinstance(value, str) else tuple(value)
+    choices = _listed(value)
     _checked(choices, bool(choices) and all(isinstance(one, str) and one for one in choices))
     return _bounded(choices)
 
 
 def _stop_strings(value: Any) -> tuple[str, ...]:
-    stops = (value,) if isinstance(value, str) else tuple(value)
+    stops = _listed(value)
     fit = all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in stops)
     _checked(stops, fit and len(stops) <= MAX_STOP_STRINGS)
     return stops
@@ -128,8 +155,8 @@ def _size(value: Any) -> int:
     match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?\s*", str(value).lower())
     if match is None:
         raise ValueError
-    number, prefix, binary = match.groups()
-    size = int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
+    digits, prefix, binary = match.groups()
+    size = int(float(digits) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
     return _checked(size, size > 0)
 
 
@@ -202,36 +229,78 @@ def _tool_choice(value: Any) -> str:
     raise ValueError
 
 
-FLAG = Kind(bool, None, "True or False", lambda value: _checked(value, isinstance(value, bool)))
-TEXT = Kind(str, "TEXT", "text", lambda value: _checked(value, isinstance(value, str)))
-DATE = Kind(str, "DATE", "a date such as 2025-01-31, or 'today'", _date)
-THREAD_COUNTS = Kind(
-    str,
-    "N[,N...]",
-    "whole numbers from 1 to 1024, with commas between",
-    lambda value: tuple(whole(1, 1024).clean(int(word)) for word in str(value).split(",")),
+def _instance(of: Any) -> Callable[[Any], Any]:
+    return lambda value: _checked(value, isinstance(value, of))
+
+
+TEXTS = "str | Sequence[str]"
+FLAG = OptionType(bool, None, "True or False", _instance(bool), "bool")
+TEXT = OptionType(str, "TEXT", "text", _instance(str))
+DATE = OptionType(str, "DATE", "a date such as 2025-01-31, or 'today'", _date, "str | date")
+TOKEN_IDS = OptionType(str, "1,2,3", "whole numbers with commas between", _integers)
+THREAD_COUNTS = OptionType(
+    str, "N[,N...]", "whole numbers from 1 to 1024, with commas between", _thread_counts
 )
-DEVICES = Kind(str, "DEVICE", "cpu, gpu, auto, reference, or several with commas between", _devices)
-STOPS = Kind(
-    list[str],
+DEVICES = OptionType(
+    str,
+    "DEVICE",
+    "cpu, gpu, auto, reference, or several with commas between",
+    _devices,
+    TEXTS,
+    DEVICE_NAMES,
+)
+STOPS = OptionType(
+    list,
     "TEXT",
     f"at most {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters",
     _stop_strings,
+    TEXTS,
 )
 # The library also takes a LlamaBaseConfig here, which the builder checks.
-CONFIG = Kind(str, "FILE", "a name", lambda value: _checked(value, value != ""))
-SIZE = Kind(str, "SIZE", "a size such as 500MB or 2GiB", _size)
-BIASES = Kind(str, "ID=X,...", "token ids, each with a number from -100 to 100", _biases)
-SCHEMA = Kind(str, "FILE|JSON", "a JSON Schema of at most 1 MiB, or a Pydantic class", _schema)
-REGEX = Kind(str, "PATTERN", "text of at most 1 MiB", lambda value: _bounded(TEXT.clean(value)))
-CHOICES = Kind(list[str], "TEXT", "one or more texts, none empty, of 1 MiB at most", _choices)
-GRAMMAR = Kind(str, "FILE", "a GBNF or Lark grammar of at most 1 MiB", _grammar)
-TOOLS = Kind(
+CONFIG = OptionType(
+    str,
+    "FILE",
+    "a name",
+    lambda value: _checked(value, value != ""),
+    "str | PathLike[str] | LlamaBaseConfig",
+)
+SIZE = OptionType(str, "SIZE", "a size such as 500MB or 2GiB", _size, "int | str")
+BIASES = OptionType(
+    str,
+    "ID=X,...",
+    "token ids, each with a number from -100 to 100",
+    _biases,
+    "Mapping[int, float] | Mapping[str, float] | str",
+)
+SCHEMA = OptionType(
+    str,
+    "FILE|JSON",
+    "a JSON Schema of at most 1 MiB, or a Pydantic class",
+    _schema,
+    "type[Parsed] | Mapping[str, Any] | str | PathLike[str]",
+)
+REGEX = OptionType(
+    str, "PATTERN", "text of at most 1 MiB", lambda value: _bounded(TEXT.clean(value))
+)
+CHOICES = OptionType(
+    list, "TEXT", "one or more texts, none empty, of 1 MiB at most", _choices, TEXTS
+)
+GRAMMAR = OptionType(
+    str, "FILE", "a GBNF or Lark grammar of at most 1 MiB", _grammar, "str | PathLike[str]"
+)
+TOOLS = OptionType(
     str,
     "FILE",
     'a list of functions, each with its own "name" and an object\'s "parameters"',
     _tools,
+    "Sequence[Mapping[str, Any]] | Mapping[str, Any] | str | PathLike[str]",
 )
-TOOL_CHOICE = Kind(str, "CHOICE", "auto, none, required, or the name of a tool", _tool_choice)
+TOOL_CHOICE = OptionType(
+    str,
+    "CHOICE",
+    "auto, none, required, or the name of a tool",
+    _tool_choice,
+    "str | Mapping[str, Any]",
+)
 ORIGINS = several("ORIGIN", r"\*|[\w-]+://[^/\s]+", "* or an origin, such as https://example.com")
 HOSTS = several("NAME", r"[\w.-]+|\[[\w:]+\]", "a host's name, with no port")

@@ -1,0 +1,200 @@
+"""A typer command for a function whose parameters are groups of options.
+
+typer's decorators would need each shared flag declared again on every command, and converting a
+value with typer imports pydantic, which takes longer than loading a small model. So the flags come
+from the options' declarations, and the options convert their own values.
+"""
+
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from typer._click.shell_completion import CompletionItem
+from typer.core import TyperCommand, TyperOption
+
+from rlx_run.cli import arguments, help_page, hints, terminal
+from rlx_run.errors import RlxError, UsageError, log
+from rlx_run.files import remembering_inputs
+from rlx_run.option_types import FLAG, path
+from rlx_run.options import Declaration, ModelOptions, Options, flag_name
+from rlx_run.settings import Layer, Settings, Value, cleaned
+
+FROM_ENVIRONMENT = (*ModelOptions.declarations(), "api_key")
+# Given twice, a flag keeps its last value. With these, that loses input, so there is a warning.
+HOLD_INPUT = ("messages", "tools", "prompt_ids", "input")
+COMMON_FLAGS = {
+    "settings": Declaration(None, path(), "Read the settings from this file.", (), "General"),
+    "no_settings": Declaration(False, FLAG, "Ignore the settings file.", (), "General"),
+    "help": Declaration(False, FLAG, "Show this page.", ("-h",), "General"),
+}
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """For a function that needs to know where its values came from."""
+
+    values: Layer  # of the options that were set anywhere
+    given: Layer  # on the command line
+    settings: Settings
+    commands: Mapping[str, "Command"]
+
+
+class Flag(TyperOption):
+    """Its value is None unless it was given."""
+
+    def __init__(self, name: str, declaration: Declaration) -> None:
+        is_switch, flag = declaration.type is FLAG, flag_name(name)
+        if is_switch and name not in COMMON_FLAGS:  # so that a flag can undo any setting
+            flag += f"/{flag_name(f'no_{name}')}"
+        super().__init__(
+            param_decls=[name, flag, *declaration.other_flags],
+            type_descriptor=None,  # type: ignore[arg-type]
+            is_flag=is_switch,
+            multiple=declaration.type.cli_type is list or name in HOLD_INPUT,
+            help=declaration.help,
+        )
+        self.declaration = declaration
+
+    def process_value(self, ctx: Any, value: Any) -> Any:
+        return value
+
+    def shell_complete(self, ctx: Any, incomplete: str) -> list[CompletionItem]:
+        if self.declaration.type.metavar == "MODEL":
+            return _model_completions(incomplete)
+        words = self.declaration.type.choices
+        return [
+            CompletionItem(word) for word in words if word.lower().startswith(incomplete.lower())
+        ]
+
+
+class Command(TyperCommand):
+    """The function's docstring is a summary, and then lines of examples."""
+
+    allow_extra_args = True
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., None],
+        doc: str | None = None,
+        defaults: Mapping[str, object] = {},
+    ) -> None:
+        """`defaults` is what the help shows where the command has defaults of its own."""
+        summary, _, self.examples = inspect.cleandoc(doc or function.__doc__ or "").partition(
+            "\n\n"
+        )
+        super().__init__(name, callback=function, help=summary, short_help=summary)
+        self.function, self.defaults = function, defaults
+
+    @cached_property
+    def groups(self) -> dict[str, Any]:
+        return {p.name: p.annotation for p in inspect.signature(self.function).parameters.values()}
+
+    @cached_property
+    def declarations(self) -> dict[str, Declaration]:
+        groups = (group for group in self.groups.values() if issubclass(group, Options))
+        return {name: one for group in groups for name, one in group.declarations().items()}
+
+    @cached_property
+    def flags(self) -> list[Any]:
+        return [Flag(*item) for item in (self.declarations | COMMON_FLAGS).items()]
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        return self.flags
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if not ctx.resilient_parsing:
+            hints.refuse_foreign_flags(args, self.flags)
+        return super().parse_args(ctx, args)
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        formatter.write_usage(ctx.command_path, arguments.usage(self.declarations))
+        rows = help_page.flag_sections(self.declarations | COMMON_FLAGS, self.defaults)
+        help_page.write(formatter, self.help or "", self.examples, rows)
+
+    def shell_complete(self, ctx: Any, incomplete: str) -> list[CompletionItem]:
+        if incomplete.startswith("-"):
+            return super().shell_complete(ctx, incomplete)
+        wants_model = "weights" in self.declarations and not (ctx.args or ctx.params["weights"])
+        return _model_completions(incomplete) if wants_model else []
+
+    def invoke(self, ctx: Any) -> None:
+        if ctx.params["help"]:
+            terminal.write(ctx.get_help() + "\n")
+            return
+        with remembering_inputs():
+            commands = ctx.parent.command.commands
+            settings = _read_settings(ctx.params, commands)
+            is_quiet = self.resolve(_flag_values(ctx.params), settings).get("quiet")
+            quiet = is_quiet is not None and FLAG.parse(is_quiet.value) is True
+            with terminal.reporting(quiet, once=self.name != "chat"):
+                given = self._given(ctx, settings)
+                self._call(Invocation(self.resolve(given, settings), given, settings, commands))
+
+    def resolve(self, given: Layer, settings: Settings) -> Layer:
+        variables = {name: f"RLX_{name.upper()}" for name in FROM_ENVIRONMENT}
+        environment = {
+            name: Value(value, variable)
+            for name, variable in variables.items()
+            if (value := os.environ.get(variable))
+        }
+        return settings.resolve([given, environment], self.name or "", self.declarations)
+
+    def _given(self, ctx: Any, settings: Settings) -> Layer:
+        for name in HOLD_INPUT:
+            if len(ctx.params.get(name) or ()) > 1:
+                log.warning("%s was given more than once; only the last is used", flag_name(name))
+        flags = _flag_values(ctx.params)
+        has_model = "weights" in self.resolve(flags, settings)
+        given = flags | arguments.values(ctx.args, self.declarations, flags, has_model, settings)
+        if "think" in self.declarations and (model := given.get("weights")):  # it writes text
+            settings.warn_of_unused(model.value, self.declarations, str(self.name))
+        return given
+
+    def _call(self, invocation: Invocation) -> None:
+        values = invocation.values
+        keywords = {name: cleaned(name, values[name], self.declarations[name]) for name in values}
+        hints.warn_of_near_misses(keywords)
+
+        def made(group: Any) -> object:
+            if group is Invocation:
+                return invocation
+            return group(**{name: keywords.get(name) for name in group.declarations()})
+
+        try:
+            self.function(**{name: made(group) for name, group in self.groups.items()})
+        except RlxError as error:
+            raise type(error)(hints.with_sources(str(error), values)) from None
+
+
+def _flag_values(params: Mapping[str, Any]) -> Layer:
+    return {
+        name: Value(value[-1] if name in HOLD_INPUT else value, flag_name(name))
+        for name, value in params.items()
+        if value is not None and name not in COMMON_FLAGS
+    }
+
+
+def _read_settings(params: Mapping[str, Any], commands: Mapping[str, Command]) -> Settings:
+    if params["no_settings"]:
+        if params["settings"]:
+            raise UsageError("--settings cannot be used with --no-settings")
+        return Settings()
+    settings = Settings.read(params["settings"], may_be_new=bool(params.get("alias")))
+    if settings.sections:
+        settings.check_sections({name: one.declarations for name, one in commands.items()})
+    return settings
+
+
+def _model_completions(start: str) -> list[CompletionItem]:
+    """With none, the shell completes the names of files."""
+    from rlx_run.checkpoint.downloads import downloads
+
+    try:
+        names = [*Settings.read().aliases, *(download.name for download in downloads())]
+    except RlxError:
+        names = []
+    return [CompletionItem(name) for name in names if name.startswith(start)]

@@ -1,0 +1,144 @@
+"""Reads a CSV file as spreadsheets save it: any usual delimiter, empty rows, and a title on top."""
+
+import codecs
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import BinaryIO, NamedTuple
+
+from rlx_run.errors import RlxError, log
+from rlx_run.files import MAX_TEXT_BYTES, accessing
+from rlx_run.jobs.batch.template import folded
+
+DELIMITERS = ",;\t|"
+HEADER_WITHIN_ROWS = 50
+MAX_COLUMNS = 16_384  # as in Excel
+WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+UNDECODED = re.compile("[\0\udc80-\udcff]")  # UTF-16 without a BOM shows as NULs
+
+
+class Line(NamedTuple):
+    number: int  # in the file, where the row starts
+    cells: list[str]
+
+
+class MalformedCsvError(RlxError):
+    """Quotes do not pair up, at least with the delimiter that was tried."""
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str = ","
+    has_bom: bool = False
+    newline: str = "\n"
+    is_spaced: bool = False  # typed with a space after each delimiter
+
+
+class CsvFile:
+    def __init__(self, stream: BinaryIO, name: str, wanted: Sequence[str]) -> None:
+        """The header is the row that has the `wanted` columns, or else the likeliest one."""
+        self._stream, self._start, self._name = stream, stream.tell(), name
+        start = stream.read(1 << 16)
+        if start.startswith(WORKBOOK_STARTS):
+            raise RlxError(f'{name} is a workbook; save it as "CSV UTF-8"')
+        newline = "\r\n" if start.partition(b"\n")[0].endswith(b"\r") else "\n"
+        saved = Dialect(has_bom=start.startswith(codecs.BOM_UTF8), newline=newline)
+        dialects = [replace(saved, delimiter=d, is_spaced=_is_spaced(start, d)) for d in DELIMITERS]
+        self.dialect, self._header = self._find_header(dialects, {*map(folded, wanted)})
+        self.columns = self._header.cells
+
+    def check(self) -> None:
+        """Reads every row, and drops the columns at the right that have no name and no value."""
+        if (most := len(self.columns)) > MAX_COLUMNS:
+            raise RlxError(f"{self._name} has {most:,} columns; the limit is {MAX_COLUMNS:,}")
+        width, has_title = 0, False
+        for number, cells in self._read(self.dialect):
+            if number < self._header.number:
+                has_title |= not cells[0].lower().startswith("sep=")
+            elif (width := max(width, _width(cells))) > most:
+                raise RlxError(
+                    f"line {number} of {self._name} has {width} cells, and its header has {most}; "
+                    f"put double quotes around a cell that has {self.dialect.delimiter!r} in it"
+                )
+        self.columns = self.columns[:width]
+        if has_title:
+            log.info("the header is on line %d, and what is above is left out", self._header.number)
+
+    def lines(self) -> Iterator[Line]:
+        """Those after the header, each with a cell for every column."""
+        width = len(self.columns)
+        for number, cells in self._read(self.dialect):
+            if number > self._header.number:
+                yield Line(number, (cells + [""] * (width - len(cells)))[:width])
+
+    def _find_header(self, dialects: list[Dialect], wanted: set[str]) -> tuple[Dialect, Line]:
+        def rank(candidate: tuple[Dialect, Line]) -> tuple[int, bool, int, int]:
+            """A title can be a column's name too, but it stands alone in its row."""
+            number, cells = candidate[1]
+            named = [folded(cell) for cell in cells if cell.strip()]
+            found = len(wanted.intersection(named))
+            return found, len(named) > 1, -number if found else len(named), len(named)
+
+        candidates = []
+        for dialect in dialects:
+            with suppress(MalformedCsvError):
+                for line in itertools.islice(self._read(dialect), HEADER_WITHIN_ROWS):
+                    candidates.append((dialect, line))
+        if not candidates:
+            next(self._read(dialects[0]), None)  # which names any fault
+            raise RlxError(f"{self._name} is empty; it needs a row of column names")
+        dialect, header = max(candidates, key=rank)
+        return self._single_column(dialect) if len(header.cells) == 1 else dialect, header
+
+    def _single_column(self, dialect: Dialect) -> Dialect:
+        """Its header shows no delimiter. Where that is the semicolon, commas get no quotes."""
+        for delimiter in DELIMITERS:
+            with suppress(MalformedCsvError):
+                lines = self._read(other := replace(dialect, delimiter=delimiter, is_spaced=False))
+                if all(len(line.cells) == 1 for line in lines):
+                    return other
+        return dialect
+
+    def _read(self, dialect: Dialect) -> Iterator[Line]:
+        """The rows that are not empty."""
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_BYTES))
+        settings = {"delimiter": dialect.delimiter, "skipinitialspace": dialect.is_spaced}
+        reader, number = csv.reader(self._text_lines(), strict=True, **settings), 1  # type: ignore[arg-type]
+        try:
+            for cells in reader:
+                if any(map(str.strip, cells)):
+                    yield Line(number, cells)
+                number = reader.line_num + 1
+        except csv.Error as error:
+            raise MalformedCsvError(
+                f"the row on line {number} of {self._name} is not valid CSV ({error}); "
+                'a cell that starts with " must end with one, and have "" for any inside it'
+            ) from None
+
+    def _text_lines(self) -> Iterator[str]:
+        self._stream.seek(self._start)
+        text = io.TextIOWrapper(self._stream, "utf-8-sig", "surrogateescape", newline="")
+        try:
+            with accessing(self._name):
+                for number, line in enumerate(iter(lambda: text.readline(MAX_TEXT_BYTES), ""), 1):
+                    where = f"line {number} of {self._name}"
+                    if len(line) == MAX_TEXT_BYTES:
+                        raise RlxError(f"{where} is longer than {MAX_TEXT_BYTES >> 20} MiB")
+                    if UNDECODED.search(line):
+                        raise RlxError(f'{where} is not UTF-8 text; save the file as "CSV UTF-8"')
+                    yield line
+        finally:
+            with suppress(ValueError):  # it is closed already
+                text.detach()
+
+
+def _is_spaced(start: bytes, delimiter: str) -> bool:
+    return not re.search(re.escape(delimiter).encode() + rb"[^ \r\n]", start)
+
+
+def _width(cells: list[str]) -> int:
+    return next((len(cells) - at for at, cell in enumerate(reversed(cells)) if cell.strip()), 0)

@@ -1,0 +1,114 @@
+"""A job's input: JSON Lines of requests, or a table whose rows fill a template."""
+
+import codecs
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from rlx_run.errors import RlxError, UsageError
+from rlx_run.files import to_json
+from rlx_run.jobs.batch.csv_input import MAX_COLUMNS, CsvFile, Dialect
+from rlx_run.jobs.batch.rows import Row, read_rows
+from rlx_run.jobs.batch.template import Template, folded
+
+TABLE_SUFFIXES = (".csv", ".tsv")
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
+
+
+class Input:
+    """JSON Lines of requests. If the stream can seek, its rows can be read more than once."""
+
+    columns: list[str] | None = None  # only a table has them
+    dialect: Dialect | None = None  # only a CSV file has one
+
+    def __init__(self, stream: BinaryIO, name: str) -> None:
+        self._stream, self._name = stream, name
+        self._start = stream.tell() if stream.seekable() else None
+
+    def rows(self) -> Iterator[Row]:
+        if self._start is not None:
+            self._stream.seek(self._start)
+        return read_rows(self._stream, self._name)
+
+
+class CsvTable(Input):
+    def __init__(self, stream: BinaryIO, name: str, template: str | None) -> None:
+        self._template = Template("{prompt}" if template is None else template)
+        self._file = CsvFile(stream, name, self._template.names)
+        if template is None and "prompt" not in map(folded, self._file.columns):
+            raise UsageError(
+                f'a CSV file needs --template, such as "Is this spam? {{text}}"; '
+                f"the columns of {name} are {', '.join(self._file.columns)}"
+            )
+        self._places = self._template.places_in(self._file.columns, name)
+        self._file.check()
+        self.columns, self.dialect = self._file.columns, self._file.dialect
+
+    def rows(self) -> Iterator[Row]:
+        for place, (line, cells) in enumerate(self._file.lines()):
+            used = {name: cells[at] for name, at in self._places.items()}
+            by_name = dict(zip(self._file.columns, cells, strict=True))
+            given = {"prompt": self._template.fill(used), "metadata": by_name}
+            yield Row(place, line, given, None, tuple(cells), is_blank=_are_blank(used))
+
+
+class JsonTable(Input):
+    """Each key of a line is a column, and none is an option."""
+
+    columns: list[str]
+
+    def __init__(self, stream: BinaryIO, name: str, template: str) -> None:
+        super().__init__(stream, name)
+        self._template = Template(template)
+        keys: dict[str, Any] = {}
+        for row in self._objects():
+            keys |= dict.fromkeys(row.given)
+            if len(keys) > MAX_COLUMNS:
+                raise RlxError(f"{name} has more than {MAX_COLUMNS:,} different keys")
+        if not keys and (first := next(self._objects(), None)) and first.error:
+            raise RlxError(f"line {first.line} of {name}: {first.error}")
+        self.columns = list(keys)
+        places = self._template.places_in(self.columns, name)
+        self._keys = {name: self.columns[at] for name, at in places.items()}
+
+    def rows(self) -> Iterator[Row]:
+        return map(self._filled, self._objects())
+
+    def _objects(self) -> Iterator[Row]:
+        self._stream.seek(self._start or 0)
+        return read_rows(self._stream, self._name, keep_nulls=True)
+
+    def _filled(self, row: Row) -> Row:
+        values = row.given
+        kept = {key: values[key] for key in ("id", "metadata") if values.get(key) is not None}
+        row = row._replace(given=kept, cells=tuple(cell_text(values.get(k)) for k in self.columns))
+        if absent := [key for key in self._keys.values() if key not in values]:
+            return row._replace(error=row.error or RlxError(f"it has no key {absent[0]!r}"))
+        used = {name: cell_text(values[key]) for name, key in self._keys.items()}
+        given = kept | {"prompt": self._template.fill(used)}
+        return row._replace(given=given, is_blank=_are_blank(used))
+
+
+def may_be_a_table(name: str, template: str | None) -> bool:
+    """A table is read more than once, so its stream must be able to seek."""
+    return template is not None or Path(name).suffix.lower() in TABLE_SUFFIXES + WORKBOOK_SUFFIXES
+
+
+def open_input(stream: BinaryIO, name: str, template: str | None) -> Input:
+    if not may_be_a_table(name, template):
+        return Input(stream, name)
+    start = stream.tell()
+    first = stream.read(1 << 16).removeprefix(codecs.BOM_UTF8).lstrip()
+    stream.seek(start)
+    if not first.startswith(b"{") and Path(name).suffix.lower() not in JSON_SUFFIXES:
+        return CsvTable(stream, name, template)
+    return Input(stream, name) if template is None else JsonTable(stream, name, template)
+
+
+def cell_text(value: Any) -> str:
+    return "" if value is None else value if isinstance(value, str) else to_json(value)
+
+
+def _are_blank(cells: dict[str, str]) -> bool:
+    return not any(map(str.strip, cells.values()))

@@ -1,0 +1,153 @@
+"""How records are written, and read back to resume: as JSON Lines, or as the rows of a CSV file."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from rlx_run.errors import UsageError, log
+from rlx_run.files import MAX_TEXT_BYTES, to_json
+from rlx_run.jobs.batch.csv_input import Dialect
+from rlx_run.jobs.batch.inputs import (
+    JSON_SUFFIXES,
+    TABLE_SUFFIXES,
+    WORKBOOK_SUFFIXES,
+    Input,
+    cell_text,
+)
+from rlx_run.jobs.batch.rows import Record, Row
+from rlx_run.jobs.batch.template import folded
+from rlx_run.options import GenerationOptions
+from rlx_run.text.schema import as_data
+from rlx_run.text.schema_branches import top_level_properties
+
+NUMBER = re.compile(r"\s*[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?\s*")
+# The `error` column stands for these fields of a record.
+NOTICES = {
+    "cut_short": "the answer was cut short; raise --max-tokens",
+    "out_of_memory": "the answer was cut short; the memory is full",
+}
+
+
+class JsonLines:
+    header = ""
+
+    def text(self, row: Row, record: Record) -> str:
+        return to_json(record) + "\n"
+
+    def written(self, file: BinaryIO) -> Iterator[bytes]:
+        """Each record's bytes. The last may be torn."""
+        return iter(file)
+
+    def is_whole(self, written: bytes) -> bool:
+        try:
+            return written.endswith(b"\n") and isinstance(json.loads(written), dict)
+        except (ValueError, RecursionError):
+            return False
+
+    def record_of(self, written: bytes, row: Row) -> Record | None:
+        """Enough of it for the tally, or None if it belongs to another row."""
+        record: Record = json.loads(written)
+        return record if row.id == record.get("custom_id", record.get("id")) else None
+
+
+class Csv(JsonLines):
+    def __init__(
+        self, columns: Sequence[str], dialect: Dialect, options: GenerationOptions
+    ) -> None:
+        if flags := options.changed("tools", "logprob_tokens", "logprobs", "prompt_logprobs"):
+            raise UsageError(f"a CSV file has no column for {flags[0]}; write a .jsonl --output")
+        self._dialect, self._has_probability = dialect, bool(options.choice)
+        self._properties = top_level_properties(as_data(options.schema)) if options.schema else []
+        details = ["probability"] if self._has_probability else self._properties
+        answer, error, *details = _unique(["answer", "error", *details], taken=columns)
+        names = [*columns, answer, *map(_as_text, details), error]
+        self.header = "\ufeff" * dialect.has_bom + self._line(names)
+
+    def text(self, row: Row, record: Record) -> str:
+        answer = record.get("text", "")
+        notices = (notice for field, notice in NOTICES.items() if field in record)
+        error = record.get("error") or next(notices, "")
+        values: list[Any] = [answer]
+        if self._has_probability:
+            shares = record.get("choice_probabilities") or {}
+            stripped = {label.strip(): share for label, share in shares.items()}
+            values.append(shares.get(answer, stripped.get(answer.strip())))
+        if self._properties:
+            parsed = None if error else json.loads(answer)
+            values += map((parsed if isinstance(parsed, dict) else {}).get, self._properties)
+        return self._line([*row.cells, *(_as_text(cell_text(v)) for v in (*values, error))])
+
+    def written(self, file: BinaryIO) -> Iterator[bytes]:
+        lines, quotes = [], 0
+        for line in file:
+            lines.append(line)
+            if (quotes := quotes + line.count(b'"')) % 2 == 0:
+                yield b"".join(lines)
+                lines.clear()
+        if lines:
+            yield b"".join(lines)
+
+    def is_whole(self, written: bytes) -> bool:
+        return written.endswith(b"\n") and written.count(b'"') % 2 == 0
+
+    def record_of(self, written: bytes, row: Row) -> Record | None:
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_BYTES))
+        text = written.decode(errors="replace")
+        if not text.startswith(self._line([*row.cells, ""]).removesuffix(self._dialect.newline)):
+            return None
+        try:
+            error = next(csv.reader([text], delimiter=self._dialect.delimiter))[-1]
+        except csv.Error:
+            return None
+        fields = {field: True for field, notice in NOTICES.items() if error == notice}
+        return fields or {"error": error, "line": row.line}
+
+    def _line(self, cells: Iterable[str]) -> str:
+        line = io.StringIO()
+        csv.writer(line, delimiter=self._dialect.delimiter).writerow(cells)
+        text = line.getvalue().removesuffix("\r\n") + self._dialect.newline
+        return text.encode(errors="backslashreplace").decode()  # JSON can hold half a character
+
+
+def format_for(name: str, source: Input, options: GenerationOptions) -> JsonLines:
+    """By the output's suffix, or else like the input."""
+    suffix = Path(name).suffix.lower()
+    if source.columns is None:
+        if suffix in TABLE_SUFFIXES:
+            log.warning("%s will hold JSON Lines; for CSV, add --template '{prompt}'", name)
+        return JsonLines()
+    if suffix in WORKBOOK_SUFFIXES:
+        raise UsageError(f"batch writes no {suffix} file; a spreadsheet opens a .csv --output")
+    if suffix in JSON_SUFFIXES or not (source.dialect or suffix in TABLE_SUFFIXES):
+        return JsonLines()
+    dialect = source.dialect or Dialect()
+    if suffix == ".tsv":
+        dialect = replace(dialect, delimiter="\t")
+    elif suffix == ".csv" and (dialect.delimiter != ";" or len(source.columns) == 1):
+        dialect = replace(dialect, delimiter=",")
+    return Csv(source.columns, dialect, options)
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run it as a formula, but for the apostrophe."""
+    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) and not NUMBER.fullmatch(cell)
+    return f"'{cell}" if is_formula else cell
+
+
+def _unique(names: list[str], taken: Sequence[str]) -> list[str]:
+    """A new column never shares a name with another, which would hide it from most readers."""
+    used, unique = {*map(folded, taken)}, []
+    for name in names:
+        free, number = name, 1
+        while folded(free) in used:
+            free = f"{name}_{(number := number + 1)}"
+        if free != name:
+            log.warning("there is a column %s already, so the new one is %s", name, free)
+        used.add(folded(free))
+        unique.append(free)
+    return unique

@@ -1,0 +1,181 @@
+"""`batch` with a template: CSV in and out."""
+
+import csv
+import io
+import json
+import random
+
+import pytest
+from support import BONSAI
+
+from rlx_run import load
+
+LABEL = ["--template", "Spam? {text}", "--choice", "yes", "--choice", "no"]
+ROWS = [["id", "text"], ["007", "You won, é!"], ["=1+1", 'Say "hi"\nnow; {id}'], ["", " 3"]]
+
+
+def saved(rows=ROWS, encoding="utf-8", **dialect):
+    csv.writer(text := io.StringIO(), **dialect).writerows(rows)
+    return text.getvalue().encode(encoding)
+
+
+def parsed(data, delimiter=","):
+    return list(csv.reader(io.StringIO(data.decode("utf-8-sig"), newline=""), delimiter=delimiter))
+
+
+@pytest.fixture
+def batch(cli, tmp_path):
+    def run(data, *flags, source="in.csv", target="out.csv"):
+        (tmp_path / source).write_bytes(data)
+        ran = cli("batch", BONSAI, "-i", tmp_path / source, "-o", tmp_path / target, *flags)
+        ran.file = tmp_path / target
+        ran.data = ran.file.read_bytes() if ran.file.exists() else None
+        return ran
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def labelled():
+    """From single calls."""
+    rows, runner = [[*ROWS[0], "answer", "probability", "error"]], load(BONSAI)
+    for cells in ROWS[1:]:
+        reply = runner.chat(
+            [{"role": "user", "content": f"Spam? {cells[1]}"}], choice=["yes", "no"]
+        )
+        rows.append([*cells, reply.text, repr(max(reply.choice_probabilities.values())), ""])
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("data", "delimiter"),
+    [
+        (saved(), ","),
+        (saved(lineterminator="\n").rstrip(b"\n"), ","),
+        (saved(lineterminator="\r", quoting=csv.QUOTE_ALL), ","),
+        (saved(encoding="utf-8-sig", delimiter=";"), ";"),
+        (saved(delimiter="\t"), ","),
+        (b"sep=;\r\n" + saved(delimiter=";"), ";"),
+        (saved([["Text"], ["Made by us, today", ""], [], *ROWS]), ","),
+        (saved([["Sales, 2025; north", ""], *ROWS], delimiter=";"), ";"),
+        (saved([[], ROWS[0], ["", ""], *ROWS[1:], [" "], []]), ","),
+        (saved([[*row, "", ""] for row in ROWS]), ","),
+        (saved(quoting=csv.QUOTE_ALL).replace(b'","', b'", "'), ","),
+    ],
+)
+def test_a_file_as_it_is_saved_gives_the_clean_result(batch, labelled, data, delimiter):
+    ran = batch(data, *LABEL)
+    assert (ran.status, parsed(ran.data, delimiter)) == (0, labelled), ran.err
+    assert ran.data.startswith(b"\xef\xbb\xbf") == data.startswith(b"\xef\xbb\xbf")
+
+
+def test_cells_come_back_unchanged_whatever_the_names_case_and_line_ends(batch, labelled):
+    rows = [["id", " TEXT "], *([cell.replace("\n", "\r\n") for cell in row] for row in ROWS[1:])]
+    written = parsed(batch(saved(rows), *LABEL).data)
+    assert [row[:2] for row in written] == rows
+    assert [row[2:] for row in written] == [row[2:] for row in labelled]
+
+
+def test_random_cells_survive_and_a_torn_file_resumes_from_any_byte(batch):
+    draw = random.Random(1)
+    cells = ["x" + "".join(draw.choices('a,;"\r\n\t é😀', k=6)) for _ in range(8)]
+    rows = [["text", "other"], *map(list, zip(cells[::2], cells[1::2], strict=True))]
+    flags = ["--template", "{text}", "--regex", '[a"\n,]{3}', "--temp", 1, "--resume", "-t", 1]
+    whole = batch(data := saved(rows, "utf-8-sig"), *flags)
+    assert [row[:2] for row in parsed(whole.data)] == rows
+    for size in range(len(whole.data) + 1):
+        whole.file.write_bytes(whole.data[:size])
+        assert batch(data, *flags).data == whole.data, size
+    assert "after 4 from before" in batch(data, *flags).err
+    batch(data, *flags, "--template", "{other}").refused(1, "different", "--template")
+    whole.file.write_bytes(whole.data.replace(b"x", b"y", 2).replace(b"teyt", b"text"))
+    batch(data, *flags).refused(1, "line 2", "not the record")
+
+
+def test_one_column_whose_commas_have_no_quotes(batch):
+    rows = parsed(batch(b"text\nHello, world\nBye\n", *LABEL).data)
+    assert [row[0] for row in rows] == ["text", "Hello, world", "Bye"]
+
+
+@pytest.mark.parametrize(
+    ("data", "flags", "status", "words"),
+    [
+        (saved(), ["--template", "{txt}"], 2, ["{txt}", "id, text", "did you mean text"]),
+        (saved(), ["--template", '{text} as {"a": 1}'], 2, ["write {{"]),
+        (saved(), ["--template", "{{text}}"], 2, ["names no column"]),
+        (saved(), [], 2, ["needs --template", "id, text"]),
+        (saved(), [*LABEL, "--logprobs", 1], 2, ["--logprobs", ".jsonl"]),
+        (b"text,text\na,b", LABEL, 2, ["2 columns"]),
+        (b'{"txt": 1}', LABEL, 2, ["{text}", "txt"]),
+        (b"id,text\n1,a\n2,b,c\n", LABEL, 1, ["line 3", "3 cells"]),
+        (b'id,text\n1,"a\n2,b\n', LABEL, 1, ["line 2", "not valid CSV"]),
+        (saved(encoding="cp1252"), LABEL, 1, ["line 2", "CSV UTF-8"]),
+        (saved(encoding="utf-16-le"), LABEL, 1, ["CSV UTF-8"]),
+        (b"PK\x03\x04", LABEL, 1, ["workbook"]),
+        (b"\n", LABEL, 1, ["empty"]),
+    ],
+)
+def test_a_fault_is_named_before_the_model_loads(cli, tmp_path, data, flags, status, words):
+    (source := tmp_path / "in.csv").write_bytes(data)
+    cli("batch", "absent.gguf", "-i", source, "-o", tmp_path / "o.csv", *flags).refused(
+        status, *words
+    )
+    assert not (tmp_path / "o.csv").exists()
+
+
+@pytest.mark.parametrize(
+    ("answer", "cell"),
+    [
+        *((text, f"'{text}") for text in ("=A1", "+x", "-1+1", "@SUM(A1)", "\t=1", "- item")),
+        *((text, text) for text in ("-1", "+2.5e3", "a=b")),
+    ],
+)
+def test_an_answer_stays_text_in_a_spreadsheet(batch, answer, cell):
+    assert parsed(batch(b"text\nx", *LABEL[:2], "--choice", answer).data)[1][1] == cell
+
+
+def test_a_schemas_fields_become_columns(batch):
+    values = {"text": "=1", "count": -2, "tags": ["a"], "ok": True, "none": None, "=name": "x"}
+    fields = {"properties": {k: {"const": v} for k, v in values.items()}, "required": list(values)}
+    schema = json.dumps({"$ref": "#/$defs/row", "$defs": {"row": fields | {"type": "object"}}})
+    header, row = parsed(batch(b"text\nx", *LABEL[:2], "--schema", schema).data)
+    assert header == ["text", "answer", "text_2", "count", "tags", "ok", "none", "'=name", "error"]
+    assert (json.loads(row[1]), row[2:]) == (values, ["'=1", "-2", '["a"]', "true", "", "x", ""])
+    for flag in ("--overwrite", "--resume"):
+        ran = batch(b"text\nx", *LABEL[:2], "--schema", schema, "-n", 2, flag)
+        assert (ran.status, "cut short" in parsed(ran.data)[1][-1]) == (4, True)
+
+
+def test_a_row_that_fails_has_its_error_and_the_job_goes_on(batch):
+    data = saved([["text", "id"], ["long " * 99, 1], ["", 2]])
+    for _ in range(2):
+        ran = batch(data, *LABEL, "-c", 64, "--resume")
+        _, failed, blank = parsed(ran.data)
+        assert (ran.status, "line 2" in ran.err, "empty on line 3" in ran.err) == (1, True, True)
+        assert (failed[2:4], "context holds 64" in failed[4], blank[4]) == (["", ""], True, "")
+    ran = batch(data, *LABEL, "-c", 64, "--overwrite", "--truncate", "tail")
+    assert (ran.status, "cut the prompts of 1 rows" in ran.err) == (0, True)
+
+
+def test_json_lines_on_either_side(batch, cli, labelled):
+    lines = "".join(json.dumps(dict(zip(ROWS[0], row, strict=True))) + "\n" for row in ROWS[1:])
+    assert parsed(batch(lines.encode(), *LABEL, source="in.jsonl").data) == labelled
+    records = map(json.loads, batch(saved(), *LABEL, target="out.jsonl").data.splitlines())
+    assert [[*r["metadata"].values(), r["text"]] for r in records] == [r[:3] for r in labelled[1:]]
+    pipe = ["batch", BONSAI, "-i", "-", "-o", "-", *LABEL]
+    assert parsed(cli(*pipe, stdin=saved()).out.encode()) == labelled
+    first, second = cli(*pipe, stdin=b'{"text": 5, "seed": "x"}\n{"id": "b"}').out.splitlines()
+    assert (json.loads(first)["id"], json.loads(second)["error"]) == (1, "it has no key 'text'")
+
+
+def test_without_a_template_json_lines_stay_so_under_any_name(batch):
+    ran = batch(b'{"prompt": "a"}', "-n", 1)
+    assert (json.loads(ran.data)["id"], "will hold JSON Lines" in ran.err) == (1, True)
+
+
+def test_progress_gives_the_time_left(batch, monkeypatch):
+    for name in ("SECONDS_BEFORE_A_BAR", "SECONDS_BETWEEN_LINES"):
+        monkeypatch.setattr(f"rlx_run.cli.terminal.{name}", 0)
+    ran = batch(saved(), *LABEL)
+    assert "Rows: 2 of 3" in ran.err
+    assert " left\n" in ran.err
