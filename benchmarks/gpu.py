@@ -64,7 +64,9 @@ def rate(phase: Callable[[], int]) -> float:
 
 def race(benchmark: Benchmark, row: str, sizes: BenchOptions, torch_device: str) -> None:
     name, _ = ROWS[row]
-    ours = Workload(ModelOptions(str(benchmark.model(name)), device=("gpu",)), sizes, silent)
+    ours = Workload(
+        ModelOptions(weights=str(benchmark.model(name)), device=("gpu",)), sizes, silent
+    )
     theirs = Transformers(PUBLISHED[name.rsplit("-", 1)[0]], sizes, torch_device)
     backend = ours.backend
     assert isinstance(backend, GpuBackend)
@@ -91,7 +93,7 @@ def main() -> None:
     add("--rounds", type=int, default=3)
     given = parser.parse_args()
     benchmark = Benchmark(given.models, 0, given.rounds, [])
-    sizes = BenchOptions(given.prompt_tokens, given.decode_tokens)
+    sizes = BenchOptions(prompt_tokens=given.prompt_tokens, decode_tokens=given.decode_tokens)
     print_header("Measure", "This", "Transformers", "Ratio")
     for row in ("Llama-3.2-1B Q4_K_M", "Bonsai-1.7B Q1_0"):
         race(benchmark, row, sizes, given.torch_device)

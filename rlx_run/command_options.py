@@ -1,6 +1,5 @@
 """The options that only commands take. They are here so that a settings file can be checked."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from rlx_run import option_types as types
@@ -11,22 +10,18 @@ from rlx_run.options import ModelOptions, Options, options_in, output, prompting
 own = options_in("Options")
 
 
-@dataclass(frozen=True)
 class QuietOptions(Options):
     quiet: bool = output(False, FLAG, "Write nothing to stderr but errors.", "-q")
 
 
-@dataclass(frozen=True)
 class ReportOptions(QuietOptions):
     json: bool = output(False, FLAG, "Print the result as JSON.")
 
 
-@dataclass(frozen=True)
 class StreamOptions(ReportOptions):
     stream: bool = output(True, FLAG, "Print text as it comes, or at the end.")
 
 
-@dataclass(frozen=True)
 class TextOptions(Options):
     prompt: tuple[str, ...] = prompting(
         (), repeatable(TEXT), "The text. With this flag, stdin is not read. Repeatable.", "-p"
@@ -36,34 +31,29 @@ class TextOptions(Options):
     )
 
 
-@dataclass(frozen=True)
 class RawOptions(Options):
     raw: bool = prompting(False, FLAG, "Use no chat template, and allow control tokens.")
 
 
-@dataclass(frozen=True)
 class SystemOptions(Options):
     system: str | None = prompting(None, TEXT, "The system message.", "-s")
 
 
-@dataclass(frozen=True)
 class FramingOptions(RawOptions, SystemOptions):
     """What is put around a prompt's text."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check(self) -> None:
         if self.raw and self.system is not None:
             raise UsageError("--system cannot be used with --raw")
 
 
-@dataclass(frozen=True)
 class PromptOptions(FramingOptions, TextOptions):
     messages: str | None = prompting(None, path(), "A conversation, as a JSON list of messages.")
     prompt_ids: list[int] | None = prompting(None, types.TOKEN_IDS, "The prompt as token ids.")
     show_prompt: bool = prompting(False, FLAG, "Print the prompt as the model sees it, and stop.")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check(self) -> None:
+        super()._check()
         for one, others in (
             ("prompt_ids", ("prompt", "prompt_file", "messages", "system")),
             ("messages", ("raw",)),
@@ -72,12 +62,10 @@ class PromptOptions(FramingOptions, TextOptions):
                 raise UsageError(f"{self.changed(one)[0]} cannot be used with {clash[0]}")
 
 
-@dataclass(frozen=True)
 class ChatOptions(SystemOptions):
     history: str | None = own(None, path(), "Keep what you type here, to recall in later chats.")
 
 
-@dataclass(frozen=True)
 class ServerOptions(Options):
     """Where `serve` listens, and whom it answers."""
 
@@ -93,7 +81,6 @@ class ServerOptions(Options):
     max_requests: int = own(256, integer(1, 4096), "Answer 429 with so many running or waiting.")
 
 
-@dataclass(frozen=True)
 class BatchOptions(Options):
     """Where `batch` reads, writes and runs."""
 
@@ -105,7 +92,6 @@ class BatchOptions(Options):
     ray: str | None = own(None, word("ADDRESS"), "Run on this Ray cluster, or on 'auto'.")
 
 
-@dataclass(frozen=True)
 class BenchOptions(Options):
     """The work that `bench` times."""
 
@@ -117,14 +103,12 @@ class BenchOptions(Options):
     profile: bool = own(False, FLAG, "Also report the time in each kind of operation.")
 
 
-@dataclass(frozen=True)
 class BenchModelOptions(ModelOptions):
     threads: Any = resources(
         None, types.THREAD_COUNTS, "Threads to use. Give several counts to compare.", "-t"
     )
 
 
-@dataclass(frozen=True)
 class PerplexityOptions(Options):
     """How `perplexity` scores a text."""
 
@@ -135,28 +119,23 @@ class PerplexityOptions(Options):
     kl: bool = own(False, FLAG, "Also report the mean KL divergence from --no-packed.")
 
 
-@dataclass(frozen=True)
 class ConvertOptions(Options):
     output: str | None = own(None, path(), "The GGUF to write.", "-o")
     overwrite: bool = own(False, FLAG, "Replace the output if it exists.")
 
 
-@dataclass(frozen=True)
 class CacheOptions(Options):
     cache_dir: str | None = own(None, path("FOLDER"), "The folder of the prompt cache.")
     clear: bool = own(False, FLAG, "Remove every cached prompt, and nothing else.")
 
 
-@dataclass(frozen=True)
 class PullOptions(Options):
     alias: str | None = own(None, word("NAME"), "Save this short name for it in your settings.")
 
 
-@dataclass(frozen=True)
 class RemoveOptions(Options):
     yes: bool = own(False, FLAG, "Delete without asking.", "-y")
 
 
-@dataclass(frozen=True)
 class ConfigOptions(Options):
     command: str = own("run", word("NAME"), "Show the values for this command.")

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import FrozenInstanceError, dataclass, field, fields
 from difflib import get_close_matches
 from functools import cache
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, dataclass_transform
 
 from rlx_run import option_types as types
 from rlx_run.errors import UsageError
@@ -74,13 +74,40 @@ def checked(declaration: Declaration, value: Any, name: str) -> Any:
         raise UsageError(f"{name} must be {declaration.type.expected}, not {value!r:.80}") from None
 
 
+@dataclass_transform(frozen_default=True, kw_only_default=True)
 class Options:
-    """A frozen dataclass of declared options, which are checked when it is made."""
+    """Each subclass is a frozen dataclass of declared options, which are checked when it is made.
 
-    def __post_init__(self) -> None:
-        for name, declaration in self.declarations().items():
-            value = checked(declaration, getattr(self, name), flag_name(name))
-            object.__setattr__(self, name, value)
+    Their methods are written once, since generating them for each would add 20 ms to every run.
+    """
+
+    def __init_subclass__(cls) -> None:
+        cls.__doc__ = cls.__doc__ or cls.__name__  # or one is generated too
+        dataclass(init=False, repr=False, eq=False)(cls)
+
+    def __init__(self, /, **values: Any) -> None:
+        known = self.declarations()
+        if unknown := [name for name in values if name not in known]:
+            hint = did_you_mean(unknown[0], known) or f"; the options are {', '.join(known)}"
+            raise UsageError(f"unknown option {unknown[0]!r}{hint}")
+        for name, declaration in known.items():
+            vars(self)[name] = checked(declaration, values.get(name), flag_name(name))
+        self._check()
+
+    def _check(self) -> None:
+        """Refuses options that are at odds with each other."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise FrozenInstanceError(f"cannot assign to field {name!r}")
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(**{vars(self)})"
 
     @classmethod
     @cache
@@ -89,10 +116,6 @@ class Options:
 
     @classmethod
     def from_keywords(cls, values: Mapping[str, Any]) -> Self:
-        known = cls.declarations()
-        if unknown := [name for name in values if name not in known]:
-            hint = did_you_mean(unknown[0], known) or f"; the options are {', '.join(known)}"
-            raise UsageError(f"unknown option {unknown[0]!r}{hint}")
         return cls(**values)
 
     def picked(self, names: Collection[str]) -> dict[str, Any]:
@@ -104,7 +127,6 @@ class Options:
         return [flag_name(n) for n in names if getattr(self, n) != getattr(type(self), n)]
 
 
-@dataclass(frozen=True)
 class WeightsOptions(Options):
     weights: str | None = model(
         None,
@@ -122,7 +144,6 @@ class WeightsOptions(Options):
         return self.weights
 
 
-@dataclass(frozen=True)
 class SourceOptions(WeightsOptions):
     """Where a model comes from."""
 
@@ -135,7 +156,6 @@ class SourceOptions(WeightsOptions):
     )
 
 
-@dataclass(frozen=True)
 class WeightTypeOptions(SourceOptions):
     quantize: str | None = model(
         None,
@@ -144,7 +164,6 @@ class WeightTypeOptions(SourceOptions):
     )
 
 
-@dataclass(frozen=True)
 class ModelOptions(WeightTypeOptions):
     """How a model is loaded and run."""
 
@@ -173,7 +192,6 @@ class ModelOptions(WeightTypeOptions):
     )
 
 
-@dataclass(frozen=True)
 class TemplateOptions(Options):
     """How a conversation becomes a prompt."""
 
@@ -184,7 +202,6 @@ class TemplateOptions(Options):
     think: bool | None = prompting(None, FLAG, "Ask the model to reason first, or not to.")
 
 
-@dataclass(frozen=True)
 class ReplyOptions(TemplateOptions):
     """How tokens are chosen, and when a reply ends."""
 
@@ -214,7 +231,6 @@ class ReplyOptions(TemplateOptions):
     )
 
 
-@dataclass(frozen=True)
 class GenerationOptions(ReplyOptions):
     """What one request asks for."""
 
@@ -246,10 +262,9 @@ class GenerationOptions(ReplyOptions):
     tool_choice: str = structure("auto", types.TOOL_CHOICE, "auto, none, required, or a tool.")
     parallel_tool_calls: bool = structure(True, FLAG, "Allow several calls in a reply.")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check(self) -> None:
         if self.logprob_tokens and self.logprobs is None and self.prompt_logprobs is None:
-            object.__setattr__(self, "logprobs", 0)
+            vars(self)["logprobs"] = 0
         if self.must_call:
             if not self.tools:
                 raise UsageError("--tool-choice needs --tools")

@@ -61,6 +61,7 @@ def labelled():
         (saved([[], ROWS[0], ["", ""], *ROWS[1:], [" "], []]), ","),
         (saved([[*row, "", ""] for row in ROWS]), ","),
         (saved(quoting=csv.QUOTE_ALL).replace(b'","', b'", "'), ","),
+        (saved(quoting=csv.QUOTE_ALL).replace(b'"id","text"', b"id, text"), ","),
     ],
 )
 def test_a_file_as_it_is_saved_gives_the_clean_result(batch, labelled, data, delimiter):
@@ -70,7 +71,7 @@ def test_a_file_as_it_is_saved_gives_the_clean_result(batch, labelled, data, del
 
 
 def test_cells_come_back_unchanged_whatever_the_names_case_and_line_ends(batch, labelled):
-    rows = [["id", " TEXT "], *([cell.replace("\n", "\r\n") for cell in row] for row in ROWS[1:])]
+    rows = [["id", "TEXT "], *([cell.replace("\n", "\r\n") for cell in row] for row in ROWS[1:])]
     written = parsed(batch(saved(rows), *LABEL).data)
     assert [row[:2] for row in written] == rows
     assert [row[2:] for row in written] == [row[2:] for row in labelled]

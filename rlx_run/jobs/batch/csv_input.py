@@ -137,7 +137,9 @@ class CsvFile:
 
 
 def _is_spaced(start: bytes, delimiter: str) -> bool:
-    return not re.search(re.escape(delimiter).encode() + rb"[^ \r\n]", start)
+    """A quoted cell may lack the space, which some programs would take for a part of it."""
+    after = [part[:1] for part in start.split(delimiter.encode())[1:]]
+    return after[:1] == [b" "] and all(one in b' "\r\n' for one in after)
 
 
 def _width(cells: list[str]) -> int:
