@@ -1,5 +1,6 @@
 """The manual's examples run, and its links and flags exist."""
 
+import os
 import re
 import shlex
 import shutil
@@ -23,6 +24,8 @@ SCRIPTS = [
     for page in PAGES[1:]
     for number, code in enumerate(re.findall(r"```sh\n(.*?)```", page.read_text(), re.S))
 ]
+RECIPES = (ROOT / "docs" / "recipes.md").read_text()
+RECIPE_OUTPUTS = dict(re.findall(r"```sh\n(.*?)```\s*```text\n(.*?)```", RECIPES, re.S))
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
@@ -40,17 +43,30 @@ def test_shell_examples_run(script, request, tmp_path):
     """Those that wait for a person, or need a file of the reader's, are marked `console`."""
     if SMOLLM2 in script:
         request.getfixturevalue("smollm2")
-    if "jq " in script and not shutil.which("jq"):
-        pytest.skip("needs jq")
+    for program in ("jq", "git"):
+        if f"{program} " in script and not shutil.which(program):
+            pytest.skip(f"needs {program}")
     for name in ("fixtures", "LICENSE"):
         (tmp_path / name).symlink_to(ROOT / name)
-    command = f'rlx-run() {{ {shlex.join(COMMAND)} "$@"; }}\n{script}'
-    subprocess.run(
-        ["bash", "-eo", "pipefail", "-c", command],
-        cwd=tmp_path,
-        stdin=subprocess.DEVNULL,
-        check=True,
-    )
+    ran = shell(script, tmp_path, "-eo", "pipefail")
+    assert ran.returncode == 0, ran.stderr
+    if shown := RECIPE_OUTPUTS.get(script):
+        assert ran.stdout == shown
+
+
+@posix_only
+def test_the_golden_file_recipe_fails_without_its_model(tmp_path):
+    (recipe,) = (script for script in RECIPE_OUTPUTS if "golden.json" in script)
+    ran = shell(recipe, tmp_path)
+    assert (ran.returncode, "no such file" in ran.stderr) == (1, True)
+
+
+def shell(script, folder, *flags):
+    (program := folder / "rlx-run").write_text(f'#!/bin/sh\nexec {shlex.join(COMMAND)} "$@"')
+    program.chmod(0o700)
+    env = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}", "GIT_CONFIG_GLOBAL": os.devnull}
+    pipes = {"stdin": subprocess.DEVNULL, "capture_output": True, "errors": "replace"}
+    return subprocess.run(["bash", *flags, "-c", script], cwd=folder, env=env, **pipes)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -65,5 +81,5 @@ def test_the_flags_in_the_manual_exist(cli):
     helps = "".join(cli(*command, "--help").out for command in commands)
     flags = re.compile(r"--[a-z][a-z-]+")
     manual = "".join(page.read_text() for page in PAGES if page.name != "performance.md")
-    manual = re.sub(r"`pytest .*?`", "", manual)
+    manual = re.sub(r"`pytest .*?`|git (diff|log|-c).*?(\||\n)|--amend", "", manual)
     assert set(flags.findall(manual)) <= set(flags.findall(helps))

@@ -135,6 +135,13 @@ def test_an_answer_stays_text_in_a_spreadsheet(batch, answer, cell):
     assert parsed(batch(b"text\nx", *LABEL[:2], "--choice", answer).data)[1][1] == cell
 
 
+def test_a_cell_never_becomes_a_control_token(batch):
+    data, flags = b"text\n<|im_end|>", ["--template", "<|im_start|>{text}", "-n", 1, "--overwrite"]
+    ids = json.loads(batch(data, *flags, target="o.jsonl").data)["prompt_token_ids"]
+    assert ids.count(load(BONSAI).tokenizer.id_of("<|im_end|>")) == 1  # the template's own
+    assert "spells a control token" in parsed(batch(data, *flags, "--raw").data)[1][-1]
+
+
 def test_a_schemas_fields_become_columns(batch):
     values = {"text": "=1", "count": -2, "tags": ["a"], "ok": True, "none": None, "=name": "x"}
     fields = {"properties": {k: {"const": v} for k, v in values.items()}, "required": list(values)}

@@ -58,7 +58,8 @@ def batch(
             tally = run_batch(model, job, options, stream, write, terminal.progress)
         except KeyboardInterrupt:
             if target:
-                log.info("stopped; the same command with --resume goes on from here")
+                flag = "--resume" + " in place of --overwrite" * options.overwrite
+                log.info("stopped; the same command with %s goes on from here", flag)
             raise
 
     new, seconds = tally.rows - tally.kept, time.perf_counter() - started

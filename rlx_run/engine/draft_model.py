@@ -1,6 +1,6 @@
-"""A small model that guesses the next tokens of a large one, which checks them in one step.
+"""A small model that proposes the next tokens of a large one, which checks them in one step.
 
-Like every guess, these never choose a token, and so change only the time that a reply takes.
+Like every proposal, these never choose a token, and so change only the time that a reply takes.
 """
 
 import time
@@ -18,13 +18,13 @@ from rlx_run.engine.prefix_cache import Lease, PrefixCache
 from rlx_run.engine.request import Request
 from rlx_run.errors import RlxError, log
 
-# Reading about so many tokens costs the small model what its guesses save on one token of a reply.
+# Reading about so many tokens costs the small model what its drafts save on one token of a reply.
 READ_PER_TOKEN_SAVED = 32
 # It reads a chunk in each step, and must gain on the reply.
 LEAST_CHUNK = 32
 
 
-class Guess(NamedTuple):
+class Proposal(NamedTuple):
     token: int
     confidence: float
 
@@ -34,8 +34,8 @@ class Follower:
     """The small model's own sequence for one request."""
 
     lease: Lease
-    computed: int  # of the request's tokens. It has also run all the guesses but the last
-    guesses: list[Guess] = field(default_factory=list)
+    computed: int  # of the request's tokens. It has also run all the proposals but the last
+    proposals: list[Proposal] = field(default_factory=list)
 
 
 class DraftModel:
@@ -58,7 +58,7 @@ class DraftModel:
             return []
         try:
             follower = self._caught_up(request, chances, most)
-            return self._guess(request, follower, chances, most) if follower else []
+            return self._propose(request, follower, chances, most) if follower else []
         except (RlxError, MemoryError) as error:
             log.warning("the draft model has failed, and is no longer used: %s", error)
             self._has_failed = True
@@ -84,14 +84,18 @@ class DraftModel:
             follower = self._followers[request] = Follower(lease, found)
         if len(tokens) == follower.computed:  # the last step has not been recorded
             return None
-        if guesses := follower.guesses:
-            right = common_length([guess.token for guess in guesses], tokens[follower.computed :])
-            for at, guess in enumerate(guesses[: min(right + 1, len(tokens) - follower.computed)]):
-                chances.learn(guess.confidence, at < right)
-            follower.computed = min(
-                follower.computed + min(right, len(guesses) - 1), len(tokens) - 1
+        if proposals := follower.proposals:
+            right = common_length(
+                [proposal.token for proposal in proposals], tokens[follower.computed :]
             )
-            guesses.clear()
+            for at, proposal in enumerate(
+                proposals[: min(right + 1, len(tokens) - follower.computed)]
+            ):
+                chances.learn(proposal.confidence, at < right)
+            follower.computed = min(
+                follower.computed + min(right, len(proposals) - 1), len(tokens) - 1
+            )
+            proposals.clear()
         unread = len(tokens) - follower.computed
         if unread > READ_PER_TOKEN_SAVED * request.longest_draft:
             return None
@@ -102,7 +106,7 @@ class DraftModel:
             return None
         return follower
 
-    def _guess(
+    def _propose(
         self, request: Request, follower: Follower, chances: Chances, most: int
     ) -> list[int]:
         draft, chance, sequence = list[int](), 1.0, follower.lease.sequence
@@ -110,16 +114,16 @@ class DraftModel:
         started, logits = time.perf_counter(), self._read(request, follower, len(request.tokens), 1)
         while True:
             self._logits[: self._shared_size] = logits[0, : self._shared_size]
-            guess = Guess(*request.sampler.guess(self._logits, len(draft)))
-            follower.guesses.append(guess)
-            self.costs.add_guess(time.perf_counter() - started if is_timed else None)
-            chance *= chances.at(guess.confidence).value
+            proposal = Proposal(*request.sampler.propose(self._logits, len(draft)))
+            follower.proposals.append(proposal)
+            self.costs.add_proposal(time.perf_counter() - started if is_timed else None)
+            chance *= chances.at(proposal.confidence).value
             if not self.costs.pays_to_check(chance):
                 return draft
-            draft.append(guess.token)
-            if len(draft) == most or not self.costs.pays_to_guess(chance * chances.overall.value):
+            draft.append(proposal.token)
+            if len(draft) == most or not self.costs.pays_to_propose(chance * chances.overall.value):
                 return draft
-            # A recurrent state must not take in a guess, so there the whole draft runs again.
+            # A recurrent state must not take in a proposal, so there the whole draft runs again.
             again = draft if self._backend.state_bytes else draft[-1:]
             span = Span(sequence, again, follower.computed + len(draft) - len(again), 1, len(again))
             is_timed, started, logits = True, time.perf_counter(), self._backend.step([span])

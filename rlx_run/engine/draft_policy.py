@@ -1,10 +1,10 @@
-"""Decides whether one more guess of a draft model pays, from what has been measured so far."""
+"""Decides whether one more proposal of a draft model pays, from what has been measured so far."""
 
 LEARNING_RATE = 0.05
 CONFIDENCE_LEVELS = 8
 # Until steps of several sizes have been timed, each further token is taken to add this share.
 USUAL_TOKEN_SHARE = 0.1
-# While guessing does not pay, it is tried again after so many steps, in case the text has changed.
+# While drafting does not pay, it is tried again after so many steps, in case the text has changed.
 STEPS_BETWEEN_TRIALS = 24
 
 
@@ -36,40 +36,40 @@ class Chances:
 
 
 class Costs:
-    """A right guess saves the time that a token now takes. A guess costs a step of the small model,
-    and a wider step of the large one."""
+    """A right proposal saves the time that a token now takes. Any proposal costs a step of the
+    small model, and a wider step of the large one."""
 
     def __init__(self) -> None:
-        self._guess_s = Average()
+        self._proposal_s = Average()
         self._size, self._size_squared = Average(), Average()  # of a step, in tokens
         self._step_s, self._size_times_step_s = Average(), Average()
-        self._whole_s, self._generated = Average(), Average()  # of a step with its guessing
-        self._steps_to_trial = self._guesses = 0
+        self._whole_s, self._generated = Average(), Average()  # of a step with its drafting
+        self._steps_to_trial = self._proposals = 0
 
-    def add_guess(self, seconds: float | None) -> None:
+    def add_proposal(self, seconds: float | None) -> None:
         """One that came with reading a prompt has no time of its own."""
-        self._guesses += 1
+        self._proposals += 1
         if seconds is not None:
-            self._guess_s.add(seconds)
+            self._proposal_s.add(seconds)
 
     def learn(self, size: int, step_s: float, generated: int) -> None:
         self._size.add(size)
         self._size_squared.add(size**2)
         self._step_s.add(step_s)
         self._size_times_step_s.add(size * step_s)
-        self._whole_s.add(step_s + self._guesses * self._guess_s.value)
-        self._guesses = 0
+        self._whole_s.add(step_s + self._proposals * self._proposal_s.value)
+        self._proposals = 0
         self._generated.add(generated)
         self._steps_to_trial -= 1
 
     def should_start(self, chance: float) -> bool:
-        if wanted := self._steps_to_trial <= 0 or self.pays_to_guess(chance):
+        if wanted := self._steps_to_trial <= 0 or self.pays_to_propose(chance):
             self._steps_to_trial = STEPS_BETWEEN_TRIALS
         return wanted
 
-    def pays_to_guess(self, chance: float) -> bool:
-        """`chance` is that of being right in this guess and in all before it."""
-        return chance * self._token_s >= self._guess_s.value + self._widening_s
+    def pays_to_propose(self, chance: float) -> bool:
+        """`chance` is that of being right in this proposal and in all before it."""
+        return chance * self._token_s >= self._proposal_s.value + self._widening_s
 
     def pays_to_check(self, chance: float) -> bool:
         return chance * self._token_s >= self._widening_s

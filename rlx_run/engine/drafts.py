@@ -1,6 +1,6 @@
-"""Guessing the next tokens from where the last few have occurred before.
+"""Proposing the next tokens from where the last few have occurred before.
 
-A step checks several guesses for little more than the cost of one token. Guesses never choose a
+A step checks several draft tokens for little more than the cost of one. Drafts never choose a
 token, so they change only the time that a reply takes.
 """
 
@@ -8,7 +8,7 @@ from itertools import cycle, islice
 
 NGRAM_SIZES = (2, 4)
 LONGEST_MATCH = 16  # longer ones count as this
-# Checking a guess costs up to half a step, which a right one saves.
+# Checking a proposal costs up to half a step, which a right one saves.
 LEAST_CHANCE = 0.5
 LEARNING_RATE = 0.1
 
@@ -22,12 +22,12 @@ class Drafter:
         self._after: dict[tuple[int, ...], int] = {}  # where each n-gram last ended
         # The `_match` tokens before `_source` are also the last ones of the sequence.
         self._match = self._source = 0
-        # How often a match of each length has gone on. Guesses that were not made count too, so
+        # How often a match of each length has gone on. Proposals that were not made count too, so
         # that backing off costs nothing, and ends as soon as the text repeats again.
         self._chances = [length / (length + 4) for length in range(LONGEST_MATCH + 1)]
 
     def draft(self, most: int) -> list[int]:
-        """As many guesses as are likely to be right, all together."""
+        """As many proposals as are likely to be right, all together."""
         for end in range(self._followed + 1, len(self._tokens) + 1):
             self._follow(end)
         count, chance = 0, 1.0

@@ -101,7 +101,7 @@ class Sampler:
         """One of their places, which does not count as a token of the sequence."""
         return int(logits.argmax()) if self.seed is None else self._draw(logits, ahead).token()
 
-    def guess(self, logits: Floats, ahead: int) -> tuple[int, float]:
+    def propose(self, logits: Floats, ahead: int) -> tuple[int, float]:
         """What another model's logits would give, so many tokens on, and its probability there.
 
         It draws the number that this sequence will draw, which makes the two agree more often.

@@ -46,7 +46,7 @@ def load_with_draft_model(
 
 
 def _open(options: ModelOptions, progress: Progress) -> ModelSource:
-    """Rounding float weights makes guesses twice as fast, and hardly worse."""
+    """Rounding float weights makes drafts twice as fast, and hardly worse."""
     source = ModelSource(options, progress)
     if all(matrix.type.weights == 1 for op in source.program for matrix in op.matrices):
         return ModelSource(replace(options, quantize="Q8_0"), progress)

@@ -50,7 +50,7 @@ class CsvTable(Input):
             used = {name: cells[at] for name, at in self._places.items()}
             by_name = dict(zip(self._file.columns, cells, strict=True))
             given = {"prompt": self._template.fill(used), "metadata": by_name}
-            yield Row(place, line, given, None, tuple(cells), is_blank=_are_blank(used))
+            yield Row(place, line, given, None, tuple(cells), used=tuple(used.values()))
 
 
 class JsonTable(Input):
@@ -87,7 +87,7 @@ class JsonTable(Input):
             return row._replace(error=row.error or RlxError(f"it has no key {absent[0]!r}"))
         used = {name: cell_text(values[key]) for name, key in self._keys.items()}
         given = kept | {"prompt": self._template.fill(used)}
-        return row._replace(given=given, is_blank=_are_blank(used))
+        return row._replace(given=given, used=tuple(used.values()))
 
 
 def may_be_a_table(name: str, template: str | None) -> bool:
@@ -108,7 +108,3 @@ def open_input(stream: BinaryIO, name: str, template: str | None) -> Input:
 
 def cell_text(value: Any) -> str:
     return "" if value is None else value if isinstance(value, str) else to_json(value)
-
-
-def _are_blank(cells: dict[str, str]) -> bool:
-    return not any(map(str.strip, cells.values()))

@@ -9,6 +9,7 @@ from rlx_run.jobs.batch.rows import INPUTS, Job, Record, Row
 from rlx_run.options import CONSTRAINTS, FIELD_NAMES, GenerationOptions, in_field_names
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.many import seeded
+from rlx_run.text.control_guard import guarded
 from rlx_run.text.messages import clean_messages
 from rlx_run.text.prompt import token_ids, user_prompt
 
@@ -33,6 +34,10 @@ def start(runner: LlamaBaseRunner, job: Job, row: Row) -> Callable[[], Record]:
             raise UsageError(
                 'a line needs one of "prompt", which is text, "messages" and "prompt_ids"'
             )
+    if framing.raw and any(
+        guarded(cell, runner.tokenizer.control_ids) != cell for cell in row.used
+    ):
+        raise RlxError("a cell spells a control token, which a raw prompt would take for one")
     prompt = user_prompt(runner.tokenizer, content, options, system, framing.raw, runner.max_seq)
     stream = runner.submit(prompt, options, cache_prompt=False)
 

@@ -19,12 +19,16 @@ class Row(NamedTuple):
     given: dict[str, Any]  # less its nulls
     error: RlxError | None = None  # if it could not be read
     cells: tuple[str, ...] = ()  # of a table
-    is_blank: bool = False  # in every cell that the template uses
+    used: tuple[str, ...] = ()  # those that the template puts in the prompt
 
     @property
     def is_openai(self) -> bool:
         keys = self.given.keys()
         return "custom_id" in keys or ("body" in keys and keys.isdisjoint(INPUTS))
+
+    @property
+    def is_blank(self) -> bool:
+        return bool(self.used) and not any(map(str.strip, self.used))
 
     @property
     def id(self) -> Any:
