@@ -82,4 +82,5 @@ def test_the_flags_in_the_manual_exist(cli):
     flags = re.compile(r"--[a-z][a-z-]+")
     manual = "".join(page.read_text() for page in PAGES if page.name != "performance.md")
     manual = re.sub(r"`pytest .*?`|git (diff|log|-c).*?(\||\n)|--amend", "", manual)
-    assert set(flags.findall(manual)) <= set(flags.findall(helps))
+    opposites = {f for c in COMMANDS.values() for flag in c.flags for f in flag.secondary_opts}
+    assert set(flags.findall(manual)) <= {*flags.findall(helps), *opposites}

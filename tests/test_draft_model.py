@@ -24,7 +24,7 @@ SAMPLED = {
 @pytest.fixture
 def free_guesses(monkeypatch):
     """So that no test depends on how long a step took."""
-    monkeypatch.setattr(Costs, "pays_to_guess", lambda self, chance: chance > 0.1)
+    monkeypatch.setattr(Costs, "pays_to_propose", lambda self, chance: chance > 0.1)
     monkeypatch.setattr(Costs, "pays_to_check", lambda self, chance: True)
 
 
@@ -88,10 +88,10 @@ def test_a_draft_model_that_fails_is_set_aside(free_guesses, monkeypatch, caplog
 def test_a_guess_pays_when_it_saves_more_than_it_costs():
     costs = Costs()
     for size in [1, 9] * 100:  # a step takes 1 s and 0.1 s more for each further token
-        costs.add_guess(0.2)
+        costs.add_proposal(0.2)
         costs.learn(size, 1 + 0.1 * (size - 1), generated=2)
     # A token takes (1.4 + 0.2) / 2 = 0.8 s, so the two limits are 0.3 / 0.8 and 0.1 / 0.8.
-    assert [costs.pays_to_guess(chance) for chance in (0.36, 0.39)] == [False, True]
+    assert [costs.pays_to_propose(chance) for chance in (0.36, 0.39)] == [False, True]
     assert [costs.pays_to_check(chance) for chance in (0.115, 0.135)] == [False, True]
     trials = 0
     for _ in range(5 * STEPS_BETWEEN_TRIALS):
