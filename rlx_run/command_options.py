@@ -78,7 +78,9 @@ class ServerOptions(Options):
     allow_host: tuple[str, ...] = own(
         (), types.HOSTS, "Also answer to this name, as a proxy may send it. Repeatable."
     )
-    max_requests: int = own(256, integer(1, 4096), "Answer 429 with so many running or waiting.")
+    max_requests: int = own(
+        256, integer(1, 4096), "The most requests running or waiting. More get status 429."
+    )
 
 
 class BatchOptions(Options):

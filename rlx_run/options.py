@@ -116,6 +116,7 @@ class Options:
 
     @classmethod
     def from_keywords(cls, values: Mapping[str, Any]) -> Self:
+        """For values whose types only the constructor can check."""
         return cls(**values)
 
     def picked(self, names: Collection[str]) -> dict[str, Any]:

@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from rlx_run import command_options, options
 from rlx_run.errors import RlxError, UsageError, log
@@ -16,6 +16,7 @@ from rlx_run.options import CONSTRAINTS, NEED_A_TEMPLATE, Declaration, Options, 
 
 MAX_CHARACTERS = 1 << 20
 ALIAS_NAME = re.compile(r"\w[\w.:-]{0,99}")
+ONLY_AS_FLAGS = ("yes", "clear", "alias")  # they delete or write without asking
 TAKE_A_TABLE = ("schema", "tools", "tool_choice", "logit_bias")
 # A relative path starts at the settings file's folder. For the second kind, which may be no path at
 # all, that is so only if the file is there.
@@ -38,7 +39,7 @@ RIVALS: dict[str, tuple[str, ...]] = {
 class Value(NamedTuple):
     value: Any
     source: str  # in words, such as "RLX_THREADS"
-    is_setting: bool = False
+    origin: Literal["flag", "argument", "environment", "setting"] = "flag"
 
 
 Layer = dict[str, Value]
@@ -56,6 +57,7 @@ class Settings:
         self.path, self._text = path, text
         self.sections: dict[str, Layer] = {}
         self.aliases: dict[str, Layer] = {}
+        self._folded_aliases: dict[str, Layer] = {}
         top = {}
         for key, value in (self._parse() if text else {}).items():
             if (name := _snake_case(key)) == "models" and isinstance(value, dict):
@@ -82,22 +84,27 @@ class Settings:
                 hint = did_you_mean(command, [*options_by_command, "models"])
                 raise UsageError(f"[{command}] in {self.path} is not a command{hint}")
             if others := [name for name in layer if name not in options_by_command[command]]:
-                raise UsageError(f"{others[0]} in {layer[others[0]].source} is not a flag of it")
+                raise UsageError(
+                    f"[{command}] of {self.path} sets {others[0]}, which that command does not take"
+                )
 
     def alias(self, name: object) -> Layer:
         """Its values, over those of any alias that it names in turn. Empty if it is no alias."""
         layers: list[Layer] = []
-        while (layer := self.aliases.get(str(name).casefold())) and layer not in layers:
+        while (layer := self._folded_aliases.get(str(name).casefold())) and layer not in layers:
             layers.append(layer)
             name = layer["weights"].value
         return _merged(layers) | {"weights": layers[-1]["weights"]} if layers else {}
 
-    def resolve(self, given: Iterable[Layer], command: str, names: Collection[str]) -> Layer:
+    def model(self, given: Iterable[Layer], command: str) -> object:
+        """Its name as it was written, which may be an alias. None if there is none."""
+        named = _merged([*given, self.sections.get(command, {}), self.top]).get("weights")
+        return named and named.value
+
+    def resolve(self, given: Sequence[Layer], command: str, names: Collection[str]) -> Layer:
         """The values of these options: from `given`, the alias, the command, or the top level."""
-        given, lower = list(given), [self.sections.get(command, {}), self.top]
-        model = _merged([*given, *lower]).get("weights")
-        alias = self.alias(model.value) if model else {}
-        layers = (*given, alias, *lower)
+        alias = self.alias(self.model(given, command) or "")
+        layers = (*given, alias, self.sections.get(command, {}), self.top)
         values = _merged({k: v for k, v in layer.items() if k in names} for layer in layers)
         for name in values.keys() & {"weights", "draft_weights"}:
             values[name] = self.alias(values[name].value).get("weights", values[name])
@@ -113,7 +120,8 @@ class Settings:
             raise UsageError("--alias cannot be used with --no-settings")
         if not ALIAS_NAME.fullmatch(name):
             raise UsageError(f"an alias is one word, such as smol or qwen-4b, not {name!r:.80}")
-        if (taken := self.alias(name)) and taken["weights"].value != weights:
+        wanted = self.alias(weights).get("weights", Value(weights, "")).value
+        if (taken := self.alias(name)) and taken["weights"].value != wanted:
             raise RlxError(
                 f"{name} is an alias of {taken['weights'].value} already; "
                 f"choose another name, or edit {self.path}"
@@ -152,7 +160,8 @@ class Settings:
             layer = self._layer(keys, place := f"[models.{name}]")
             if "weights" not in layer:
                 raise UsageError(f"{place} of {self.path} needs weights = 'FILE or owner/name'")
-            if self.aliases.setdefault(name.casefold(), layer) is not layer:
+            self.aliases[name] = layer
+            if self._folded_aliases.setdefault(name.casefold(), layer) is not layer:
                 raise UsageError(f"{self.path} has the alias {name} twice")
 
     def _layer(self, table: dict[str, Any], place: str) -> Layer:
@@ -164,11 +173,13 @@ class Settings:
                     hint = '; a name with a dot needs quotes, as in [models."qwen3.5"]'
                 raise UsageError(f"{key} in {source} is not a setting{hint}")
             name, is_negated = known
+            if name in ONLY_AS_FLAGS:
+                raise UsageError(f"{source} sets {name}, which works only as a flag")
             if name in layer:
                 raise UsageError(f"{source} sets {name} twice")
             if is_negated and isinstance(value := FLAG.parse(value), bool):
                 value = not value
-            layer[name] = Value(self._located(name, value), source, is_setting=True)
+            layer[name] = Value(self._located(name, value), source, "setting")
         return layer
 
     def _located(self, name: str, value: Any) -> Any:
@@ -183,7 +194,7 @@ class Settings:
 def cleaned(name: str, given: Value, declaration: Declaration) -> Any:
     """A value as a keyword argument. If it is a setting, an error says where it stands."""
     value = declaration.type.parse(given.value)
-    if given.is_setting:
+    if given.origin == "setting":
         return options.checked(declaration, value, f"{name} in {given.source}")
     return value
 

@@ -24,6 +24,7 @@ SHOW = ["--raw", "--show-prompt"]
         ([BONSAI, "hi", "-f", "-"], b"once", "hi\n\nonce"),
         ([BONSAI, "--", "-5 degrees"], b"", "-5 degrees"),
         ([BONSAI, "-p", "-sys"], b"", "-sys"),
+        ([BONSAI, "-qp", "-sys"], b"", "-sys"),
     ],
 )
 def test_the_model_and_the_prompt_as_arguments(cli, arguments, stdin, prompt):
@@ -71,6 +72,7 @@ def test_other_commands_take_the_model_as_an_argument(cli):
         (["run", BONSAI, "-seed", "1"], ["--seed"]),
         (["run", BONSAI, "hi", "--ctx-size=9"], ["--max-seq"]),
         (["run", BONSAI, "hi", "--max_tokens", "1"], ["--max-tokens"]),
+        (["--show-completion", "zsh"], ["detects the shell"]),
         (["rm", "x"], ["rlx-run remove"]),
         (["--no-settings", "run", BONSAI, "hi"], ["after the command"]),
     ],

@@ -49,6 +49,13 @@ def test_retry_replaces_the_last_reply_and_set_changes_the_next(cli, tmp_path):
         assert words in cli(*CHAT, stdin=typed.encode()).err
 
 
+def test_setting_the_temperature_leaves_the_other_recommendations():
+    conversation = Conversation(load(BONSAI))
+    for temperature, top_k in ((0.2, 20), (0, 0), (None, 20)):
+        conversation.set(temperature=temperature)
+        assert conversation.options.top_k == top_k
+
+
 def test_loading_keeps_the_system_message_and_saving_keeps_a_link(tmp_path):
     conversation, file = Conversation(load(LLAMA32), "S", max_tokens=2), tmp_path / "chat.json"
     file.write_text('[{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]')

@@ -57,6 +57,7 @@ def test_settings_as_people_save_them(cli, settings, text, encoding):
         ("[serve]\ntemperature = 1", ["temperature", "[serve]"]),
         ("[models.other]\nthreads = 1", ["needs weights"]),
         ("[models.qwen3.5]\nweights = 'a'", ["needs quotes"]),
+        ("yes = true", ["only as a flag"]),
         ("threads = 0", ["threads", "whole number"]),
         ("temp = 1\nTemperature = 1", ["twice"]),
         ('weights = "C:\\Users\\m.gguf"', ["not valid TOML", "line 1", "single quotes"]),
@@ -102,7 +103,10 @@ def test_an_alias_may_build_on_another(cli, settings):
     settings(f"weights = 'Label'\n{TINY}system = 'S'\n[models.label]\nmodel = 'tiny'\nchoice = 'y'")
     assert cli("run", "hi").out == "y\n"
     assert "system\nS" in cli("run", "label", "hi", "--show-prompt").out
-    assert "`chat` does not take choice" in cli("chat", "label").err
+    assert "`chat` does not take choice" in cli("chat").err
+    assert "did you mean tiny" in cli("run", "tinny", stdin=b"hi").err
+    assert cli("pull", "label", "--alias", "copy").status == 0
+    assert cli("run", "copy", "hi").out == "y\n"
     settings("[models]\na = 'b'\nb = 'a'")
     cli("run", "a", "hi").refused(1, "no such file")
 
@@ -116,6 +120,7 @@ def test_pull_adds_an_alias_and_keeps_the_rest_of_the_file(cli, settings, monkey
         assert cli("pull", LLAMA2, "--alias", "llama2.0").status == 0
     assert path.read_text() == f'{before}\n[models."llama2.0"]\nweights = "{LLAMA2}"\n'
     cli("pull", LLAMA2, "--alias", "ONE").refused(1, "already", BONSAI)
+    cli("pull", path, "--alias", "junk").refused(1, "no GGUF")
     cli("pull", LLAMA2, "--alias", "a]\nb").refused(2, "one word")
     monkeypatch.chdir(path.parent)
     assert cli("pull", "one").out == f"{BONSAI}\n"

@@ -93,9 +93,23 @@ def test_random_cells_survive_and_a_torn_file_resumes_from_any_byte(batch):
     batch(data, *flags).refused(1, "line 2", "not the record")
 
 
-def test_one_column_whose_commas_have_no_quotes(batch):
-    rows = parsed(batch(b"text\nHello, world\nBye\n", *LABEL).data)
-    assert [row[0] for row in rows] == ["text", "Hello, world", "Bye"]
+@pytest.mark.parametrize("cell", ["Hello, world", "Text, as asked", "Text; call me", "text"])
+@pytest.mark.parametrize("title", ["", "My title\n\n"])
+def test_one_column_whose_commas_have_no_quotes(batch, cell, title):
+    ran = batch(f"{title}text\nHi\n{cell}\nBye\n".encode(), *LABEL, target="out.txt")
+    assert [row[0] for row in parsed(ran.data)] == ["text", "Hi", cell, "Bye"]
+    assert ("left out: My title" in ran.err) == bool(title)
+
+
+def test_what_a_table_cannot_show_is_a_warning(batch):
+    ran = batch(b'id\ttext\n1\t"a\n2\t5 inch"\n3\tb', *LABEL[:2], "-n", 1, target="out.txt")
+    assert "is its quote stray?" in ran.err
+    assert "stopped before its end on line 2 and 1 more" in ran.err
+
+
+def test_columns_of_one_name_all_reach_json(batch):
+    record = json.loads(batch(b"text,tag,tag,tag_2\na,1,2,3", *LABEL, target="out.jsonl").data)
+    assert list(record["metadata"].values()) == ["a", "1", "2", "3"]
 
 
 @pytest.mark.parametrize(
@@ -106,6 +120,8 @@ def test_one_column_whose_commas_have_no_quotes(batch):
         (saved(), ["--template", "{{text}}"], 2, ["names no column"]),
         (saved(), [], 2, ["needs --template", "id, text"]),
         (saved(), [*LABEL, "--logprobs", 1], 2, ["--logprobs", ".jsonl"]),
+        (b"Id,Kind\n1,mail\n2,text\n3,chat", LABEL, 2, ["are Id, Kind"]),
+        (b"Title\nid,body\n1,x|y|z|w\n2,b", LABEL, 2, ["are id, body"]),
         (b"text,text\na,b", LABEL, 2, ["2 columns"]),
         (b'{"txt": 1}', LABEL, 2, ["{text}", "txt"]),
         (b"id,text\n1,a\n2,b,c\n", LABEL, 1, ["line 3", "3 cells"]),
@@ -162,7 +178,7 @@ def test_a_row_that_fails_has_its_error_and_the_job_goes_on(batch):
         assert (ran.status, "line 2" in ran.err, "empty on line 3" in ran.err) == (1, True, True)
         assert (failed[2:4], "context holds 64" in failed[4], blank[4]) == (["", ""], True, "")
     ran = batch(data, *LABEL, "-c", 64, "--overwrite", "--truncate", "tail")
-    assert (ran.status, "cut the prompts of 1 rows" in ran.err) == (0, True)
+    assert (ran.status, "cut 1 of the prompts" in ran.err) == (0, True)
 
 
 def test_json_lines_on_either_side(batch, cli, labelled):

@@ -31,15 +31,21 @@ def test_the_field_is_there_only_with_the_flag(cli):
 
 def test_ids_conversations_and_what_cannot_be_cut():
     runner = load(BONSAI, max_seq=100)
-    result = runner.generate(list(range(200)), truncate="middle", max_tokens=96)
+    result = runner.generate(list(range(200)), truncate="middle", max_tokens=50)
     assert (result.prompt_token_ids, result.truncated_tokens) == (
         [*range(25), *range(175, 200)],
         150,
     )
     turns = [("user", TEXT), ("assistant", "Yes"), ("user", "Why?")]
     messages = [{"role": role, "content": text} for role, text in turns]
-    ids = runner.chat(messages, truncate="head", max_tokens=1).prompt_token_ids
-    assert all(word in runner.tokenizer.decode(ids) for word in ("w299é", "Yes", "Why?"))
+    for part, kept in (("head", "w299é"), ("tail", "w0é")):
+        ids = runner.chat(messages, truncate=part, max_tokens=1).prompt_token_ids
+        assert all(word in runner.tokenizer.decode(ids) for word in (kept, "Yes", "Why?"))
+    many = [{"role": ("user", "assistant")[n % 2], "content": f"<{n}>"} for n in range(41)]
+    ids = runner.chat(many, truncate="head", max_tokens=1).prompt_token_ids
+    assert runner.tokenizer.decode(ids).count("<") > 2
+    assert "<40>" in runner.tokenizer.decode(ids)
+    assert runner.generate([1] * 75, truncate="tail").truncated_tokens == 0
     assert messages[0]["content"] == TEXT
     assert Conversation(runner, truncate="tail", max_tokens=1).reply(TEXT).truncated_tokens > 0
     with pytest.raises(RlxError, match="system message whole"):

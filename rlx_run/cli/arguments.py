@@ -6,37 +6,57 @@ from contextlib import suppress
 
 from rlx_run.errors import RlxError, UsageError, log
 from rlx_run.files import expanded
-from rlx_run.settings import Layer, Settings, Value
+from rlx_run.options import did_you_mean
+from rlx_run.settings import ALIAS_NAME, Layer, Settings, Value
 
-ARGUMENT = "the argument"
+ARGUMENTS = {"weights": "[MODEL]", "prompt": "[PROMPT]"}
 QUOTES = "put quotes around text that has spaces"
 
 
 def usage(options: Collection[str]) -> str:
-    return ("", "[MODEL] ", "[MODEL] [PROMPT] ")[_most(options)] + "[OPTIONS]"
+    return " ".join([*(ARGUMENTS[name] for name in _taken(options)), "[OPTIONS]"])
 
 
 def values(
     words: list[str], options: Collection[str], flags: Layer, has_model: bool, settings: Settings
 ) -> Layer:
     """`has_model` says whether a flag, the environment or a setting names one."""
-    if len(words) > (most := _most(options)):
-        hint = QUOTES if most != 1 else f"each other value follows its flag, and {QUOTES}"
-        raise UsageError(f"there is an extra argument, {words[most]!r:.80}; {hint}")
-    names = ["weights", "prompt"][: len(words)]
-    if len(words) == 1 and most == 2 and _is_prompt(words[0], flags, has_model, settings):
+    taken = _taken(options)
+    if extra := words[len(taken) :]:
+        hint = QUOTES if "prompt" in taken else "--help shows which flag takes it"
+        raise UsageError(f"there is an extra argument, {extra[0]!r:.80}; {hint}")
+    if words and "weights" not in flags:
+        _warn_of_misspelt_alias(words[0], settings)
+    names = taken[: len(words)]
+    if len(words) == 1 and "prompt" in taken and _is_prompt(words[0], flags, has_model, settings):
         names = ["prompt"]
     for name, word in zip(names, words, strict=True):
         if name in flags:
-            what = "model" if name == "weights" else name
-            raise UsageError(
-                f"the {what} is given twice, by --{name} and as the argument {word!r:.80}; {QUOTES}"
+            what, hint = (
+                ("prompt", QUOTES) if name == "prompt" else ("model", "a prompt goes after -p")
             )
-    return {name: Value(word, ARGUMENT) for name, word in zip(names, words, strict=True)}
+            raise UsageError(
+                f"the {what} is given twice, by --{name} and as the argument {word!r:.80}; {hint}"
+            )
+    return {
+        name: Value(word, "the argument", "argument")
+        for name, word in zip(names, words, strict=True)
+    }
 
 
-def _most(options: Collection[str]) -> int:
-    return ("weights" in options) + ("prompt" in options)
+def _taken(options: Collection[str]) -> list[str]:
+    return [name for name in ARGUMENTS if name in options]
+
+
+def _warn_of_misspelt_alias(word: str, settings: Settings) -> None:
+    """Beside a default model, it would become the prompt."""
+    is_known = settings.alias(word) or os.path.exists(word)  # noqa: PTH110 - never raises
+    if (
+        ALIAS_NAME.fullmatch(word)
+        and not is_known
+        and (hint := did_you_mean(word, settings.aliases))
+    ):
+        log.warning("%s is not an alias%s", word, hint)
 
 
 def _is_prompt(word: str, flags: Layer, has_model: bool, settings: Settings) -> bool:

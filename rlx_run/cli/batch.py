@@ -34,7 +34,6 @@ def batch(
         raise UsageError("batch needs --input and --output; either may be - for a pipe")
     if options.resume and (options.overwrite or options.output == STDIN):
         raise UsageError("--resume cannot be used with --overwrite, nor with --output -")
-    from rlx_run.jobs.batch.inputs import TABLE_SUFFIXES
     from rlx_run.jobs.batch.output import check_free
     from rlx_run.jobs.batch.rows import Job
     from rlx_run.jobs.batch.run import run_batch
@@ -68,9 +67,7 @@ def batch(
     if tally.out_of_memory:
         log.warning('%s records are "out_of_memory", and ended early', f"{tally.out_of_memory:,}")
     if tally.truncated:
-        log.warning("--truncate cut the prompts of %s rows", f"{tally.truncated:,}")
-    if tally.at_max_tokens and target and target.suffix.lower() in TABLE_SUFFIXES:  # it has no sign
-        log.warning("%s answers ended early; raise --max-tokens", f"{tally.at_max_tokens:,}")
+        log.warning("--truncate cut %s of the prompts", f"{tally.truncated:,}")
     if tally.failed:
         raise RlxError(
             f"{tally.failed:,} of {tally.rows:,} rows failed, the first at {tally.first_error}"

@@ -155,6 +155,6 @@ def _obey(conversation: "Conversation", command: str, argument: str) -> None:
             terminal.write(HELP)
         case _:
             raise RlxError(
-                f"{command:.40} is no command, or takes other words; /help lists them, "
+                f"{f'{command} {argument}'.strip():.40} is no command; /help lists them, "
                 "and // starts a message with a slash"
             )

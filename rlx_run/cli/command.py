@@ -19,7 +19,7 @@ from rlx_run.cli import arguments, help_page, hints, terminal
 from rlx_run.errors import RlxError, UsageError, log
 from rlx_run.files import remembering_inputs
 from rlx_run.option_types import FLAG, path
-from rlx_run.options import Declaration, ModelOptions, Options, flag_name
+from rlx_run.options import Declaration, ModelOptions, Options, TemplateOptions, flag_name
 from rlx_run.settings import Layer, Settings, Value, cleaned
 
 FROM_ENVIRONMENT = (*ModelOptions.declarations(), "api_key")
@@ -81,13 +81,15 @@ class Command(TyperCommand):
         function: Callable[..., None],
         doc: str | None = None,
         defaults: Mapping[str, object] = {},
+        is_interactive: bool = False,
     ) -> None:
         """`defaults` is what the help shows where the command has defaults of its own."""
         summary, _, self.examples = inspect.cleandoc(doc or function.__doc__ or "").partition(
             "\n\n"
         )
         super().__init__(name, callback=function, help=summary, short_help=summary)
-        self.function, self.defaults = function, defaults
+        self.word, self.function, self.defaults = name, function, defaults
+        self._is_interactive = is_interactive  # so a warning is shown again at each turn
 
     @cached_property
     def groups(self) -> dict[str, Any]:
@@ -128,31 +130,23 @@ class Command(TyperCommand):
         with remembering_inputs():
             commands = ctx.parent.command.commands
             settings = _read_settings(ctx.params, commands)
-            is_quiet = self.resolve(_flag_values(ctx.params), settings).get("quiet")
-            quiet = is_quiet is not None and FLAG.parse(is_quiet.value) is True
-            with terminal.reporting(quiet, once=self.name != "chat"):
-                given = self._given(ctx, settings)
+            flags = _flag_values(ctx.params)
+            quiet = self.resolve(flags, settings).get("quiet", Value(False, ""))
+            with terminal.reporting(FLAG.parse(quiet.value) is True, once=not self._is_interactive):
+                _warn_of_repeats(ctx.params)
+                given = flags | self._arguments(ctx.args, flags, settings)
+                if TemplateOptions.declarations().keys() <= self.declarations.keys():
+                    # It writes text, and so an alias's flags were meant for it.
+                    model = settings.model([given, _environment()], self.word)
+                    settings.warn_of_unused(model, self.declarations, self.word)
                 self._call(Invocation(self.resolve(given, settings), given, settings, commands))
 
     def resolve(self, given: Layer, settings: Settings) -> Layer:
-        variables = {name: f"RLX_{name.upper()}" for name in FROM_ENVIRONMENT}
-        environment = {
-            name: Value(value, variable)
-            for name, variable in variables.items()
-            if (value := os.environ.get(variable))
-        }
-        return settings.resolve([given, environment], self.name or "", self.declarations)
+        return settings.resolve([given, _environment()], self.word, self.declarations)
 
-    def _given(self, ctx: Any, settings: Settings) -> Layer:
-        for name in HOLD_INPUT:
-            if len(ctx.params.get(name) or ()) > 1:
-                log.warning("%s was given more than once; only the last is used", flag_name(name))
-        flags = _flag_values(ctx.params)
-        has_model = "weights" in self.resolve(flags, settings)
-        given = flags | arguments.values(ctx.args, self.declarations, flags, has_model, settings)
-        if "think" in self.declarations and (model := given.get("weights")):  # it writes text
-            settings.warn_of_unused(model.value, self.declarations, str(self.name))
-        return given
+    def _arguments(self, words: list[str], flags: Layer, settings: Settings) -> Layer:
+        has_model = settings.model([flags, _environment()], self.word) is not None
+        return arguments.values(words, self.declarations, flags, has_model, settings)
 
     def _call(self, invocation: Invocation) -> None:
         values = invocation.values
@@ -168,6 +162,21 @@ class Command(TyperCommand):
             self.function(**{name: made(group) for name, group in self.groups.items()})
         except RlxError as error:
             raise type(error)(hints.with_sources(str(error), values)) from None
+
+
+def _environment() -> Layer:
+    variables = {name: f"RLX_{name.upper()}" for name in FROM_ENVIRONMENT}
+    return {
+        name: Value(value, variable, "environment")
+        for name, variable in variables.items()
+        if (value := os.environ.get(variable))
+    }
+
+
+def _warn_of_repeats(params: Mapping[str, Any]) -> None:
+    for name in HOLD_INPUT:
+        if len(params.get(name) or ()) > 1:
+            log.warning("%s was given more than once; only the last is used", flag_name(name))
 
 
 def _flag_values(params: Mapping[str, Any]) -> Layer:

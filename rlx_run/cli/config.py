@@ -8,7 +8,7 @@ from rlx_run.command_options import ConfigOptions, ReportOptions
 from rlx_run.errors import UsageError
 from rlx_run.files import to_json
 from rlx_run.options import WeightsOptions, checked, did_you_mean
-from rlx_run.settings import Layer, Value, cleaned
+from rlx_run.settings import Layer, Value
 
 DEFAULT = "the default"
 
@@ -37,7 +37,8 @@ def config(
     tables |= {f"{name}.": layer for name, layer in settings.sections.items()} | {"": settings.top}
     for prefix, layer in tables.items():
         for name, value in layer.items():
-            if values.get(name, value).source != value.source or name not in values:
+            is_in_effect = name in values and values[name].source == value.source
+            if not is_in_effect:
                 values.setdefault(prefix + name, value)
     shown = {
         name: {"value": _shown(name, given.value), "source": given.source}
@@ -59,7 +60,9 @@ def _in_effect(command: Command, values: Layer) -> Layer:
     in_effect = Layer()
     for name, declaration in command.declarations.items():
         if given := values.get(name):
-            value = checked(declaration, cleaned(name, given, declaration), given.source)
+            value = checked(
+                declaration, declaration.type.parse(given.value), f"{name} in {given.source}"
+            )
             in_effect[name] = given._replace(value=value)
         else:
             in_effect[name] = Value(command.defaults.get(name, declaration.default), DEFAULT)

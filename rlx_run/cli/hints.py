@@ -34,8 +34,8 @@ FLAGS = {
 NEAR_MISSES = (
     ("choice", r"[^,|]+([,|][^,|]+)+", "is one label; give each its own: --choice a --choice b"),
     ("stop", r"(?s).*\\[nrt].*", "has a backslash, not a line break; in bash, write $'\\n'"),
-    ("system", r"\d+", "is a system message; the seed is --seed"),
-    ("threads", r"\d*\.\d+", "is a number of threads; the temperature is --temp"),
+    ("system", r"\d+", "looks like a seed, whose flag is --seed"),
+    ("threads", r"\d*\.\d+", "looks like a temperature, whose flag is --temp"),
     ("format", r"(?i)json", "is a format of weights; for a reply in JSON, use --schema"),
 )
 
@@ -47,6 +47,8 @@ def refuse_foreign_flags(words: Sequence[str], flags: Sequence[TyperOption]) -> 
     for word in remaining:
         if word == "--":
             return
+        if word not in ours and re.fullmatch(r"-[qy]+\w", word):  # switches, and then a flag
+            word = f"-{word[-1]}"
         if word in ours:
             if not ours[word].is_flag:
                 next(remaining, None)
@@ -69,6 +71,8 @@ def with_sources(message: str, values: Layer) -> str:
     """An error may name a flag that the user did not type."""
     for name, given in values.items():
         is_named = re.search(rf"{flag_name(name)}\b(?!-)", message)
-        if is_named and (given.is_setting or given.source.startswith("RLX_")):
+        if is_named and given.origin == "setting":
+            message += f" ({name} comes from {given.source}, which --no-settings ignores)"
+        elif is_named and given.origin == "environment":
             message += f" ({name} comes from {given.source})"
     return message

@@ -7,7 +7,6 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from rlx_run.cli.arguments import ARGUMENT
 from rlx_run.cli.command import Invocation
 from rlx_run.command_options import TextOptions
 from rlx_run.errors import UsageError, log
@@ -27,7 +26,7 @@ def read_prompt(given: TextOptions, invocation: Invocation) -> str:
             )
         return text
     files = [read_input(name) for name in given.prompt_file]
-    is_argument = bool(given.prompt) and invocation.values["prompt"].source == ARGUMENT
+    is_argument = bool(given.prompt) and invocation.values["prompt"].origin == "argument"
     piped = _piped_text() if is_argument else ""
     text = "\n\n".join(filter(None, (*given.prompt, *files, piped)))
     if text and "" in files:

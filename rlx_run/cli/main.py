@@ -51,7 +51,7 @@ def _family_command(name: str) -> Command:
 SECTIONS = {
     "Use a model": [
         _family_command("run"),
-        Command("chat", chat.chat, defaults=chat.DEFAULTS),
+        Command("chat", chat.chat, defaults=chat.DEFAULTS, is_interactive=True),
         Command("batch", batch.batch, defaults={"seed": 0}),
         Command("serve", serve.serve),
         *(_family_command(name) for name in FAMILIES if name != "run"),
@@ -71,7 +71,7 @@ SECTIONS = {
         Command("bench", bench.bench),
     ],
 }
-COMMANDS = {str(command.name): command for listed in SECTIONS.values() for command in listed}
+COMMANDS = {command.word: command for listed in SECTIONS.values() for command in listed}
 
 
 class Group(TyperGroup):
@@ -87,7 +87,7 @@ class Group(TyperGroup):
     def format_help(self, ctx: Any, formatter: Any) -> None:
         formatter.write_usage(ctx.command_path, "COMMAND [ARGUMENTS] [OPTIONS]")
         sections = {
-            title: [(str(command.name), str(command.help)) for command in commands]
+            title: [(command.word, str(command.help)) for command in commands]
             for title, commands in SECTIONS.items()
         }
         records = (flag.get_help_record(ctx) for flag in self.get_params(ctx))
@@ -119,12 +119,14 @@ def _top_level(
 
 def make_app(arguments: list[str]) -> typer.Typer:
     # typer's completion imports pydantic, so it is switched on only where it is used.
-    completes = "_RLX_RUN_COMPLETE" in os.environ or any(
-        f in arguments for f, _ in COMPLETION_FLAGS
-    )
+    sets_up = bool(arguments) and arguments[0] in dict(COMPLETION_FLAGS)
+    if sets_up and arguments[1:]:
+        raise UsageError(
+            f"{arguments[0]} takes nothing after it; it detects the shell that runs it"
+        )
     app = typer.Typer(
         cls=Group,
-        add_completion=completes,
+        add_completion=sets_up or "_RLX_RUN_COMPLETE" in os.environ,
         add_help_option=False,  # ours goes through `terminal`, which reports a failure to write
         rich_markup_mode=None,
         pretty_exceptions_enable=False,

@@ -21,15 +21,19 @@ def pull(
     rlx-run pull HuggingFaceTB/SmolLM2-135M-Instruct --alias smol
     rlx-run pull ~/models/Bonsai-1.7B.gguf --alias bonsai
     """
+    from rlx_run.checkpoint.detect import format_of, weights_in
     from rlx_run.checkpoint.locate import locate
 
     name, settings = source.required_weights(), invocation.settings
     is_local = os.path.exists(name)  # noqa: PTH110 - never raises
     saved_name = str(Path(name).absolute()) if is_local else name
+    if (typed := invocation.given.get("weights")) and settings.alias(typed.value):
+        saved_name = typed.value  # so that the new alias has that one's flags too
     if options.alias:
         settings.check_new_alias(options.alias, saved_name)
     path = locate(name, terminal.progress)
     if options.alias:
+        format_of(weights_in(path, None) if path.is_dir() else path)  # refuses what is no model
         settings.add_alias(options.alias, saved_name)
         log.info("the alias %s is saved in %s", options.alias, settings.path)
     terminal.write(f"{path}\n")

@@ -37,14 +37,18 @@ class Conversation:
         self.last: Generation | None = None  # the latest reply, if it was not stopped
         self._first_seen = 0
         self._given: dict[str, Any] = {}
+        self._follows_model = options.get("temperature") is None
         self.set(**options)
 
     def set(self, **options: Unpack[GenerationKeywords]) -> None:
         """Changes options for the replies to come. None restores a default."""
         given = self._given | options
-        checked = GenerationOptions.from_keywords(
-            {"max_tokens": CHAT_REPLY_TOKENS} | self._runner.with_recommended(given)
+        is_sampled = self._follows_model and given.get("temperature") != 0
+        defaults = self._runner.with_recommended({}) if is_sampled else {}
+        keywords = (
+            {"max_tokens": CHAT_REPLY_TOKENS} | defaults | self._runner.with_recommended(given)
         )
+        checked = GenerationOptions.from_keywords(keywords)
         trial = self._with_system([{"role": "user", "content": "?"}])
         make_prompt(self._runner.tokenizer, trial, checked)  # a missing template shows now
         self.options, self._given = checked, given

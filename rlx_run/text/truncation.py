@@ -1,79 +1,88 @@
 """Shortens a prompt that is too long, for `--truncate`."""
 
-from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from rlx_run.errors import PromptTooLongError
 from rlx_run.options import GenerationOptions
 from rlx_run.text.messages import clean_messages
-from rlx_run.text.tokenizer import Tokenizer
+from rlx_run.text.omissions import Messages
 
 if TYPE_CHECKING:
     from rlx_run.text.prompt import Prompt
 
+Make = Callable[[Any], "Prompt"]
 
-def truncated(
-    make: Callable[[Any], "Prompt"], given: Any, options: GenerationOptions, max_seq: int
-) -> "Prompt":
-    """The template, the tools, system messages and a message that is continued all stay whole."""
-    limit = max_seq - min(options.max_tokens, max_seq // 2)  # the rest is for the reply
-    part, whole = str(options.truncate), make(given)
-    if (excess := len(whole.ids) - limit) <= 0:
+
+def truncated(make: Make, given: Any, options: GenerationOptions, max_seq: int) -> "Prompt":
+    """The chat template, the tools, system messages and a continued message all stay whole."""
+    for_reply = options.max_tokens if options.max_tokens <= max_seq // 2 else max_seq // 4
+    part, limit, whole = str(options.truncate), max_seq - for_reply, make(given)
+    prompt: Prompt | None
+    if len(whole.ids) <= limit:
         return whole
     if whole.text is None:
-        start, at_end = _kept_ends(part, limit)
-        prompt = make(whole.ids[:start] + whole.ids[len(whole.ids) - at_end :])
-        return replace(prompt, truncated_tokens=excess)
-
-    messages = clean_messages(given) if whole.is_chat else [{"role": "user", "content": given}]
-    closed = messages[:-1] if options.continue_final_message else messages
-    to_cut = [m for m in closed if m["role"] != "system" and isinstance(m["content"], str)]
-    texts = [message["content"] for message in to_cut]
-    tokens = _count(whole.tokenizer, texts)
-    while excess > 0:  # tokens can merge differently at the cut
-        if (tokens := tokens - excess) <= 0:
-            raise PromptTooLongError(
-                "--truncate leaves the template and the system message whole, and they alone fill "
-                f"the {limit} tokens that the prompt may have; "
-                "raise --max-seq, or lower --max-tokens"
-            )
-        kept = _shortened(whole.tokenizer, texts, part, tokens)
-        for message, text in zip(to_cut, kept, strict=True):
-            message["content"] = text
-        prompt = make(messages if whole.is_chat else kept[0])
-        excess = len(prompt.ids) - limit
+        prompt = make(_keeping(whole.ids, part, limit))
+    elif whole.is_chat:
+        prompt = _cut_conversation(make, clean_messages(given), options, limit)
+    else:
+        prompt = _cut_text(make, given, part, limit)
+    if prompt is None:
+        raise PromptTooLongError(
+            f"--truncate {part} cannot cut the prompt to {limit} tokens, since it keeps the chat "
+            "template and the system message whole; raise --max-seq"
+        )
     return replace(prompt, truncated_tokens=len(whole.ids) - len(prompt.ids))
 
 
-def _count(tokenizer: Tokenizer, texts: Sequence[str]) -> int:
-    return sum(len(tokenizer.encode(text)) for text in texts if text)
+def _cut_conversation(
+    make: Make, messages: Messages, options: GenerationOptions, limit: int
+) -> "Prompt | None":
+    """Cuts the longest message, so that a short question stays. `head` first drops old turns."""
+
+    def since(start: int) -> Messages:
+        return [m for m in messages[:start] if m["role"] == "system"] + messages[start:]
+
+    starts, fitting = [0], 1
+    if options.truncate == "head":
+        starts += [at for at, message in enumerate(messages) if at and message["role"] == "user"]
+        fitting = bisect_left(starts, True, key=lambda start: make(since(start)).fits(limit))
+    kept = since(starts[fitting - 1])
+    closed = kept[:-1] if options.continue_final_message else kept
+    texts = [m for m in closed if m["role"] != "system" and isinstance(m["content"], str)]
+    if longest := max(texts, key=lambda message: len(message["content"]), default=None):
+
+        def with_text(text: str) -> "Prompt":
+            return make([m | {"content": text} if m is longest else m for m in kept])
+
+        if prompt := _cut_text(with_text, longest["content"], str(options.truncate), limit):
+            return prompt
+    return make(since(starts[fitting])) if fitting < len(starts) else None
 
 
-def _kept_ends(part: str, count: int) -> tuple[int, int]:
-    """Of `count` items that stay when this part is cut, how many are at the start and the end."""
-    at_start = {"head": 0, "tail": count, "middle": (count + 1) // 2}[part]
-    return at_start, count - at_start
-
-
-def _shortened(tokenizer: Tokenizer, texts: Sequence[str], part: str, tokens: int) -> list[str]:
-    """The texts, taken as one, with that part cut out so that at most so many tokens are left."""
-    total = sum(map(len, texts))
-
-    def keeping(characters: int) -> list[str]:
-        start, at_end = _kept_ends(part, characters)
-        end, kept = total - at_end, []
-        for text in texts:
-            kept.append(text[: max(start, 0)] + text[max(end, 0) :])
-            start, end = start - len(text), end - len(text)
-        return kept
+def _cut_text(make: Make, text: str, part: str, limit: int) -> "Prompt | None":
+    """None if not even one character of it fits."""
+    prompt = make(text)
 
     def tokens_in(characters: int) -> int:
-        return _count(tokenizer, keeping(characters))
+        return len(prompt.tokenizer.encode(_keeping(text, part, characters)))
 
-    # Searching upwards keeps the cost in step with the text that stays.
-    bound = max(tokens, 1)
-    while bound < total and tokens_in(bound) <= tokens:
-        bound *= 2
-    return keeping(bisect_right(range(1, min(bound, total) + 1), tokens, key=tokens_in))
+    tokens = tokens_in(len(text))
+    while (excess := len(prompt.ids) - limit) > 0:  # again if tokens merge differently at the cut
+        tokens -= excess
+        bound = max(tokens, 1)  # searching upwards keeps the cost in step with the text that stays
+        while bound < len(text) and tokens_in(bound) <= tokens:
+            bound *= 2
+        characters = bisect_right(range(1, min(bound, len(text)) + 1), tokens, key=tokens_in)
+        if characters == 0:
+            return None
+        prompt = make(_keeping(text, part, characters))
+    return prompt
+
+
+def _keeping(items: Any, part: str, count: int) -> Any:
+    """Text or ids with that part cut out, so that `count` are left."""
+    at_start = {"head": 0, "tail": count, "middle": (count + 1) // 2}[part]
+    return items[:at_start] + items[len(items) - count + at_start :]

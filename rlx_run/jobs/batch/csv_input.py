@@ -19,11 +19,13 @@ HEADER_WITHIN_ROWS = 50
 MAX_COLUMNS = 16_384  # as in Excel
 WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 UNDECODED = re.compile("[\0\udc80-\udcff]")  # UTF-16 without a BOM shows as NULs
+csv.field_size_limit(MAX_TEXT_BYTES)  # the module has no other way to set it
 
 
 class Line(NamedTuple):
     number: int  # in the file, where the row starts
     cells: list[str]
+    follows_a_gap: bool = False  # an empty row is above it
 
 
 class MalformedCsvError(RlxError):
@@ -48,71 +50,78 @@ class CsvFile:
         newline = "\r\n" if start.partition(b"\n")[0].endswith(b"\r") else "\n"
         saved = Dialect(has_bom=start.startswith(codecs.BOM_UTF8), newline=newline)
         dialects = [replace(saved, delimiter=d, is_spaced=_is_spaced(start, d)) for d in DELIMITERS]
-        self.dialect, self._header = self._find_header(dialects, {*map(folded, wanted)})
-        self.columns = self._header.cells
+        self._dialect, self._header = self._find_header(dialects, {*map(folded, wanted)})
+        self.columns, self.dialect = self._header.cells, self._dialect
+        if len(self.columns) == 1:  # which has no delimiter for the output to keep
+            self._dialect, self.dialect = self._single_column(saved), saved
 
     def check(self) -> None:
         """Reads every row, and drops the columns at the right that have no name and no value."""
         if (most := len(self.columns)) > MAX_COLUMNS:
             raise RlxError(f"{self._name} has {most:,} columns; the limit is {MAX_COLUMNS:,}")
-        width, has_title = 0, False
-        for number, cells in self._read(self.dialect):
+        width, delimiter = 0, self._dialect.delimiter
+        for number, cells, _ in self._read(self._dialect):
+            where = f"line {number} of {self._name}"
             if number < self._header.number:
-                has_title |= not cells[0].lower().startswith("sep=")
+                if not cells[0].lower().startswith("sep="):
+                    log.warning(
+                        "%s is taken for a title, and left out: %.60s", where, " ".join(cells)
+                    )
             elif (width := max(width, _width(cells))) > most:
                 raise RlxError(
-                    f"line {number} of {self._name} has {width} cells, and its header has {most}; "
-                    f"put double quotes around a cell that has {self.dialect.delimiter!r} in it"
+                    f"{where} has {width} cells, and its header has {most}; a cell with "
+                    f"{delimiter!r} in it needs double quotes, with no space before them"
+                )
+            elif delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                log.warning(
+                    "a quoted cell on %s has tabs and line breaks; is its quote stray?", where
                 )
         self.columns = self.columns[:width]
-        if has_title:
-            log.info("the header is on line %d, and what is above is left out", self._header.number)
 
     def lines(self) -> Iterator[Line]:
         """Those after the header, each with a cell for every column."""
         width = len(self.columns)
-        for number, cells in self._read(self.dialect):
+        for number, cells, _ in self._read(self._dialect):
             if number > self._header.number:
                 yield Line(number, (cells + [""] * (width - len(cells)))[:width])
 
     def _find_header(self, dialects: list[Dialect], wanted: set[str]) -> tuple[Dialect, Line]:
-        def rank(candidate: tuple[Dialect, Line]) -> tuple[int, bool, int, int]:
-            """A title can be a column's name too, but it stands alone in its row."""
-            number, cells = candidate[1]
-            named = [folded(cell) for cell in cells if cell.strip()]
-            found = len(wanted.intersection(named))
-            return found, len(named) > 1, -number if found else len(named), len(named)
-
+        """The first that has the wanted names. One that heads several columns goes before one that
+        stands alone, which may be a title."""
         candidates = []
         for dialect in dialects:
+            lines: list[Line] = []
             with suppress(MalformedCsvError):
                 for line in itertools.islice(self._read(dialect), HEADER_WITHIN_ROWS):
-                    candidates.append((dialect, line))
+                    lines.append(line)
+            for at in _possible_headers(lines):
+                lacks_names = not wanted <= {*map(folded, lines[at].cells)}
+                rank = lacks_names, not _heads_columns(lines[at:]), lines[at].number
+                candidates.append((rank, dialect, lines[at]))
         if not candidates:
             next(self._read(dialects[0]), None)  # which names any fault
             raise RlxError(f"{self._name} is empty; it needs a row of column names")
-        dialect, header = max(candidates, key=rank)
-        return self._single_column(dialect) if len(header.cells) == 1 else dialect, header
+        return min(candidates, key=lambda candidate: candidate[0])[1:]
 
     def _single_column(self, dialect: Dialect) -> Dialect:
         """Its header shows no delimiter. Where that is the semicolon, commas get no quotes."""
         for delimiter in DELIMITERS:
             with suppress(MalformedCsvError):
-                lines = self._read(other := replace(dialect, delimiter=delimiter, is_spaced=False))
+                lines = self._read(other := replace(dialect, delimiter=delimiter))
                 if all(len(line.cells) == 1 for line in lines):
                     return other
         return dialect
 
     def _read(self, dialect: Dialect) -> Iterator[Line]:
         """The rows that are not empty."""
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_BYTES))
         settings = {"delimiter": dialect.delimiter, "skipinitialspace": dialect.is_spaced}
         reader, number = csv.reader(self._text_lines(), strict=True, **settings), 1  # type: ignore[arg-type]
+        follows_a_gap = False
         try:
             for cells in reader:
-                if any(map(str.strip, cells)):
-                    yield Line(number, cells)
-                number = reader.line_num + 1
+                if _filled(cells):
+                    yield Line(number, cells, follows_a_gap)
+                number, follows_a_gap = reader.line_num + 1, not _filled(cells)
         except csv.Error as error:
             raise MalformedCsvError(
                 f"the row on line {number} of {self._name} is not valid CSV ({error}); "
@@ -134,6 +143,24 @@ class CsvFile:
         finally:
             with suppress(ValueError):  # it is closed already
                 text.detach()
+
+
+def _possible_headers(lines: list[Line]) -> Iterator[int]:
+    """Rows above a header are titles: they have fewer cells, or as many and then an empty row."""
+    widest = 0
+    for at, line in enumerate(lines):
+        if (filled := _filled(line.cells)) > widest or (filled == widest and line.follows_a_gap):
+            yield at
+        widest = max(widest, filled)
+
+
+def _heads_columns(lines: list[Line]) -> bool:
+    header, *below = lines
+    return _filled(header.cells) > 1 and 2 * sum(len(line.cells) > 1 for line in below) > len(below)
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
 
 
 def _is_spaced(start: bytes, delimiter: str) -> bool:

@@ -1,9 +1,10 @@
 """A job's input: JSON Lines of requests, or a table whose rows fill a template."""
 
 import codecs
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 from rlx_run.errors import RlxError, UsageError
 from rlx_run.files import to_json
@@ -16,14 +17,25 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
 
 
-class Input:
-    """JSON Lines of requests. If the stream can seek, its rows can be read more than once."""
+class Input(Protocol):
+    @property
+    def columns(self) -> list[str]:
+        """Only a table has any."""
 
-    columns: list[str] | None = None  # only a table has them
-    dialect: Dialect | None = None  # only a CSV file has one
+    @property
+    def dialect(self) -> Dialect | None:
+        """Only a CSV file has one."""
+
+    def rows(self) -> Iterator[Row]:
+        """If the stream can seek, they can be read more than once."""
+
+
+class Requests:
+    """JSON Lines that each give a prompt and options."""
 
     def __init__(self, stream: BinaryIO, name: str) -> None:
         self._stream, self._name = stream, name
+        self.columns, self.dialect = list[str](), None
         self._start = stream.tell() if stream.seekable() else None
 
     def rows(self) -> Iterator[Row]:
@@ -32,7 +44,7 @@ class Input:
         return read_rows(self._stream, self._name)
 
 
-class CsvTable(Input):
+class CsvTable:
     def __init__(self, stream: BinaryIO, name: str, template: str | None) -> None:
         self._template = Template("{prompt}" if template is None else template)
         self._file = CsvFile(stream, name, self._template.names)
@@ -46,20 +58,21 @@ class CsvTable(Input):
         self.columns, self.dialect = self._file.columns, self._file.dialect
 
     def rows(self) -> Iterator[Row]:
-        for place, (line, cells) in enumerate(self._file.lines()):
+        keys = unique_names(self.columns)
+        for place, (line, cells, _) in enumerate(self._file.lines()):
             used = {name: cells[at] for name, at in self._places.items()}
-            by_name = dict(zip(self._file.columns, cells, strict=True))
+            by_name = dict(zip(keys, cells, strict=True))
             given = {"prompt": self._template.fill(used), "metadata": by_name}
             yield Row(place, line, given, None, tuple(cells), used=tuple(used.values()))
 
 
-class JsonTable(Input):
+class JsonTable:
     """Each key of a line is a column, and none is an option."""
 
-    columns: list[str]
+    dialect = None
 
     def __init__(self, stream: BinaryIO, name: str, template: str) -> None:
-        super().__init__(stream, name)
+        self._stream, self._start, self._name = stream, stream.tell(), name
         self._template = Template(template)
         keys: dict[str, Any] = {}
         for row in self._objects():
@@ -76,7 +89,7 @@ class JsonTable(Input):
         return map(self._filled, self._objects())
 
     def _objects(self) -> Iterator[Row]:
-        self._stream.seek(self._start or 0)
+        self._stream.seek(self._start)
         return read_rows(self._stream, self._name, keep_nulls=True)
 
     def _filled(self, row: Row) -> Row:
@@ -97,13 +110,27 @@ def may_be_a_table(name: str, template: str | None) -> bool:
 
 def open_input(stream: BinaryIO, name: str, template: str | None) -> Input:
     if not may_be_a_table(name, template):
-        return Input(stream, name)
+        return Requests(stream, name)
     start = stream.tell()
     first = stream.read(1 << 16).removeprefix(codecs.BOM_UTF8).lstrip()
     stream.seek(start)
-    if not first.startswith(b"{") and Path(name).suffix.lower() not in JSON_SUFFIXES:
+    is_json = re.match(rb'\{\s*["}]', first) or (not first and template is None)
+    if not is_json and Path(name).suffix.lower() not in JSON_SUFFIXES:
         return CsvTable(stream, name, template)
-    return Input(stream, name) if template is None else JsonTable(stream, name, template)
+    return Requests(stream, name) if template is None else JsonTable(stream, name, template)
+
+
+def unique_names(names: Sequence[str]) -> list[str]:
+    """A name that is taken gets a number, since most readers would show only one of the two."""
+    numbers, unique = dict[str, int](), []
+    for name in names:
+        free = name
+        while folded(free) in numbers:
+            numbers[folded(name)] += 1
+            free = f"{name}_{numbers[folded(name)]}"
+        numbers[folded(free)] = 1
+        unique.append(free)
+    return unique
 
 
 def cell_text(value: Any) -> str:

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from rlx_run.errors import RlxError, log
 from rlx_run.files import accessing, check_not_an_input, read_json_object, replacing, to_json
-from rlx_run.jobs.batch.output_formats import JsonLines
+from rlx_run.jobs.batch.output_formats import OutputFormat
 from rlx_run.jobs.batch.rows import Record, Row
 
 NOTE_VERSION = 1
@@ -25,7 +25,6 @@ class Tally:
     cut_short: int = 0
     out_of_memory: int = 0
     truncated: int = 0
-    at_max_tokens: int = 0
     first_error: str = ""
 
     def count(self, record: Record) -> None:
@@ -33,7 +32,6 @@ class Tally:
         self.cut_short += "cut_short" in record
         self.out_of_memory += "out_of_memory" in record
         self.truncated += bool(record.get("truncated_tokens"))
-        self.at_max_tokens += record.get("finish_reason") == "length" and "cut_short" not in record
         if error := record.get("error"):
             self.failed += 1
             message = error.get("message") if isinstance(error, dict) else error
@@ -49,7 +47,7 @@ def check_free(path: Path, resume: bool, overwrite: bool) -> None:
 @contextmanager
 def continuing(
     path: Path,
-    form: JsonLines,
+    form: OutputFormat,
     job: dict[str, str],
     resume: bool,
     rows: Iterator[Row],
@@ -110,7 +108,7 @@ def _check_same(note: Path, job: dict[str, str], path: Path) -> None:
 
 
 def _count_whole(
-    file: BinaryIO, path: Path, form: JsonLines, rows: Iterator[Row], tally: Tally
+    file: BinaryIO, path: Path, form: OutputFormat, rows: Iterator[Row], tally: Tally
 ) -> int:
     """The size of the header and the records that are whole. Only the last can have been torn."""
     header, line = form.header.encode(), 1 + form.header.count("\n")

@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 from rlx_run.errors import UsageError, log
-from rlx_run.files import MAX_TEXT_BYTES, to_json
+from rlx_run.files import to_json
 from rlx_run.jobs.batch.csv_input import Dialect
 from rlx_run.jobs.batch.inputs import (
     JSON_SUFFIXES,
@@ -18,9 +18,9 @@ from rlx_run.jobs.batch.inputs import (
     WORKBOOK_SUFFIXES,
     Input,
     cell_text,
+    unique_names,
 )
 from rlx_run.jobs.batch.rows import Record, Row
-from rlx_run.jobs.batch.template import folded
 from rlx_run.options import GenerationOptions
 from rlx_run.text.schema import as_data
 from rlx_run.text.schema_branches import top_level_properties
@@ -33,6 +33,20 @@ NOTICES = {
 }
 
 
+class OutputFormat(Protocol):
+    header: str
+
+    def text(self, row: Row, record: Record) -> str: ...
+
+    def written(self, file: BinaryIO) -> Iterator[bytes]:
+        """Each record's bytes. The last may be torn."""
+
+    def is_whole(self, written: bytes) -> bool: ...
+
+    def record_of(self, written: bytes, row: Row) -> Record | None:
+        """Enough of it for the tally, or None if it belongs to another row."""
+
+
 class JsonLines:
     header = ""
 
@@ -40,7 +54,6 @@ class JsonLines:
         return to_json(record) + "\n"
 
     def written(self, file: BinaryIO) -> Iterator[bytes]:
-        """Each record's bytes. The last may be torn."""
         return iter(file)
 
     def is_whole(self, written: bytes) -> bool:
@@ -50,12 +63,11 @@ class JsonLines:
             return False
 
     def record_of(self, written: bytes, row: Row) -> Record | None:
-        """Enough of it for the tally, or None if it belongs to another row."""
         record: Record = json.loads(written)
         return record if row.id == record.get("custom_id", record.get("id")) else None
 
 
-class Csv(JsonLines):
+class Csv:
     def __init__(
         self, columns: Sequence[str], dialect: Dialect, options: GenerationOptions
     ) -> None:
@@ -64,7 +76,11 @@ class Csv(JsonLines):
         self._dialect, self._has_probability = dialect, bool(options.choice)
         self._properties = top_level_properties(as_data(options.schema)) if options.schema else []
         details = ["probability"] if self._has_probability else self._properties
-        answer, error, *details = _unique(["answer", "error", *details], taken=columns)
+        wanted = ["answer", "error", *details]
+        answer, error, *details = added = unique_names([*columns, *wanted])[len(columns) :]
+        for name, free in zip(wanted, added, strict=True):
+            if free != name:
+                log.warning("there is a column %s already, so the new one is %s", name, free)
         names = [*columns, answer, *map(_as_text, details), error]
         self.header = "\ufeff" * dialect.has_bom + self._line(names)
 
@@ -96,7 +112,6 @@ class Csv(JsonLines):
         return written.endswith(b"\n") and written.count(b'"') % 2 == 0
 
     def record_of(self, written: bytes, row: Row) -> Record | None:
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_BYTES))
         text = written.decode(errors="replace")
         if not text.startswith(self._line([*row.cells, ""]).removesuffix(self._dialect.newline)):
             return None
@@ -114,10 +129,10 @@ class Csv(JsonLines):
         return text.encode(errors="backslashreplace").decode()  # JSON can hold half a character
 
 
-def format_for(name: str, source: Input, options: GenerationOptions) -> JsonLines:
+def format_for(name: str, source: Input, options: GenerationOptions) -> OutputFormat:
     """By the output's suffix, or else like the input."""
     suffix = Path(name).suffix.lower()
-    if source.columns is None:
+    if not source.columns:
         if suffix in TABLE_SUFFIXES:
             log.warning("%s will hold JSON Lines; for CSV, add --template '{prompt}'", name)
         return JsonLines()
@@ -128,7 +143,7 @@ def format_for(name: str, source: Input, options: GenerationOptions) -> JsonLine
     dialect = source.dialect or Dialect()
     if suffix == ".tsv":
         dialect = replace(dialect, delimiter="\t")
-    elif suffix == ".csv" and (dialect.delimiter != ";" or len(source.columns) == 1):
+    elif suffix == ".csv" and dialect.delimiter != ";":
         dialect = replace(dialect, delimiter=",")
     return Csv(source.columns, dialect, options)
 
@@ -137,17 +152,3 @@ def _as_text(cell: str) -> str:
     """A spreadsheet would run it as a formula, but for the apostrophe."""
     is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) and not NUMBER.fullmatch(cell)
     return f"'{cell}" if is_formula else cell
-
-
-def _unique(names: list[str], taken: Sequence[str]) -> list[str]:
-    """A new column never shares a name with another, which would hide it from most readers."""
-    used, unique = {*map(folded, taken)}, []
-    for name in names:
-        free, number = name, 1
-        while folded(free) in used:
-            free = f"{name}_{(number := number + 1)}"
-        if free != name:
-            log.warning("there is a column %s already, so the new one is %s", name, free)
-        used.add(folded(free))
-        unique.append(free)
-    return unique

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -17,7 +17,7 @@ from rlx_run.files import accessing
 from rlx_run.jobs.batch import identity, output
 from rlx_run.jobs.batch.inputs import may_be_a_table, open_input
 from rlx_run.jobs.batch.on_ray import records_on_ray
-from rlx_run.jobs.batch.output_formats import format_for
+from rlx_run.jobs.batch.output_formats import Csv, format_for
 from rlx_run.jobs.batch.records import records
 from rlx_run.jobs.batch.rows import Job, Record, Row
 from rlx_run.options import ModelOptions
@@ -70,11 +70,15 @@ def run_batch(
 
         rows, answered = itertools.tee(rows)
         progress("Rows", tally.rows, total or 0)
+        unfinished = _Lines("an answer stopped before its end on %s; raise --max-tokens")
         for record in answer(rows):
-            target(form.text(next(answered), record))
+            target(form.text(row := next(answered), record))
+            if isinstance(form, Csv) and record.get("finish_reason") == "length":
+                unfinished.add(row.line)  # CSV has no column that shows it
             tally.count(record)
             if total:
                 progress("Rows", tally.rows, total)
+        unfinished.warn()
     return tally
 
 
@@ -94,16 +98,30 @@ def _only_loading(progress: Progress, task: str, done: int, total: int) -> None:
         progress(task, done, total)
 
 
+@dataclass
+class _Lines:
+    """One warning about any number of the input's lines."""
+
+    message: str
+    first: int = 0
+    count: int = 0
+
+    def add(self, line: int) -> None:
+        self.first, self.count = self.first or line, self.count + 1
+
+    def warn(self) -> None:
+        if self.count:
+            more = f" and {self.count - 1:,} more" if self.count > 1 else ""
+            log.warning(self.message, f"line {self.first}{more}")
+
+
 def _noting_blanks(rows: Iterator[Row]) -> Iterator[Row]:
-    count = first = 0
+    blanks = _Lines("the cells that --template uses are empty on %s")
     for row in rows:
-        count, first = count + row.is_blank, first or row.line * row.is_blank
+        if row.is_blank:
+            blanks.add(row.line)
         yield row
-    if count:
-        which = f"line {first}" + (f" and {count - 1:,} more" if count > 1 else "")
-        log.warning(
-            "the cells that --template uses are empty on %s; they are run as they are", which
-        )
+    blanks.warn()
 
 
 def _check(source: ModelSource, job: Job) -> None:
