@@ -13,6 +13,7 @@ from rlx_run.option_types import FLAG, SIZE, OptionType, choice, integer, number
 
 DEFAULT_DATE = "2024-07-26"
 CHAT_REPLY_TOKENS = 4096  # a conversation's default for `max_tokens`
+USUAL_SAMPLING = {"temperature": 0.7, "top_p": 0.9}  # and for a model that recommends none
 CONSTRAINTS = ("schema", "regex", "choice", "grammar")
 NEED_A_TEMPLATE = ("chat_template", "think", "date", "tools", "continue_final_message")
 

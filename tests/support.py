@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 from dataclasses import replace
@@ -51,6 +52,13 @@ def run_process(*arguments, env=None, **settings):
         check=False,
         **settings,
     )
+
+
+def environment_with_the_command(folder):
+    """In it, a shell finds `rlx-run`."""
+    (program := folder / "rlx-run").write_text(f'#!/bin/sh\nexec {shlex.join(COMMAND)} "$@"')
+    program.chmod(0o700)
+    return os.environ | {"PATH": f"{folder}:{os.environ['PATH']}"}
 
 
 def outcome(result):

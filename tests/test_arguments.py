@@ -5,7 +5,15 @@ import re
 import subprocess
 
 import pytest
-from support import BONSAI, COMMAND, LLAMA2, QWEN2, outcome, posix_only, run_process
+from support import (
+    BONSAI,
+    LLAMA2,
+    QWEN2,
+    environment_with_the_command,
+    outcome,
+    posix_only,
+    run_process,
+)
 
 from rlx_run.cli.main import COMMANDS
 
@@ -135,12 +143,11 @@ def test_a_run_does_without_slow_imports():
 )
 def test_completion_in_bash(cli, tmp_path, typed, offered):
     cli("pull", BONSAI, "--alias", "tiny")
-    (program := tmp_path / "rlx-run").write_text(f'#!/bin/sh\nexec {" ".join(COMMAND)} "$@"')
-    program.chmod(0o700)
-    script = f"""PATH={tmp_path}:$PATH
+    env = environment_with_the_command(tmp_path)
+    script = f"""
         eval "$(_RLX_RUN_COMPLETE=source_bash rlx-run)"
         COMP_WORDS=(rlx-run {typed}) COMP_CWORD={len(typed.split())}
         _rlx_run_completion rlx-run
         echo "${{COMPREPLY[@]}}"
     """
-    assert subprocess.check_output(["bash", "-c", script], text=True).split() == offered
+    assert subprocess.check_output(["bash", "-c", script], env=env, text=True).split() == offered

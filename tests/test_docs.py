@@ -2,12 +2,11 @@
 
 import os
 import re
-import shlex
 import shutil
 import subprocess
 
 import pytest
-from support import COMMAND, ROOT, SMOLLM2, posix_only
+from support import ROOT, SMOLLM2, environment_with_the_command, posix_only
 
 from rlx_run.cli.main import COMMANDS
 
@@ -62,9 +61,7 @@ def test_the_golden_file_recipe_fails_without_its_model(tmp_path):
 
 
 def shell(script, folder, *flags):
-    (program := folder / "rlx-run").write_text(f'#!/bin/sh\nexec {shlex.join(COMMAND)} "$@"')
-    program.chmod(0o700)
-    env = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}", "GIT_CONFIG_GLOBAL": os.devnull}
+    env = environment_with_the_command(folder) | {"GIT_CONFIG_GLOBAL": os.devnull}
     pipes = {"stdin": subprocess.DEVNULL, "capture_output": True, "errors": "replace"}
     return subprocess.run(["bash", *flags, "-c", script], cwd=folder, env=env, **pipes)
 

@@ -11,7 +11,7 @@ import huggingface_hub as hub
 from huggingface_hub import CachedFileInfo, CachedRepoInfo, CachedRevisionInfo, HFCacheInfo
 
 from rlx_run.checkpoint.detect import names_a_model, weights_in
-from rlx_run.checkpoint.hub import NoChoiceError, choose_files
+from rlx_run.checkpoint.hub import NoChoiceError, choose_files, files_by_name
 from rlx_run.checkpoint.locate import HUB_NAME
 from rlx_run.errors import RlxError
 from rlx_run.files import accessing, expanded
@@ -24,13 +24,13 @@ class Download(NamedTuple):
     path: Path
 
 
-def downloads() -> Iterator[Download]:
+def downloads(cache: HFCacheInfo) -> Iterator[Download]:
     """One for each set of safetensors, and one for each GGUF or llama2.c file."""
-    for repo in sorted(_repos(_scan()), key=lambda repo: repo.repo_id.lower()):
+    for repo in sorted(_repos(cache), key=lambda repo: repo.repo_id.lower()):
         for revision in sorted(repo.revisions, key=lambda revision: revision.commit_hash):
             tag = min(revision.refs, default=revision.commit_hash)
             name = repo.repo_id + ("" if "main" in revision.refs else f"@{tag}")
-            files = _files_by_name(revision)
+            files = files_by_name(revision)
             singles = [n for n in files if n.lower().endswith(".gguf") or _is_llama2c(n, files)]
             for selector in (None, *sorted(filter(names_a_model, singles))):
                 chosen = _chosen(revision, selector)
@@ -39,7 +39,7 @@ def downloads() -> Iterator[Download]:
                     yield Download(f"{name}:{selector}" if selector else name, _size(chosen), path)
 
 
-def size_on_disk(name: str) -> int:
+def size_on_disk(cache: HFCacheInfo, name: str) -> int:
     """Of the weights that a name stands for, or 0 if they are absent. It downloads nothing."""
     with suppress(RlxError, OSError, ValueError):
         if (path := expanded(name)).is_dir():
@@ -49,7 +49,7 @@ def size_on_disk(name: str) -> int:
         if path.exists():
             return path.stat().st_size
         if match := HUB_NAME.fullmatch(name):
-            revisions = _revisions(_scan(), match[1], match[2] or "main")
+            revisions = _revisions(cache, match[1], match[2] or "main")
             return _size(file for one in revisions for file in _chosen(one, match[3]))
     return 0
 
@@ -58,14 +58,14 @@ class Removal:
     """Of a whole repository, of one revision, or of the files that a `:TYPE` names."""
 
     def __init__(self, name: str) -> None:
-        cache, match = _scan(), HUB_NAME.fullmatch(name)
+        cache, match = scan_cache(), HUB_NAME.fullmatch(name)
         revisions = _revisions(cache, match[1], match[2]) if match else []
         selector = match and match[3]
         files = [file for one in revisions for file in _chosen(one, selector)] if selector else []
         if not (files if selector else revisions):
             if os.path.exists(name):  # noqa: PTH110 - never raises
                 raise RlxError(f"{name} is your own file, and `remove` deletes only downloads")
-            hint = did_you_mean(name, [download.name for download in downloads()])
+            hint = did_you_mean(name, [download.name for download in downloads(cache)])
             raise RlxError(f"{name} is not downloaded{hint or '; `rlx-run list` shows what is'}")
         if selector:
             self._plan = cache.delete_files(*files)
@@ -83,7 +83,7 @@ class Removal:
             raise RlxError(f"cannot delete {left}; check its permissions")
 
 
-def _scan() -> HFCacheInfo:
+def scan_cache() -> HFCacheInfo:
     try:
         with accessing("the Hugging Face cache"):
             return hub.scan_cache_dir()
@@ -100,17 +100,12 @@ def _revisions(cache: HFCacheInfo, repo_id: str, tag: str | None) -> list[Cached
     return [one for one in revisions if tag in (None, one.commit_hash, *one.refs)]
 
 
-def _files_by_name(revision: CachedRevisionInfo) -> dict[str, CachedFileInfo]:
-    folder = revision.snapshot_path
-    return {file.file_path.relative_to(folder).as_posix(): file for file in revision.files}
-
-
 def _is_llama2c(name: str, files: Iterable[str]) -> bool:
     return name.endswith(".bin") and "config.json" not in files  # or else it is PyTorch's
 
 
 def _chosen(revision: CachedRevisionInfo, selector: str | None) -> list[CachedFileInfo]:
-    files = _files_by_name(revision)
+    files = files_by_name(revision)
     with suppress(NoChoiceError):
         return [files[name] for name in choose_files("", files, selector) if name in files]
     return []

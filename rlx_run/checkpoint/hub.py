@@ -142,11 +142,14 @@ def _among_cached_files(
         cached = hub.scan_cache_dir().repos
         for snapshot in (s for one in cached if one.repo_id == repo for s in one.revisions):
             if (revision or "main") in (snapshot.commit_hash, *snapshot.refs):
-                folder = snapshot.snapshot_path
-                listing = [file.file_path.relative_to(folder).as_posix() for file in snapshot.files]
-                files = choose_files(repo, listing, selector)
-                return snapshot.commit_hash, _entry_point(folder, files)
+                files = choose_files(repo, files_by_name(snapshot), selector)
+                return snapshot.commit_hash, _entry_point(snapshot.snapshot_path, files)
     return None
+
+
+def files_by_name(revision: hub.CachedRevisionInfo) -> dict[str, hub.CachedFileInfo]:
+    folder = revision.snapshot_path
+    return {file.file_path.relative_to(folder).as_posix(): file for file in revision.files}
 
 
 def _snapshot(repo: str, revision: str | None, files: list[str], **settings: Any) -> Path:

@@ -13,7 +13,13 @@ from rlx_run.command_options import ChatOptions, QuietOptions
 from rlx_run.errors import RlxError, log
 from rlx_run.families import FAMILIES
 from rlx_run.files import check_not_an_input, read_lines, to_json
-from rlx_run.options import CHAT_REPLY_TOKENS, ModelOptions, ReplyOptions, did_you_mean
+from rlx_run.options import (
+    CHAT_REPLY_TOKENS,
+    USUAL_SAMPLING,
+    ModelOptions,
+    ReplyOptions,
+    did_you_mean,
+)
 
 if TYPE_CHECKING:
     from rlx_run.engine.request import Token
@@ -32,8 +38,7 @@ Alt-Enter or Ctrl-J starts a new line, and // a message with a slash. Ctrl-C sto
 """
 DEFAULTS = {
     "max_tokens": CHAT_REPLY_TOKENS,
-    "temperature": "the model's, or 0.7",
-    "top_p": "the model's, or 0.9",
+    **{name: f"the model's, or {value}" for name, value in USUAL_SAMPLING.items()},
     **dict.fromkeys(("top_k", "min_p", "repeat_penalty"), "the model's, or off"),
 }
 

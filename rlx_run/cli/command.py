@@ -87,7 +87,7 @@ class Command(TyperCommand):
         summary, _, self.examples = inspect.cleandoc(doc or function.__doc__ or "").partition(
             "\n\n"
         )
-        super().__init__(name, callback=function, help=summary, short_help=summary)
+        super().__init__(name, help=summary, short_help=summary)
         self.word, self.function, self.defaults = name, function, defaults
         self._is_interactive = is_interactive  # so a warning is shown again at each turn
 
@@ -200,10 +200,10 @@ def _read_settings(params: Mapping[str, Any], commands: Mapping[str, Command]) -
 
 def _model_completions(start: str) -> list[CompletionItem]:
     """With none, the shell completes the names of files."""
-    from rlx_run.checkpoint.downloads import downloads
+    from rlx_run.checkpoint.downloads import downloads, scan_cache
 
     try:
-        names = [*Settings.read().aliases, *(download.name for download in downloads())]
+        names = [*Settings.read().aliases, *(download.name for download in downloads(scan_cache()))]
     except RlxError:
         names = []
     return [CompletionItem(name) for name in names if name.startswith(start)]

@@ -45,17 +45,17 @@ def list_models(output: ReportOptions, invocation: Invocation) -> None:
     rlx-run list
     rlx-run list --json
     """
-    from rlx_run.checkpoint.downloads import downloads, size_on_disk
+    from rlx_run.checkpoint.downloads import downloads, scan_cache, size_on_disk
 
+    cache = scan_cache()
     entries: list[dict[str, Any]] = [
         {"name": one.name, "bytes": one.bytes, "kind": "download", "path": str(one.path)}
-        for one in downloads()
+        for one in downloads(cache)
     ]
     for name in invocation.settings.aliases:
         weights = str(invocation.settings.alias(name)["weights"].value)
-        entries += [
-            {"name": name, "bytes": size_on_disk(weights), "kind": "alias", "weights": weights}
-        ]
+        size = size_on_disk(cache, weights)
+        entries.append({"name": name, "bytes": size, "kind": "alias", "weights": weights})
     if output.json:
         terminal.write_json(entries)
     elif entries:

@@ -74,10 +74,6 @@ class Workload:
             sequence.restore(state, self._shape.depth)
 
 
-def bench(model: ModelOptions, shape: BenchOptions, progress: Progress) -> dict[str, Any]:
-    return bench_each([model], shape, progress)[0]
-
-
 def bench_each(
     models: Iterable[ModelOptions], shape: BenchOptions, progress: Progress
 ) -> list[dict[str, Any]]:

@@ -10,7 +10,7 @@ from rlx_run.engine.request import FinishReason, Request, Token
 from rlx_run.engine.sampling import TokenLogprob
 from rlx_run.errors import CutShortError, RlxError, UsageError, log
 from rlx_run.files import parse_json
-from rlx_run.keywords import Parsed as Parsed
+from rlx_run.keywords import Parsed
 from rlx_run.options import GenerationOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.driver import Driver

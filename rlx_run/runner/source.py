@@ -22,7 +22,7 @@ from rlx_run.model.architectures import ARCHITECTURES, build_program
 from rlx_run.model.config import LlamaBaseConfig
 from rlx_run.model.ops import Op
 from rlx_run.native import standard_floats
-from rlx_run.options import ModelOptions, SourceOptions
+from rlx_run.options import USUAL_SAMPLING, ModelOptions, SourceOptions
 from rlx_run.progress import Progress, silent
 from rlx_run.text.loading import load_tokenizer
 from rlx_run.text.prompt import Prompt
@@ -30,7 +30,6 @@ from rlx_run.text.tokenizer import Tokenizer
 
 # Embeddings have some spare rows. With more than this share of them, the tokenizer is suspect.
 MOST_SPARE_ROWS = 0.1
-USUAL_SAMPLING = {"temperature": 0.7, "top_p": 0.9}
 
 
 class ModelSource:

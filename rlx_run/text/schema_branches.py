@@ -74,7 +74,10 @@ def _merged(one: Node, other: Node) -> Node | None:
 
 
 def top_level_properties(root: Node) -> list[str]:
-    """The names that the root object may have, through references and in any branch."""
+    """The names that the root object may have, through references and in any branch.
+
+    `branches` would multiply the alternatives out, and refuses a schema that has too many.
+    """
     names, nodes, seen = list[str](), [root], {id(root)}
     for node in nodes:
         if isinstance(properties := node.get("properties"), dict):

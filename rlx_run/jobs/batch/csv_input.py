@@ -119,9 +119,9 @@ class CsvFile:
         follows_a_gap = False
         try:
             for cells in reader:
-                if _filled(cells):
+                if filled := _filled(cells):
                     yield Line(number, cells, follows_a_gap)
-                number, follows_a_gap = reader.line_num + 1, not _filled(cells)
+                number, follows_a_gap = reader.line_num + 1, not filled
         except csv.Error as error:
             raise MalformedCsvError(
                 f"the row on line {number} of {self._name} is not valid CSV ({error}); "

@@ -116,12 +116,12 @@ def _count_whole(
     if not header.startswith(start := file.read(len(header))):
         raise RlxError(f"the first row of {path} has been changed; start again with --overwrite")
     size = len(header) if start == header else 0
-    for written in form.written(file):
-        if not form.is_whole(written):
+    for written, content in form.written(file):
+        if content is None:
             if file.read(1):
                 raise RlxError(f"line {line} of {path} is damaged; cut the file there")
             break
-        if (row := next(rows, None)) is None or (record := form.record_of(written, row)) is None:
+        if (row := next(rows, None)) is None or (record := form.record_of(content, row)) is None:
             raise RlxError(
                 f"line {line} of {path} is not the record of the input's next row; "
                 "cut the file there"

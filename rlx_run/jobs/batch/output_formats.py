@@ -38,12 +38,10 @@ class OutputFormat(Protocol):
 
     def text(self, row: Row, record: Record) -> str: ...
 
-    def written(self, file: BinaryIO) -> Iterator[bytes]:
-        """Each record's bytes. The last may be torn."""
+    def written(self, file: BinaryIO) -> Iterator[tuple[bytes, Any]]:
+        """Each record's bytes and its content, which is None if it is torn."""
 
-    def is_whole(self, written: bytes) -> bool: ...
-
-    def record_of(self, written: bytes, row: Row) -> Record | None:
+    def record_of(self, content: Any, row: Row) -> Record | None:
         """Enough of it for the tally, or None if it belongs to another row."""
 
 
@@ -53,18 +51,16 @@ class JsonLines:
     def text(self, row: Row, record: Record) -> str:
         return to_json(record) + "\n"
 
-    def written(self, file: BinaryIO) -> Iterator[bytes]:
-        return iter(file)
+    def written(self, file: BinaryIO) -> Iterator[tuple[bytes, Record | None]]:
+        for line in file:
+            try:
+                record = json.loads(line) if line.endswith(b"\n") else None
+            except (ValueError, RecursionError):
+                record = None
+            yield line, record if isinstance(record, dict) else None
 
-    def is_whole(self, written: bytes) -> bool:
-        try:
-            return written.endswith(b"\n") and isinstance(json.loads(written), dict)
-        except (ValueError, RecursionError):
-            return False
-
-    def record_of(self, written: bytes, row: Row) -> Record | None:
-        record: Record = json.loads(written)
-        return record if row.id == record.get("custom_id", record.get("id")) else None
+    def record_of(self, content: Record, row: Row) -> Record | None:
+        return content if row.id == content.get("custom_id", content.get("id")) else None
 
 
 class Csv:
@@ -98,25 +94,21 @@ class Csv:
             values += map((parsed if isinstance(parsed, dict) else {}).get, self._properties)
         return self._line([*row.cells, *(_as_text(cell_text(v)) for v in (*values, error))])
 
-    def written(self, file: BinaryIO) -> Iterator[bytes]:
+    def written(self, file: BinaryIO) -> Iterator[tuple[bytes, str | None]]:
         lines, quotes = [], 0
         for line in file:
             lines.append(line)
-            if (quotes := quotes + line.count(b'"')) % 2 == 0:
-                yield b"".join(lines)
-                lines.clear()
+            if (quotes := quotes + line.count(b'"')) % 2 == 0 and line.endswith(b"\n"):
+                whole, lines = b"".join(lines), []
+                yield whole, whole.decode(errors="replace")
         if lines:
-            yield b"".join(lines)
+            yield b"".join(lines), None
 
-    def is_whole(self, written: bytes) -> bool:
-        return written.endswith(b"\n") and written.count(b'"') % 2 == 0
-
-    def record_of(self, written: bytes, row: Row) -> Record | None:
-        text = written.decode(errors="replace")
-        if not text.startswith(self._line([*row.cells, ""]).removesuffix(self._dialect.newline)):
+    def record_of(self, content: str, row: Row) -> Record | None:
+        if not content.startswith(self._line([*row.cells, ""]).removesuffix(self._dialect.newline)):
             return None
         try:
-            error = next(csv.reader([text], delimiter=self._dialect.delimiter))[-1]
+            error = next(csv.reader([content], delimiter=self._dialect.delimiter))[-1]
         except csv.Error:
             return None
         fields = {field: True for field, notice in NOTICES.items() if error == notice}
