@@ -99,6 +99,14 @@ def test_a_relative_path_starts_at_the_settings_file(cli, settings):
     assert (default_path().parent / "kept").is_dir()
 
 
+def test_an_alias_is_quiet_however_it_is_named(cli, settings):
+    settings(f"{TINY}quiet = true")
+    for model in (["tiny"], ["-w", "tiny"]):
+        ran = cli("run", *model, "-p", "hi", "-n", 1)
+        assert (ran.status, ran.err) == (0, "")
+    assert "loaded in" in cli("run", "tiny", "hi", "-n", 1, "--no-quiet").err
+
+
 def test_an_alias_may_build_on_another(cli, settings):
     settings(f"weights = 'Label'\n{TINY}system = 'S'\n[models.label]\nmodel = 'tiny'\nchoice = 'y'")
     assert cli("run", "hi").out == "y\n"

@@ -8,6 +8,7 @@ from the options' declarations, and the options convert their own values.
 import inspect
 import os
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -131,10 +132,10 @@ class Command(TyperCommand):
             commands = ctx.parent.command.commands
             settings = _read_settings(ctx.params, commands)
             flags = _flag_values(ctx.params)
-            quiet = self.resolve(flags, settings).get("quiet", Value(False, ""))
-            with terminal.reporting(FLAG.parse(quiet.value) is True, once=not self._is_interactive):
+            with self._reporting(flags, settings):
                 _warn_of_repeats(ctx.params)
                 given = flags | self._arguments(ctx.args, flags, settings)
+            with self._reporting(given, settings):  # an argument may name an alias that is quiet
                 if TemplateOptions.declarations().keys() <= self.declarations.keys():
                     # It writes text, and so an alias's flags were meant for it.
                     model = settings.model([given, _environment()], self.word)
@@ -143,6 +144,10 @@ class Command(TyperCommand):
 
     def resolve(self, given: Layer, settings: Settings) -> Layer:
         return settings.resolve([given, _environment()], self.word, self.declarations)
+
+    def _reporting(self, given: Layer, settings: Settings) -> AbstractContextManager[None]:
+        quiet = self.resolve(given, settings).get("quiet", Value(False, ""))
+        return terminal.reporting(FLAG.parse(quiet.value) is True, once=not self._is_interactive)
 
     def _arguments(self, words: list[str], flags: Layer, settings: Settings) -> Layer:
         has_model = settings.model([flags, _environment()], self.word) is not None
