@@ -1,8 +1,10 @@
 """Models of any shape and format, with seeded random weights. Speed does not depend on values."""
 
+import math
 import random
+import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +37,21 @@ class Shape:
     value_dim: int = 128
     hadamard_block: int = 0
     ternary: bool = False  # whether two-bit codes avoid 3, as in published files
+    experts: int = 0
+    experts_used: int = 0
+    expert_ffn: int = 256
+    window: int = 0
 
 
 HYBRID = Shape("qwen35", layers=5, key_heads=2, key_dim=64, value_dim=64, hadamard_block=128)
+# A small model of each architecture, with whatever is particular to it.
+SMALL = {arch: Shape(arch) for arch in ("llama", "qwen2", "qwen3")} | {
+    "qwen3moe": Shape("qwen3moe", experts=6, experts_used=3),
+    "qwen35": HYBRID,
+    "qwen35moe": replace(HYBRID, arch="qwen35moe", hadamard_block=0, experts=5, experts_used=2),
+    "gemma3": Shape("gemma3", layers=3, tied=True, window=40),
+    "phi3": Shape("phi3"),
+}
 
 PUBLISHED = {
     "bonsai-1.7b": Shape("qwen3", 28, 2048, 6144, 16, 8, 128, 151669, tied=True),
@@ -48,6 +62,22 @@ PUBLISHED = {
         "qwen35", 32, 2560, 9216, 16, 4, 256, 248320, tied=True, value_heads=32, hadamard_block=512
     ),
     "llama32-1b": Shape("llama", 16, 2048, 8192, 32, 8, 64, 128256, tied=True),
+    **{
+        f"qwen3-30b-a3b-{n}-layers": Shape(
+            "qwen3moe",
+            n,
+            2048,
+            6144,
+            32,
+            4,
+            128,
+            151936,
+            experts=128,
+            experts_used=8,
+            expert_ffn=768,
+        )
+        for n in (2, 8)
+    },
     "smollm2-135m": Shape("llama", 30, 576, 1536, 9, 3, 64, 49152, tied=True),
 }
 
@@ -134,11 +164,11 @@ def matrix_type(recipe: str, name: str, shape: Shape) -> str:
     layer, eighth = int(number), shape.layers // 8
     favoured = not eighth <= layer < 7 * shape.layers // 8 or (layer - eighth) % 3 == 2
     match recipe, part:
-        case _, "ssm_conv1d":
+        case _, "ssm_conv1d" | "ffn_gate_inp" | "ffn_gate_inp_shexp":
             return "F32"
         case _, "ssm_alpha" | "ssm_beta" if shape.hadamard_block:
             return "F32"
-        case "Q4_K_M" | "Q5_K_M", "attn_v" | "ffn_down" if favoured:
+        case "Q4_K_M" | "Q5_K_M", "attn_v" | "ffn_down" | "ffn_down_exps" if favoured:
             return "Q6_K"
         case "Q3_K_M", "attn_v" | "ffn_down" if layer < (2 if part == "attn_v" else eighth // 2):
             return "Q5_K"
@@ -152,22 +182,61 @@ def matrix_type(recipe: str, name: str, shape: Shape) -> str:
 def tensor_shapes(shape: Shape) -> Mapping[str, tuple[int, ...]]:
     hidden, ffn = shape.hidden, shape.ffn
     q, kv = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    layer: dict[str, tuple[int, ...]]
     layer = {"attn_norm": (hidden,), "attn_q": (q, hidden), "attn_k": (kv, hidden)}
     layer |= {"attn_v": (kv, hidden), "attn_output": (hidden, q), "ffn_norm": (hidden,)}
     layer |= {"ffn_gate": (ffn, hidden), "ffn_up": (ffn, hidden), "ffn_down": (hidden, ffn)}
-    if shape.arch in ("qwen3", "qwen35"):
+    if shape.arch.startswith(("qwen3", "gemma3")):
         layer |= {"attn_q_norm": (shape.head_dim,), "attn_k_norm": (shape.head_dim,)}
+    if shape.arch == "gemma3":
+        layer |= {"post_attention_norm": (hidden,), "post_ffw_norm": (hidden,)}
+    if shape.arch == "phi3":
+        layer = {
+            k: v for k, v in layer.items() if k not in ("attn_q", "attn_k", "attn_v", "ffn_gate")
+        }
+        layer |= {"attn_qkv": (q + 2 * kv, hidden), "ffn_up": (2 * ffn, hidden)}
+    if shape.experts:
+        layer = {k: v for k, v in layer.items() if k not in ("ffn_gate", "ffn_up", "ffn_down")}
+        layer |= expert_shapes(shape)
     if shape.arch == "qwen2":
         layer |= {"attn_q.bias": (q,), "attn_k.bias": (kv,), "attn_v.bias": (kv,)}
     outer = {"token_embd": (shape.vocab, hidden), "output_norm": (hidden,)}
     outer |= {} if shape.tied else {"output": (shape.vocab, hidden)}
     layers = [layer] * shape.layers
-    if shape.arch == "qwen35":
+    if shape.arch.startswith("qwen35"):
         layer |= {"attn_q": (2 * q, hidden), "post_attention_norm": layer.pop("ffn_norm")}
         recurrent = {k: v for k, v in layer.items() if k == "attn_norm" or k[:4] != "attn"}
         recurrent |= delta_net_shapes(shape)
         layers = [recurrent if (i + 1) % 4 else layer for i in range(shape.layers)]
     return outer | {f"blk.{i}.{k}": v for i, own in enumerate(layers) for k, v in own.items()}
+
+
+def expert_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
+    hidden, size = shape.hidden, shape.expert_ffn
+    one = {"ffn_gate": (size, hidden), "ffn_up": (size, hidden), "ffn_down": (hidden, size)}
+    shapes: dict[str, tuple[int, ...]] = {"ffn_gate_inp": (shape.experts, hidden)}
+    shapes |= {f"{name}_exps": (shape.experts, *matrix) for name, matrix in one.items()}
+    if shape.arch == "qwen35moe":
+        shapes |= {f"{name}_shexp": matrix for name, matrix in one.items()}
+        shapes["ffn_gate_inp_shexp"] = (1, hidden)
+    return shapes
+
+
+def family_keys(shape: Shape) -> dict[str, Any]:
+    keys = delta_net_keys(shape) if shape.arch.startswith("qwen35") else {}
+    if shape.experts:
+        keys |= {"expert_count": shape.experts, "expert_used_count": shape.experts_used}
+        keys["expert_feed_forward_length"] = shape.expert_ffn
+    if shape.arch == "qwen35moe":
+        keys["expert_shared_feed_forward_length"] = shape.expert_ffn
+    if shape.window:
+        keys["attention.sliding_window"] = shape.window
+    if shape.arch == "gemma3":
+        keys |= {"attention.sliding_window_pattern": 2, "final_logit_softcapping": 9.0}
+        keys["rope.freq_base"] = 1e6
+    if shape.arch == "phi3":
+        keys["rope.dimension_count"] = shape.head_dim * 3 // 4
+    return keys
 
 
 def delta_net_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
@@ -237,21 +306,41 @@ def write_model(path: Path, recipe: str, shape: Shape = Shape()) -> Path:
         "attention.key_length": shape.head_dim,
         "attention.value_length": shape.head_dim,
         "attention.layer_norm_rms_epsilon": 1e-6,
-    } | (delta_net_keys(shape) if shape.arch == "qwen35" else {})
+    } | family_keys(shape)
     metadata = {"general.architecture": shape.arch} | random_vocabulary(shape.vocab)
     metadata |= {f"{shape.arch}.{key}": value for key, value in sizes.items()}
     rng = np.random.default_rng(1)
-    tensors = [
-        random_vector(rng, name, size[0])
-        if len(size) == 1
-        else random_matrix(
-            rng, f"{name}.weight", matrix_type(recipe, name, shape), size[0], size[1], 1.5
-        )
-        for name, size in tensor_shapes(shape).items()
-    ]
+
+    def random_tensor(name: str, size: tuple[int, ...]) -> Tensor:
+        if len(size) == 1:
+            return random_vector(rng, name, size[0])
+        kind, rows = matrix_type(recipe, name, shape), math.prod(size[:-1])
+        return replace(random_matrix(rng, f"{name}.weight", kind, rows, size[-1], 1.5), shape=size)
+
+    tensors = [random_tensor(name, size) for name, size in tensor_shapes(shape).items()]
     if shape.ternary:
         tensors = [without_threes(t) if t.type.name.startswith("Q2_0") else t for t in tensors]
     if shape.hadamard_block:
         metadata |= hadamard_keys(shape.hadamard_block, shape.tied, tensors)
     write_gguf(path, metadata, tensors)
+    return path
+
+
+def write_adapter(
+    path: Path, shape: Shape, rank: int = 16, only: str = r"attn_|ffn_|ssm_out", seed: int = 3
+) -> Path:
+    """A GGUF LoRA for each matrix whose name matches `only`."""
+    rng, tensors = np.random.default_rng(seed), []
+    for name, size in tensor_shapes(shape).items():
+        if len(size) == 2 and re.search(only, name):
+            is_lookup = name == "token_embd"
+            a, b = (
+                ((size[0], rank), (size[1], rank))
+                if is_lookup
+                else ((rank, size[1]), (size[0], rank))
+            )
+            tensors.append(random_matrix(rng, f"{name}.weight.lora_a", "F32", *a))
+            tensors.append(random_matrix(rng, f"{name}.weight.lora_b", "F32", *b, 0.2))
+    keys = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": 2.0 * rank}
+    write_gguf(path, {"general.architecture": shape.arch} | keys, tensors)
     return path

@@ -27,6 +27,7 @@ class ModelKeywords(TypedDict, total=False):
     quantize: str | None
     packed: bool | None
     max_seq: int | None
+    lora: str | PathLike[str] | Sequence[str | PathLike[str] | tuple[Any, float]] | None
     device: str | Sequence[str] | None
     threads: int | None
     prefill_chunk: int | None

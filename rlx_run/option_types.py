@@ -9,11 +9,12 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from rlx_run.files import expanded, parse_json, read_text
 
 T = TypeVar("T")
+MAX_ADAPTERS, MAX_STRENGTH = 16, 100
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_GRAMMAR_BYTES = 1 << 20
@@ -139,6 +140,27 @@ def _choices(value: Any) -> tuple[str, ...]:
     return _bounded(choices)
 
 
+class Lora(NamedTuple):
+    path: str
+    strength: float = 1.0
+
+    @classmethod
+    def of(cls, value: Any) -> "Lora":
+        """From FILE[:STRENGTH], or from a pair. A path may have colons of its own."""
+        if isinstance(value, str | os.PathLike):
+            name, _, ending = os.fspath(value).rpartition(":")
+            has_strength = name and re.fullmatch(r"\s*[-+]?[\d.,]+(e[-+]?\d+)?\s*", ending, re.I)
+            is_whole = not has_strength or os.path.exists(value)  # noqa: PTH110 - never raises
+            value = (value, 1) if is_whole else (name, float(ending))
+        name, strength = value
+        return cls(path().clean(name), number(-MAX_STRENGTH, MAX_STRENGTH).clean(strength))
+
+
+def _loras(value: Any) -> tuple[Lora, ...]:
+    given = (value,) if isinstance(value, os.PathLike) else _listed(value)
+    return tuple(map(Lora.of, _checked(given, len(given) <= MAX_ADAPTERS)))
+
+
 def _stop_strings(value: Any) -> tuple[str, ...]:
     stops = _listed(value)
     fit = all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in stops)
@@ -255,6 +277,14 @@ STOPS = OptionType(
     f"at most {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters",
     _stop_strings,
     TEXTS,
+)
+LORAS = OptionType(
+    list,
+    "FILE[:STRENGTH]",
+    f"at most {MAX_ADAPTERS} names, each with any strength from -{MAX_STRENGTH} to {MAX_STRENGTH}, "
+    "as in adapter.gguf:0.5",
+    _loras,
+    "str | PathLike[str] | Sequence[str | PathLike[str] | tuple[Any, float]]",
 )
 # The library also takes a LlamaBaseConfig here, which the builder checks.
 CONFIG = OptionType(

@@ -173,6 +173,9 @@ class ModelOptions(WeightTypeOptions):
     max_seq: int | None = model(
         None, integer(1, 2**31 - 1), "The context size in tokens; by default, the model's.", "-c"
     )
+    lora: tuple[types.Lora, ...] = model(
+        (), types.LORAS, "Apply a LoRA adapter: a GGUF or a PEFT folder. May be repeated."
+    )
     device: tuple[str, ...] = resources(
         ("cpu",), types.DEVICES, "cpu, gpu, auto, reference, or a list to try."
     )

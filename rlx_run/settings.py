@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 from rlx_run import command_options, options
 from rlx_run.errors import RlxError, UsageError, log
 from rlx_run.files import accessing, expanded, read_text, replacing, to_json
-from rlx_run.option_types import FLAG
+from rlx_run.option_types import FLAG, LORAS
 from rlx_run.options import CONSTRAINTS, NEED_A_TEMPLATE, Declaration, Options, did_you_mean
 
 MAX_CHARACTERS = 1 << 20
@@ -183,6 +183,12 @@ class Settings:
         return layer
 
     def _located(self, name: str, value: Any) -> Any:
+        if name == "lora":
+            with suppress(TypeError, ValueError):  # which is reported when the option is used
+                return [
+                    (self._located("weights", one), strength)
+                    for one, strength in LORAS.clean(value)
+                ]
         if self.path and isinstance(value, str) and value and name in ALWAYS_PATHS + MAYBE_PATHS:
             beside = self.path.parent / expanded(value)
             with suppress(OSError, ValueError):

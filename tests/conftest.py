@@ -6,11 +6,13 @@ import sys
 from dataclasses import dataclass, replace
 
 import pytest
-from support import QWEN2, SHARED, SMOLLM2
+from support import FIXTURES, QWEN2, SHARED, SMOLLM2
 
 import rlx_run
 from rlx_run.checkpoint.locate import locate
 from rlx_run.cli.main import run
+
+ANSWERS = FIXTURES / "peers.json"
 
 
 def pytest_addoption(parser):
@@ -55,6 +57,21 @@ def cli(capsys, monkeypatch):
         return Ran(status, *capsys.readouterr())
 
     return call
+
+
+@pytest.fixture
+def answer_of(request):
+    """What this test's function, which asks a peer, returned when the answers were last made."""
+
+    def answer(ask):
+        answers, name = json.loads(ANSWERS.read_text()), request.node.name
+        if request.config.getoption("remake_peers"):
+            answers[name] = ask()
+            lines = (f"{json.dumps(k)}: {json.dumps(v)}" for k, v in sorted(answers.items()))
+            ANSWERS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        return answers[name]
+
+    return answer
 
 
 @pytest.fixture

@@ -30,21 +30,27 @@ class Layer {
         const Value queries = rope(norm(linear(x, WIDTH), HEAD), true);
         const Value keys = rope(norm(linear(x, 2 * HEAD), HEAD), false);
         const Value values = norm(linear(x, 2 * HEAD), HEAD);
-        const Value plain = program_.attention(slot_++, queries, keys, values, HEAD, false);
-        const Value mixed = program_.attention(slot_++, plain, keys, values, HEAD, true);
+        const Value plain = program_.attention(slot_++, queries, keys, values, {HEAD, false});
+        const Value mixed =
+            program_.attention(slot_++, plain, keys, values, {HEAD, true, 37, 0.1f});
         const Projection up = projection(mixed, WIDTH), gate = projection(mixed, WIDTH);
-        const Value gated = program_.matmul(slot_++, up, gate, floats(WIDTH), x);
-        logits_ = linear(norm(delta_net(norm(gated, WIDTH)), WIDTH), VOCABULARY);
+        const Value gated =
+            program_.matmul(slot_++, up, gate, floats(WIDTH), x, false, Activation::GELU);
+        const Value last = experts(norm(delta_net(norm(gated, WIDTH)), WIDTH));
+        logits_ = program_.soft_cap(linear(norm(last, WIDTH), VOCABULARY), 3000);
     }
 
     uint64_t digest() {
-        std::vector<uint8_t*> pages;
-        while (pages.size() * PAGE_TOKENS < TOKENS) pages.push_back(memory(program_.page_bytes()));
+        std::vector<uint8_t*> pages, window;
+        while (pages.size() * PAGE_TOKENS < TOKENS) {
+            pages.push_back(memory(program_.page_bytes()));
+            window.push_back(memory(program_.window_page_bytes()));
+        }
         Digest digest;
         uint8_t* state = memory(program_.state_bytes() + program_.journal_bytes());
         int start = 0, kept = 0;
         for (int count : {64, 1, 2, 3, 5}) {
-            Span span{{}, start, count, pages, state, kept, count / 2 % 8};
+            Span span{{}, start, count, pages, state, kept, count / 2 % 8, window};
             kept = span.tentative;
             for (int i = 0; i < count; ++i, ++start) span.tokens.push_back(random_() % VOCABULARY);
             std::vector<float> logits(count * VOCABULARY);
@@ -79,13 +85,20 @@ class Layer {
         return matrix;
     }
 
-    Projection projection(Value x, int rows) {
-        const Matrix weight = matrix(rows);
-        return {format_.quantize ? program_.quantize(slot_++, x, weight) : x, weight};
+    Projection projection(Value x, int rows, int count = 1) {
+        std::vector<Matrix> weights;
+        while (count--) weights.push_back(matrix(rows));
+        return {format_.quantize ? program_.quantize(slot_++, x, weights[0]) : x, weights};
     }
-    Value linear(Value x, int rows) {
-        const Projection product = projection(x, rows);
+    Value linear(Value x, int rows, int count = 1) {
+        const Projection product = projection(x, rows, count);
         return program_.matmul(slot_++, product, {}, {}, {});
+    }
+    Value experts(Value x) {
+        const Value scores = norm(linear(x, 3), 3);
+        const Value routed = program_.route(slot_++, x, scores, 2, true);
+        const Value results = linear(routed, WIDTH, 3);
+        return program_.mix(slot_++, results, x);
     }
     Value norm(Value x, int size) { return program_.norm(slot_++, x, floats(size), 1e-6f); }
     Value rope(Value x, bool interleaved) {
@@ -100,7 +113,7 @@ class Layer {
         const DeltaNet net{2, 40, 1e-6f, floats(4 * CHANNELS), {-0.01f, -0.1f, -1, -50}, floats(4)};
         const Value mixed = program_.delta_net(slot_++, qkv, alpha, beta, net);
         const Value reordered = program_.heads(slot_++, mixed, HEAD, {0, 2, 1, 3});
-        return program_.gate(slot_++, reordered, x, false);
+        return program_.gate(slot_++, reordered, x, Activation::SIGMOID);
     }
 
     const FormatKernels& format_;

@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from random_models import HYBRID, Shape, write_model
+from random_models import SMALL, write_adapter, write_model
 from support import BONSAI, FIXTURES, LLAMA2, LLAMA32, QWEN2, QWEN35, SMOLLM2, outcome
 
 from rlx_run.checkpoint import blocks
@@ -45,12 +45,13 @@ BY_TEXT = {
     "tool": CHAT | {"tools": [{"name": "f", "parameters": SCHEMA}], "tool_choice": "f"},
 }
 
+SOME_TYPES = dict.fromkeys(("qwen3moe", "qwen35moe", "gemma3", "phi3"), ("F16", "Q1_0", "Q4_K"))
+SOME_TYPES["qwen35"] = ("F16", "Q1_0", "Q2_0", "PTQ1_0")
 # A model's name: its weights, or the type and architecture of random ones; flags; requests.
 CASES = {
     f"{arch} {type_name}": ((type_name, arch), [], BY_IDS)
     for arch in ARCHITECTURES
-    for type_name in blocks.TYPES
-    if arch != "qwen35" or type_name in ("F16", "Q1_0", "Q2_0", "PTQ1_0")
+    for type_name in SOME_TYPES.get(arch, blocks.TYPES)
 }
 CASES |= {path.stem: (path, [], BY_IDS | BY_TEXT) for path in (LLAMA2, LLAMA32, BONSAI, QWEN2)}
 CASES |= {
@@ -60,6 +61,8 @@ CASES |= {
 CASES["tiny-bonsai unpacked"] = (BONSAI, ["--no-packed"], BY_IDS)
 CASES["tiny-qwen35"] = (QWEN35, [], BY_IDS)
 CASES["tiny-bonsai with q8 keys and values"] = (BONSAI, ["--kv-type", "q8"], BY_IDS)
+CASES["gemma3 with q8 keys and values"] = (("Q4_K", "gemma3"), ["--kv-type", "q8"], BY_IDS)
+CASES["qwen3 with an adapter"] = (("Q1_0", "qwen3"), ["--lora"], BY_IDS)
 CASES["smollm2"] = (SMOLLM2, [], {"text": TEXT, "schema": BY_TEXT["schema"]})
 
 JOBS = {"gguf": BONSAI, "folder": QWEN2}
@@ -75,7 +78,8 @@ def digests(run, case, folder):
     weights, flags, requests = CASES[case]
     found = {}
     if isinstance(weights, tuple):
-        shape = HYBRID if weights[1] == HYBRID.arch else Shape(weights[1])
+        shape = SMALL[weights[1]]
+        flags = [*flags, write_adapter(folder / "a.gguf", shape)] if "--lora" in flags else flags
         weights = write_model(folder / "m.gguf", weights[0], shape)
         tensors = read_gguf(weights).read_tensors().values()
         # If this one differs, numpy has drawn other numbers, and the kernels are not to blame.

@@ -276,11 +276,6 @@ def test_a_setting_that_would_be_ignored_is_refused(cli, tmp_path, key):
     cli("run", "-w", path, "-p", "hi").refused(1, key, "not supported")
 
 
-def test_a_sliding_window_limits_the_context(tmp_path):
-    path = rewrite(BONSAI, tmp_path / "m.gguf", {"qwen3.attention.sliding_window": 40})
-    assert load(path).max_seq == 40
-
-
 def test_a_bare_tokenizer_keeps_the_models_template(cli, folder, tmp_path):
     bare = tmp_path / "tokenizer.json"
     bare.write_bytes((folder / bare.name).read_bytes())

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from random_models import Shape, random_matrix, write_model
+from random_models import SMALL, Shape, random_matrix, write_adapter, write_model
 from served import serving
 from support import BONSAI, LLAMA2, LLAMA32, QWEN2, ROOT, run_process, top5_distance
 from test_kernels import rows_of, true_weights
@@ -212,6 +212,23 @@ def test_auto_takes_the_faster_device(monkeypatch, caplog, device, bandwidth, ex
         assert runner.backend.startswith(expected)
         assert len(runner.generate(IDS[:3], max_tokens=2, ignore_eos=True).token_ids) == 2
     assert ("the GPU is slower" in caplog.text) == (expected == "cpu")
+
+
+@pytest.mark.parametrize(
+    "shape", [SMALL["gemma3"], Shape("llama", window=150)], ids=["gemma3", "mistral"]
+)
+def test_windows_and_adapters_match_the_reference(tmp_path, shape):
+    path = write_model(tmp_path / "m.gguf", "F16", shape)
+    lora = write_adapter(tmp_path / "a.gguf", shape, 6, "attn_|ffn_|token_embd|^output")
+    gpu, reference = (load(path, device=name, lora=lora) for name in ("gpu", "reference"))
+    assert np.abs(gpu.prefill(IDS[:530]) - reference.prefill(IDS[:530])).max() < 0.01
+    assert np.abs(gpu.decode(7) - reference.decode(7)).max() < 0.01
+
+
+@pytest.mark.parametrize(("name", "lacking"), [("qwen3moe", "Experts"), ("phi3", "partial Rope")])
+def test_an_operation_without_a_shader_is_refused_by_name(cli, tmp_path, name, lacking):
+    path = write_model(tmp_path / "m.gguf", "Q1_0", SMALL[name])
+    cli("run", "-w", path, "-p", "x", "--device", "gpu").refused(1, lacking)
 
 
 def test_a_missing_extra(cli, monkeypatch):

@@ -239,7 +239,7 @@ def test_every_command_runs_one(cli, model):
 def test_the_gpu_refuses_by_name_and_auto_takes_the_cpu(cli, model):
     pytest.importorskip("wgpu", reason="needs the gpu extra")
     request = ["bonsai", "-w", model, "-p", "x", "-n", 1, "--json", "--device"]
-    cli(*request, "gpu").refused(1, "DeltaNet, Gate, Hadamard, Heads")
+    cli(*request, "gpu").refused(1, "DeltaNet, Hadamard, Heads")
     assert cli(*request, "auto").json["backend"].startswith("cpu")
 
 

@@ -2,12 +2,11 @@
 
 The peers' answers are in fixtures/peers.json. With the `peers` extra, this asks them again:
 
-    pytest tests/test_peers.py -m "" --remake-peers
+    pytest tests/test_{peers,families,lora}.py -m "" --remake-peers
 """
 
 import decimal
 import difflib
-import hashlib
 import heapq
 import inspect
 import itertools
@@ -18,66 +17,18 @@ from importlib import import_module
 import numpy as np
 import pytest
 import safetensors.numpy
-from support import FIXTURES, ROOT, log_softmax, top5_distance
+from peers import assert_near, digest, llama_cpp_top5, top5, transformers_logits
+from support import ROOT, log_softmax, top5_distance
 
 from rlx_run import load
 from rlx_run.jobs.perplexity import all_logits, windows
 from rlx_run.options import ModelOptions
 from rlx_run.runner.source import ModelSource
 
-ANSWERS = FIXTURES / "peers.json"
 QUESTION = "What is the capital of France?"
 MESSAGES = [{"role": "user", "content": QUESTION}]
 LENGTHS = (5, 700)
 IDS = np.random.default_rng(0).integers(0, 100_000, max(LENGTHS)).tolist()
-
-
-@pytest.fixture
-def answer_of(request):
-    """What this test's function, which asks a peer, returned when the answers were last made."""
-
-    def answer(ask):
-        answers, name = json.loads(ANSWERS.read_text()), request.node.name
-        if request.config.getoption("remake_peers"):
-            answers[name] = ask()
-            lines = (f"{json.dumps(k)}: {json.dumps(v)}" for k, v in sorted(answers.items()))
-            ANSWERS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-        return answers[name]
-
-    return answer
-
-
-def top5(logits):
-    logprobs = log_softmax(logits)
-    return [[int(i), round(float(logprobs[i]), 5)] for i in np.argsort(logprobs)[-5:]]
-
-
-def assert_near(rows, expected, tolerance):
-    pairs = zip(map(log_softmax, rows), expected, strict=True)
-    distance = max(abs(ours[i] - logprob) for ours, top in pairs for i, logprob in top)
-    print(f"largest difference: {distance:.4f}")
-    assert distance < tolerance
-
-
-def digest(data):
-    return hashlib.sha256(data).hexdigest()[:16]
-
-
-def llama_cpp_top5(path, prompt, lengths):
-    llama_cpp, tops = import_module("llama_cpp"), []
-    model = llama_cpp.Llama(str(path), n_ctx=1024, flash_attn=False, n_threads=2, verbose=False)
-    for length in lengths:
-        model.eval(prompt[model.n_tokens : length])
-        logits = llama_cpp.llama_get_logits_ith(model.ctx, -1)
-        tops.append(top5(np.ctypeslib.as_array(logits, (model.n_vocab(),))))
-    model.close()
-    return tops
-
-
-def transformers_logits(folder, ids):
-    torch, models = import_module("torch"), import_module("transformers").AutoModelForCausalLM
-    with torch.no_grad():
-        return models.from_pretrained(folder, dtype=torch.float32)(torch.tensor([ids])).logits[0]
 
 
 def test_smollm2_answers(cli, smollm2):

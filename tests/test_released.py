@@ -50,7 +50,7 @@ def test_a_released_job_resumes(cli, tmp_path, name):
 def test_a_new_field_of_the_config_changes_a_jobs_digest_only_when_it_is_set():
     @dataclass(frozen=True)
     class Later(LlamaBaseConfig):
-        experts: int = 0
+        loops: int = 0
 
     def digest(config):
         source.config = config
@@ -59,7 +59,7 @@ def test_a_new_field_of_the_config_changes_a_jobs_digest_only_when_it_is_set():
     source = ModelSource(options := ModelOptions(weights=BONSAI))
     later = Later(**vars(source.config))
     released = json.loads((RELEASED / "gguf.jsonl.job").read_text())["model"]
-    assert digest(later) == released != digest(replace(later, experts=8))
+    assert digest(later) == released != digest(replace(later, loops=8))
 
 
 def test_a_job_whose_tokenizer_has_flags_resumes_from_a_released_note(cli, folder, tmp_path):

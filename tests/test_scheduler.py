@@ -1,10 +1,12 @@
 """The engine on a backend with no weights, whose pages hold the tokens themselves.
 
-Its recurrent state, if it has one, is a checksum of the tokens that it has taken in.
+Its recurrent state, if it has one, is a checksum of the tokens that it has taken in. The pages of
+its sliding window, if it has one, hold the tokens again.
 """
 
 import random
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +14,8 @@ from support import BONSAI
 
 from rlx_run import RlxError, load
 from rlx_run.backends.base import extending, not_finite
-from rlx_run.backends.budget import PAGE_TOKENS, Budget
+from rlx_run.backends.budget import Budget
+from rlx_run.backends.kv_size import PAGE_TOKENS, Window
 from rlx_run.engine.engine import Engine
 from rlx_run.engine.request import Request
 from rlx_run.engine.scheduler import MOST_RUNNING, MOST_SCORED_TOKENS
@@ -43,10 +46,14 @@ def greedy(prompt, count):
 class FakeBackend:
     page_bytes, journal_bytes, pool = PAGE_TOKENS, 15, None
 
-    def __init__(self, pages, recurrent):
+    def __init__(self, pages, recurrent, window):
         self.state_bytes, tokens = 4 * recurrent, pages * PAGE_TOKENS
         states = (3, 8, 4) if recurrent else ()  # pages for one; how many may run, and be kept
         self.budget = Budget(frozenset(), tokens, tokens, tokens, "", 1, *states)
+        if window:
+            self.budget = replace(
+                self.budget, window=window, kept_window_pages=4 * window.most_pages
+            )
         self.steps, self.pages_left = [], pages
 
     def new_page(self):
@@ -73,7 +80,14 @@ class FakeBackend:
             raise not_finite()
         for at, token in enumerate(span.tokens, span.start):
             pages[at // PAGE_TOKENS][at % PAGE_TOKENS] = token
-        held = np.concatenate(pages)
+        held, window = np.concatenate(pages), self.budget.window
+        if window.tokens:
+            own = span.sequence.window_pages
+            for at, token in enumerate(span.tokens, span.start):
+                own[at // PAGE_TOKENS][at % PAGE_TOKENS] = token
+            seen = range(max(0, span.start - window.tokens + 1), span.end)
+            assert all(own[at // PAGE_TOKENS][at % PAGE_TOKENS] == held[at] for at in seen)
+            assert len(own) <= window.most_pages
         if state is not None:
             checksum, journal = state[:4].view(np.uint32), state[4:]
             past = zlib.crc32(journal[: span.replayed], checksum[0]) if span.start else 0
@@ -85,8 +99,10 @@ class FakeBackend:
 
 
 class Bench:
-    def __init__(self, pages=1000, chunk=256, recurrent=False):
-        self.backend = FakeBackend(pages, recurrent)
+    def __init__(self, pages=1000, chunk=256, recurrent=False, window=0):
+        most_pages = -(-(PAGE_TOKENS + window + max(chunk, PAGE_TOKENS)) // PAGE_TOKENS) + 1
+        sliding = window and Window(window, 3 * PAGE_TOKENS, most_pages)
+        self.backend = FakeBackend(pages, recurrent, sliding)
         self.engine = Engine(self.backend, chunk, None)
 
     def add(self, ids, max_tokens=3, cache_prompt=True, **options):
@@ -110,7 +126,8 @@ class Bench:
         self.engine.step()
         cache = self.engine._scheduler.cache
         states = (cache.states_in_use + len(cache.saved)) * self.backend.budget.state_pages
-        assert cache.in_use + len(cache.idle) + states <= cache.capacity
+        windows = 3 * (cache.window_pages_in_use + len(cache.windows.pages))
+        assert cache.in_use + len(cache.idle) + states + windows <= cache.capacity
 
     @property
     def tokens_run(self):
@@ -131,10 +148,21 @@ def guess_well(request, most):
 
 
 @both_kinds
+@pytest.mark.parametrize("slides", [False, True], ids=["", "window"])
 @pytest.mark.parametrize("seed", range(20))
-def test_any_mix_gets_its_solo_results_and_gives_back_its_pages(seed, recurrent, monkeypatch):
+def test_any_mix_gets_its_solo_results_and_gives_back_its_pages(
+    seed, slides, recurrent, monkeypatch
+):
     rng = random.Random(seed)
-    bench, asked = Bench(rng.choice([6, 9, 40]), rng.choice([1, 7, 64, 256]), recurrent), []
+    bench, asked = (
+        Bench(
+            rng.choice([6, 9, 40]),
+            rng.choice([1, 7, 64, 256]),
+            recurrent,
+            slides and rng.choice([1, 20, 32, 33, 70]),
+        ),
+        [],
+    )
     if seed % 2:
         monkeypatch.setattr(Request, "draft", guess_well)
     bench.backend.pages_left = -1  # branches drop theirs
@@ -155,7 +183,7 @@ def test_any_mix_gets_its_solo_results_and_gives_back_its_pages(seed, recurrent,
             assert request.tokens == greedy(prompt, count)
     stats = bench.engine.stats()
     assert (stats["pages_in_use"], stats["running"], stats["waiting"]) == (0, 0, 0)
-    assert bench.engine._scheduler.cache.states_in_use == 0
+    assert bench.engine._scheduler.cache.states_in_use == stats["window_pages_in_use"] == 0
 
 
 @pytest.mark.parametrize("chunk", [1, 256])
@@ -314,3 +342,31 @@ def test_rows_wait_for_memory_before_they_take_that_of_their_prefix(pages):
     ]
     bench.run()
     assert [request.cached_tokens for request in requests] == [0] + [320] * 18
+
+
+def test_a_window_holds_no_more_pages_as_its_sequence_grows():
+    bench, counts = Bench(window=100), []
+    request = bench.add(text(1500), 1500)
+    while not request.done:
+        bench.step()
+        stats = bench.engine.stats()
+        counts.append(len(request.lease.sequence.window_pages) + stats["window_pages_kept"])
+    assert max(counts[-700:]) == max(counts[20:700]) <= (512 + 2 * 100) // PAGE_TOKENS + 4
+
+
+def test_where_a_prompt_resumes_past_its_window():
+    bench, document = Bench(window=100), text(2000)
+
+    def cached(prompt, max_tokens=3):
+        before, request = bench.tokens_run, bench.add(prompt, max_tokens)
+        bench.run()
+        assert request.tokens == greedy(prompt, max_tokens)
+        return len(prompt) + max_tokens - 1 - (bench.tokens_run - before)
+
+    assert cached(document + text(400, 1), 700) == 0
+    chat = greedy(document + text(400, 1), 700)
+    assert cached([*chat, 1, 2, 3]) == len(chat) - 1  # its next turn
+    assert cached(chat[:2400]) == 2399  # the same prompt, though the reply has left it behind
+    assert cached([*document, 101, *text(50, 2)]) == 2000  # another question
+    # An earlier parting is known only once it has happened.
+    assert [cached([*document[:777], 101 + n, *text(900, n)]) for n in range(3)] == [0, 777, 777]

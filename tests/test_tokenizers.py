@@ -1,10 +1,12 @@
 """Tokenizers, against llama.cpp's published cases and the libraries that made the vocabularies."""
 
+import json
 import random
 from collections import Counter
 
 import pytest
-from support import BONSAI, LLAMA2, LLAMA32, QWEN2, SHARED, edit_json, needs_shared
+from folders import write_folder
+from support import BONSAI, LLAMA2, LLAMA32, QWEN2, ROOT, SHARED, edit_json, needs_shared
 
 from rlx_run import RlxError
 from rlx_run.checkpoint.locate import open_checkpoint
@@ -58,6 +60,58 @@ def test_published_cases(tmp_path, shaped_model, name, source):
     for text, ids in published_cases(name):
         assert tokenizer.encode(text) == ids, text
         assert tokenizer.decode(ids) == text
+
+
+def test_phi3s_markers_take_the_white_space_after_them():
+    if not (path := SHARED / "vocab" / "ggml-vocab-phi-3.gguf").exists():
+        pytest.skip("needs ../shared")
+    tokenizer = tokenizer_of(path)
+    for text, ids in published_cases("phi-3"):
+        assert tokenizer.encode(text) == ids, text
+    # As llama.cpp gives them.
+    assert tokenizer.encode("<|user|>\nHello<|end|>\n<|assistant|>\n", special=True) == [
+        32010, 15043, 32007, 32001,
+    ]  # fmt: skip
+
+
+def test_a_tokenizer_like_gemmas_equals_its_sentencepiece_model(tmp_path):
+    """Runs of spaces and HTML tags are added tokens, and the image's token is past the last row."""
+    import sentencepiece
+
+    added = ["<start_of_turn>", "<end_of_turn>", "\n", "\n\n", "▁▁", "▁▁▁", "▁▁▁▁", "<s>", "</s>"]
+    with (write_folder(tmp_path, "gemma3") / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter((ROOT / "LICENSE").read_text().splitlines()),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=400,
+            byte_fallback=True,
+            add_dummy_prefix=False,
+            remove_extra_whitespaces=False,
+            normalization_rule_name="identity",
+            user_defined_symbols=added,
+            minloglevel=2,
+            pad_id=0,
+            eos_id=1,
+            bos_id=2,
+            unk_id=3,
+            eos_piece="<eos>",
+            bos_piece="<bos>",
+        )
+    original = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
+    listed = {
+        original.piece_to_id(text): {"content": text, "special": "turn" in text} for text in added
+    }
+    listed[400] = {"content": "<image_soft_token>", "special": True}
+    settings = {"added_tokens_decoder": listed, "bos_token": "<bos>", "eos_token": "<eos>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    edit_json(tmp_path / "config.json", vocab_size=400, eos_token_id=1)
+    tokenizer = tokenizer_of(tmp_path)
+    assert (len(tokenizer), tokenizer.with_bos([])) == (400, [2])
+    assert tokenizer.end_ids == {1, original.piece_to_id("<end_of_turn>")}
+    for text in ["if a:\n\n\n       <s>the</s>  Software", *random_texts(300)]:
+        assert tokenizer.encode(text) == original.encode(text), text
+        assert tokenizer.decode(original.encode(text)) == text
 
 
 @needs_shared

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
-from rlx_run.backends.budget import PAGE_TOKENS, Budget
+from rlx_run.backends.budget import Budget
 from rlx_run.backends.cpu.threads import ThreadPool
+from rlx_run.backends.kv_size import LONGEST_RETREAT, PAGE_TOKENS, Window
 from rlx_run.backends.memory import allocate
 from rlx_run.backends.sequence import Sequence
 from rlx_run.checkpoint.blocks import Bytes, Floats
@@ -72,6 +73,7 @@ def extending(backend: Backend, spans: list[Span]) -> Iterator[None]:
             raise RlxError("a failed step has spoilt this sequence's state; start it anew")
         while backend.page_bytes and len(sequence.pages) * PAGE_TOKENS < span.end:
             sequence.pages.append(backend.new_page())
+        _slide(backend.budget.window, span)
     try:
         yield
         for span in spans:
@@ -81,6 +83,18 @@ def extending(backend: Backend, spans: list[Span]) -> Iterator[None]:
         for span in spans:
             span.sequence.settled = span.sequence.journaled = 0
         raise
+
+
+def _slide(window: Window, span: Span) -> None:
+    """Frees the pages behind the window, and adds those that the span will write."""
+    pages = span.sequence.window_pages
+    first_kept = window.pages_seen(span.start - LONGEST_RETREAT, span.end).start
+    for at in [at for at in pages if at < first_kept]:
+        del pages[at]
+    for at in window.pages_seen(span.start, span.end):
+        if at not in pages:
+            assert at * PAGE_TOKENS >= span.start, "the window has left this page behind"
+            pages[at] = allocate(window.page_bytes)
 
 
 def prefill(backend: Backend, span: Span, chunk: int) -> Iterator[Floats]:

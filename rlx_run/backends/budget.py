@@ -4,20 +4,22 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from rlx_run.backends.kv_size import NO_WINDOW, PAGE_TOKENS, KvSize, Window
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError, log
 from rlx_run.machine import usable_memory
 from rlx_run.model import ops
-from rlx_run.native import core
 from rlx_run.options import ModelOptions
 
-PAGE_TOKENS = core.PAGE_TOKENS
 BASE_BYTES = 100_000_000  # Python, its libraries, the tokenizer and the logits
 ROW_BYTES = 16  # of activations, for each token of a step and each column of the widest matrix
 # Unless --max-seq says, weights make room for the first context, and the second is the least.
 USUAL_CONTEXT, LEAST_CONTEXT = 4096, 256
 # Unless --kv-cache-size says, finished prompts are kept up to the lesser of these.
 KEPT_BYTES, KEPT_TOKENS = 512_000_000, 16384
+MOST_KEPT_TOKENS = 1 << 20  # if their pages are empty, since every layer has a window
+# The pages of windows may take KEPT_BYTES again, or else so many times what one sequence holds.
+FEWEST_KEPT_WINDOWS = 2
 # Saved states may take KEPT_BYTES again, as long as their number is within these.
 FEWEST_KEPT_STATES, MOST_KEPT_STATES = 4, 64
 # Each step reads and writes every running state, so past this more of them add little speed.
@@ -31,10 +33,16 @@ class Budget:
     most_kv_tokens: int  # that would fit with all the weights left in their file
     kept_tokens: int  # up to so many, a new page is taken before a finished prompt is dropped
     limit: str  # for messages
-    token_bytes: int
+    token_bytes: int  # in the layers that keep every token
     state_pages: int = 0  # as many pages take the memory of one state
     running_states: int = 1
     kept_states: int = 0
+    window: Window = NO_WINDOW
+    kept_window_pages: int = 0
+
+    @property
+    def kv_size(self) -> KvSize:
+        return KvSize(self.token_bytes, self.window)
 
 
 def plan(
@@ -44,39 +52,41 @@ def plan(
     context: int,
     options: ModelOptions,
     free: float | None = None,
+    window: Window = NO_WINDOW,
 ) -> Budget:
     """`sizes` has the bytes that each matrix takes in memory, which a mappable one need not.
-    `free` is the memory to share, if that is not the host's."""
+    `free` is the memory to share, if that is not the host's.
+    Without a `window`, no page is ever freed."""
     free, given = (
         usable_memory() if free is None else free,
         (options.max_memory_gb or math.inf) * 1e9,
     )
     total = min(free, given, 2**62)
-    token_bytes, state_bytes = ops.kv_bytes(program), ops.state_bytes(program)
+    kv, state_bytes = KvSize.of(program, window), ops.state_bytes(program)
     limit = (
         f"--max-memory-gb is {given / 1e9:g}" if given <= free else f"{free / 1e9:.2f} GB is free"
     )
-    widest = max(matrix.shape[-1] for matrix in sizes)
+    routed = (op.used * op.width // 2 for op in program if isinstance(op, ops.Experts))
+    widest = max(*routed, *(matrix.shape[-1] for matrix in sizes), 0)
     working = BASE_BYTES + min(options.prefill_chunk, context, USUAL_CONTEXT) * widest * ROW_BYTES
     working += state_bytes
     fixed = working + sum(size for matrix, size in sizes.items() if matrix not in mappable)
 
     least_tokens = min(context + PAGE_TOKENS, LEAST_CONTEXT)
-    if (least := fixed + least_tokens * token_bytes) > total:
+    if (least := fixed + kv.bytes_for(least_tokens)) > total:
         message = f"this model needs {math.ceil(least / 1e7) / 100:.2f} GB of memory, and {limit}"
         if fixed - working > least / 10:
             message += "; a GGUF from `rlx-run convert`, run packed on the cpu, needs less"
         raise RlxError(message)
-    page_bytes = PAGE_TOKENS * max(token_bytes, 1)
+    page_bytes = kv.bytes_for(PAGE_TOKENS)
     if (kv_bytes := (options.kv_cache_size or total) - state_bytes) < page_bytes:
         raise RlxError(
             f"--kv-cache-size must hold a page{' and a state' * bool(state_bytes)} of this model, "
             f"which is {page_bytes + state_bytes:,} bytes"
         )
-    wanted = math.ceil((options.max_seq or min(context, USUAL_CONTEXT)) / PAGE_TOKENS) * page_bytes
-    reserved = min(wanted, kv_bytes)
-    used, left = fixed, set()
-    for matrix, size in sizes.items():
+    reserved = min(kv.bytes_for(options.max_seq or min(context, USUAL_CONTEXT)), kv_bytes)
+    used, left, shares = fixed, set(), ops.shares_read(program)
+    for matrix, size in sorted(sizes.items(), key=lambda item: -shares[item[0]]):
         if matrix in mappable and used + size + reserved > total:
             left.add(matrix)
         elif matrix in mappable:
@@ -86,12 +96,21 @@ def plan(
         log.warning("%s: %.2f GB of weights stay in their file, which is slower", limit, size / 1e9)
     if kv_bytes < total - used:
         limit = f"--kv-cache-size is {(kv_bytes + state_bytes) / 1e6:g} MB"
-    tokens, most = (
-        int(min(kv_bytes, total - taken)) // page_bytes * PAGE_TOKENS for taken in (used, fixed)
-    )
-    kept = tokens if options.kv_cache_size else min(KEPT_TOKENS, KEPT_BYTES // max(token_bytes, 1))
-    budget = Budget(frozenset(left), tokens, most, min(kept, tokens), limit, token_bytes)
-    return _with_states(budget, page_bytes, state_bytes, options) if state_bytes else budget
+    tokens, most = (kv.tokens_in(min(kv_bytes, total - taken)) for taken in (used, fixed))
+    kept = min(tokens, _most_kept(kv.token_bytes, options))
+    budget = Budget(frozenset(left), tokens, most, kept, limit, kv.token_bytes)
+    if window.tokens:
+        pages = _most_kept(window.page_bytes // PAGE_TOKENS, options) // PAGE_TOKENS
+        pages = max(pages, FEWEST_KEPT_WINDOWS * window.most_pages)
+        budget = replace(budget, window=window, kept_window_pages=pages)
+    return _with_states(budget, kv.page_bytes, state_bytes, options) if state_bytes else budget
+
+
+def _most_kept(token_bytes: int, options: ModelOptions) -> int:
+    """In tokens."""
+    if options.kv_cache_size:
+        return options.kv_cache_size // token_bytes if token_bytes else MOST_KEPT_TOKENS
+    return min(KEPT_TOKENS, KEPT_BYTES // max(token_bytes, 1))
 
 
 def _with_states(

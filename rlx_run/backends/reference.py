@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlx_run.backends.base import Span, extending, not_finite
-from rlx_run.backends.budget import PAGE_TOKENS, plan
+from rlx_run.backends.budget import plan
+from rlx_run.backends.kv_size import PAGE_TOKENS
 from rlx_run.checkpoint.blocks import F32, Bytes, Floats
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model import ops
@@ -67,7 +68,7 @@ class ReferenceBackend:
 
     def _compute(self, op: ops.Op, span: Span, *inputs: Floats) -> Floats:
         if isinstance(op, ops.Embed):
-            return self._weights[op.table][list(span.tokens)]
+            return self._weights[op.table][list(span.tokens)] * np.float32(op.scale)
         x, end = inputs[0], span.end
         positions = np.arange(end - len(x), end)  # x has all of the rows, or only the last ones
         match op:
@@ -81,7 +82,11 @@ class ReferenceBackend:
                 heads = x.reshape(len(x), op.x.width // op.head_dim, op.head_dim)
                 return heads[:, op.order].reshape(len(x), op.width)
             case ops.Gate():
-                return x * sigmoid(inputs[1]) * (inputs[1] if op.activation == "silu" else 1)
+                return x * activate(inputs[1], op.activation)
+            case ops.Add():
+                return x + inputs[1]
+            case ops.Experts():
+                return inputs[2] + self._mix_experts(op, x, inputs[1])
             case ops.Hadamard():
                 signs = self._weights[op.signs]
                 return (
@@ -92,11 +97,13 @@ class ReferenceBackend:
             case ops.DeltaNet():
                 return self._delta_net(op, span, np.hstack(inputs))
             case ops.Linear():
-                y = self._multiply(x, op.weight) + (self._weights[op.bias] if op.bias else 0)
+                y: Floats = self._multiply(x, op.weight) + (
+                    self._weights[op.bias] if op.bias else 0
+                )
                 if op.gate:
-                    gate = self._multiply(x, op.gate)
-                    y *= gate / (1 + np.exp(-gate))
-                return y + inputs[1] if op.residual else y
+                    y *= activate(self._multiply(x, op.gate), op.activation)
+                y = y + inputs[1] if op.residual else y
+                return np.tanh(y / op.cap) * op.cap if op.cap else y
             case ops.Attention():
                 keys, values = inputs[1:]
                 if op.kv_type == "q8":  # the CPU also rounds the weight of each position
@@ -107,7 +114,7 @@ class ReferenceBackend:
                 for position, pair in enumerate(new, span.start):
                     pages[position // PAGE_TOKENS][position % PAGE_TOKENS] = pair
                 stored = np.concatenate(pages)[:end]
-                return attend(x, positions, stored.astype(np.float32), op.head_dim)
+                return attend(x, positions, stored.astype(np.float32), op)
         raise TypeError(op)
 
     def _delta_net(self, op: ops.DeltaNet, span: Span, new: Floats) -> Floats:
@@ -128,10 +135,22 @@ class ReferenceBackend:
         journal[: span.tentative] = rows[len(rows) - span.tentative :]
         return np.array(outputs[span.replayed :], np.float32)
 
-    def _multiply(self, x: Floats, matrix: Tensor) -> Floats:
+    def _mix_experts(self, op: ops.Experts, x: Floats, scores: Floats) -> Floats:
+        best = np.argsort(-scores, axis=1, kind="stable")[:, : op.used]
+        weights, mixed = np.take_along_axis(softmax(scores), best, axis=1), np.zeros_like(x)
+        weights /= weights.sum(axis=1, keepdims=True) if op.rescales else 1
+        for expert in np.unique(best).tolist():
+            rows, ranks = np.nonzero(best == expert)
+            gate, up = (self._multiply(x[rows], matrix, expert) for matrix in (op.gate, op.up))
+            result = self._multiply(activate(gate, "silu") * up, op.down, expert)
+            mixed[rows] += weights[rows, ranks, None] * result
+        return mixed
+
+    def _multiply(self, x: Floats, matrix: Tensor, *expert: int) -> Floats:
         if self._packed and matrix.type.weights > 1:
             x = round_to_int8(x, group=256 if matrix.type.weights == 256 else 32)
-        return x @ self._weights[matrix].T
+        product: Floats = x @ self._weights[matrix][expert].T
+        return product
 
 
 def round_to_int8(x: Floats, group: int) -> Floats:
@@ -156,6 +175,19 @@ def sigmoid(x: Floats) -> Floats:
     return share
 
 
+def activate(x: Floats, activation: ops.Activation) -> Floats:
+    if activation == "gelu":
+        smooth: Floats = x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
+        return smooth
+    return x * sigmoid(x) if activation == "silu" else sigmoid(x)
+
+
+def softmax(x: Floats) -> Floats:
+    weights = np.exp(x - x.max(axis=-1, keepdims=True))
+    shares: Floats = weights / weights.sum(axis=-1, keepdims=True)
+    return shares
+
+
 def hadamard(x: Floats, block: int) -> Floats:
     indices = np.arange(block)
     signs = np.where(np.bitwise_count(indices[:, None] & indices) % 2, -1, 1).astype(np.float32)
@@ -175,15 +207,16 @@ def rotate(x: Floats, positions: NDArray[np.int_], rotation: Rotation) -> Floats
     return heads.reshape(x.shape)
 
 
-def attend(x: Floats, positions: NDArray[np.int_], stored: Floats, head_dim: int) -> Floats:
+def attend(x: Floats, positions: NDArray[np.int_], stored: Floats, op: ops.Attention) -> Floats:
+    head_dim = op.head_dim
     # keys and values are [kv head, 1, position, dim]; queries are [kv head, sharer, token, dim].
     keys, values = stored.reshape(len(stored), 2, -1, 1, head_dim).transpose(1, 2, 3, 0, 4)
     sharers = x.shape[1] // stored.shape[2]
     queries = x.reshape(len(x), len(keys), sharers, head_dim).transpose(1, 2, 0, 3)
-    scores = queries @ keys.swapaxes(2, 3) / head_dim**0.5
-    scores[..., np.arange(len(stored)) > positions[:, None]] = -np.inf
-    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    mixed: Floats = weights / weights.sum(axis=-1, keepdims=True) @ values
+    scores = queries @ keys.swapaxes(2, 3) * (op.scale or head_dim**-0.5)
+    distances = positions[:, None] - np.arange(len(stored))
+    scores[..., (distances < 0) | (distances >= (op.window or np.inf))] = -np.inf
+    mixed: Floats = softmax(scores) @ values
     return mixed.transpose(2, 0, 1, 3).reshape(x.shape)
 
 

@@ -3,6 +3,7 @@
 Attention keeps each token's keys and values in pages, so it can go on from any position. A
 recurrent layer keeps one state for all the tokens, which cannot be taken back. Tokens that may yet
 be rejected therefore wait in a journal, and the next step adds to the state those that were kept.
+Layers with a sliding window have pages of their own, and only for the latest tokens.
 """
 
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ class Sequence:
     state: Bytes | None = None  # of the recurrent layers, if there are any, and then the journal
     settled: int = 0  # how many tokens the state has taken in
     journaled: int = 0  # how many more are in the journal
+    window_pages: dict[int, Bytes] = field(default_factory=dict)  # by their number
 
     def can_resume_at(self, position: int) -> bool:
         is_known = self.settled <= position <= self.settled + self.journaled

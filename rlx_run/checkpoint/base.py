@@ -80,7 +80,7 @@ class Checkpoint:
     @property
     def architecture(self) -> str:
         if self.metadata.get("general.type") == "adapter":
-            raise RlxError(f"{self.path} is a LoRA adapter; merge it into its base model first")
+            raise RlxError(f"{self.path} is a LoRA adapter; pass it to --lora, with its base model")
         name = self.metadata.value("general.architecture", str)
         if name == "clip":
             raise RlxError(f"{self.path} is an mmproj (vision) file; use the language model's file")

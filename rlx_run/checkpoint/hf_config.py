@@ -6,20 +6,35 @@ from typing import Any
 
 import numpy as np
 
-from rlx_run.checkpoint import hf_qwen35
+from rlx_run.checkpoint import hf_experts, hf_gemma3, hf_qwen35
 from rlx_run.checkpoint.base import Metadata
-from rlx_run.checkpoint.rope_math import llama3_divisors
+from rlx_run.checkpoint.hf_rope import HfRope
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
 from rlx_run.files import read_json_object
 
-# The model types whose configs are understood, and the architecture of each.
-MODEL_TYPES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
-MODEL_TYPES |= {"qwen3_5": "qwen35", "qwen3_5_text": "qwen35"}
+# Each architecture, and the model types whose configs describe it.
+_TYPES_OF = {
+    "llama": ("llama", "mistral", "mixtral"),
+    "qwen2": ("qwen2",),
+    "qwen3": ("qwen3",),
+    "qwen3moe": ("qwen3_moe",),
+    "qwen35": ("qwen3_5", "qwen3_5_text"),
+    "qwen35moe": ("qwen3_5_moe", "qwen3_5_moe_text"),
+    "gemma3": ("gemma3", "gemma3_text"),
+    "phi3": ("phi3",),
+}
+MODEL_TYPES = {name: arch for arch, names in _TYPES_OF.items() for name in names}
+# Transformers' values for the keys that a config leaves out, where they are not Llama's.
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "mixtral": {"rope_theta": 1e6, "rms_norm_eps": 1e-5},
+    "qwen35": hf_qwen35.DEFAULTS,
+    "qwen35moe": hf_qwen35.DEFAULTS | {"num_key_value_heads": 2},
+    "gemma3": hf_gemma3.DEFAULTS,
+    "phi3": {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096},
+}
 MAX_HEAD_DIM = 1024
-# GGUF cannot say these, so other values are refused.
-YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
-YARN_UNSUPPORTED = ("attention_factor", "mscale", "mscale_all_dim")
+MOST_LAYERS = 4096
 
 
 @dataclass(frozen=True)
@@ -28,9 +43,11 @@ class HfConfig:
 
     @classmethod
     def read(cls, path: Path) -> "HfConfig":
-        config = cls(Metadata(path, read_json_object(path)))
-        is_hybrid = config.architecture == "qwen35"
-        return cls(hf_qwen35.text_settings(config.settings)) if is_hybrid else config
+        """Beside a vision model, the language model's settings are in a section of their own."""
+        config = Metadata(path, read_json_object(path))
+        defaults = DEFAULTS.get(cls(config).architecture) or DEFAULTS.get(config["model_type"], {})
+        outer = {key: config[key] for key in ("model_type", "tie_word_embeddings") if key in config}
+        return cls(Metadata(path, defaults | config | config.section("text_config") | outer))
 
     @property
     def architecture(self) -> str:
@@ -56,85 +73,64 @@ class HfConfig:
 
     def metadata(self) -> Metadata:
         arch = self.architecture
-        keys = self._model_keys() if arch in MODEL_TYPES.values() else {}
-        if arch == "qwen35":
+        keys = self._model_keys() | self._window_keys() if arch in _TYPES_OF else {}
+        if self.settings["model_type"] in hf_experts.MODEL_TYPES:
+            keys |= hf_experts.keys(self.settings)
+        if arch in ("qwen35", "qwen35moe"):
             keys |= hf_qwen35.delta_net_keys(self.settings)
+        if arch == "gemma3":
+            keys |= hf_gemma3.keys(self.settings)
         prefixed = {f"{arch}.{key}": value for key, value in keys.items() if value is not None}
         return Metadata(self.settings.source, {"general.architecture": arch, **prefixed})
 
     def rope_tensors(self) -> dict[str, Tensor]:
-        """GGUF keeps Llama 3's scaling as a tensor of divisors, and in no key."""
-        rope = self._rope
-        if self._rope_type != "llama3":
-            return {}
-        factor = rope.value("factor", float)
-        low, high = rope.value("low_freq_factor", float), rope.value("high_freq_factor", float)
-        if min(factor, self._rope_base) <= 0 or high <= low:
-            raise self._refusal(f"the RoPE scaling {dict(rope)}")
-        context = rope.value("original_max_position_embeddings", int)
-        divisors = llama3_divisors(self._rope_base, self.head_dim, factor, low, high, context)
-        name = "rope_freqs.weight"
-        return {name: Tensor.of_floats(name, np.array(divisors, np.float32))}
+        return HfRope(self.settings, self.head_dim).tensors()
 
     def _model_keys(self) -> dict[str, Any]:
-        settings = self.settings
-        if (activation := settings.value("hidden_act", str, "silu")) not in ("silu", "swish"):
+        settings, is_gemma = self.settings, self.architecture == "gemma3"
+        known = ("gelu_pytorch_tanh",) if is_gemma else ("silu", "swish")
+        activation = settings.value(
+            "hidden_activation" if is_gemma else "hidden_act", str, known[0]
+        )
+        if activation not in known:
             raise self._refusal(f"the activation {activation}")
         if settings.get("quantization_config") or settings.get("quantization"):
             raise self._refusal("quantized safetensors (GPTQ, AWQ, MLX and the like)")
-        rotated = self._rope.value(
-            "partial_rotary_factor", float, settings.value("partial_rotary_factor", float, 1.0)
-        )
-        slides = settings["model_type"] == "mistral" or settings.get("use_sliding_window")
+        is_dense = "intermediate_size" in settings or "moe_intermediate_size" not in settings
         return {
             "block_count": self._positive("num_hidden_layers"),
             "context_length": settings.value("max_position_embeddings", int, 2048),
             "embedding_length": self._positive("hidden_size"),
-            "feed_forward_length": self._positive("intermediate_size"),
+            "feed_forward_length": self._positive("intermediate_size") if is_dense else None,
             "vocab_size": settings.optional("vocab_size", int),
             "attention.head_count": self._positive("num_attention_heads"),
             "attention.head_count_kv": settings.optional("num_key_value_heads", int),
-            "attention.sliding_window": settings.optional("sliding_window", int)
-            if slides
-            else None,
             "attention.key_length": self.head_dim,
             "attention.value_length": self.head_dim,
             "attention.layer_norm_rms_epsilon": settings.value("rms_norm_eps", float, 1e-6),
-            "rope.dimension_count": int(self.head_dim * rotated),
-            "rope.freq_base": self._rope_base,
-            **self._scaling_keys(),
+            **HfRope(settings, self.head_dim).keys(),
         }
 
-    def _scaling_keys(self) -> dict[str, Any]:
-        rope = self._rope
-        if self._rope_type in ("default", "llama3"):
+    def _window_keys(self) -> dict[str, Any]:
+        settings, model_type = self.settings, self.settings["model_type"]
+        is_optional = model_type not in ("mistral", "mixtral", "phi3", "gemma3", "gemma3_text")
+        if is_optional and not settings.get("use_sliding_window"):
             return {}
-        changed = [
-            key for key, usual in YARN_DEFAULTS.items() if rope.get(key) not in (None, usual)
-        ]
-        odd = changed + [key for key in YARN_UNSUPPORTED if rope.get(key) is not None]
-        if odd and self._rope_type == "yarn":  # other kinds do not read them
-            raise self._refusal(f"the RoPE setting {odd[0]}")
+        pattern: Any = None  # for which all layers slide
+        if self.architecture in ("gemma3", "qwen2", "qwen3") and settings.get("layer_types"):
+            kinds = settings.value("layer_types", list)
+            for kind in (k for k in kinds if k not in ("sliding_attention", "full_attention")):
+                raise self._refusal(f"the layer type {kind!r:.40}")
+            pattern = np.array([kind == "sliding_attention" for kind in kinds])
+        elif self.architecture == "gemma3":
+            pattern = self._positive("sliding_window_pattern")
+        elif self.architecture in ("qwen2", "qwen3"):
+            layers = np.arange(min(self._positive("num_hidden_layers"), MOST_LAYERS))
+            pattern = layers >= settings.value("max_window_layers", int, 28)
         return {
-            "rope.scaling.type": self._rope_type,
-            "rope.scaling.factor": rope.optional("factor", float),
-            "rope.scaling.original_context_length": rope.optional(
-                "original_max_position_embeddings", int
-            ),
+            "attention.sliding_window": settings.optional("sliding_window", int),
+            "attention.sliding_window_pattern": pattern,
         }
-
-    @property
-    def _rope(self) -> Metadata:
-        return self.settings.section("rope_scaling") or self.settings.section("rope_parameters")
-
-    @property
-    def _rope_type(self) -> str:
-        return self._rope.value("rope_type", str, self._rope.value("type", str, "default"))
-
-    @property
-    def _rope_base(self) -> float:
-        outer = self.settings.value("rope_theta", float, 10000.0)
-        return self.settings.section("rope_parameters").value("rope_theta", float, outer)
 
     def _positive(self, key: str) -> int:
         if (value := self.settings.value(key, int)) < 1:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rlx_run.checkpoint import blocks, hf_qwen35, hf_weights
+from rlx_run.checkpoint import blocks, hf_experts, hf_gemma3, hf_qwen35, hf_weights
 from rlx_run.checkpoint.base import Checkpoint, Metadata
 from rlx_run.checkpoint.detect import format_of
 from rlx_run.checkpoint.hf_config import HfConfig
@@ -22,10 +22,11 @@ def read_hf_folder(path: Path, file: Path, override: HfConfig | None) -> Checkpo
     folder, index = file.parent, file.with_name(INDEX)
     if override is None and not (folder / "config.json").is_file():
         if (folder / "adapter_config.json").is_file():
-            raise RlxError(f"{path} is a LoRA adapter; merge it into its base model first")
+            raise RlxError(f"{path} is a LoRA adapter; pass it to --lora, with its base model")
         raise RlxError(f"there is no config.json beside {file}; name one with --config")
     config = override or HfConfig.read(folder / "config.json")
     is_shard = file == index or (index.is_file() and re.search(r"-\d+-of-\d+\.", file.name))
+    metadata = config.metadata()
 
     @cache
     def read_tensors() -> dict[str, Tensor]:
@@ -34,8 +35,11 @@ def read_hf_folder(path: Path, file: Path, override: HfConfig | None) -> Checkpo
             format_of(shard)
         tensors = read_safetensors(files) | config.rope_tensors()
         hf_weights.join_block_scales(tensors)
-        if config.architecture == "qwen35":
-            tensors = hf_qwen35.as_in_gguf(tensors, config.settings)
+        hf_experts.stack(tensors)
+        if config.architecture in ("qwen35", "qwen35moe"):
+            tensors = hf_qwen35.as_in_gguf(tensors, metadata)
+        if config.architecture == "gemma3":
+            tensors = hf_gemma3.as_in_gguf(tensors)
         if config.has_row_scales:
             hf_weights.apply_row_scales(tensors)
         if config.tied and "token_embd.weight" in tensors:
@@ -49,18 +53,13 @@ def read_hf_folder(path: Path, file: Path, override: HfConfig | None) -> Checkpo
             tensors["token_embd.weight"] = replace(head, name="token_embd.weight")
         elif "output.weight" not in tensors:
             raise RlxError(f"{path} has no lm_head, and its config does not tie the embeddings")
-        for name, tensor in tensors.items():
-            if config.architecture == "llama" and re.search(r"\.attn_[qk]\.", name):
-                tensors[name] = hf_weights.interleave_halves(tensor, config.head_dim)
-        return tensors
+        return {name: hf_weights.with_gguf_pairs(one, metadata) for name, one in tensors.items()}
 
     def read_vocabulary() -> Metadata:
         tokenizer = find_tokenizer(folder)
         return read_hf_tokenizer(tokenizer, config.settings) if tokenizer else Metadata(path)
 
-    return Checkpoint.of_tensors(
-        path, "safetensors", config.metadata(), read_tensors, read_vocabulary
-    )
+    return Checkpoint.of_tensors(path, "safetensors", metadata, read_tensors, read_vocabulary)
 
 
 def _are_equal(one: Tensor, other: Tensor) -> bool:

@@ -31,12 +31,6 @@ ROPE_SECTIONS = np.array([11, 11, 10, 0], np.int32)
 NOT_RUN = ("model.visual.", "mtp.")  # the parts for images, and for drafts
 
 
-def text_settings(config: Metadata) -> Metadata:
-    """Beside a vision model, the language model's settings are in a section of their own."""
-    outer = {key: config[key] for key in ("model_type", "tie_word_embeddings") if key in config}
-    return Metadata(config.source, DEFAULTS | config | config.section("text_config") | outer)
-
-
 def delta_net_keys(settings: Metadata) -> dict[str, Any]:
     kinds = settings.optional("layer_types", list)
     if unknown := [kind for kind in kinds or () if str(kind) not in LAYER_TYPES]:
@@ -54,9 +48,9 @@ def delta_net_keys(settings: Metadata) -> dict[str, Any]:
     }
 
 
-def as_in_gguf(tensors: dict[str, Tensor], settings: Metadata) -> dict[str, Tensor]:
+def as_in_gguf(tensors: dict[str, Tensor], metadata: Metadata) -> dict[str, Tensor]:
     kept = (tensor for name, tensor in tensors.items() if not name.startswith(NOT_RUN))
-    converted = (_with_heads_in_turn(_with_gguf_values(tensor), settings) for tensor in kept)
+    converted = (with_heads_in_turn(_with_gguf_values(tensor), metadata) for tensor in kept)
     return {tensor.name: tensor for tensor in converted}
 
 
@@ -73,14 +67,17 @@ def _with_gguf_values(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _with_heads_in_turn(tensor: Tensor, settings: Metadata) -> Tensor:
+def with_heads_in_turn(tensor: Tensor, metadata: Metadata) -> Tensor:
     """Here a key head's value heads are neighbours. In GGUF, the key heads take turns."""
-    key_heads, heads = (settings.value(f"linear_num_{n}_heads", int) for n in ("key", "value"))
-    part = re.sub(r"^blk\.\d+\.|\.(weight|bias)$", "", tensor.name)
+    key_heads, heads, inner_size = (
+        metadata.value(f"{metadata['general.architecture']}.ssm.{key}", int)
+        for key in ("group_count", "time_step_rank", "inner_size")
+    )
+    part = re.sub(r"^blk\.\d+\.|\.(weight|bias)(\.lora_.)?$", "", tensor.name)
     if part in ("ssm_a", "ssm_dt", "ssm_alpha", "ssm_beta"):
         size = 1
     elif part in ("attn_qkv", "attn_gate", "ssm_conv1d", "ssm_out"):
-        size = settings.value("linear_value_head_dim", int)
+        size = inner_size // max(heads, 1)
     else:
         return tensor
     is_by_column = part == "ssm_out" or len(tensor.shape) == 1

@@ -68,9 +68,13 @@ def _pieces(path: Path) -> Pieces:
 
 
 def _keys(pieces: Pieces, settings: Settings, config: Metadata) -> dict[str, Any]:
-    added = settings.added_tokens(pieces.added)
+    added, model_type = settings.added_tokens(pieces.added), config.get("model_type")
+    if model_type in ("gemma3", "gemma3_text"):  # the small ones lack a row for the image token
+        added = {i: token for i, token in added.items() if i < config.value("vocab_size", int)}
     for i, token in added.items():
         if pieces.tokens.get(i) != (text := token["content"], TokenType.UNKNOWN):
+            if len(text) > 1 and not text.strip(SPACE):  # Gemma's indents, spelled as in GGUF
+                text = " " * len(text)
             pieces.tokens[i] = (text, added_type(text, bool(token.get("special"))))
     # llama.cpp wants a token for every row of the embedding.
     count = max(max(pieces.tokens) + 1, config.value("vocab_size", int, 0))
@@ -105,7 +109,7 @@ def _keys(pieces: Pieces, settings: Settings, config: Metadata) -> dict[str, Any
         keys["tokenizer.ggml.scores"] = np.array(scores, np.float32)
         if settings.tokenizer.get("add_prefix_space") is False:
             keys["tokenizer.ggml.add_space_prefix"] = False
-        if settings.tokenizer.get("legacy") is False:
+        if settings.tokenizer.get("legacy") is False and model_type != "phi3":  # where it is unread
             keys["tokenizer.rlx.space_at_start_only"] = True
     elif settings.tokenizer.get("add_prefix_space"):
         log.warning("this tokenizer sets add_prefix_space, which is not followed; ids may differ")
@@ -216,6 +220,13 @@ def _pre_tokenizer_name(path: Path, stage: dict[str, Any] | None) -> str:
                 patterns.append(DIGIT)
             case {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": pattern}}:
                 patterns.append(pattern)
+            case {
+                "type": "Split",
+                "behavior": "Removed",
+                "invert": True,
+                "pattern": {"Regex": pattern},
+            }:
+                patterns.append(pattern)  # the same, since the known patterns leave no gaps
             case {"type": "ByteLevel", "add_prefix_space": False}:
                 patterns += [GPT2_WORDS] if step.get("use_regex", True) else []
             case _:

@@ -1,8 +1,11 @@
 """Turns tensors as Hugging Face checkpoints hold them into tensors as GGUF does."""
 
+import re
+
 import numpy as np
 
 from rlx_run.checkpoint import blocks
+from rlx_run.checkpoint.base import Metadata
 from rlx_run.checkpoint.blocks import Bytes
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
@@ -51,8 +54,14 @@ def _ternary(weight: Tensor, scales: Tensor) -> Tensor:
     return floats if weight.shape[1] % blocks.Q2_0.weights else floats.as_type(blocks.Q2_0)
 
 
-def interleave_halves(tensor: Tensor, head_dim: int) -> Tensor:
+def with_gguf_pairs(tensor: Tensor, metadata: Metadata) -> Tensor:
     """Puts each head's outputs i and i + head_dim/2 side by side, as GGUF's `llama` has them."""
+    if metadata["general.architecture"] != "llama" or not re.search(r"\.attn_[qk]\.", tensor.name):
+        return tensor
+    hidden, heads = (
+        metadata.value(f"llama.{k}", int) for k in ("embedding_length", "attention.head_count")
+    )
+    head_dim = metadata.value("llama.attention.key_length", int, hidden // max(heads, 1))
     outputs = tensor.shape[0]
     if head_dim < 2 or head_dim % 2 or outputs % head_dim or len(tensor.shape) > 2:
         return tensor  # the model refuses this shape

@@ -11,6 +11,7 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
+from rlx_run.checkpoint import peft
 from rlx_run.checkpoint.detect import names_a_model
 from rlx_run.checkpoint.gguf_reader import PART_NAME
 from rlx_run.checkpoint.hf_settings import OLDER_FILES, SETTINGS_FILES
@@ -96,6 +97,8 @@ def choose_files(repo: str, listing: Iterable[str], selector: str | None) -> lis
     side = [name for name in (*SIDE_FILES, *older) if name in names]
     if shards and selector in (None, *shards):
         return shards + side
+    if peft.WEIGHTS in names and peft.CONFIG in names and selector in (None, peft.WEIGHTS):
+        return [peft.WEIGHTS, peft.CONFIG]
     if selector in names and selector.endswith(".bin"):  # llama2.c, unless it proves a pickle
         folder = re.escape(selector.removesuffix(PurePosixPath(selector).name))
         return [selector, *(n for n in names if re.fullmatch(rf"{folder}tok(enizer|\d+)\.bin", n))]

@@ -77,8 +77,9 @@ def _reconfigured(checkpoint: Checkpoint, config: HfConfig) -> Checkpoint:
 
     def read_tensors() -> dict[str, Tensor]:
         tensors = checkpoint.read_tensors()
-        tensors.pop("rope_freqs.weight", None)
-        return tensors | config.rope_tensors()
+        return {
+            k: v for k, v in tensors.items() if not k.startswith("rope_")
+        } | config.rope_tensors()
 
     metadata = Metadata(config.settings.source, kept | config.metadata())
     return Checkpoint.of_tensors(

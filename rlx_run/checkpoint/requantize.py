@@ -11,8 +11,8 @@ from rlx_run.errors import log
 FILE_TYPES = {"F16": 1, "BF16": 32, "Q8_0": 7, "Q4_0": 2, "Q1_0": 40, "Q2_0": 41}
 # The relative error within which weights count as having been 1-bit or ternary already.
 LOSSLESS = 0.01
-# These are small, and are not ternary even where all other matrices are.
-DELTA_NET_GATES = (".ssm_alpha.", ".ssm_beta.")
+# A delta net's gates and the routers of experts are small, and rounding them does much harm.
+KEPT_AS_STORED = (".ssm_alpha.", ".ssm_beta.", ".ffn_gate_inp")
 
 
 def requantize(tensors: dict[str, Tensor], type_name: str | None) -> dict[str, Tensor]:
@@ -22,7 +22,7 @@ def requantize(tensors: dict[str, Tensor], type_name: str | None) -> dict[str, T
     def new_type(tensor: Tensor) -> BlockType:
         if len(tensor.shape) == 1 or ".ssm_conv1d." in tensor.name:
             return blocks.F32
-        if any(part in tensor.name for part in DELTA_NET_GATES):
+        if any(part in tensor.name for part in KEPT_AS_STORED):
             return tensor.type
         wanted = blocks.TYPES[type_name] if type_name else tensor.type
         if tensor.shape[-1] % wanted.weights:

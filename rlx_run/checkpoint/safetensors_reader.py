@@ -1,6 +1,7 @@
 """Reads Hugging Face safetensors weights: one file, or shards with an index."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from rlx_run.checkpoint import blocks
@@ -25,9 +26,23 @@ GGUF_NAMES = {
     "self_attn.q_norm": "attn_q_norm",
     "self_attn.k_norm": "attn_k_norm",
     "post_attention_layernorm": "ffn_norm",
+    "self_attn.qkv_proj": "attn_qkv",
+    "pre_feedforward_layernorm": "pre_ffw_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+    "mlp.gate_up_proj": "ffn_up",
     "mlp.gate_proj": "ffn_gate",
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.experts.gate_up_proj": "ffn_gate_up_exps.weight",
+    "mlp.experts.down_proj": "ffn_down_exps.weight",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    "mlp.shared_expert.gate_proj": "ffn_gate_shexp",
+    "mlp.shared_expert.up_proj": "ffn_up_shexp",
+    "mlp.shared_expert.down_proj": "ffn_down_shexp",
+    "mlp.w1": "ffn_gate",
+    "mlp.w2": "ffn_down",
+    "mlp.w3": "ffn_up",
     "linear_attn.in_proj_qkv": "attn_qkv",
     "linear_attn.in_proj_z": "attn_gate",
     "linear_attn.in_proj_a": "ssm_alpha",
@@ -50,16 +65,29 @@ def shards_of(index: Path) -> list[Path]:
     return shards
 
 
-def read_safetensors(files: list[Path]) -> dict[str, Tensor]:
-    """Tensors under GGUF's names. An unknown name is kept, for the model to refuse."""
-    tensors = [tensor for path in files for tensor in _read_file(MappedFile(path))]
+def gguf_name(name: str) -> str:
+    """An unknown name is kept, for the model to refuse. A single expert's ends in its number."""
+    plain = re.sub(r"^language_model\.|(?<=^model\.)language_model\.", "", name)
+    plain = plain.replace(".block_sparse_moe.", ".mlp.")
+    if expert := re.search(r"experts(\.\d+)\.", plain):
+        plain = plain.replace(expert[0], "")
+    if not (match := TENSOR_NAME.fullmatch(plain)) or match[2] not in GGUF_NAMES:
+        return name
+    block = f"blk.{match[1]}." if match[1] else ""
+    return f"{block}{GGUF_NAMES[match[2]]}{expert[1] if expert else ''}{match[3] or ''}"
+
+
+def read_safetensors(
+    files: list[Path], rename: Callable[[str], str] = gguf_name
+) -> dict[str, Tensor]:
+    tensors = [tensor for path in files for tensor in _read_file(MappedFile(path), rename)]
     if len({tensor.name for tensor in tensors}) < len(tensors):
         raise RlxError(f"the shards beside {files[0]} hold two tensors of one name")
     # Older checkpoints store the RoPE frequencies, which follow from the config.
     return {t.name: t for t in tensors if not t.name.endswith("rotary_emb.inv_freq")}
 
 
-def _read_file(file: MappedFile) -> list[Tensor]:
+def _read_file(file: MappedFile, rename: Callable[[str], str]) -> list[Tensor]:
     size = int.from_bytes(file.span(0, 8, "the header").data, "little")
     if size > MAX_TEXT_BYTES:
         raise RlxError(f"{file.path} is not a safetensors file")
@@ -77,15 +105,8 @@ def _read_file(file: MappedFile) -> list[Tensor]:
             raise RlxError(f"{file.path}: tensor {name} has type {dtype}, which is not supported")
         if len(offsets) != 2 or not all(type(n) is int and n >= 0 for n in shape + offsets):
             raise file.damaged(f"tensor {name} has a malformed shape or offsets")
-        tensor = file.tensor(_gguf_name(name), DTYPES[dtype], tuple(shape), 8 + size + offsets[0])
+        tensor = file.tensor(rename(name), DTYPES[dtype], tuple(shape), 8 + size + offsets[0])
         if tensor.nbytes != offsets[1] - offsets[0]:
             raise file.damaged(f"the size of tensor {name} contradicts its shape")
         tensors.append(tensor)
     return tensors
-
-
-def _gguf_name(name: str) -> str:
-    match = TENSOR_NAME.fullmatch(name.replace("model.language_model.", "model."))
-    if not match or match[2] not in GGUF_NAMES:
-        return name
-    return f"{f'blk.{match[1]}.' if match[1] else ''}{GGUF_NAMES[match[2]]}{match[3] or ''}"

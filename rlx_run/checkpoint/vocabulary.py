@@ -52,10 +52,18 @@ def _words_with(digits: str, letters: str = r"\p{L}+", others: str = r"[^\s\p{L}
 
 
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN_WORDS = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+
+
+def _cased_words_with(digits: str, ending: str = "") -> str:
+    return (
+        rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+{ending}"
+        rf"|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*{ending}"
+        rf"|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+_TEKKEN_WORDS = _cased_words_with(DIGIT)
+_GPT4O_WORDS = _cased_words_with(DIGIT + "{1,3}", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?")
 _LLAMA3_WORDS = _words_with(DIGIT + "{1,3}")
 _QWEN35_WORDS = _words_with(DIGIT, r"[\p{L}\p{M}]+", r"[^\s\p{L}\p{M}\p{N}]")
 
@@ -66,6 +74,7 @@ _NAMED = {
     "qwen2 deepseek-r1-qwen megrez stablelm2": PreTokenizer((_words_with(DIGIT),)),
     "qwen35": PreTokenizer((_QWEN35_WORDS,)),
     "tekken": PreTokenizer((_TEKKEN_WORDS,), True, adds_bos=True),
+    "gpt-4o": PreTokenizer((_GPT4O_WORDS,)),
     "gpt-2 olmo mpt": PreTokenizer((GPT2_WORDS,)),
     "smollm starcoder refact": PreTokenizer((DIGIT, GPT2_WORDS)),
     "default": PreTokenizer((r"[\p{P}\$\+<=>\^~\|]+", GPT2_WORDS, r"\p{N}+", "[0-9][0-9][0-9]")),

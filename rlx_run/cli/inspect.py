@@ -6,6 +6,8 @@ from rlx_run.cli import terminal
 from rlx_run.command_options import ReportOptions
 from rlx_run.options import ModelOptions
 
+SHOWN_IF_SET = ("experts", "sliding_window", "sliding_layers")
+
 
 def inspect(model: ModelOptions, output: ReportOptions) -> None:
     """Show a model's shape, weight types and memory needs.
@@ -27,7 +29,7 @@ def _rows(report: dict[str, Any]) -> list[tuple[str, object]]:
         (key, report[key]) for key in ("path", "format", "architecture")
     ]
     for name, value in (report["config"] or {}).items():
-        if name != "arch":
+        if name != "arch" and (value or name not in SHOWN_IF_SET):
             rows.append((name, _listed(value) if isinstance(value, dict) else value))
     if report["tokenizer"]:
         rows.append(("tokenizer", _listed(report["tokenizer"])))
@@ -37,6 +39,7 @@ def _rows(report: dict[str, Any]) -> list[tuple[str, object]]:
             rows.append(
                 (f"{name} tensors", f"{totals['tensors']}, {terminal.size(totals['bytes'])}")
             )
+    rows += [("adapter", _listed(adapter)) for adapter in report["adapters"]]
     if memory := report["memory"]:
         kv = f"{terminal.size(memory['kv_bytes_per_token'])} for each token in use"
         full = f"{terminal.size(memory['kv_bytes_at_full_context'])} at {memory['context']:,}"

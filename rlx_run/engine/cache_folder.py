@@ -1,8 +1,8 @@
 """The files of the disk cache.
 
-A page is a file, named for the tokens before it and for its own, and so is a saved state. It
-appears whole, and is checked when it is read, so processes need no lock: whatever is missing or
-damaged is a miss.
+A page is a file, named for the tokens before it and for its own, and so is a saved state, or
+a page of the layers with a sliding window. It appears whole, and is checked when it is read, so
+processes need no lock: whatever is missing or damaged is a miss.
 """
 
 import hashlib
@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlx_run.backends.budget import PAGE_TOKENS
+from rlx_run.backends.kv_size import PAGE_TOKENS
 from rlx_run.checkpoint.blocks import Bytes
 from rlx_run.errors import RlxError, UsageError
 from rlx_run.files import PARTIAL, accessing, replacing
@@ -51,6 +51,10 @@ def page_name(parent: bytes, tokens: Sequence[int]) -> str:
 
 def state_name(parent: bytes, tokens: Sequence[int]) -> str:
     return page_name(page_key(parent, [-1]), tokens)  # under a parent that no page has
+
+
+def window_parent(parent: bytes) -> bytes:
+    return page_key(parent, [-2])  # which no page has either
 
 
 def common_length(one: Sequence[int], other: Sequence[int]) -> int:
@@ -91,14 +95,18 @@ class CacheFolder:
         identity: str,
         page_bytes: int,
         state_bytes: int = 0,
+        window_page_bytes: int = 0,
     ) -> None:
         """`identity` stands for everything that changes the content of a page."""
         self._root, self._size = own_folder(cache_dir), size or DEFAULT_SIZE
         digest = hashlib.sha256(f"{LAYOUT_VERSION} {identity}".encode()).hexdigest()
         self._folder = self._root / f"{re.sub(r'[^A-Za-z0-9_.-]', '_', model)[:60]}-{digest[:32]}"
         self._page_bytes, self._state_bytes = page_bytes, state_bytes
+        self._window_page_bytes = window_page_bytes
         page_file, state_file = HEADER.size + page_bytes, state_bytes and HEADER.size + state_bytes
-        self.capacity = (self._size - state_file) // page_file
+        window_file = window_page_bytes and HEADER.size + window_page_bytes
+        self.capacity = (self._size - state_file - window_file) // page_file
+        self.window_capacity = self._size // (page_file + window_file)
         with accessing(self._root, "use the cache folder"):
             self._root.parent.mkdir(0o700, parents=True, exist_ok=True)
             self._root.mkdir(0o700, exist_ok=True)
@@ -108,7 +116,7 @@ class CacheFolder:
         if self.capacity <= 0:  # a forgotten unit would empty the cache
             raise UsageError(
                 f"--cache-size must hold a page{' and a state' * bool(state_bytes)}, "
-                f"which is {page_file + state_file:,} bytes"
+                f"which is {page_file + window_file + state_file:,} bytes"
             )
         self._scan()
         self._trim(self._size)
@@ -117,19 +125,18 @@ class CacheFolder:
         return name in self._siblings(name)
 
     def read(
-        self, parent: bytes, wanted: tuple[int, ...], more_than: int
+        self, parent: bytes, wanted: tuple[int, ...], more_than: int, in_window: bool = False
     ) -> tuple[int, Bytes] | None:
         """The page that starts with the most of these tokens, and their number."""
         if more_than == len(wanted):
             return None
-        found, name = len(wanted), page_name(parent, wanted)
+        size = self._window_page_bytes if in_window else self._page_bytes
+        found, name = len(wanted), page_name(window_parent(parent) if in_window else parent, wanted)
         if not os.path.exists(self._folder / name):  # noqa: PTH110 - never raises
             latest = islice(reversed(list(self._siblings(name))), MOST_SIBLINGS)
             matches = [(common_length(self._tokens_in(one), wanted), one) for one in latest]
             found, name = max(matches, default=(0, name))
-        content = (
-            self._checked(name, self._page_bytes, wanted[:found]) if found > more_than else None
-        )
+        content = self._checked(name, size, wanted[:found]) if found > more_than else None
         return None if content is None else (found, content)
 
     def read_state(self, parent: bytes, tokens: tuple[int, ...]) -> Bytes | None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from rlx_run.backends.base import Backend
 from rlx_run.checkpoint.blocks import Bytes
-from rlx_run.engine.cache_folder import CacheFolder, page_name, state_name
+from rlx_run.engine.cache_folder import CacheFolder, page_name, state_name, window_parent
 from rlx_run.errors import RlxError, log
 
 COPIED_AT_ONCE_BYTES = 4 << 20
@@ -25,12 +25,14 @@ class Entry(NamedTuple):
     parent: bytes
     tokens: tuple[int, ...]
     page: Any
+    in_window: bool = False  # and then the page is plain memory, which is never overwritten
 
 
 class DiskCache:
     def __init__(self, folder: CacheFolder, backend: Backend) -> None:
         self._folder, self._backend = folder, backend
         self.load, self.load_state = folder.read, folder.read_state
+        self._page_bytes = max(backend.page_bytes, backend.budget.window.page_bytes, 1)
         self._has_warned = False
         self.start_over()
 
@@ -41,12 +43,14 @@ class DiskCache:
         self._states_to_write: set[str] = set()
         self._unsaved: dict[int, tuple[str, int, Entry]] = {}  # by the id of the page
 
-    def note_use(self, chain: Sequence[Entry]) -> None:
+    def note_use(self, chain: Sequence[Entry], in_window: Sequence[Entry] = ()) -> None:
         """A sequence's pages, from its first. Each is marked as used just before its parent, since
-        it is of no use without that."""
+        it is of no use without that. The pages of its windows come from its last, and go sooner."""
         now, stored = time.time_ns(), []
-        for depth, entry in enumerate(chain[: self._folder.capacity]):
-            name, used_at = page_name(entry.parent, entry.tokens), now - 1000 * depth
+        entries = [*chain[: self._folder.capacity], *in_window[: self._folder.window_capacity]]
+        for depth, entry in enumerate(entries):
+            parent = window_parent(entry.parent) if entry.in_window else entry.parent
+            name, used_at = page_name(parent, entry.tokens), now - 1000 * depth
             if name in self._folder:
                 stored.append((name, used_at))
             else:
@@ -67,7 +71,7 @@ class DiskCache:
             self._queue(write)
 
     def save_some(self) -> None:
-        for _ in range(1 + COPIED_AT_ONCE_BYTES // max(self._backend.page_bytes, 1)):
+        for _ in range(1 + COPIED_AT_ONCE_BYTES // self._page_bytes):
             if not self._unsaved or self._is_behind():
                 break
             self._save(*self._unsaved.pop(next(iter(self._unsaved))))
@@ -86,7 +90,7 @@ class DiskCache:
             self._folder.touch(name, used_at)
 
     def _save(self, name: str, used_at: int, entry: Entry) -> None:
-        content = self._backend.read_page(entry.page).copy()
+        content = entry.page if entry.in_window else self._backend.read_page(entry.page).copy()
         self._queue(lambda: self._write(name, entry.tokens, content, used_at))
 
     def _write(self, name: str, tokens: tuple[int, ...], content: Bytes, used_at: int) -> None:
@@ -108,4 +112,4 @@ class DiskCache:
     def _is_behind(self) -> bool:
         while self._queued and self._queued[0].done():
             self._queued.popleft()
-        return len(self._queued) * self._backend.page_bytes > MAX_QUEUED_BYTES
+        return len(self._queued) * self._page_bytes > MAX_QUEUED_BYTES

@@ -57,6 +57,8 @@ class Engine:
             "pages_allowed": cache.capacity,
             "model_lost": int(self.is_lost),
             "states_kept": len(cache.saved),
+            "window_pages_in_use": cache.window_pages_in_use,
+            "window_pages_kept": len(cache.windows.pages),
         } | {name: self._totals[name] for name in TOTALS}
 
     def step(self) -> None:

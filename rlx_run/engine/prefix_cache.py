@@ -3,8 +3,8 @@
 Pages form a tree: each holds the tokens that follow those of its parent. A full page is never
 written again, and so is shared as it is. Of any other, a sequence takes a copy.
 
-A model with recurrent layers can go on only from where a state was saved as well. States count
-against the same memory as pages.
+A model with recurrent layers can go on only from where a state was saved as well. One with a
+sliding window can go on only from where a window was kept. Both count against the same memory.
 """
 
 import math
@@ -13,10 +13,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlx_run.backends.base import Backend, add_state
-from rlx_run.backends.budget import PAGE_TOKENS
+from rlx_run.backends.kv_size import PAGE_TOKENS
 from rlx_run.backends.sequence import Sequence
 from rlx_run.engine.cache_folder import common_length, page_key
 from rlx_run.engine.disk_cache import DiskCache, Entry
+from rlx_run.engine.kept_windows import KeptWindows, copy_of
 from rlx_run.engine.saved_states import Place, SavedStates
 
 
@@ -42,6 +43,10 @@ class Lease:
     # shares with an earlier prompt that is no earlier turn of its own conversation.
     resumed_from: Place | None = None
     shared: int = 0
+    # For a sliding window: the pages set aside, and by their numbers, those to keep for others.
+    window_pages: int = 0
+    worth_keeping: tuple[range, ...] = ()
+    offered: int = 0
 
     @property
     def pages(self) -> list[Any]:
@@ -51,10 +56,14 @@ class Lease:
 class PrefixCache:
     def __init__(self, backend: Backend, disk: DiskCache | None) -> None:
         self._backend, self._disk = backend, disk
-        self._state_pages = backend.budget.state_pages
-        self.capacity = backend.budget.kv_tokens // PAGE_TOKENS + self._state_pages
-        self.in_use = self._most_in_use = self.states_in_use = 0
-        self.saved = SavedStates(disk)
+        budget = backend.budget
+        # Memory is counted in ordinary pages, of which a state or a window's page takes so many.
+        self._state_pages, self._window = budget.state_pages, budget.window
+        self._window_cost = math.ceil(self._window.page_bytes / budget.kv_size.page_bytes)
+        self.capacity = budget.kv_tokens // PAGE_TOKENS + self._state_pages
+        self.capacity += self._window.pages_held(budget.kv_tokens) * self._window_cost
+        self.in_use = self._most_in_use = self.states_in_use = self.window_pages_in_use = 0
+        self.saved, self.windows = SavedStates(disk), KeptWindows(self._window, disk)
         # Least recently used first. A parent is used whenever its child is, so the first is a leaf.
         self.idle: OrderedDict[Node, None] = OrderedDict()
         self._root = Node(b"", (), None, {})
@@ -71,6 +80,9 @@ class PrefixCache:
         found = self._find_pages(lease, reusable)
         if self._state_pages:
             found = self._find_state(lease, reusable[:found])
+        if self._window.tokens:
+            whole = self.windows.resume(lease, self._root, reusable[:found], length)
+            found = whole if whole == found or not self._state_pages else 0
         self.grow(lease, length)
         return found
 
@@ -81,6 +93,8 @@ class PrefixCache:
         self.grow(lease, length)
         for at in range(len(source.nodes), math.ceil(computed / PAGE_TOKENS)):
             self._backend.write_page(lease.pages[at], self._backend.read_page(source.pages[at]))
+        for at, page in source.sequence.window_pages.items():
+            lease.sequence.window_pages[at] = page if at < len(source.nodes) else copy_of(page)
         if (parent := source.sequence).state is not None:
             lease.sequence.restore(parent.state, parent.settled, parent.journaled)
         return computed
@@ -91,6 +105,8 @@ class PrefixCache:
             return False
         while len(lease.pages) * PAGE_TOKENS < length:
             self._add_page(lease)
+        self.window_pages_in_use += (more := self._window_pages_lacking(lease, length))
+        lease.window_pages += more
         self._trim()
         return True
 
@@ -98,6 +114,9 @@ class PrefixCache:
         """Offers other sequences the pages that this one has filled."""
         while (len(lease.nodes) + 1) * PAGE_TOKENS <= computed:
             self._share(lease, self._next_tokens(lease, tokens))
+        if self._window.tokens:
+            self.windows.offer(lease, computed // PAGE_TOKENS)
+            self._trim()
 
     def save_state(self, lease: Lease, tokens: list[int], begins_reply: bool) -> None:
         """Keeps a copy of the state, if there is room. The lease has computed these tokens."""
@@ -116,13 +135,17 @@ class PrefixCache:
         self.publish(lease, computed, len(computed))
         if rest := self._next_tokens(lease, computed):
             self._share(lease, rest)
-        nodes = lease.nodes
-        self.let_go(lease)
+        filled = len(computed) // PAGE_TOKENS + bool(rest)
+        self.windows.keep(lease, [at for at in sorted(lease.sequence.window_pages) if at < filled])
         if self._disk:
-            parents = [self._root, *nodes]
+            chain = list(zip([self._root, *lease.nodes], lease.nodes, strict=False))
+            kept = self.windows.pages
             self._disk.note_use(
-                [Entry(p.key, n.tokens, n.page) for p, n in zip(parents, nodes, strict=False)]
+                [Entry(p.key, n.tokens, n.page) for p, n in chain],
+                [Entry(p.key, n.tokens, kept[n], True) for p, n in reversed(chain) if n in kept],
             )
+        self.let_go(lease)
+        self._trim()
 
     def let_go(self, lease: Lease) -> None:
         self.in_use -= len(lease.pages) - len(lease.nodes)
@@ -132,7 +155,8 @@ class PrefixCache:
                 self.idle[node] = None
                 self.in_use -= 1
         self.states_in_use -= lease.sequence.state is not None
-        lease.sequence, lease.nodes = Sequence(), []
+        self.window_pages_in_use -= lease.window_pages
+        lease.sequence, lease.nodes, lease.window_pages = Sequence(), [], 0
 
     def _full_pages(self, tokens: list[int]) -> list[Node]:
         nodes = [self._root]
@@ -227,13 +251,20 @@ class PrefixCache:
         oldest, _ = self.idle.popitem(last=False)
         if self._disk:
             self._disk.before_overwriting(oldest.page)
+        self.windows.pages.pop(oldest, None)
         return oldest.siblings.pop(oldest.tokens).page
 
     def _trim(self) -> None:
-        """Drops what is kept, until states and pages fit together."""
+        """Drops what is kept, until states, windows and pages fit together."""
         self.saved.trim(self._most_saved())
-        while self.idle and self._unused() < 0:
-            self._evict()
+        windows, cost = self.windows, self._window_cost
+        windows.trim(min(self._backend.budget.kept_window_pages, self._available() // max(cost, 1)))
+        while self._unused() < 0 and (self.idle or windows.pages):
+            spare = len(windows.pages) - self._window.most_pages  # one window outlasts the pages
+            if spare * cost > len(self.idle) or not self.idle:
+                windows.trim(len(windows.pages) - 1)
+            else:
+                self._evict()
 
     def _most_saved(self) -> int:
         return min(self._backend.budget.kept_states, self._available() // max(self._state_pages, 1))
@@ -244,14 +275,23 @@ class PrefixCache:
         has_company = self.states_in_use + new_states > 1
         states = new_states + (has_company and self._backend.budget.kept_states > 0)
         pages = math.ceil(length / PAGE_TOKENS) - len(lease.pages)
+        pages += self._window_pages_lacking(lease, length) * self._window_cost
         return pages + states * self._state_pages <= self._available()
 
+    def _window_pages_lacking(self, lease: Lease, length: int) -> int:
+        """A step allocates them. Those that sequences share are counted for each."""
+        return max(0, self._window.pages_held(length) - lease.window_pages)
+
     def _available(self) -> int:
-        """The pages that no running sequence holds, in itself or as a state."""
-        return self.capacity - self.in_use - self.states_in_use * self._state_pages
+        """The pages that no running sequence holds, in itself, as a state or as a window."""
+        others = (
+            self.states_in_use * self._state_pages + self.window_pages_in_use * self._window_cost
+        )
+        return self.capacity - self.in_use - others
 
     def _unused(self) -> int:
-        return self._available() - len(self.idle) - len(self.saved) * self._state_pages
+        others = len(self.saved) * self._state_pages + len(self.windows.pages) * self._window_cost
+        return self._available() - len(self.idle) - others
 
     def _last(self, lease: Lease) -> Node:
         return lease.nodes[-1] if lease.nodes else self._root

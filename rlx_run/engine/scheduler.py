@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 
 from rlx_run.backends.base import Backend, Span
-from rlx_run.backends.budget import PAGE_TOKENS
+from rlx_run.backends.kv_size import PAGE_TOKENS
 from rlx_run.engine.disk_cache import DiskCache
 from rlx_run.engine.prefix_cache import Lease, PrefixCache
 from rlx_run.engine.task import Task

@@ -45,6 +45,10 @@ class RunnerBuilder(Generic[Runner]):
     def quantize(self, type_name: str) -> Self:
         return self._set(quantize=type_name)
 
+    def lora(self, path: PathLike, strength: float = 1.0) -> Self:
+        """Adds an adapter to those given so far."""
+        return self._set(lora=(*self._options.lora, (path, strength)))
+
     def device(self, names: str | Sequence[str]) -> Self:
         return self._set(device=names)
 

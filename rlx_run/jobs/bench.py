@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from rlx_run.backends.base import Span, prefill
-from rlx_run.backends.budget import PAGE_TOKENS
 from rlx_run.backends.cpu.bandwidth import read_bandwidth
+from rlx_run.backends.kv_size import PAGE_TOKENS
 from rlx_run.backends.sequence import Sequence
 from rlx_run.backends.widening import runnable
 from rlx_run.command_options import BenchOptions
 from rlx_run.errors import RlxError, log
 from rlx_run.machine import usable_cores
-from rlx_run.model.ops import DeltaNet, Linear, kv_bytes
+from rlx_run.model.ops import Attention, DeltaNet, shares_read
 from rlx_run.native import chosen_tier, core
 from rlx_run.options import ModelOptions
 from rlx_run.progress import Progress
@@ -38,7 +38,9 @@ class Workload:
             )
         self.backend = self.source.load(model, progress)
         states = (shape.parallel - 1) * self.backend.budget.state_pages * PAGE_TOKENS
-        check_memory(longest * shape.parallel + states, self.backend.budget)
+        kv = self.backend.budget.kv_size
+        as_one = kv.tokens_in(shape.parallel * kv.bytes_for(longest))
+        check_memory(as_one + states, self.backend.budget)
         self._chunk = model.prefill_chunk
         size = (shape.parallel, longest)
         self._tokens = np.random.default_rng(0).integers(self.source.config.vocab_size, size=size)
@@ -47,6 +49,7 @@ class Workload:
             self._prefill(index, 0, max(shape.depth, 1))  # which also warms up
         recurrent = [s for s in self._sequences if shape.depth and s.state is not None]
         self._states_at_depth = {s: np.array(s.state) for s in recurrent}
+        self._windows_at_depth = {s: dict(s.window_pages) for s in self._sequences}
 
     def prefill(self) -> int:
         """Each phase returns the number of tokens that it ran."""
@@ -72,6 +75,8 @@ class Workload:
     def _rewind(self) -> None:
         for sequence, state in self._states_at_depth.items():
             sequence.restore(state, self._shape.depth)
+        for sequence, pages in self._windows_at_depth.items():
+            sequence.window_pages = dict(pages)
 
 
 def bench_each(
@@ -134,11 +139,15 @@ def _timed(model: ModelOptions, shape: BenchOptions, progress: Progress) -> dict
 
 def _bytes_per_step(source: ModelSource, model: ModelOptions, shape: BenchOptions) -> float:
     """What a step of decoding must read: each multiplied matrix, and each sequence's memory."""
-    matrices = [m for op in source.program if isinstance(op, Linear) for m in op.matrices]
-    positions = shape.parallel * (shape.depth + shape.decode_tokens / 2)
-    weights = sum(runnable(matrix, model.packed).nbytes for matrix in matrices)
-    states = sum(4 * op.state_size for op in source.program if isinstance(op, DeltaNet))
-    return weights + shape.parallel * states + positions * kv_bytes(source.program)
+    program, depth = source.program, shape.depth + shape.decode_tokens / 2
+    weights = sum(
+        runnable(matrix, model.packed).nbytes * (1 - (1 - share) ** shape.parallel)
+        for matrix, share in shares_read(program).items()
+    )
+    states = sum(4 * op.state_size for op in program if isinstance(op, DeltaNet))
+    attentions = [op for op in program if isinstance(op, Attention)]
+    pages = sum(op.token_bytes * min(depth, op.window or depth) for op in attentions)
+    return weights + shape.parallel * (states + pages)
 
 
 def peak_memory() -> int | None:

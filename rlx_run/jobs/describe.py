@@ -4,7 +4,9 @@ from dataclasses import asdict
 from typing import Any
 
 from rlx_run.backends.cpu.packing import tiled_bytes
+from rlx_run.backends.kv_size import KvSize, Window
 from rlx_run.backends.widening import runnable
+from rlx_run.checkpoint.adapter import Adapter
 from rlx_run.errors import RlxError, log
 from rlx_run.families import commands_for
 from rlx_run.model.ops import kv_bytes, state_bytes
@@ -26,6 +28,7 @@ def describe(options: ModelOptions, progress: Progress) -> dict[str, Any]:
         "parameters": None,
         "tensor_types": None,
         "config": None,
+        "adapters": [],
         "memory": None,
         "tokenizer": None,
         "commands": [],
@@ -38,6 +41,7 @@ def describe(options: ModelOptions, progress: Progress) -> dict[str, Any]:
     report |= _tensors(source)  # a file that is damaged, and not just unsupported, fails here
     try:
         report["tokenizer"] = _tokenizer(source)
+        report["adapters"] = list(map(_adapter, source.adapters))
         report["memory"] = _memory(source, options)
     except RlxError as error:
         return report | {"problem": str(error)}
@@ -64,13 +68,24 @@ def _tokenizer(source: ModelSource) -> dict[str, Any]:
     }
 
 
+def _adapter(adapter: Adapter) -> dict[str, Any]:
+    return {
+        "path": str(adapter.path),
+        "strength": adapter.strength,
+        "rank": max(update.b.shape[1] for update in adapter.updates.values()),
+        "matrices": len(adapter.updates),
+    }
+
+
 def _memory(source: ModelSource, options: ModelOptions) -> dict[str, int]:
     matrices = {matrix for op in source.program for matrix in op.matrices}
     context, per_token = source.context_limit(options.max_seq), kv_bytes(source.program)
+    kv = KvSize.of(source.program, Window.of(source.program, options.prefill_chunk))
+    at_full_context = kv.bytes_for(context) if kv.window.tokens else per_token * context
     return {
         "weights_bytes": sum(tiled_bytes(runnable(m, options.packed)) for m in matrices),
         "state_bytes": state_bytes(source.program),
         "kv_bytes_per_token": per_token,
         "context": context,
-        "kv_bytes_at_full_context": per_token * context,
+        "kv_bytes_at_full_context": at_full_context,
     }

@@ -1,11 +1,12 @@
 """The architectures that run, by their names in GGUF."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from rlx_run.checkpoint.adapter import Adapter
 from rlx_run.checkpoint.base import Checkpoint
 from rlx_run.checkpoint.tensor import Tensor
-from rlx_run.model import llama, qwen35
+from rlx_run.model import gemma3, llama, phi3, qwen35
 from rlx_run.model.config import LlamaBaseConfig
 from rlx_run.model.hadamard import RotatedBasis
 from rlx_run.model.layers import Layers
@@ -17,13 +18,18 @@ from rlx_run.model.weights import Weights
 class Architecture(NamedTuple):
     config: type[LlamaBaseConfig]
     forward: Callable[[Any, Layers], Op]  # takes that config, and returns the logits
+    takes_experts: bool = False
 
 
 ARCHITECTURES = {
-    "llama": Architecture(LlamaBaseConfig, llama.forward),
+    "llama": Architecture(LlamaBaseConfig, llama.forward, takes_experts=True),
     "qwen2": Architecture(LlamaBaseConfig, llama.forward),
     "qwen3": Architecture(LlamaBaseConfig, llama.forward),
+    "qwen3moe": Architecture(LlamaBaseConfig, llama.forward, takes_experts=True),
     "qwen35": Architecture(qwen35.Qwen35Config, qwen35.forward),
+    "qwen35moe": Architecture(qwen35.Qwen35Config, qwen35.forward, takes_experts=True),
+    "gemma3": Architecture(gemma3.Gemma3Config, gemma3.forward),
+    "phi3": Architecture(phi3.Phi3Config, phi3.forward),
 }
 
 # GGUF settings that would change the logits, and the values with which they do not.
@@ -33,6 +39,9 @@ _NEUTRAL_SETTINGS = {
     "attention.max_alibi_bias": (0,),
     "attn_logit_softcapping": (0,),
     "final_logit_softcapping": (0,),
+    "expert_gating_func": (0, 1),  # softmax
+    "expert_group_count": (0, 1),
+    "expert_weights_scale": (0, 1),
     "embedding_scale": (0, 1),
     "residual_scale": (0, 1),
     "logit_scale": (0, 1),
@@ -47,27 +56,34 @@ _NEUTRAL_SETTINGS = {
 def why_unsupported(checkpoint: Checkpoint) -> str | None:
     """What keeps any command from running this model, as far as its header tells."""
     arch, metadata = checkpoint.architecture, checkpoint.metadata
-    if arch not in ARCHITECTURES:
+    if (own := ARCHITECTURES.get(arch)) is None:
         return f"the architecture {arch}, which is not supported"
-    if metadata.value(f"{arch}.expert_count", int, 0) > 0:
-        return "a mixture of experts, which is not supported"
+    if metadata.value(f"{arch}.expert_count", int, 0) > 0 and not own.takes_experts:
+        return f"a mixture of experts, which is not supported in {arch}"
     if any(key.startswith(f"{arch}.attention.indexer.") for key in metadata):
         return "sparse attention (attention.indexer), which is not supported"
     if not metadata.value(f"{arch}.attention.causal", bool, True):
         return "attention that is not causal; it is an embedding model, and cannot generate"
     for key, neutral in _NEUTRAL_SETTINGS.items():
-        if (value := metadata.optional(f"{arch}.{key}", float)) not in (None, *neutral):
+        value = None if key in own.config.OWN_KEYS else metadata.optional(f"{arch}.{key}", float)
+        if value not in (None, *neutral):
             return f"{arch}.{key} set to {value:g}, which is not supported"
     return None
 
 
 def build_program(
-    config: LlamaBaseConfig, checkpoint: Checkpoint, tensors: dict[str, Tensor], kv_type: str
+    config: LlamaBaseConfig,
+    checkpoint: Checkpoint,
+    tensors: dict[str, Tensor],
+    adapters: Sequence[Adapter],
+    kv_type: str,
+    context: int,
 ) -> list[Op]:
     """The operations that turn tokens into the logits of the wanted ones."""
-    weights = Weights(checkpoint.path, tensors)
+    weights = Weights(checkpoint.path, tensors, adapters)
     basis = RotatedBasis(checkpoint.metadata, config.tied_embeddings)
-    logits = ARCHITECTURES[config.arch].forward(config, Layers(config, weights, basis, kv_type))
+    layers = Layers(config, weights, basis, kv_type, context)
+    logits = ARCHITECTURES[config.arch].forward(config, layers)
     weights.refuse_leftovers()
     basis.refuse_leftovers(weights.skipped)
     return in_order(logits)

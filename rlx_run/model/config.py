@@ -1,7 +1,7 @@
 """The dimensions and settings that the Llama-like architectures share."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -11,7 +11,7 @@ import numpy as np
 from rlx_run.checkpoint.base import Checkpoint, Metadata
 from rlx_run.checkpoint.gguf_reader import read_gguf
 from rlx_run.checkpoint.hf_config import MAX_HEAD_DIM
-from rlx_run.errors import RlxError, log
+from rlx_run.errors import RlxError
 from rlx_run.model.rope import SCALINGS, RopeConfig
 from rlx_run.native import core, standard_floats
 
@@ -19,6 +19,19 @@ _SIZES = (
     "num_layers", "hidden_size", "intermediate_size", "num_heads", "num_kv_heads", "head_dim",
     "vocab_size", "context_length",
 )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class ExpertsConfig:
+    count: int
+    used: int  # by each token
+    size: int  # of each one's feed-forward layer
+    shared_size: int = 0  # of one more, which every token uses
+    rescales: bool = True  # the weights of those that are used, to sum to 1
+
+    def __post_init__(self) -> None:
+        if not 0 < self.used <= self.count < 2**16 or min(self.size - 1, self.shared_size) < 0:
+            raise RlxError(f"the settings of the model's experts are out of range: {self}")
 
 
 @dataclass(frozen=True)
@@ -35,7 +48,12 @@ class LlamaBaseConfig:
     rms_norm_eps: float
     tied_embeddings: bool
     rope: RopeConfig = field(default_factory=RopeConfig)
+    experts: ExpertsConfig | None = None
+    sliding_window: int = 0  # how many positions a token sees in the layers below
+    sliding_layers: tuple[int, ...] = ()
 
+    OWN_KEYS: ClassVar[tuple[str, ...]] = ()  # that it follows, though other architectures do not
+    _SLIDING_PERIOD: ClassVar[int] = 0  # each layer with this period sees all positions
     _HEAD_SIZED_KEYS: ClassVar[tuple[str, ...]] = ("attention.value_length", "rope.dimension_count")
 
     def __post_init__(self) -> None:
@@ -47,6 +65,8 @@ class LlamaBaseConfig:
             raise RlxError(f"the head size is {self.head_dim}; it must be even, and at most 1024")
         if not 0 <= self.rms_norm_eps < 1:
             raise RlxError(f"the model's RMS epsilon is {self.rms_norm_eps}, which is out of range")
+        if not 0 <= self.sliding_window < 2**31:
+            raise RlxError(f"the model's sliding window, {self.sliding_window}, is out of range")
         if rope.scaling not in SCALINGS:
             raise RlxError(f"the RoPE scaling {rope.scaling!r} is not one of {', '.join(SCALINGS)}")
         unusable_yarn = rope.scaling == "yarn" and rope.original_context < 1
@@ -94,26 +114,32 @@ class LlamaBaseConfig:
                     f"{metadata.source}: {key} is {size(key)} for heads of {head_dim}, "
                     "which is not supported"
                 )
-        # Within its sliding window, a model that has one is an ordinary Llama.
-        context = size("context_length")
-        if 0 < (window := size("attention.sliding_window", 0)) < context:
-            log.warning("the context is limited to this model's sliding window, %d tokens", window)
-            context = window
+        context, layers, experts = (
+            size("context_length"),
+            size("block_count"),
+            _experts(metadata, arch),
+        )
+        window = max(0, size("attention.sliding_window", 0))
+        if window >= context and not cls._SLIDING_PERIOD:
+            window = 0  # this is how some files say that they have none
         embedding = tensors.get("token_embd.weight")
         listed = len(metadata.optional("tokenizer.ggml.tokens", core.StringTable) or ()) or None
         return {
             "arch": arch,
-            "num_layers": size("block_count"),
+            "num_layers": layers,
             "hidden_size": hidden,
-            "intermediate_size": size("feed_forward_length"),
+            "intermediate_size": size("feed_forward_length", experts.size if experts else None),
             "num_heads": heads,
             "num_kv_heads": size("attention.head_count_kv", heads),
             "head_dim": head_dim,
             "vocab_size": embedding[0] if embedding else size("vocab_size", listed),
             "context_length": context,
-            "rms_norm_eps": _single(metadata, f"{arch}.attention.layer_norm_rms_epsilon"),
+            "rms_norm_eps": single(metadata, f"{arch}.attention.layer_norm_rms_epsilon"),
             "tied_embeddings": "output.weight" not in tensors,
-            "rope": _rope(metadata, arch, size("context_length"), "rope_freqs.weight" in tensors),
+            "rope": _rope(metadata, arch, context, tensors),
+            "experts": experts,
+            "sliding_window": window,
+            "sliding_layers": _sliding_layers(checkpoint, cls._SLIDING_PERIOD) if window else (),
         }
 
 
@@ -123,23 +149,70 @@ def check_sizes(config: LlamaBaseConfig, names: Iterable[str]) -> None:
             raise RlxError(f"the model's {name} is {getattr(config, name)}, which is out of range")
 
 
-def _single(metadata: Metadata, key: str, default: float | None = None) -> float:
+def check_rope_dims(dims: int, head_dim: int) -> None:
+    if dims % 2 or not 0 < dims <= head_dim:
+        raise RlxError(f"RoPE cannot turn {dims} of a head's {head_dim} values")
+
+
+def marked_layers(checkpoint: Checkpoint, count: int, key: str, period: int) -> tuple[int, ...]:
+    """Those that a list of flags names or, without one, all but the last of each period."""
+    if count > len(checkpoint.shapes()):
+        raise RlxError(f"{checkpoint.path} lacks the tensors of {count:,} layers")
+    flags = checkpoint.metadata.get(key := f"{checkpoint.architecture}.{key}")
+    if not isinstance(flags, np.ndarray):
+        return tuple(layer for layer in range(count) if not period or (layer + 1) % period)
+    if len(flags) < count:
+        raise RlxError(
+            f"{checkpoint.metadata.source}: {key} does not say which of its layers it means"
+        )
+    return tuple(np.flatnonzero(flags[:count]).tolist())
+
+
+def single(metadata: Metadata, key: str, default: float | None = None) -> float:
     """Rounded as GGUF stores it, so that converting a model does not change its output."""
     with np.errstate(over="ignore"):
         return float(str(np.float32(metadata.value(key, float, default))))
 
 
-def _rope(metadata: Metadata, arch: str, context: int, has_divisors: bool) -> RopeConfig:
+def _sliding_layers(checkpoint: Checkpoint, usual_period: int) -> tuple[int, ...]:
+    arch, metadata, key = (
+        checkpoint.architecture,
+        checkpoint.metadata,
+        "attention.sliding_window_pattern",
+    )
+    is_listed = isinstance(metadata.get(f"{arch}.{key}"), np.ndarray)
+    period = 0 if is_listed else metadata.value(f"{arch}.{key}", int, usual_period)
+    return marked_layers(checkpoint, metadata.value(f"{arch}.block_count", int), key, period)
+
+
+def _experts(metadata: Metadata, arch: str) -> ExpertsConfig | None:
+    if (count := metadata.value(f"{arch}.expert_count", int, 0)) <= 0:
+        return None
+    size = metadata.optional(f"{arch}.expert_feed_forward_length", int)
+    return ExpertsConfig(
+        count,
+        used=metadata.value(f"{arch}.expert_used_count", int),
+        size=size or metadata.value(f"{arch}.feed_forward_length", int),
+        shared_size=metadata.value(f"{arch}.expert_shared_feed_forward_length", int, 0),
+        rescales=metadata.value(f"{arch}.expert_weights_norm", bool, True),
+    )
+
+
+def _rope(metadata: Metadata, arch: str, context: int, tensors: Container[str]) -> RopeConfig:
     prefix = f"{arch}.rope"
-    older_factor = _single(metadata, f"{prefix}.scale_linear", 1.0)
-    factor = _single(metadata, f"{prefix}.scaling.factor", older_factor) or 1.0
+    older_factor = single(metadata, f"{prefix}.scale_linear", 1.0)
+    factor = single(metadata, f"{prefix}.scaling.factor", older_factor) or 1.0
     scaling = metadata.value(f"{prefix}.scaling.type", str, "linear")
     if scaling == "none" or (scaling == "linear" and factor == 1):
-        scaling, factor = "llama3" if has_divisors else "none", 1.0
+        scaling, factor = "llama3" if "rope_freqs.weight" in tensors else "none", 1.0
+    if scaling in ("none", "longrope") and "rope_factors_long.weight" in tensors:
+        scaling, factor = "longrope", 1.0
+    elif scaling == "longrope":
+        raise RlxError(f"{metadata.source} asks for longrope, but lacks rope_factors_long.weight")
     return RopeConfig(
-        base=_single(metadata, f"{prefix}.freq_base", 10000.0),
+        base=single(metadata, f"{prefix}.freq_base", 10000.0),
         scaling=scaling,
         factor=factor,
         original_context=metadata.value(f"{prefix}.scaling.original_context_length", int, context),
-        attention_factor=_single(metadata, f"{prefix}.scaling.attn_factor", 1.0),
+        attention_factor=single(metadata, f"{prefix}.scaling.attn_factor", 1.0),
     )

@@ -7,7 +7,7 @@ import numpy as np
 from rlx_run.checkpoint.base import Metadata, string_table
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
-from rlx_run.model.ops import Hadamard, Op
+from rlx_run.model.ops import Hadamard, Heads, Op
 from rlx_run.native import core
 
 PREFIX = "prism.hadamard."
@@ -49,9 +49,12 @@ class RotatedBasis:
             self._rotated[x] = self._hadamard(x, signs_last=False)
         return self._rotated[x]
 
-    def groups_value_heads(self, name: str) -> bool:
-        """Whether this matrix reads a delta net's value heads in the order of their key heads."""
-        return name in self._names and self._metadata.value(f"{PREFIX}gdn_v_grouped", bool, False)
+    def regrouped(self, name: str, x: Op, heads: int, key_heads: int) -> Op:
+        """This matrix may read a delta net's value heads in the order of their key heads."""
+        if name in self._names and self._metadata.value(f"{PREFIX}gdn_v_grouped", bool, False):
+            order = sorted(range(heads), key=lambda head: head % key_heads)
+            return Heads(x, x.width // heads, tuple(order))
+        return x
 
     def refuse_leftovers(self, skipped: Container[str]) -> None:
         for name in sorted(self._names - self._used):

@@ -1,51 +1,80 @@
 """The parts that forward passes are made of. Each takes its tensors by their names in GGUF."""
 
+from dataclasses import replace
+from functools import cache
+
+from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
-from rlx_run.model.config import LlamaBaseConfig
-from rlx_run.model.hadamard import RotatedBasis
-from rlx_run.model.ops import Attention, Embed, Gate, Heads, Linear, Norm, Op, Rope, Wanted
+from rlx_run.model import ops
+from rlx_run.model.config import ExpertsConfig, LlamaBaseConfig
+from rlx_run.model.hadamard import EMBEDDING, RotatedBasis
+from rlx_run.model.ops import Activation, Gate, Heads, Linear, Op, Rope
 from rlx_run.model.rope import Rotation
 from rlx_run.model.weights import Weights
+
+HEAD = "output.weight"
 
 
 class Layers:
     def __init__(
-        self, config: LlamaBaseConfig, weights: Weights, basis: RotatedBasis, kv_type: str
+        self,
+        config: LlamaBaseConfig,
+        weights: Weights,
+        basis: RotatedBasis,
+        kv_type: str,
+        context: int,
     ) -> None:
         if kv_type == "q8" and config.head_dim % 32:
             raise RlxError(
                 f"--kv-type q8 needs a head size that 32 divides; this model's is {config.head_dim}"
             )
-        self._kv_type = kv_type
+        self._kv_type, self._context = kv_type, context
         self._config, self.weights, self.basis = config, weights, basis
-        self._embedding = weights.take("token_embd.weight", config.vocab_size, config.hidden_size)
+        self._embedding = weights.take(EMBEDDING, config.vocab_size, config.hidden_size)
+        self._shared_product = cache(Linear)  # the parts of a fused matrix have one lora_a
 
-    def embed(self) -> Op:
-        return self.basis.after_embedding(Embed(self._embedding))
+    def embed(self, scale: float = 1.0) -> Op:
+        x = self.basis.after_embedding(ops.Embed(self._embedding, scale))
+        for a, b in self.weights.updates(EMBEDDING, self._embedding.shape[::-1]):
+            x = Linear(ops.Embed(a, scale), b, residual=x)
+        return x
 
     def norm(self, x: Op, name: str, size: int | None = None) -> Op:
         weight = self.weights.take(f"{name}.weight", size or x.width)
-        return Norm(x, weight, self._config.rms_norm_eps)
+        return ops.Norm(x, weight, self._config.rms_norm_eps)
 
-    def linear(self, x: Op, name: str, rows: int, residual: Op | None = None) -> Op:
+    def linear(
+        self, x: Op, name: str, rows: int, residual: Op | None = None, regrouped: Op | None = None
+    ) -> Op:
+        """A rotated matrix may read x with its heads `regrouped`. An adapter still reads x."""
         weight = self.weights.take(f"{name}.weight", rows, x.width)
         bias = self.weights.optional(f"{name}.bias", rows)
-        return Linear(self.basis.input_of(weight, x), weight, bias, residual=residual)
+        rotated = self.basis.input_of(weight, regrouped or x)
+        return self._adapted(Linear(rotated, weight, bias, residual=residual), x, weight.name)
 
-    def rotation(self, dims: int, interleaved: bool) -> Rotation:
+    def rotation(self, dims: int, interleaved: bool = False) -> Rotation:
         """Of the first `dims` elements of each head."""
-        rope, head_dim = self._config.rope, self._config.head_dim
-        read = self.weights.take if rope.scaling == "llama3" else self.weights.optional
-        tensor = read("rope_freqs.weight", dims // 2)
-        divisors = tensor.floats().tolist() if tensor else [1.0] * (dims // 2)
-        if min(divisors) < 1e-3:
-            raise RlxError(
-                "tensor rope_freqs.weight holds a divisor near or below 0; it is damaged"
-            )
-        return rope.rotation(dims, divisors, interleaved, unrotated=head_dim - dims)
+        rope, take = self._config.rope, self.weights.take
+        if rope.scaling == "longrope":
+            short, long = (take(f"rope_factors_{n}.weight", dims // 2) for n in ("short", "long"))
+            tensor: Tensor | None = long if self._context > rope.original_context else short
+        else:
+            read = take if rope.scaling == "llama3" else self.weights.optional
+            tensor = read("rope_freqs.weight", dims // 2)
+        divisors = tensor.floats().tolist() if tensor else []
+        if tensor and min(divisors) < 1e-3:
+            raise RlxError(f"tensor {tensor.name} holds a divisor near or below 0; it is damaged")
+        return rope.rotation(dims, divisors, interleaved, unrotated=self._config.head_dim - dims)
 
     def attention(
-        self, x: Op, layer: int, rotation: Rotation, head_norms: bool, gated: bool = False
+        self,
+        x: Op,
+        layer: int,
+        rotation: Rotation,
+        head_norms: bool = False,
+        gated: bool = False,
+        scale: float | None = None,
+        norm_after: str | None = None,
     ) -> Op:
         """If it is `gated`, each query head is followed by a gate for that head's result."""
         config, block = self._config, f"blk.{layer}"
@@ -60,28 +89,79 @@ class Layers:
         if head_norms:
             q = self.norm(q, f"{block}.attn_q_norm", head_dim)
             k = self.norm(k, f"{block}.attn_k_norm", head_dim)
-        h = Attention(Rope(q, rotation), Rope(k, rotation), v, head_dim, self._kv_type)
+        slides = layer in config.sliding_layers and config.sliding_window < self._context
+        window = config.sliding_window if slides else 0
+        q, k = Rope(q, rotation), Rope(k, rotation)
+        h = ops.Attention(q, k, v, head_dim, self._kv_type, window, scale)
         if gated:
             h = Gate(h, gate, "sigmoid")
-        return self.linear(h, f"{block}.attn_output", x.width, residual=x)
+        return self._added(x, h, block, "attn_output", norm_after)
 
-    def feed_forward(self, x: Op, layer: int, norm_name: str) -> Op:
-        block, shape = f"blk.{layer}", (self._config.intermediate_size, x.width)
-        up, gate = (self.weights.take(f"{block}.ffn_{n}.weight", *shape) for n in ("up", "gate"))
-        h = self.norm(x, f"{block}.{norm_name}")
-        for_up, for_gate = self.basis.input_of(up, h), self.basis.input_of(gate, h)
-        if for_up is for_gate:
-            h = Linear(for_up, up, gate=gate)
-        else:
-            h = Gate(Linear(for_up, up), Linear(for_gate, gate), "silu")
-        return self.linear(h, f"{block}.ffn_down", x.width, residual=x)
+    def feed_forward(
+        self,
+        x: Op,
+        layer: int,
+        norm: str = "ffn_norm",
+        activation: Activation = "silu",
+        norm_after: str | None = None,
+    ) -> Op:
+        """A model with experts has them in each layer that has a router."""
+        block, experts = f"blk.{layer}", self._config.experts
+        h = self.norm(x, f"{block}.{norm}")
+        if experts and f"{block}.ffn_up.weight" not in self.weights:
+            return self._experts(x, h, layer, experts)
+        h = self._gated(h, f"{block}.ffn_{{}}.weight", self._config.intermediate_size, activation)
+        return self._added(x, h, block, "ffn_down", norm_after)
 
-    def logits(self, x: Op) -> Op:
+    def logits(self, x: Op, cap: float = 0.0) -> Op:
         head = self._embedding
         if not self._config.tied_embeddings:
-            head = self.weights.take("output.weight", *head.shape)
-        return Linear(self.basis.input_of(head, self.norm(x, "output_norm")), head)
+            head = self.weights.take(HEAD, *head.shape)
+        x = self.norm(x, "output_norm")
+        return replace(self._adapted(Linear(self.basis.input_of(head, x), head), x, HEAD), cap=cap)
 
     def needed(self, layer: int, x: Op) -> Op:
         """Once the last layer has remembered every token, only the wanted ones go on."""
-        return Wanted(x) if layer == self._config.num_layers - 1 else x
+        return ops.Wanted(x) if layer == self._config.num_layers - 1 else x
+
+    def _experts(self, x: Op, h: Op, layer: int, experts: ExpertsConfig) -> Op:
+        block, count, size, width = f"blk.{layer}", experts.count, experts.size, x.width
+        if (
+            shared := experts.shared_size
+        ):  # an expert that every token uses, with a weight of its own
+            self.weights.as_matrix(f"{block}.ffn_gate_inp_shexp.weight")
+            weight = Heads(self.linear(h, f"{block}.ffn_gate_inp_shexp", 1), 1, (0,) * shared)
+            inner = self._gated(h, f"{block}.ffn_{{}}_shexp.weight", shared, "silu")
+            x = self._added(x, Gate(inner, weight, "sigmoid"), block, "ffn_down_shexp")
+        if f"{block}.ffn_gate_up_exps.weight" in self.weights:
+            self.weights.split(
+                layer, "ffn_gate_up_exps", width, (count,), ffn_gate_exps=size, ffn_up_exps=size
+            )
+        take = self.weights.take
+        gate, up = (
+            take(f"{block}.ffn_{n}_exps.weight", count, size, width) for n in ("gate", "up")
+        )
+        down = take(f"{block}.ffn_down_exps.weight", count, width, size)
+        scores = self.linear(h, f"{block}.ffn_gate_inp", count)
+        return ops.Experts(h, scores, x, gate, up, down, experts.used, experts.rescales)
+
+    def _gated(self, x: Op, names: str, rows: int, activation: Activation) -> Op:
+        """One operation where it can be, since that is faster."""
+        weights = [self.weights.take(names.format(part), rows, x.width) for part in ("up", "gate")]
+        plain = [Linear(self.basis.input_of(weight, x), weight) for weight in weights]
+        up, gate = adapted = [self._adapted(one, x, one.weight.name) for one in plain]
+        if adapted == plain and up.x is gate.x:
+            return replace(up, gate=gate.weight, activation=activation)
+        return Gate(up, gate, activation)
+
+    def _added(self, x: Op, h: Op, block: str, name: str, norm: str | None = None) -> Op:
+        """Ends a block, by projecting its result and adding that to its input."""
+        if norm is None:
+            return self.linear(h, f"{block}.{name}", x.width, residual=x)
+        return ops.Add(x, self.norm(self.linear(h, f"{block}.{name}", x.width), f"{block}.{norm}"))
+
+    def _adapted(self, product: Linear, x: Op, name: str) -> Linear:
+        """Adds B(Ax) for each LoRA adapter, which leaves the matrix itself packed."""
+        for a, b in self.weights.updates(name, product.weight.shape):
+            product = Linear(self._shared_product(x, a), b, residual=product)
+        return product

@@ -11,6 +11,8 @@ from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model.rope import Rotation
 from rlx_run.native import core
 
+Activation = Literal["silu", "sigmoid", "gelu"]  # the last is its approximation by tanh
+
 
 class Op:
     @property
@@ -31,6 +33,7 @@ class Op:
 @dataclass(frozen=True, eq=False, repr=False)
 class Embed(Op):
     table: Tensor
+    scale: float = 1.0
 
     @property
     def width(self) -> int:
@@ -52,13 +55,18 @@ class Norm(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Linear(Op):
-    """silu(gate x) * (weight x + bias) + residual, with whichever parts are given."""
+    """activation(gate x) * (weight x + bias) + residual, with whichever parts are given.
+
+    A soft cap then turns each result y into cap * tanh(y / cap).
+    """
 
     x: Op
     weight: Tensor
     bias: Tensor | None = None
     gate: Tensor | None = None
     residual: Op | None = None
+    activation: Activation = "silu"
+    cap: float = 0.0
 
     @property
     def width(self) -> int:
@@ -75,7 +83,34 @@ class Gate(Op):
 
     x: Op
     gate: Op
-    activation: Literal["silu", "sigmoid"]
+    activation: Activation
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Add(Op):
+    x: Op
+    y: Op
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Experts(Op):
+    """residual + the weighted sum of down(silu(gate x) * up x), over the experts that score best.
+
+    Of equal scores, the lower index wins. The weights are the softmax of the scores.
+    """
+
+    x: Op
+    scores: Op
+    residual: Op
+    gate: Tensor  # a stack of matrices, with one for each expert
+    up: Tensor
+    down: Tensor
+    used: int
+    rescales: bool  # so that the weights of those that are used sum to 1
+
+    @property
+    def matrices(self) -> list[Tensor]:
+        return [self.up, self.gate, self.down]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -116,6 +151,8 @@ class Attention(Op):
     values: Op
     head_dim: int
     kv_type: str = "f16"
+    window: int = 0  # if not 0, a token sees only so many positions, with its own as the last
+    scale: float | None = None  # of the scores; by default, head_dim ** -0.5
 
     @property
     def token_bytes(self) -> int:
@@ -173,6 +210,16 @@ def in_order(result: Op) -> list[Op]:
             inputs[op] = op.inputs
             pending += op.inputs
     return list(TopologicalSorter(inputs).static_order())
+
+
+def shares_read(program: list[Op]) -> dict[Tensor, float]:
+    """How much of each matrix one token is multiplied by."""
+    shares = {matrix: 0.0 for op in program for matrix in op.matrices}
+    for op in program:
+        if not isinstance(op, Embed):
+            share = op.used / op.scores.width if isinstance(op, Experts) else 1.0
+            shares |= dict.fromkeys(op.matrices, share)
+    return shares
 
 
 def kv_bytes(program: list[Op]) -> int:

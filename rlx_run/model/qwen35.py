@@ -3,13 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from rlx_run.checkpoint.base import Checkpoint
 from rlx_run.errors import RlxError
-from rlx_run.model.config import LlamaBaseConfig, check_sizes
+from rlx_run.model.config import LlamaBaseConfig, check_rope_dims, check_sizes, marked_layers
 from rlx_run.model.layers import Layers
-from rlx_run.model.ops import DeltaNet, Gate, Heads, Op
+from rlx_run.model.ops import DeltaNet, Gate, Op
 
 SIZE_KEYS = {
     "rope_dims": "rope.dimension_count",
@@ -37,8 +35,7 @@ class Qwen35Config(LlamaBaseConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_sizes(self, SIZE_KEYS)
-        if self.rope_dims % 2 or self.rope_dims > self.head_dim:
-            raise RlxError(f"RoPE cannot turn {self.rope_dims} of a head's {self.head_dim} values")
+        check_rope_dims(self.rope_dims, self.head_dim)
         if self.value_heads % self.key_heads or self.values_size % self.value_heads:
             raise RlxError(
                 f"a delta net cannot have {self.key_heads} key heads, and {self.value_heads} "
@@ -51,25 +48,22 @@ class Qwen35Config(LlamaBaseConfig):
 
     @classmethod
     def _read(cls, checkpoint: Checkpoint) -> dict[str, Any]:
-        fields, metadata, arch = super()._read(checkpoint), checkpoint.metadata, "qwen35"
+        fields, metadata = super()._read(checkpoint), checkpoint.metadata
+        arch = checkpoint.architecture
         drafts = max(0, metadata.value(f"{arch}.nextn_predict_layers", int, 0))
         count = fields["num_layers"] - drafts
-        if count > len(checkpoint.shapes()):
-            raise RlxError(f"{checkpoint.path} lacks the tensors of {count:,} layers")
-        every = metadata.value(f"{arch}.full_attention_interval", int, 4)
-        usual = np.arange(1, count + 1) % max(every, 1) != 0
-        is_recurrent = metadata.value(f"{arch}.attention.recurrent_layers", np.ndarray, usual)
-        if len(is_recurrent) < count or every < 1:
+        if (every := metadata.value(f"{arch}.full_attention_interval", int, 4)) < 1:
             raise RlxError(f"{metadata.source} does not say which of its layers are recurrent")
+        recurrent = marked_layers(checkpoint, count, "attention.recurrent_layers", every)
         fields |= {name: metadata.value(f"{arch}.{key}", int) for name, key in SIZE_KEYS.items()}
-        attention = tuple(layer for layer in range(count) if not is_recurrent[layer])
+        attention = tuple(sorted(set(range(count)) - set(recurrent)))
         return fields | {"num_layers": count, "draft_layers": drafts, "attention_layers": attention}
 
 
 def forward(config: Qwen35Config, layers: Layers) -> Op:
     drafts = range(config.num_layers, config.num_layers + config.draft_layers)
     layers.weights.skip(drafts, prefixes=("v.", "mm.", "mtp."))  # the first two are for images
-    rotation = layers.rotation(config.rope_dims, interleaved=False)
+    rotation = layers.rotation(config.rope_dims)
     x = layers.embed()
     for layer in range(config.num_layers):
         if layer in config.attention_layers:
@@ -102,7 +96,5 @@ def _delta_net(config: Qwen35Config, layers: Layers, x: Op, layer: int) -> Op:
     x, h, mixed = (layers.needed(layer, rows) for rows in (x, h, mixed))
     gate = layers.linear(h, f"{block}.attn_gate", config.values_size)
     h = Gate(layers.norm(mixed, f"{block}.ssm_norm", value_dim), gate, "silu")
-    if layers.basis.groups_value_heads(f"{block}.ssm_out.weight"):
-        by_key_head = sorted(range(heads), key=lambda head: head % config.key_heads)
-        h = Heads(h, value_dim, tuple(by_key_head))
-    return layers.linear(h, f"{block}.ssm_out", x.width, residual=x)
+    regrouped = layers.basis.regrouped(f"{block}.ssm_out.weight", h, heads, config.key_heads)
+    return layers.linear(h, f"{block}.ssm_out", x.width, residual=x, regrouped=regrouped)

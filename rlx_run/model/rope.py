@@ -1,4 +1,4 @@
-"""Rotary position embeddings, with linear, Llama 3 and YaRN scaling."""
+"""Rotary position embeddings, with linear, Llama 3, LongRoPE and YaRN scaling."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from decimal import Decimal
 
 from rlx_run.checkpoint.rope_math import TAU, fixed_precision, plain_turns
 
-SCALINGS = ("none", "linear", "llama3", "yarn")
+SCALINGS = ("none", "linear", "llama3", "yarn", "longrope")
 # YaRN keeps pairs that turn more often than this in the original context, and fully slows those
 # that turn less often than that.
 YARN_FAST_TURNS, YARN_SLOW_TURNS = 32, 1
@@ -26,13 +26,17 @@ class Rotation:
 @dataclass(frozen=True)
 class RopeConfig:
     base: float = 10000.0
-    scaling: str = "none"  # "llama3" is a tensor of divisors, and has no factor of its own
+    scaling: str = "none"  # "llama3" and "longrope" have tensors of divisors, and no factor
     factor: float = 1.0
     original_context: int = 0
     attention_factor: float = 1.0
 
     def rotation(
-        self, dims: int, divisors: Sequence[float], interleaved: bool, unrotated: int
+        self,
+        dims: int,
+        divisors: Sequence[float] = (),
+        interleaved: bool = False,
+        unrotated: int = 0,
     ) -> Rotation:
         with fixed_precision():
             turns = [float(turn) for turn in plain_turns(self.base, dims)]
@@ -42,7 +46,9 @@ class RopeConfig:
                 magnitude *= 1 + 0.1 * max(0.0, float(Decimal(self.factor).ln()))
         scaled = (
             turn / divisor * (share + (1 - share) / self.factor)
-            for turn, divisor, share in zip(turns, divisors, kept, strict=True)
+            for turn, divisor, share in zip(
+                turns, divisors or [1.0] * len(turns), kept, strict=True
+            )
         )
         return Rotation(tuple(scaled), magnitude, interleaved, unrotated)
 

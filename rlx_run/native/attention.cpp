@@ -22,10 +22,8 @@ struct QueryRun {
 
 }  // namespace
 
-void Program::store_head(const float* key, const float* value, int dims, bool is_q8,
-                         const Token& token, size_t at) {
-    uint8_t* head = token.span->pages[token.position / PAGE_TOKENS] + at;
-    const int slot = token.position % PAGE_TOKENS;
+void Program::store_head(const float* key, const float* value, int dims, bool is_q8, int slot,
+                         uint8_t* head) {
     if (is_q8)
         return check(tier_.store_q8(key, value, dims, slot, head, head + key_bytes(dims, true)));
     uint16_t halves[MAX_HEAD_DIM];
@@ -41,17 +39,25 @@ void Program::store_head(const float* key, const float* value, int dims, bool is
     }
 }
 
-Value Program::attention(int slot, Value queries, Value keys, Value values, int dims, bool is_q8) {
+Value Program::attention(int slot, Value queries, Value keys, Value values, Attention settings) {
+    const int dims = settings.head_dim, window = settings.window;
+    const bool is_q8 = settings.is_q8;
     require(!queries.quantized_for && !keys.quantized_for && !values.quantized_for &&
                 !keys.wanted_only && !values.wanted_only,
             "attention takes floats, with a key and a value for every token");
     require(dims > 0 && dims <= MAX_HEAD_DIM && keys.width % dims == 0 &&
                 keys.width == values.width && queries.width % keys.width == 0 &&
-                (!is_q8 || dims % TILE_ROWS == 0),
+                (!is_q8 || dims % TILE_ROWS == 0) && window >= 0 && settings.scale >= 0,
             "bad head sizes for attention");
     const int kv_heads = keys.width / dims, sharing = queries.width / keys.width;
-    const size_t base = page_bytes_, head_bytes = key_bytes(dims, is_q8) + value_bytes(dims, is_q8);
-    page_bytes_ += kv_heads * head_bytes;
+    size_t& page_bytes = window ? window_page_bytes_ : page_bytes_;
+    const size_t base = page_bytes, head_bytes = key_bytes(dims, is_q8) + value_bytes(dims, is_q8);
+    page_bytes += kv_heads * head_bytes, widest_window_ = std::max(widest_window_, window);
+    const auto pages = window ? &Span::window_pages : &Span::pages;
+    const float scale = settings.scale > 0 ? settings.scale : 1 / std::sqrt(float(dims));
+    const auto first_seen = [=](const Token& token) {
+        return window ? std::max(0, token.position - window + 1) : 0;
+    };
     const Value out{slot, queries.width, queries.wanted_only, nullptr, new_epilogue(dims)};
 
     return append_job(out, {slot, queries.slot, keys.slot, values.slot}, false, [=, this] {
@@ -59,8 +65,10 @@ Value Program::attention(int slot, Value queries, Value keys, Value values, int 
         const auto store = [&](int head, const Span* only) {
             for (const Token& token : all) {
                 if (only && token.span != only) continue;
+                uint8_t* page = (token.span->*pages)[token.position / PAGE_TOKENS];
                 store_head(row(keys, token.row) + head * dims, row(values, token.row) + head * dims,
-                           dims, is_q8, token, base + head * head_bytes);
+                           dims, is_q8, token.position % PAGE_TOKENS,
+                           page + base + head * head_bytes);
             }
         };
 
@@ -75,8 +83,9 @@ Value Program::attention(int slot, Value queries, Value keys, Value values, int 
                 asking[runs.back().first / sharing].span != token.span)
                 runs.push_back({query, 0});
             ++runs.back().count;
-            longest = std::max(longest, token.position + 1);
+            longest = std::max(longest, token.position + 1 - first_seen(token));
         }
+        if (window) longest += QUERY_BLOCK + PAGE_TOKENS;  // from the page of a run's first query
         reserve_scratch(sizeof(float) * (most + 1) * (2 * dims + size_t(longest) + 4 * TILE_ROWS));
 
         // In decoding, a task is its head's only reader, and so can store it without a barrier.
@@ -86,10 +95,12 @@ Value Program::attention(int slot, Value queries, Value keys, Value values, int 
         pool_->run(kv_heads * int(runs.size()), 1, [&](int index, int worker) {
             const int head = index / int(runs.size());
             const QueryRun run = runs[index % runs.size()];
-            if (stores_own) store(head, asking[run.first / sharing].span);
+            const Token& first = asking[run.first / sharing];
+            if (stores_own) store(head, first.span);
+            const int skipped = first_seen(first) / PAGE_TOKENS * PAGE_TOKENS;
             AttentionTask task;
-            task.count = run.count, task.head_dim = dims, task.scale = 1 / std::sqrt(float(dims));
-            task.pages = asking[run.first / sharing].span->pages.data();
+            task.count = run.count, task.head_dim = dims, task.scale = scale;
+            task.pages = (first.span->*pages).data() + skipped / PAGE_TOKENS;
             task.keys = base + head * head_bytes, task.values = task.keys + key_bytes(dims, is_q8);
             const auto token = [&](int i) { return (run.first + i) / sharing; };
             const auto column = [&](int i) {
@@ -98,7 +109,8 @@ Value Program::attention(int slot, Value queries, Value keys, Value values, int 
             for (int i = 0; i < run.count; ++i) {
                 task.queries[i] = row(queries, token(i)) + column(i);
                 task.outputs[i] = row(out, token(i)) + column(i);
-                task.lengths[i] = asking[token(i)].position + 1;
+                task.starts[i] = first_seen(asking[token(i)]) - skipped;
+                task.lengths[i] = asking[token(i)].position + 1 - skipped;
             }
             float* const scratch = reinterpret_cast<float*>(workers_[worker].scratch.data());
             is_q8 ? check(tier_.attend_q8(task, scratch)) : tier_.attend(task, scratch);

@@ -44,7 +44,13 @@ size_t scratch_bytes(const Matrix& weight, Cut task) {
                     64);
 }
 
-void add(const float* from, const float* more, int size, float* to) {
+// A Projection, for one of its matrices.
+struct Factors {
+    Value x;
+    Matrix weight;
+};
+
+void add_floats(const float* from, const float* more, int size, float* to) {
     for (int i = 0; i < size; ++i) to[i] = from[i] + more[i];
 }
 
@@ -52,27 +58,28 @@ void add(const float* from, const float* more, int size, float* to) {
 
 // One product, and how the running step shares it out.
 struct Program::Matmul {
-    Projection product;
-    std::optional<Projection> gate;
+    Factors product;
+    std::optional<Factors> gate;
+    Activation activation;
     std::vector<float> bias;
     std::optional<Value> residual;
     Value out;
+    int expert;  // whose rows it takes, if they are routed
 
     Cut task{};
-    int tokens = 0, down = 0, tasks = 0;
+    int first_token = 0, tokens = 0, down = 0, first_task = 0, tasks = 0;
     size_t sums_bytes = 0, gate_scratch = 0, staging_at = 0;
     uint64_t first_batch = 0;
 
-    const Projection& other() const { return gate ? *gate : product; }
-    static bool alike(const Projection& a, const Projection& b) {
+    const Factors& other() const { return gate ? *gate : product; }
+    static bool alike(const Factors& a, const Factors& b) {
         return a.x.slot == b.x.slot && a.weight.format == b.weight.format;
     }
     // Gives each task whole runs of rows, and returns the scratch that a worker needs.
-    size_t plan(const Tier& tier, int run, int all, int threads) {
-        tokens = all;
-        task = cut(tier, product.weight, other().weight, run, std::max(all, 1), threads);
+    size_t plan(const Tier& tier, int run, int threads) {
+        task = cut(tier, product.weight, other().weight, run, tokens, threads);
         down = (out.width + task.rows - 1) / task.rows;
-        tasks = (all + task.tokens - 1) / task.tokens * down;
+        tasks = (tokens + task.tokens - 1) / task.tokens * down;
         sums_bytes = sizeof(float) * task.tokens * task.rows;
         gate_scratch = alike(product, other()) ? 0 : scratch_bytes(product.weight, task);
         staging_at = 2 * sums_bytes + gate_scratch + scratch_bytes(other().weight, task);
@@ -81,30 +88,41 @@ struct Program::Matmul {
     }
     // Whether the tables that a worker has built for one serve the other.
     bool shares_tables(const Matmul& with) const {
-        return !gate && !with.gate && alike(product, with.product) &&
+        return !gate && !with.gate && alike(product, with.product) && expert == with.expert &&
                task.tokens == with.task.tokens && task.rows == with.task.rows;
     }
 };
 
-Value Program::matmul(int slot, Projection product, std::optional<Projection> gate,
-                      std::vector<float> bias, std::optional<Value> residual, bool joins_last) {
-    const Value out{slot, product.weight.rows, product.x.wanted_only, nullptr,
-                    new_epilogue(WIDEST_EPILOGUE)};
-    for (const auto& [x, weight] : {product, gate.value_or(product)}) {
-        require(x.width == weight.columns && weight.rows == out.width &&
-                    x.wanted_only == out.wanted_only &&
-                    x.quantized_for == (weight.format->quantize ? weight.format : nullptr),
-                "activations do not fit the matrix");
+Value Program::matmul(int slot, const Projection& product, const std::optional<Projection>& gate,
+                      std::vector<float> bias, std::optional<Value> residual, bool joins_last,
+                      Activation activation) {
+    const size_t count = product.weights.size();
+    require(count == 1 || (count > 0 && product.x.routes),
+            "only routed rows have several matrices");
+    const Value out{slot,    product.weights[0].rows,       product.x.wanted_only,
+                    nullptr, new_epilogue(WIDEST_EPILOGUE), product.x.routes};
+    for (const auto& [x, weights] : {product, gate.value_or(product)}) {
+        require(weights.size() == count && x.routes == out.routes, "a gate has other experts");
+        for (const Matrix& weight : weights) {
+            require(x.width == weight.columns && weight.rows == out.width &&
+                        x.wanted_only == out.wanted_only &&
+                        x.quantized_for == (weight.format->quantize ? weight.format : nullptr),
+                    "activations do not fit the matrix");
+        }
     }
     require(bias.empty() || bias.size() == size_t(out.width), "bias of the wrong size");
     require(!residual || (residual->width == out.width && !residual->quantized_for &&
-                          residual->wanted_only == out.wanted_only),
+                          residual->wanted_only == out.wanted_only && !out.routes),
             "residual of the wrong shape");
     require(!joins_last || last_group_, "no product to join");
     if (!bias.empty()) bias.resize(round_up(out.width, WIDE_TILE_ROWS));
     if (!joins_last) last_group_ = std::make_shared<std::vector<Matmul>>();
-    last_group_->push_back({product, gate, std::move(bias), residual, out});
-    const std::set<int> used{slot, product.x.slot, gate.value_or(product).x.slot,
+    for (size_t i = 0; i < count; ++i) {
+        const auto gating = gate ? std::optional(Factors{gate->x, gate->weights[i]}) : std::nullopt;
+        last_group_->push_back(
+            {{product.x, product.weights[i]}, gating, activation, bias, residual, out, int(i)});
+    }
+    const std::set<int> used{slot, product.x.slot, (gate ? *gate : product).x.slot,
                              residual.value_or(out).slot};
     if (joins_last) return append_job(out, used, true, [] {});
     return append_job(out, used, false, [this, group = last_group_] { multiply_together(*group); });
@@ -112,34 +130,40 @@ Value Program::matmul(int slot, Projection product, std::optional<Projection> ga
 
 void Program::multiply_together(std::vector<Matmul>& group) {
     int tasks = 0, grain = INT32_MAX, run = 1;
-    // The same for all, so that they can share tables.
-    for (const Matmul& m : group) run = std::max(run, m.out.epilogue->run);
-    const Matmul* last = nullptr;
+    std::vector<Matmul*> active;
     for (Matmul& m : group) {
-        reserve_scratch(m.plan(tier_, run, int(tokens(m.out).size()), pool_->threads()));
-        m.first_batch = last && m.shares_tables(*last)
-                            ? last->first_batch
-                            : std::exchange(next_batch_, next_batch_ + m.tasks / m.down);
-        const size_t task_bytes = m.product.weight.row_bytes() * m.task.rows;
-        grain = std::min(grain, m.tokens > 1 ? 1 : int(1 + WEIGHT_BYTES_PER_SHARE / task_bytes));
-        tasks += m.tasks, last = &m;
+        // The same for all, so that they can share tables.
+        run = std::max(run, m.out.epilogue->run);
+        m.first_token = m.out.routes ? expert_starts_.at(m.expert) : 0;
+        m.tokens = m.out.routes ? expert_starts_.at(m.expert + 1) - m.first_token
+                                : int(tokens(m.out).size());
+        if (m.tokens > 0) active.push_back(&m);
+    }
+    const Matmul* last = nullptr;
+    for (Matmul* m : active) {
+        reserve_scratch(m->plan(tier_, run, pool_->threads()));
+        m->first_batch = last && m->shares_tables(*last)
+                             ? last->first_batch
+                             : std::exchange(next_batch_, next_batch_ + m->tasks / m->down);
+        const size_t task_bytes = m->product.weight.row_bytes() * m->task.rows;
+        grain = std::min(grain, m->tokens > 1 ? 1 : int(1 + WEIGHT_BYTES_PER_SHARE / task_bytes));
+        m->first_task = std::exchange(tasks, tasks + m->tasks), last = m;
     }
     pool_->run(tasks, grain, [&](int number, int worker) {
-        const Matmul* m = group.data();
-        for (; number >= m->tasks; ++m) number -= m->tasks;
-        multiply(*m, number, workers_[worker]);
+        const Matmul& m = *std::ranges::upper_bound(active, number, {}, &Matmul::first_task)[-1];
+        multiply(m, number - m.first_task, workers_[worker]);
     });
 }
 
 void Program::multiply(const Matmul& m, int number, Worker& worker) {
-    const int first = number / m.down * m.task.tokens, top = number % m.down * m.task.rows;
-    const int count = std::min(m.task.tokens, m.tokens - first);
+    const int done = number / m.down * m.task.tokens, top = number % m.down * m.task.rows;
+    const int first = m.first_token + done, count = std::min(m.task.tokens, m.tokens - done);
     const int height = std::min(m.task.rows, int(round_up(m.out.width, WIDE_TILE_ROWS)) - top);
     const uint64_t batch = m.first_batch + number / m.down;
     const bool new_tokens = std::exchange(worker.batch, batch) != batch;
     uint8_t* const memory = worker.scratch.data();
 
-    const auto sums_of = [&](const Projection& p, size_t sums_at, size_t scratch_at, bool fresh) {
+    const auto sums_of = [&](const Factors& p, size_t sums_at, size_t scratch_at, bool fresh) {
         const FormatKernels& format = *p.weight.format;
         const bool at_once = batches(tier_, p.weight, count);
         const int step = at_once ? height : format.tile_rows;
@@ -156,15 +180,15 @@ void Program::multiply(const Matmul& m, int number, Worker& worker) {
     };
     float* sums = sums_of(m.product, 0, 0, new_tokens);
     for (int t = 0; t < count && !m.bias.empty(); ++t)
-        add(sums + t * height, &m.bias[top], height, sums + t * height);
+        add_floats(sums + t * height, &m.bias[top], height, sums + t * height);
     if (m.gate) {
         const bool fresh = new_tokens && !Matmul::alike(m.product, *m.gate);
         const float* gates = sums_of(*m.gate, m.sums_bytes, m.gate_scratch, fresh);
-        tier_.apply_gate(gates, size_t(count) * height, true, sums);
+        tier_.apply_gate(gates, size_t(count) * height, m.activation, sums);
     }
     for (int t = first; t < first + count; ++t, sums += height) {
         if (m.residual) {
-            add(sums, row(*m.residual, t) + top, height, row(m.out, t) + top);
+            add_floats(sums, row(*m.residual, t) + top, height, row(m.out, t) + top);
         } else {
             std::copy_n(sums, height, row(m.out, t) + top);
         }

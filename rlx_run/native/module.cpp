@@ -31,14 +31,16 @@ struct Page {
     Array<uint8_t> memory;
 };
 
-// A Span's fields, in their order.
-using SpanFields = std::tuple<std::vector<int32_t>, int, int, std::vector<Page*>,
-                              std::optional<Array<uint8_t>>, int, int>;
+// A Span's fields, in their order. Its window's pages follow the number of those before them.
+using SpanFields =
+    std::tuple<std::vector<int32_t>, int, int, std::vector<Page*>, std::optional<Array<uint8_t>>,
+               int, int, uint32_t, std::vector<Array<uint8_t>>>;
 
 bool run(Program& program, Pool& pool, const std::vector<SpanFields>& parts, Value result,
          Array<float, 2> out) {
     std::vector<Span> spans;
-    for (const auto& [tokens, start, wanted, pages, state, replayed, tentative] : parts) {
+    for (const auto& [tokens, start, wanted, pages, state, replayed, tentative, behind, window] :
+         parts) {
         require(!state || state->size() >= program.state_bytes() + program.journal_bytes(),
                 "a state is too small");
         spans.push_back(
@@ -46,6 +48,11 @@ bool run(Program& program, Pool& pool, const std::vector<SpanFields>& parts, Val
         for (const Page* page : pages) {
             require(page && page->memory.size() >= program.page_bytes(), "a page is too small");
             spans.back().pages.push_back(page->memory.data());
+        }
+        spans.back().window_pages.resize(behind);
+        for (const Array<uint8_t>& page : window) {
+            require(page.size() >= program.window_page_bytes(), "a page is too small");
+            spans.back().window_pages.push_back(page.data());
         }
     }
     const nb::gil_scoped_release released;
@@ -79,7 +86,12 @@ void bind_program(nb::module_& m) {
         .def_prop_ro("shared_seconds", &Pool::shared_seconds);
     nb::class_<Page>(m, "Page").def(nb::init<Array<uint8_t>>(), "memory"_a.noconvert());
     nb::class_<Value>(m, "Value").def_ro("slot", &Value::slot).def_ro("width", &Value::width);
-    nb::class_<Projection>(m, "Projection").def(nb::init<Value, Matrix>());
+    nb::class_<Projection>(m, "Projection").def(nb::init<Value, std::vector<Matrix>>());
+    nb::class_<Attention>(m, "Attention").def(nb::init<int, bool, int, float>());
+    nb::enum_<Activation>(m, "Activation")
+        .value("sigmoid", Activation::SIGMOID)
+        .value("silu", Activation::SILU)
+        .value("gelu", Activation::GELU);
 
     nb::class_<DeltaNet>(m, "DeltaNet")
         .def("__init__", [](DeltaNet* self, int key_heads, int key_dim, float epsilon,
@@ -119,6 +131,7 @@ void bind_program(nb::module_& m) {
         .def("__init__",
              [](Program* self, const std::string& tier) { new (self) Program(tier_named(tier)); })
         .def_prop_ro("page_bytes", &Program::page_bytes)
+        .def_prop_ro("window_page_bytes", &Program::window_page_bytes)
         .def_prop_ro("state_bytes", &Program::state_bytes)
         .def_prop_ro("journal_bytes", &Program::journal_bytes)
         .def_prop_ro("seconds", &Program::seconds)
@@ -126,6 +139,8 @@ void bind_program(nb::module_& m) {
         .def("select", &Program::select)
         .def("heads", &Program::heads)
         .def("gate", &Program::gate)
+        .def("add", &Program::add)
+        .def("soft_cap", &Program::soft_cap)
         .def("hadamard",
              [](Program& self, int slot, Value x, Array<const float> signs, int block,
                 bool signs_last) { return self.hadamard(slot, x, copy(signs), block, signs_last); })
@@ -133,7 +148,9 @@ void bind_program(nb::module_& m) {
                         float epsilon) { return self.norm(slot, x, copy(weight), epsilon); })
         .def("quantize", &Program::quantize)
         .def("matmul", &Program::matmul, "slot"_a, "product"_a, "gate"_a.none(), "bias"_a,
-             "residual"_a.none(), "joins_last"_a)
+             "residual"_a.none(), "joins_last"_a, "activation"_a)
+        .def("route", &Program::route)
+        .def("mix", &Program::mix)
         .def("rope", &Program::rope)
         .def("attention", &Program::attention)
         .def("delta_net", &Program::delta_net)

@@ -37,7 +37,7 @@ Value Program::append_columns(Value out, Value x, int run, ColumnsOp operation) 
     const bool is_slot_free = out.slot == x.slot || !job_slots_.contains(out.slot);
     if (!job_epilogues_.contains(x.epilogue) || x.epilogue->widest % run || !is_slot_free) {
         return append(out, [=, this] {
-            for_each_token(out, [&](int token) { operation(token, 0, out.width); });
+            for_each_row(out, [&](int token) { operation(token, 0, out.width); });
         });
     }
     out.epilogue = x.epilogue;
@@ -46,9 +46,9 @@ Value Program::append_columns(Value out, Value x, int run, ColumnsOp operation) 
     return append_job(out, {out.slot}, true, [] {});
 }
 
-void Program::for_each_token(Value value, const std::function<void(int)>& body) {
-    pool_->run(int(tokens(value).size()), 1 + ELEMENTS_PER_SHARE / value.width,
-               [&](int token, int) { body(token); });
+void Program::for_each_row(Value value, const std::function<void(int)>& body) {
+    pool_->run(int(row_count(value)), 1 + ELEMENTS_PER_SHARE / value.width,
+               [&](int index, int) { body(index); });
 }
 
 void Program::reserve_scratch(size_t size) {
@@ -66,6 +66,11 @@ bool Program::run(Pool& pool, const std::vector<Span>& spans, Value result, floa
         require(span.start >= 0 && (page_bytes_ == 0 ||
                                     span.start + size_t(count) <= span.pages.size() * PAGE_TOKENS),
                 "a span lies outside its pages");
+        for (int at = std::max(0, span.start - widest_window_ + 1) / PAGE_TOKENS;
+             widest_window_ && at * int64_t(PAGE_TOKENS) < span.start + int64_t(count); ++at) {
+            require(size_t(at) < span.window_pages.size() && span.window_pages[at],
+                    "a span lacks a page of its window");
+        }
         require(state_bytes_ == 0 || (span.state && span.replayed >= 0 && span.tentative >= 0 &&
                                       span.replayed <= MOST_TENTATIVE && count > 0 &&
                                       span.tentative <= std::min(count, MOST_TENTATIVE)),
@@ -80,7 +85,7 @@ bool Program::run(Pool& pool, const std::vector<Span>& spans, Value result, floa
     pool_ = &pool, finite_ = true;
     workers_.resize(pool.threads());
     for (RotationTable& table : rotations_) fill(table);
-    for (Value value : outputs_) slots_[value.slot].reserve(tokens(value).size() * value.stride);
+    for (Value value : outputs_) slots_[value.slot].reserve(row_count(value) * value.stride);
 
     auto before = std::chrono::steady_clock::now();
     for (size_t i = 0; i < operations_.size() && finite_; ++i) {

@@ -24,6 +24,15 @@ struct Span {
     // `replayed` tokens of the journal. The span's last `tentative` go there, and not to the state.
     uint8_t* state = nullptr;
     int replayed = 0, tentative = 0;
+    // For the layers with a sliding window. They are null behind it.
+    std::vector<uint8_t*> window_pages{};
+};
+
+struct Attention {
+    int head_dim;
+    bool is_q8;
+    int window = 0;   // a query sees so many positions, its own included, or all of them if it is 0
+    float scale = 0;  // of the scores, or 0 for the usual one
 };
 
 struct DeltaNet {
@@ -55,6 +64,7 @@ struct Value {
     bool wanted_only;
     const FormatKernels* quantized_for = nullptr;
     Epilogue* epilogue = nullptr;  // of the job that writes it
+    int routes = 0;                // if not 0, each token has a row for each of so many experts
     // An odd number of cache lines, so that neighbouring rows do not compete for one cache set.
     size_t stride = round_up(bytes(), 64) | 64;
 
@@ -66,7 +76,7 @@ struct Value {
 
 struct Projection {
     Value x;
-    Matrix weight;
+    std::vector<Matrix> weights;  // one, or if x is routed, one for each expert
 };
 
 // Memory that starts on a cache line, only grows, and forgets its contents when it does.
@@ -94,30 +104,40 @@ class Program {
 
     const Tier& tier() const { return tier_; }
     size_t page_bytes() const { return page_bytes_; }
+    size_t window_page_bytes() const { return window_page_bytes_; }
     size_t state_bytes() const { return state_bytes_; }
     size_t journal_bytes() const { return journal_bytes_; }
     // The time spent in each operation so far.
     const std::vector<double>& seconds() const { return seconds_; }
 
-    Value embed(int slot, Matrix table);
+    Value embed(int slot, Matrix table, float scale = 1);
     Value select(int slot, Value x);
     // Takes the heads of `size` elements that `order` lists.
     Value heads(int slot, Value x, int size, std::vector<int> order);
-    Value gate(int slot, Value x, Value gate, bool is_silu);
+    Value gate(int slot, Value x, Value gate, Activation activation);
+    Value add(int slot, Value x, Value y);
+    // cap * tanh(x / cap), written over x.
+    Value soft_cap(Value x, float cap);
     // Transforms each run of `block` elements, and multiplies by `signs` before or after that.
     Value hadamard(int slot, Value x, std::vector<float> signs, int block, bool signs_last);
     // Normalizes each run of weight.size() elements.
     Value norm(int slot, Value x, std::vector<float> weight, float epsilon);
     Value quantize(int slot, Value x, Matrix weight);
-    // silu(gate) * (product + bias) + residual, with whichever parts are given. If it `joins_last`,
-    // it runs at once with the product before it, whose slots it must not touch.
-    Value matmul(int slot, Projection product, std::optional<Projection> gate,
-                 std::vector<float> bias, std::optional<Value> residual, bool joins_last = false);
+    // activation(gate) * (product + bias) + residual, with whichever parts are given. If it
+    // `joins_last`, it runs at once with the product before it, whose slots it must not touch.
+    Value matmul(int slot, const Projection& product, const std::optional<Projection>& gate,
+                 std::vector<float> bias, std::optional<Value> residual, bool joins_last = false,
+                 Activation activation = Activation::SILU);
+    // Copies each row of x for the `used` experts with its best scores. Their weights are the
+    // softmax of all the scores or, if it `rescales`, of theirs alone. They last until the next.
+    Value route(int slot, Value x, Value scores, int used, bool rescales);
+    // Adds each token's routed rows to its residual, with their weights, from the best expert on.
+    Value mix(int slot, Value x, Value residual);
     // `turns` is how far each pair of a head turns from one position to the next. The last
     // `unrotated` elements of a head are in no pair.
     Value rope(int slot, Value x, std::vector<double> turns, double magnitude, bool interleaved,
                int unrotated);
-    Value attention(int slot, Value queries, Value keys, Value values, int head_dim, bool is_q8);
+    Value attention(int slot, Value queries, Value keys, Value values, Attention settings);
     Value delta_net(int slot, Value qkv, Value alpha, Value beta, const DeltaNet& net);
 
     // Writes the wanted rows of `result` to `out`. False if a value was not finite on the way.
@@ -140,10 +160,17 @@ class Program {
         std::vector<float> rows;
     };
 
+    struct Choice {
+        int expert;
+        float weight;
+        int row = 0;  // of a routed value
+    };
+
     struct Matmul;
 
     void multiply_together(std::vector<Matmul>& group);
     void multiply(const Matmul& matmul, int task, Worker& worker);
+    void choose_experts(Value scores, int used, bool rescales);
     Value append(Value out, std::function<void()> operation);
     // `used` has the slots that the operation reads or writes. It extends the last job, or starts
     // one.
@@ -152,18 +179,19 @@ class Program {
     Value append_columns(Value out, Value x, int run, ColumnsOp operation);
     Epilogue* new_epilogue(int widest) { return &epilogues_.emplace_back(Epilogue{widest}); }
     const std::vector<Token>& tokens(Value value) const { return tokens_[value.wanted_only]; }
+    size_t row_count(Value value) const { return tokens(value).size() * std::max(value.routes, 1); }
     Rows rows(Value value) const { return {slots_[value.slot].data(), value.stride}; }
     float* row(Value value, size_t index) const {
         return reinterpret_cast<float*>(slots_[value.slot].data() + index * value.stride);
     }
-    void for_each_token(Value value, const std::function<void(int)>& body);
+    void for_each_row(Value value, const std::function<void(int)>& body);
     void reserve_scratch(size_t size);
     void check(bool finite) {
         if (!finite) finite_ = false;
     }
     void fill(RotationTable& table);
-    void store_head(const float* key, const float* value, int dims, bool is_q8, const Token& token,
-                    size_t at);
+    void store_head(const float* key, const float* value, int dims, bool is_q8, int slot,
+                    uint8_t* head);
 
     const Tier& tier_;
     std::vector<std::function<void()>> operations_;
@@ -175,13 +203,15 @@ class Program {
     std::set<int> job_slots_;
     std::set<Epilogue*> job_epilogues_;
     std::shared_ptr<std::vector<Matmul>> last_group_;
-    size_t page_bytes_ = 0, state_bytes_ = 0, journal_bytes_ = 0;
-    int vocabulary_ = INT32_MAX;
+    size_t page_bytes_ = 0, window_page_bytes_ = 0, state_bytes_ = 0, journal_bytes_ = 0;
+    int vocabulary_ = INT32_MAX, widest_window_ = 0;
 
     // The step that is running.
     Pool* pool_ = nullptr;
-    int spans_ = 0;                 // that have tokens
-    std::vector<Token> tokens_[2];  // all of them, and the wanted ones
+    int spans_ = 0;                   // that have tokens
+    std::vector<Token> tokens_[2];    // all of them, and the wanted ones
+    std::vector<Choice> choices_;     // of each token, from its best expert on
+    std::vector<int> expert_starts_;  // the first routed row of each, and then the end
     std::vector<Buffer> slots_;
     std::vector<Worker> workers_;
     uint64_t next_batch_ = 1;  // of tokens, among all that matrix operations hand out

@@ -6,7 +6,7 @@
 
 namespace rlx {
 
-Value Program::embed(int slot, Matrix table) {
+Value Program::embed(int slot, Matrix table, float scale) {
     vocabulary_ = std::min(vocabulary_, table.rows);
     const Value out{slot, table.columns, false};
     return append(out, [=, this] {
@@ -18,7 +18,10 @@ Value Program::embed(int slot, Matrix table) {
             const uint8_t* tile =
                 table.tiles(id - id % height, height, workers_[worker].scratch.data());
             check(tile);
-            if (tile) table.format->read_row(tile, id % height, table.blocks(), row(out, index));
+            if (!tile) return;
+            float* values = row(out, index);
+            table.format->read_row(tile, id % height, table.blocks(), values);
+            for (int i = 0; i < table.columns && scale != 1; ++i) values[i] *= scale;
         });
     });
 }
@@ -27,7 +30,7 @@ Value Program::select(int slot, Value x) {
     require(!x.wanted_only && !x.quantized_for, "select takes all rows, as floats");
     const Value out{slot, x.width, true};
     return append(out, [=, this] {
-        for_each_token(out, [&](int index) {
+        for_each_row(out, [&](int index) {
             std::copy_n(row(x, tokens(out)[index].row), x.width, row(out, index));
         });
     });
@@ -38,23 +41,51 @@ Value Program::heads(int slot, Value x, int size, std::vector<int> order) {
     for (int head : order) require(head >= 0 && head < x.width / size, "no such head");
     const Value out{slot, size * int(order.size()), x.wanted_only};
     return append(out, [=, this] {
-        for_each_token(out, [&](int token) {
+        for_each_row(out, [&](int token) {
             for (size_t i = 0; i < order.size(); ++i)
                 std::copy_n(row(x, token) + order[i] * size, size, row(out, token) + i * size);
         });
     });
 }
 
-Value Program::gate(int slot, Value x, Value gate, bool is_silu) {
+Value Program::gate(int slot, Value x, Value gate, Activation activation) {
     require(!x.quantized_for && !gate.quantized_for && x.width == gate.width &&
                 x.wanted_only == gate.wanted_only,
             "gate of the wrong shape");
     const Value out{slot, x.width, x.wanted_only};
     return append(out, [=, this] {
-        for_each_token(out, [&](int token) {
+        for_each_row(out, [&](int token) {
             std::copy_n(row(x, token), x.width, row(out, token));
-            tier_.apply_gate(row(gate, token), x.width, is_silu, row(out, token));
+            tier_.apply_gate(row(gate, token), x.width, activation, row(out, token));
         });
+    });
+}
+
+Value Program::add(int slot, Value x, Value y) {
+    require(!x.quantized_for && !y.quantized_for && x.width == y.width &&
+                x.wanted_only == y.wanted_only,
+            "terms of different shapes");
+    const Value out{slot, x.width, x.wanted_only};
+    return append(out, [=, this] {
+        for_each_row(out, [&](int token) {
+            const float* first = row(x, token);
+            std::transform(first, first + x.width, row(y, token), row(out, token), std::plus());
+        });
+    });
+}
+
+Value Program::soft_cap(Value x, float cap) {
+    require(!x.quantized_for && cap > 0, "a soft cap takes floats, and is positive");
+    const Value out{x.slot, x.width, x.wanted_only};
+    // tanh(y) = 2 sigmoid(2y) - 1
+    return append_columns(out, x, TILE_ROWS, [=, this](int token, int first, int count) {
+        for (int at = first; at < first + count; at += TILE_ROWS) {
+            float *values = row(x, token) + at, gates[TILE_ROWS];
+            for (int i = 0; i < TILE_ROWS; ++i)
+                gates[i] = values[i] * (2 / cap), values[i] = 2 * cap;
+            tier_.apply_gate(gates, TILE_ROWS, Activation::SIGMOID, values);
+            for (int i = 0; i < TILE_ROWS; ++i) values[i] -= cap;
+        }
     });
 }
 
@@ -65,7 +96,7 @@ Value Program::hadamard(int slot, Value x, std::vector<float> signs, int block, 
     for (float& sign : signs) sign /= std::sqrt(float(block));
     const Value out{slot, x.width, x.wanted_only};
     return append(out, [=, this] {
-        for_each_token(out, [&](int token) {
+        for_each_row(out, [&](int token) {
             for (int at = 0, size = block; at < x.width; at += size) {
                 const float *from = row(x, token) + at, *scale = &signs[at];
                 float* to = row(out, token) + at;
@@ -96,7 +127,7 @@ Value Program::quantize(int slot, Value x, Matrix weight) {
     const FormatKernels* format = weight.format;
     require(!x.quantized_for && x.width == weight.columns && format->quantize && slot != x.slot,
             "these activations cannot be quantized for this matrix");
-    const Value out{slot, x.width, x.wanted_only, format};
+    const Value out{slot, x.width, x.wanted_only, format, nullptr, x.routes};
     const int block = format->block_weights;
     return append_columns(out, x, block, [=, this](int token, int first, int count) {
         uint8_t* codes = reinterpret_cast<uint8_t*>(row(out, token));

@@ -21,6 +21,8 @@ constexpr int MAX_HEAD_DIM = 1024;
 // The smallest Hadamard transform.
 constexpr int HADAMARD_RUN = 16;
 
+enum class Activation { SIGMOID, SILU, GELU };  // the last is the approximation by tanh
+
 // Rows of floats, or of quantized activations.
 struct Rows {
     uint8_t* data;
@@ -66,7 +68,8 @@ struct AttentionTask {
     float scale;
     const float* queries[QUERY_BLOCK];
     float* outputs[QUERY_BLOCK];
-    int lengths[QUERY_BLOCK];  // positions that each query sees, in rising order
+    // Each query sees the positions from its start up to its length. Both are in rising order.
+    int starts[QUERY_BLOCK], lengths[QUERY_BLOCK];
     uint8_t* const* pages;
     size_t keys, values;  // byte offsets into each page
 };
@@ -94,8 +97,8 @@ struct Tier {
     // `norm` and `to_halves` return false on a value that is not finite.
     bool (*norm)(const float* x, const float* weight, int size, float epsilon, float* out);
     bool (*to_halves)(const float* x, int size, uint16_t* out);
-    // x *= silu(gate), or sigmoid(gate)
-    void (*apply_gate)(const float* gate, size_t size, bool is_silu, float* x);
+    // x *= activation(gate)
+    void (*apply_gate)(const float* gate, size_t size, Activation activation, float* x);
     // Replaces the first of `taps` rows, `stride` apart, with the silu of their weighted sum.
     void (*convolve)(const float* weights, int taps, size_t channels, size_t stride, float* x);
     void (*delta_rule)(const DeltaStep& step);

@@ -228,6 +228,6 @@ def _disk_cache(source: ModelSource, options: ModelOptions, backend: Backend) ->
         return None
     device = "cpu" if backend.name.startswith("cpu") else backend.name  # tiers give the same bits
     identity = f"{source.identity} {options.packed} {device} {ARITHMETIC_VERSION}"
-    sizes = backend.page_bytes, backend.state_bytes
+    sizes = backend.page_bytes, backend.state_bytes, backend.budget.window.page_bytes
     folder = CacheFolder(options.cache_dir, options.cache_size, source.name, identity, *sizes)
     return DiskCache(folder, backend)

@@ -1,12 +1,12 @@
 """Loads a model, and beside it the small one that `--draft-weights` names."""
 
-import math
 from dataclasses import replace
 
 from rlx_run.backends.base import Backend
-from rlx_run.backends.budget import PAGE_TOKENS, USUAL_CONTEXT
+from rlx_run.backends.budget import USUAL_CONTEXT
 from rlx_run.backends.cpu.backend import CpuBackend
 from rlx_run.backends.cpu.threads import ThreadPool
+from rlx_run.backends.kv_size import PAGE_TOKENS, KvSize, Window
 from rlx_run.engine.draft_model import DraftModel
 from rlx_run.errors import RlxError, log
 from rlx_run.model import ops
@@ -25,9 +25,7 @@ def load_with_draft_model(
         small = _open(own, progress)
         _check_vocabulary(source, small)
         if options.max_memory_gb or options.kv_cache_size:
-            own = replace(
-                own, kv_cache_size=_sequence_bytes(small, options.max_seq or USUAL_CONTEXT)
-            )
+            own = replace(own, kv_cache_size=_sequence_bytes(small, options))
         pool = ThreadPool(options.threads)
         backend = CpuBackend(small.program, own, small.config.context_length, progress, pool)
     except RlxError as error:
@@ -68,6 +66,7 @@ def _weight_bytes(source: ModelSource) -> int:
     return sum(matrix.nbytes for matrix in {m for op in source.program for m in op.matrices})
 
 
-def _sequence_bytes(source: ModelSource, tokens: int) -> int:
-    page_bytes = PAGE_TOKENS * max(ops.kv_bytes(source.program), 1)
-    return (math.ceil(tokens / PAGE_TOKENS) + 1) * page_bytes + ops.state_bytes(source.program)
+def _sequence_bytes(source: ModelSource, options: ModelOptions) -> int:
+    kv = KvSize.of(source.program, Window.of(source.program, options.prefill_chunk))
+    tokens = (options.max_seq or USUAL_CONTEXT) + PAGE_TOKENS
+    return kv.bytes_for(tokens) + ops.state_bytes(source.program)

@@ -12,9 +12,11 @@ from rlx_run.backends.base import Backend
 from rlx_run.backends.budget import Budget
 from rlx_run.backends.choose import load_backend
 from rlx_run.backends.cpu.threads import ThreadPool
+from rlx_run.checkpoint import blocks
+from rlx_run.checkpoint.adapter import Adapter, read_adapter
 from rlx_run.checkpoint.base import Metadata
 from rlx_run.checkpoint.hf_settings import SAMPLING_KEYS
-from rlx_run.checkpoint.locate import open_checkpoint
+from rlx_run.checkpoint.locate import locate, open_checkpoint
 from rlx_run.checkpoint.requantize import requantize
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import PromptTooLongError, RlxError, UsageError, log
@@ -44,6 +46,7 @@ class ModelSource:
         if not isinstance(options.config, str | os.PathLike | LlamaBaseConfig | None):
             raise UsageError(f"config must be a path or a LlamaBaseConfig, not {options.config!r}")
         self._options, self._sampling_by_type = options, sampling_by_type
+        self._progress = progress
         self.opened_at = time.perf_counter()
         self.checkpoint = open_checkpoint(options, progress)
         given = options.required_weights()
@@ -77,7 +80,20 @@ class ModelSource:
     @standard_floats()
     def program(self) -> list[Op]:
         kv_type = getattr(self._options, "kv_type", ModelOptions.kv_type)
-        return build_program(self.config, self.checkpoint, self.tensors, kv_type)
+        context = getattr(self._options, "max_seq", None) or self.config.context_length
+        return build_program(
+            self.config, self.checkpoint, self.tensors, self.adapters, kv_type, context
+        )
+
+    @cached_property
+    @standard_floats()
+    def adapters(self) -> list[Adapter]:
+        """Decoding reads all of an adapter for each token, so packing halves its size."""
+        kind = blocks.F16 if getattr(self._options, "packed", True) else blocks.F32
+        return [
+            read_adapter(locate(name, self._progress), strength, self.checkpoint, kind)
+            for name, strength in getattr(self._options, "lora", ())
+        ]
 
     @cached_property
     def vocabulary(self) -> Metadata:
@@ -172,8 +188,9 @@ def check_prompt(prompt: Prompt, config: LlamaBaseConfig, max_seq: int, start: i
 
 
 def check_memory(tokens: int, budget: Budget) -> None:
-    if (short := tokens - budget.kv_tokens) > 0:
-        needed = math.ceil(short * budget.token_bytes / 1e6)
+    if tokens > budget.kv_tokens:
+        size = budget.kv_size.bytes_for
+        needed = math.ceil((size(tokens) - size(budget.kv_tokens)) / 1e6)
         remedy = f"; --max-seq {tokens} sets theirs aside first" * (tokens <= budget.most_kv_tokens)
         raise PromptTooLongError(
             f"{tokens} tokens need {needed:,} MB more memory; "

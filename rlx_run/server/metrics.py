@@ -16,6 +16,8 @@ GAUGES = {
     "pages_kept": ("kv_pages_kept", "Pages of finished requests, kept for later prompts."),
     "pages_allowed": ("kv_pages_allowed", "Pages that there is room for."),
     "states_kept": ("states_kept", "Recurrent states that are saved for later prompts."),
+    "window_pages_in_use": ("window_pages_in_use", "Pages set aside for sliding windows."),
+    "window_pages_kept": ("window_pages_kept", "Pages of windows, kept for later prompts."),
 }
 COUNTERS = {
     "steps": "Steps of the model.",

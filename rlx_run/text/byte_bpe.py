@@ -24,7 +24,8 @@ FAMILY_TOKENS = {
     "llama-bpe": ("<|begin_of_text|>", "<|end_of_text|>"),
     "smollm": ("<|im_start|>", "<repo_name>"),
 }
-BY_ARCHITECTURE = {"qwen2": "qwen2", "qwen3": "qwen2", "qwen35": "qwen35"}
+BY_ARCHITECTURE = {"qwen2": "qwen2", "qwen3": "qwen2", "qwen3moe": "qwen2"}
+BY_ARCHITECTURE |= {"qwen35": "qwen35", "qwen35moe": "qwen35"}
 
 
 class ByteBpeTokenizer(Tokenizer):

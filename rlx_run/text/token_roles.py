@@ -47,6 +47,8 @@ class TokenRoles:
             for flag in (*MATCH_FLAGS, "special")
         }
         named_ends = self._ids_of(END_SPELLINGS)
+        if self._ids_of(["<end_of_turn>"]):  # in Gemma's vocabulary, this one is an HTML tag
+            named_ends -= self._ids_of(["</s>"])
         self.end_ids = frozenset({*end_ids, *named_ends})
 
         template = vocabulary.value("tokenizer.chat_template", str, "")
@@ -57,6 +59,11 @@ class TokenRoles:
         for spelling, i in self._with_types(TokenType.USER_DEFINED).items():
             types[i] = added_type(spelling, is_special=False)
         types[[i for i in controls if types[i] != TokenType.UNKNOWN]] = TokenType.CONTROL
+        kind = vocabulary.get("general.architecture"), vocabulary.get("tokenizer.ggml.model")
+        if kind == ("phi3", "llama") and not self._flagged["special"]:
+            # Phi-3's markers take the white space after them, which llama.cpp's files do not say.
+            plain = self._ids_of(["<unk>", "<s>", "<|endoftext|>"])
+            self._flagged["rstrip"] = set(self.control_ids.values()) - plain
 
     @cached_property
     def control_ids(self) -> dict[str, int]:

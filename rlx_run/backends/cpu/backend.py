@@ -1,6 +1,7 @@
 """One native call a step, over sequences kept in pages."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from rlx_run.backends.budget import plan
 from rlx_run.backends.cpu.lowering import Lowering
 from rlx_run.backends.cpu.packing import pack, tiled_bytes
 from rlx_run.backends.cpu.threads import ThreadPool
+from rlx_run.backends.kv_size import Window
 from rlx_run.backends.memory import allocate
 from rlx_run.backends.widening import runnable, warn_of_widening
 from rlx_run.checkpoint.blocks import Bytes, Floats
@@ -38,7 +40,8 @@ class CpuBackend:
         sources = {m: runnable(m, options.packed) for op in program for m in op.matrices}
         sizes = {matrix: tiled_bytes(source) for matrix, source in sources.items()}
         mappable = {matrix for matrix, source in sources.items() if source.mapped}
-        self.budget = plan(sizes, mappable, program, context, options)
+        window = Window.of(program, options.prefill_chunk)
+        self.budget = plan(sizes, mappable, program, context, options, window=window)
         if options.packed:
             warn_of_widening(sources)
         self.pool = pool or ThreadPool(options.threads)
@@ -47,10 +50,12 @@ class CpuBackend:
         self._lowered = Lowering(program, matrices, tier)
         native = self._lowered.program
         self.page_bytes = native.page_bytes
+        padded = replace(window, page_bytes=native.window_page_bytes)
+        self.budget = replace(self.budget, window=padded)
         self.state_bytes, self.journal_bytes = native.state_bytes, native.journal_bytes
 
     def new_page(self) -> Page:
-        return Page(allocate(max(self.page_bytes, 1)))
+        return Page(allocate(max(self.page_bytes, 1))[: self.page_bytes])
 
     def read_page(self, page: Page) -> Bytes:
         return page.memory
@@ -64,18 +69,7 @@ class CpuBackend:
             (sum(span.wanted for span in spans), self._lowered.result.width), np.float32
         )
         with extending(self, spans):
-            parts = [
-                (
-                    s.tokens,
-                    s.start,
-                    s.wanted,
-                    s.sequence.pages,
-                    s.sequence.state,
-                    s.replayed,
-                    s.tentative,
-                )
-                for s in spans
-            ]
+            parts = list(map(self._fields, spans))
             is_finite = program.run(self.pool.native, parts, self._lowered.result, logits)
             for check_unchanged in self._file_checks:
                 check_unchanged()
@@ -88,3 +82,9 @@ class CpuBackend:
         for label, seconds in zip(self._lowered.labels, self._lowered.program.seconds, strict=True):
             totals[label] += seconds
         return dict(totals)
+
+    def _fields(self, span: Span) -> "core._Span":
+        sequence, seen = span.sequence, self.budget.window.pages_seen(span.start, span.end)
+        recurrent = sequence.state, span.replayed, span.tentative
+        window = seen.start, [sequence.window_pages[at] for at in seen]
+        return span.tokens, span.start, span.wanted, sequence.pages, *recurrent, *window

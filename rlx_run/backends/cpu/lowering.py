@@ -12,7 +12,7 @@ from rlx_run.native import core
 
 class Lowering:
     def __init__(
-        self, operations: list[ops.Op], matrices: dict[Tensor, core.Matrix], tier: str
+        self, operations: list[ops.Op], matrices: dict[Tensor, list[core.Matrix]], tier: str
     ) -> None:
         self.program = core.Program(tier)
         self.labels: list[str] = []  # of each native operation, for profiles
@@ -26,6 +26,8 @@ class Lowering:
         for group in _groups(operations):
             if isinstance(group[0], ops.Linear):
                 self._multiply(cast(list[ops.Linear], group))
+            elif isinstance(group[0], ops.Experts):
+                self._mix_experts(group[0])
             else:
                 self._live[group[0]] = {None: self._lower(group[0])}
             if isinstance(group[0], ops.Linear | ops.Attention):
@@ -38,7 +40,7 @@ class Lowering:
         program, inputs = self.program, [self._live[x][None] for x in op.inputs]
         match op:
             case ops.Embed():
-                return program.embed(self._slot("embed"), self._matrices[op.table])
+                return program.embed(self._slot("embed"), self._matrices[op.table][0], op.scale)
             case ops.Wanted():
                 return program.select(self._slot("select"), *inputs)
             case ops.Norm():
@@ -51,15 +53,16 @@ class Lowering:
                 )
             case ops.Attention():
                 queries, keys, values = inputs
-                return program.attention(
-                    self._slot("attention"), queries, keys, values, op.head_dim, op.kv_type == "q8"
-                )
+                settings = core.Attention(op.head_dim, op.kv_type == "q8", op.window, op.scale or 0)
+                return program.attention(self._slot("attention"), queries, keys, values, settings)
             case ops.Heads():
                 return program.heads(self._slot("heads"), inputs[0], op.head_dim, op.order)
             case ops.Gate():
                 return program.gate(
-                    self._slot("gate"), inputs[0], inputs[1], op.activation == "silu"
+                    self._slot("gate"), inputs[0], inputs[1], core.Activation[op.activation]
                 )
+            case ops.Add():
+                return program.add(self._slot("add"), inputs[0], inputs[1])
             case ops.Hadamard():
                 slot, signs = self._slot("hadamard"), op.signs.floats()
                 return program.hadamard(slot, inputs[0], signs, op.block, op.signs_last)
@@ -75,8 +78,7 @@ class Lowering:
     def _multiply(self, group: list[ops.Linear]) -> None:
         """All in one job, and so with one barrier."""
         projections = [[self._projection(op.x, matrix) for matrix in op.matrices] for op in group]
-        names = (re.sub(r"^blk\.\d+\.|\.weight$", "", m.name) for op in group for m in op.matrices)
-        label = "matmul " + "+".join(names)
+        label = _label(matrix for op in group for matrix in op.matrices)
         for op, (product, *gate) in zip(group, projections, strict=True):
             bias = op.bias.floats().tolist() if op.bias else []
             residual = self._live[op.residual][None] if op.residual else None
@@ -87,16 +89,42 @@ class Lowering:
                 bias,
                 residual,
                 op is not group[0],
+                core.Activation[op.activation],
             )
             self._live[op] = {None: result}
+        for op in group:
+            if op.cap:
+                self.labels.append("soft cap")
+                self._live[op] = {None: self.program.soft_cap(self._live[op][None], op.cap)}
+
+    def _mix_experts(self, op: ops.Experts) -> None:
+        """Two products, over rows that are sorted by expert."""
+        program, scores, silu = self.program, self._live[op.scores][None], core.Activation.silu
+        routed = self._live[op] = {}  # until the result takes its place
+        for weight in (op.up, op.gate):
+            if (form := self._form(weight)) not in routed:
+                x = self._as_read_by(self._live[op.x], weight)
+                routed[form] = program.route(self._slot("route"), x, scores, op.used, op.rescales)
+        for weights in ([op.up, op.gate], [op.down]):
+            product, *gate = (self._projection(op, weight) for weight in weights)
+            slot = self._slot(_label(weights))
+            result = program.matmul(slot, product, next(iter(gate), None), [], None, False, silu)
+            self._job_slots = self._live_slots() | {slot}
+            self._live[op] = {None: result}
+        residual = self._live[op.residual][None]
+        self._live[op] = {None: program.mix(self._slot("mix experts"), result, residual)}
 
     def _projection(self, x: ops.Op, weight: Tensor) -> core.Projection:
-        matrix, forms = self._matrices[weight], self._live[x]
-        form = weight.type.name if matrix.quantized else None
-        if form not in forms:
+        return core.Projection(self._as_read_by(self._live[x], weight), self._matrices[weight])
+
+    def _as_read_by(self, forms: dict[str | None, core.Value], weight: Tensor) -> core.Value:
+        if (form := self._form(weight)) not in forms:
             slot = self._slot("quantize", self._job_slots)
-            forms[form] = self.program.quantize(slot, forms[None], matrix)
-        return core.Projection(forms[form], matrix)
+            forms[form] = self.program.quantize(slot, forms[None], self._matrices[weight][0])
+        return forms[form]
+
+    def _form(self, weight: Tensor) -> str | None:
+        return weight.type.name if self._matrices[weight][0].quantized else None
 
     def _live_slots(self) -> set[int]:
         return {value.slot for forms in self._live.values() for value in forms.values()}
@@ -110,6 +138,10 @@ class Lowering:
     def _slot_over_input(self, label: str, op: ops.Norm | ops.Rope) -> int:
         spare = self._slot(label)
         return self._live[op.x][None].slot if self._last_reader[op.x] is op else spare
+
+
+def _label(matrices: Iterable[Tensor]) -> str:
+    return "matmul " + "+".join(re.sub(r"^blk\.\d+\.|\.weight", "", m.name) for m in matrices)
 
 
 def _groups(operations: list[ops.Op]) -> Iterator[list[ops.Op]]:

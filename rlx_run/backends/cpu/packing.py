@@ -9,7 +9,8 @@ from rlx_run.progress import Progress
 
 
 def tiled_bytes(tensor: Tensor) -> int:
-    return tensor.nbytes // tensor.rows * (tensor.rows + -tensor.rows % core.ROW_PADDING)
+    height = tensor.height
+    return tensor.nbytes // height * (height + -height % core.ROW_PADDING)
 
 
 def pack(
@@ -18,20 +19,25 @@ def pack(
     tier: str,
     pool: core.Pool,
     progress: Progress,
-) -> dict[Tensor, core.Matrix]:
-    """`sources` has each matrix of the model, as `runnable` gives it."""
+) -> dict[Tensor, list[core.Matrix]]:
+    """`sources` has each matrix of the model, as `runnable` gives it. A stack gives several."""
     total = sum(tiled_bytes(new) for old, new in sources.items() if old not in left_in_file)
     memory, used = allocate(max(total, 1)), 0  # in one piece, so that it gets huge pages
     matrices = {}
     for tensor, source in sources.items():
-        (rows, columns), type_name = source.shape, source.type.name
+        (height, columns), type_name = source.shape[-2:], source.type.name
         if tensor in left_in_file:
-            matrices[tensor] = core.Matrix.in_file(tier, type_name, columns, source.read(0, rows))
+            stored = (source.read(top, top + height) for top in range(0, source.rows, height))
+            matrices[tensor] = [
+                core.Matrix.in_file(tier, type_name, columns, one) for one in stored
+            ]
             continue
-        tiles = memory[used : (used := used + tiled_bytes(source))]
-        matrices[tensor] = core.Matrix(tier, type_name, rows, columns, tiles)
+        stack = memory[used : (used := used + tiled_bytes(source))].reshape(
+            source.rows // height, -1
+        )
+        matrices[tensor] = [core.Matrix(tier, type_name, height, columns, tiles) for tiles in stack]
         for first, slab in source.slabs():
-            if not matrices[tensor].fill(pool, first, slab):
+            if not matrices[tensor][first // height].fill(pool, first % height, slab):
                 raise tensor.not_finite()
         progress("Loading", used, total)
     return matrices

@@ -10,13 +10,14 @@ from contextlib import contextmanager
 import numpy as np
 
 from rlx_run.backends.base import Span, extending, not_finite
-from rlx_run.backends.budget import PAGE_TOKENS, USUAL_CONTEXT, Budget, plan
+from rlx_run.backends.budget import USUAL_CONTEXT, Budget, plan
 from rlx_run.backends.gpu import step
 from rlx_run.backends.gpu.commands import LONG_CONTEXT, Command, Recorder, StepSize
 from rlx_run.backends.gpu.device import Buffer, Device
 from rlx_run.backends.gpu.lowering import Lowering, Result, place_results
 from rlx_run.backends.gpu.pages import Page, Pages
 from rlx_run.backends.gpu.weights import FLOATS_IN, Piece, row_bytes, upload
+from rlx_run.backends.kv_size import PAGE_TOKENS
 from rlx_run.backends.widening import runnable, warn_of_widening
 from rlx_run.checkpoint.blocks import Bytes, Floats
 from rlx_run.checkpoint.tensor import Tensor

@@ -23,7 +23,7 @@ MOST_MATRICES = 3  # in one dispatch, which may bind no more than eight buffers 
 FEW_TOKENS = 8  # so many do not fill a GPU, unless workgroups share the work of each
 SPLITS = 16  # of one head's positions
 MIX_BYTES = 16  # in mix.wgsl, for each pair of values
-SHADED = (ops.Embed, ops.Norm, ops.Linear, ops.Rope, ops.Attention, ops.Wanted)
+SHADED = (ops.Embed, ops.Norm, ops.Linear, ops.Rope, ops.Attention, ops.Wanted, ops.Gate, ops.Add)
 
 
 @dataclass(eq=False)
@@ -79,7 +79,7 @@ class Lowering:
         self._columns: dict[ops.Op, Columns] = {}
         self._siblings: dict[ops.Op, list[ops.Linear]] = defaultdict(list)
         for op in program:
-            if isinstance(op, ops.Linear) and not op.gate and not op.residual:
+            if isinstance(op, ops.Linear) and not _runs_alone(op):
                 self._siblings[op.x].append(op)
         for op in program:
             if not isinstance(op, ops.Norm | ops.Rope):
@@ -93,9 +93,11 @@ class Lowering:
                 case ops.Embed():
                     self._embed(op)
                 case ops.Linear():
-                    self._multiply([op] if op.gate or op.residual else self._siblings[op.x])
+                    self._multiply([op] if _runs_alone(op) else self._siblings[op.x])
                 case ops.Attention():
                     self._attend(op)
+                case ops.Gate() | ops.Add():
+                    self._combine(op)
                 case _:
                     self._copy(op)
         return self._columns[op]
@@ -104,6 +106,7 @@ class Lowering:
         out = self._result([op], is_short=False)
         for piece in self._pieces[op.table]:
             settings = {"matrix": piece.settings("table"), "columns": op.width}
+            settings["scale"] = f"{op.scale:e}"
             self._add("embed", settings, {"table_data": piece.buffer}, out, 1)
 
     def _copy(self, op: ops.Op) -> None:
@@ -121,6 +124,13 @@ class Lowering:
             "copy", {"source": source, "head_dim": head_dim}, reads, out, op.width // head_dim
         )
 
+    def _combine(self, op: ops.Gate | ops.Add) -> None:
+        reads, terms = Bindings(), zip("xy", op.inputs, strict=True)
+        sources = [self._source(name, x, op.width, reads) for name, x in terms]
+        activation = op.activation if isinstance(op, ops.Gate) else None
+        settings = {"sources": sources, "width": op.width, "activation": activation}
+        self._add("combine", settings, reads, self._result([op], sources[0]["is_short"]), 1)
+
     def _attend(self, op: ops.Attention) -> None:
         heads, kv_heads = op.width // op.head_dim, op.keys.width // op.head_dim
         shape = {"head_dim": op.head_dim, "kv_heads": kv_heads, "sharers": heads // kv_heads}
@@ -134,11 +144,12 @@ class Lowering:
         out = self._result([op], query["is_short"])
         self._attention_parts.grow(FEW_TOKENS * SPLITS * out.stride // 2 * MIX_BYTES)
         shape["splits"], parts = SPLITS, self._attention_parts
-        self._add("attention", shape | {"source": query}, reads, out, heads, parts=parts)
+        settings = {"source": query, "window": op.window, "scale": op.scale and f"{op.scale:e}"}
+        self._add("attention", shape | settings, reads, out, heads, parts=parts)
         self._add("merge", shape, {"parts": parts}, out, heads)
 
     def _multiply(self, group: list[ops.Linear]) -> None:
-        op, shared = group[0], Bindings()  # a gate or a residual makes a group of one
+        op, shared = group[0], Bindings()
         source = self._source("x", op.x, op.x.width, shared, rotates=False)
         residual = op.residual and self._source("residual", op.residual, 0, shared)
         out = self._result(group, source["is_short"])
@@ -150,7 +161,7 @@ class Lowering:
             shared["bias"] = Buffer.holding(self._device, bias)
 
         pieces = [(p, self._columns[m].offset) for m in group for p in self._pieces[m.weight]]
-        at_once = 1 if op.gate or op.residual else MOST_MATRICES
+        at_once = 1 if _runs_alone(op) else MOST_MATRICES
         for start in range(0, len(pieces), at_once):
             reads, matrices = dict(shared), []
             for number, (piece, offset) in enumerate(pieces[start : start + at_once]):
@@ -163,6 +174,7 @@ class Lowering:
                 "gate": gate and gate.settings("gate"),
             }
             settings |= {"source": source, "residual": residual, "columns": op.x.width}
+            settings |= {"activation": op.activation, "cap": op.cap and f"{op.cap:e}"}
             self._add("matmul", settings, reads, out, sum(_padded(m["rows"]) for m in matrices))
 
     def _source(
@@ -224,6 +236,10 @@ def place_results(
             if last_use[result] == number:
                 free[size(result)].append(places[result])
     return places
+
+
+def _runs_alone(op: ops.Linear) -> bool:
+    return bool(op.gate or op.residual or op.cap)
 
 
 def _padded(rows: int) -> int:

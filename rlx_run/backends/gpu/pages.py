@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlx_run.backends.budget import PAGE_TOKENS
 from rlx_run.backends.gpu.device import Buffer, Device
+from rlx_run.backends.kv_size import PAGE_TOKENS
 from rlx_run.checkpoint.blocks import Bytes
 from rlx_run.model.ops import Attention, Op, kv_bytes
 

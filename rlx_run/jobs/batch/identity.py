@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -14,6 +14,7 @@ from rlx_run.errors import RlxError
 from rlx_run.files import expanded, read_text
 from rlx_run.jobs.batch.rows import Job, Row
 from rlx_run.model import hadamard
+from rlx_run.model.config import LlamaBaseConfig
 from rlx_run.native import ARITHMETIC_VERSION, core
 from rlx_run.options import ModelOptions
 from rlx_run.runner.source import ModelSource
@@ -27,6 +28,7 @@ RELEASED_FIELDS = {
     "head_dim", "vocab_size", "context_length", "rms_norm_eps", "tied_embeddings", "rope",
     "base", "scaling", "factor", "original_context", "attention_factor",
 }  # fmt: skip
+RELEASED_ARCHITECTURES = ("llama", "qwen2", "qwen3")
 # Keys that the first release did not read from Hugging Face's files have a digest of their own.
 LATER_KEYS = (
     FLAGS_KEY, "tokenizer.chat_template.", "tokenizer.ggml.padding_", "tokenizer.ggml.unknown_",
@@ -55,8 +57,14 @@ def of_model(source: ModelSource, options: ModelOptions) -> str:
     """Reads every weight."""
     rest = f"{options.quantize!r}, {options.packed}, {options.device}"
     rest += f", {options.kv_type}" if options.changed("kv_type") else ""
-    digest = hashlib.sha256(f"({ARITHMETIC_VERSION}, {_spelled(source.config)}, {rest})".encode())
-    for name, tensor in sorted(source.checkpoint.read_tensors().items()):
+    digest = hashlib.sha256(
+        f"({ARITHMETIC_VERSION}, {_spelled(_as_released(source.config))}, {rest})".encode()
+    )
+    tensors = sorted(source.checkpoint.read_tensors().items())
+    for number, adapter in enumerate(source.adapters):  # which come times their strengths
+        updates = sorted(adapter.updates.items())
+        tensors += [(f"{number} {one.name}", one) for _, update in updates for one in update]
+    for name, tensor in tensors:
         digest.update(f"{name} {tensor.type.name}".encode())
         for _, slab in tensor.slabs():
             digest.update(np.ascontiguousarray(slab).data)
@@ -69,6 +77,14 @@ def of_model(source: ModelSource, options: ModelOptions) -> str:
 
 def of_later_tokenizer_keys(source: ModelSource) -> str:
     return hashlib.sha256(_tokenizer_keys(source, later=True)).hexdigest()
+
+
+def _as_released(config: LlamaBaseConfig) -> LlamaBaseConfig:
+    """The first release limited a model's context to its window, and recorded only that."""
+    if config.sliding_window and config.arch in RELEASED_ARCHITECTURES and not config.experts:
+        window = config.sliding_window
+        return replace(config, context_length=window, sliding_window=0, sliding_layers=())
+    return config
 
 
 def _spelled(value: Any, name: str = "LlamaBaseConfig") -> str:

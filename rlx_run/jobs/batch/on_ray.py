@@ -37,6 +37,7 @@ def records_on_ray(
         model = replace(
             model,
             threads=threads,
+            lora=tuple(one._replace(**_absolute(one, "path")) for one in model.lora),
             **_absolute(model, "weights", "tokenizer", "config", "draft_weights"),
         )
         job = replace(job, options=replace(job.options, **_absolute(job.options, "chat_template")))

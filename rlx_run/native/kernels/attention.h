@@ -8,6 +8,13 @@
 namespace rlx {
 namespace {
 
+// Turns a query's scores into weights, and returns their sum. Positions before its window get
+// zeros, so no sum depends on the page at which its task begins.
+INLINE float weigh_positions(const AttentionTask& task, int query, float* scores, float scale) {
+    for (int i = 0; i < task.starts[query]; ++i) scores[i] = -INFINITY;
+    return exponentiate(scores, task.lengths[query], scale);
+}
+
 void attend(const AttentionTask& task, float* scratch) {
     const int count = task.count, dims = task.head_dim;
     const int longest = task.lengths[count - 1];
@@ -29,7 +36,7 @@ void attend(const AttentionTask& task, float* scratch) {
     // zero, which no result shows. Past it they may be NaN, and are never read.
     float totals[QUERY_BLOCK];
     for (int q = 0; q < count; ++q) {
-        totals[q] = exponentiate(scores[q], task.lengths[q], task.scale);
+        totals[q] = weigh_positions(task, q, scores[q], task.scale);
         for (int i = task.lengths[q]; i < longest; ++i) scores[q][i] = 0;
     }
 

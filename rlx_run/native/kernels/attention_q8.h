@@ -6,6 +6,7 @@
 // position's weight, and a page's weights are rounded together, so no step's end shows in a result.
 #pragma once
 
+#include "attention.h"
 #include "formats.h"
 #include "hadamard.h"
 #include "integer_matmul.h"
@@ -190,7 +191,7 @@ bool attend_q8(const AttentionTask& task, float* scratch) {
     memset(mixed[0], 0, count * dims * sizeof(float));
     for (int q = 0; q < count; ++q) {
         const int length = task.lengths[q];
-        const float total = totals[q] = exponentiate(scores[q], length, task.scale * shrink);
+        const float total = totals[q] = weigh_positions(task, q, scores[q], task.scale * shrink);
         if (!(total >= 1)) return false;
         for (int page = 0, at = 0; page < pages; ++page, at += PAGE_TOKENS) {
             float* const own = scores[q] + at;  // none of which is above 1

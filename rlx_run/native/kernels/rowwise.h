@@ -93,10 +93,14 @@ INLINE F32 times_sigmoid(F32 x, F32 gate) {
     return x / (splat(1.0f) + exp(min(splat(0.0f) - gate, splat(-EXP_CUTOFF))));
 }
 
-void apply_gate(const float* gate, size_t size, bool is_silu, float* x) {
+void apply_gate(const float* gate, size_t size, Activation activation, float* x) {
     for (size_t i = 0; i < size; i += LANES) {
         const F32 g = load(gate + i), one = g - g + splat(1.0f);  // NaN unless g is finite
-        store(x + i, times_sigmoid(is_silu ? g : one, g) * load(x + i));
+        const F32 inner = activation == Activation::GELU
+                              ? g * fma(g * g, splat(0.0713548163f), splat(1.59576912f))
+                              : g;
+        const F32 outer = activation == Activation::SIGMOID ? one : g;
+        store(x + i, times_sigmoid(outer, inner) * load(x + i));
     }
 }
 

@@ -20,13 +20,14 @@ fn main(
 ) {
     let token = token_of(group.y, {{ source.is_short }});
     let end = position_of(token) + 1;
+    let start = {% if window %}end - min(end, {{ window }}u){% else %}0u{% endif %};
     let kv_head = group.x / {{ sharers }};
     if lane < PAIRS {
-        query[lane] = query_pair(query_head(group.y, group.x), lane) * inverseSqrt(f32(HEAD));
+        query[lane] = query_pair(query_head(group.y, group.x), lane) * {{ scale or "inverseSqrt(f32(HEAD))" }};
     }
     let share = select(TILE, lane / PAIRS, lane < SHARES * PAIRS);  // spare lanes have none
     var own = no_mix();
-    for (var first = group.z * TILE; first < end; first += groups.z * TILE) {
+    for (var first = start + group.z * TILE; first < end; first += groups.z * TILE) {
         let count = min(TILE, end - first);
         workgroupBarrier();
         if lane < count {

@@ -7,6 +7,6 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
     let row = id_of(group.y) - {{ matrix.first }};
     if row >= {{ matrix.rows }} { return; }
     for (var quad = lane; quad < {{ (columns + 3) // 4 }}; quad += 64) {
-        out[group.y * {{ out.stride // 4 }} + quad] = table_quad(row, quad);
+        out[group.y * {{ out.stride // 4 }} + quad] = table_quad(row, quad) * {{ scale }};
     }
 }

@@ -1,5 +1,6 @@
-// silu(gate x) * (weight x + bias) + residual, with x normed on the way. `weight` may be several
+// activation(gate x) * (weight x + bias) + residual, with x normed on the way. `weight` may be several
 // matrices, one below the other. The norm's division comes last, and so needs no pass of its own.
+{% include "activation.wgsl" %}
 {% set is_normed = source.epsilon is not none %}
 {% for matrix in matrices + ([gate] if gate else []) %}
 {% include "matrix.wgsl" %}
@@ -40,10 +41,13 @@ fn finish(token: u32, row: u32, sum: vec4f, gating: vec4f, squares: f32) {
     let scale = {% if is_normed %}inverse_rms(squares, {{ columns }}, {{ source.epsilon }}){% else %}1f{% endif %};
     var y = sum * scale{% if "bias" in bound %} + bias[row / 4]{% endif %};
 {% if gate %}
-    y *= gating * scale / (1 + exp(min(-gating * scale, vec4f(80))));
+    y *= activate(gating * scale);
 {% endif %}
 {% if residual %}
     y += residual_data[(token * {{ residual.stride }} + {{ residual.offset }} + row) / 4];
+{% endif %}
+{% if cap %}
+    y = {{ cap }} * (2 * sigmoid(2 * y / {{ cap }}) - 1);
 {% endif %}
     out[(token * {{ out.stride }} + row) / 4] = y;
 }

@@ -1,0 +1,93 @@
+"""A LoRA adapter as the PEFT library saves it, said in the names and layout of a GGUF adapter."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from rlx_run.checkpoint import hf_qwen35, hf_weights
+from rlx_run.checkpoint.base import Checkpoint, Metadata
+from rlx_run.checkpoint.safetensors_reader import gguf_name, read_safetensors
+from rlx_run.checkpoint.tensor import Tensor
+from rlx_run.errors import RlxError, log
+from rlx_run.files import read_json_object
+
+WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
+TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(embedding_)?([AB])(?:\.weight)?")
+IMAGE_PARTS = re.compile(r"\b(visual|vision_tower|multi_modal_projector)\.")
+# With any of these, an adapter does more than add B(Ax).
+VARIANTS = (
+    "use_dora", "use_qalora", "use_bdlora", "fan_in_fan_out", "layer_replication",
+    "alora_invocation_tokens", "arrow_config", "target_parameters",
+)  # fmt: skip
+CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")  # ways to start the training
+MATCH_SECONDS = 1
+
+
+def read_peft(
+    file: Path, base: Checkpoint
+) -> tuple[dict[str, Tensor], Callable[[str, int], float]]:
+    """Also returns a function that gives the scale for a matrix's name and rank."""
+    config = _read_config(file)
+    stored = read_safetensors([file], rename=str)
+    if for_images := [name for name in stored if IMAGE_PARTS.search(name)]:
+        log.warning("%s also adapts the model's image components, which are not run", file)
+    tensors, modules = {}, {}
+    # Beside an adapted embedding or head, PEFT saves an unchanged copy of the base's.
+    for name in [n for n in stored if n not in for_images and not n.endswith(".base_layer.weight")]:
+        if not (match := TENSOR_NAME.fullmatch(name)):
+            tensors[name] = stored[name]
+            continue
+        module, is_embedding, half = match[1], bool(match[2]), match[3].lower()
+        modules[matrix := gguf_name(f"{module}.weight")] = module
+        tensor = replace(stored[name], name=f"{matrix}.lora_{half}")
+        tensors[tensor.name] = _as_in_gguf(tensor, is_embedding, base)
+
+    def scale_of(name: str, rank: int) -> float:
+        alpha = _alpha(config, modules[name])
+        return alpha / (math.sqrt(rank) if config.value("use_rslora", bool, False) else rank)
+
+    return tensors, scale_of
+
+
+def _read_config(file: Path) -> Metadata:
+    if not (path := file.with_name(CONFIG)).is_file():
+        raise RlxError(f"{file} is no LoRA adapter: it is no GGUF, and has no {CONFIG} beside it")
+    config = Metadata(path, read_json_object(path))
+    odd = [key for key in VARIANTS if config.get(key)]
+    if config.value("peft_type", str, "LORA").upper() != "LORA":
+        odd.append("peft_type")
+    if str(config.get("init_lora_weights")).lower().startswith(CHANGES_THE_BASE):
+        odd.append("init_lora_weights")
+    if odd:
+        raise RlxError(
+            f"{path} sets {odd[0]} to {config[odd[0]]!r:.40}, which is not supported; "
+            "merge the adapter into its base model"
+        )
+    return config
+
+
+def _alpha(config: Metadata, module: str) -> float:
+    import regex
+
+    patterns = config.section("alpha_pattern")
+    for pattern in patterns:
+        try:
+            if regex.fullmatch(rf"(.*\.)?({pattern})", module, timeout=MATCH_SECONDS):
+                return patterns.value(pattern, float)
+        except (regex.error, TimeoutError) as error:
+            raise RlxError(f"{config.source} has an unusable alpha_pattern: {error}") from None
+    return config.value("lora_alpha", float)
+
+
+def _as_in_gguf(tensor: Tensor, is_embedding: bool, base: Checkpoint) -> Tensor:
+    """Where GGUF reorders a matrix's rows, B follows. Where it reorders the columns, A does."""
+    is_a, arch = tensor.name.endswith("_a"), base.architecture
+    if is_embedding and is_a:
+        return replace(
+            Tensor.of_floats(tensor.name, tensor.floats().T.copy()), origin=tensor.origin
+        )
+    if arch.startswith("qwen35") and is_a == (".ssm_out." in tensor.name):
+        return hf_qwen35.with_heads_in_turn(tensor, base.metadata)
+    return tensor if is_a else hf_weights.with_gguf_pairs(tensor, base.metadata)

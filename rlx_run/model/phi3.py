@@ -1,0 +1,39 @@
+"""Phi-3 and Phi-4: a Llama with fused matrices, whose RoPE may depend on the context size."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rlx_run.checkpoint.base import Checkpoint
+from rlx_run.model.config import LlamaBaseConfig, check_rope_dims
+from rlx_run.model.layers import Layers
+from rlx_run.model.ops import Op
+
+
+@dataclass(frozen=True, kw_only=True)
+class Phi3Config(LlamaBaseConfig):
+    rope_dims: int
+
+    _HEAD_SIZED_KEYS = ("attention.value_length",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_rope_dims(self.rope_dims, self.head_dim)
+
+    @classmethod
+    def _read(cls, checkpoint: Checkpoint) -> dict[str, Any]:
+        fields = super()._read(checkpoint)
+        dims = checkpoint.metadata.value("phi3.rope.dimension_count", int, fields["head_dim"])
+        return fields | {"rope_dims": dims}
+
+
+def forward(config: Phi3Config, layers: Layers) -> Op:
+    rotation = layers.rotation(config.rope_dims)
+    queries, keys = (heads * config.head_dim for heads in (config.num_heads, config.num_kv_heads))
+    width, inner = config.hidden_size, config.intermediate_size
+    x = layers.embed()
+    for layer in range(config.num_layers):
+        layers.weights.split(layer, "attn_qkv", width, attn_q=queries, attn_k=keys, attn_v=keys)
+        layers.weights.split(layer, "ffn_up", width, ffn_gate=inner, ffn_up=inner)
+        x = layers.attention(x, layer, rotation)
+        x = layers.feed_forward(x, layer)
+    return layers.logits(x)
