@@ -22,6 +22,7 @@ ROOT = Path(__file__).parent.parent
 US, ALWAYS = "rlx-run", "llama-cpp-python"
 ALWAYS_NO_FLASH = f"{ALWAYS} {contenders.NO_FLASH}"
 Q8_ROW = "Bonsai-1.7B Q1_0 at depth 4,096, 8-bit cache"
+EXPERTS_ROW = "Qwen3-30B-A3B Q4_K_M, eight layers"
 # Each row's model, and the tokens already in its context.
 ROWS = {
     "Bonsai-1.7B Q1_0": ("bonsai-1.7b-Q1_0", 0),
@@ -36,6 +37,8 @@ ROWS = {
     "Llama-3.2-1B Q5_K_M": ("llama32-1b-Q5_K_M", 0),
     "Llama-3.2-1B Q3_K_M": ("llama32-1b-Q3_K_M", 0),
     "Llama-3.2-1B IQ4_XS": ("llama32-1b-IQ4_XS", 0),
+    "Qwen3-30B-A3B Q4_K_M, two layers": ("qwen3-30b-a3b-2-layers-Q4_K_M", 0),
+    EXPERTS_ROW: ("qwen3-30b-a3b-8-layers-Q4_K_M", 0),
     "SmolLM2-135M Q8_0": ("smollm2-135m-Q8_0", 0),
     "SmolLM2-135M F16": ("smollm2-135m-F16", 0),
     "SmolLM2-135M BF16": ("smollm2-135m-BF16", 0),
@@ -117,7 +120,7 @@ class Benchmark:
     def extras(self) -> None:
         print_header("Measure", "This", "Against", "Ratio")
         prompt, threads = "What is the capital of France?", ("--threads", self.threads)
-        for row in ("Bonsai-1.7B Q1_0", "Llama-3.2-1B Q4_K_M"):
+        for row in ("Bonsai-1.7B Q1_0", EXPERTS_ROW, "Llama-3.2-1B Q4_K_M"):
             model, timed = self.model(ROWS[row][0]), contenders.seconds_to_first_byte
             ours = (RLX_RUN, "run", "-w", model, *threads, "--raw", "-p", prompt, "-n", 1, "-q")
             self.pair(

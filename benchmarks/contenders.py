@@ -16,8 +16,8 @@ PROMPT_TOKENS, DECODE_TOKENS = 512, 128
 TRIAL_SIZES, TRIAL_ROUNDS = ("-p", 96, "-n", 16), 2  # for choosing among a peer's settings
 RLX_RUN = Path(sys.executable).with_name("rlx-run")
 LLAMA_CPP_PYTHON = (sys.executable, Path(__file__).with_name("llama_cpp_python.py"))
-# Tried on a llama-bench that knows them: ik_llama.cpp's repacking, with its fused Q, K and V.
-OPTIONAL_SETTINGS = ("-rtr", "-mqkv")
+# Tried on a llama-bench that knows them: ik_llama.cpp's repacking, and its merged matrices.
+OPTIONAL_SETTINGS = ("-rtr", "-mqkv", "-muge")
 NO_FLASH = "without flash attention"
 
 PHASES = ("prefill_tok_s", "decode_tok_s")

@@ -164,10 +164,12 @@ def test_a_tokenizer_that_is_not_legacy_spaces_only_the_start(tmp_path, file):
         )
 
 
-@pytest.mark.parametrize("name", ["tekken", "qwen35", "qwen2", "llama-bpe"])
+@pytest.mark.parametrize("name", ["tekken", "gpt-4o", "qwen35", "qwen2", "llama-bpe"])
 def test_a_pre_tokenizer_cuts_as_the_tokenizers_library_does(smollm2, tmp_path, name):
     transformers = pytest.importorskip("transformers", reason="needs the text-peers extra")
     split = {"type": "Split", "behavior": "Isolated", "invert": False}
+    if name == "gpt-4o":  # as Phi-4's files say it
+        split |= {"behavior": "Removed", "invert": True}
     split["pattern"] = {"Regex": PRE_TOKENIZERS[name].patterns[0]}
     to_bytes = {
         "type": "ByteLevel",

@@ -11,6 +11,8 @@ namespace {
 constexpr size_t WEIGHT_BYTES_PER_SHARE = 32768;
 // Enough rows to repay the tables that `multiply_batch` builds, and few enough to stay in cache.
 constexpr int MOST_BATCH_ROWS = 1024;
+// A matrix with so few columns, such as an adapter's, has too little work in one tile for a task.
+constexpr int NARROW_COLUMNS = 64, NARROW_ROWS = 256, NARROW_TOKENS = 24;
 // An epilogue may make tasks this tall. Taller ones would not share out evenly among many threads.
 constexpr int WIDEST_EPILOGUE = 128;
 
@@ -27,6 +29,8 @@ struct Cut {
 Cut cut(const Tier& tier, const Matrix& one, const Matrix& other, int run, int tokens,
         int threads) {
     const int tile = std::max({one.format->tile_rows, other.format->tile_rows, run});
+    if (one.columns <= NARROW_COLUMNS && !one.format->quantize)
+        return {std::min(tokens, NARROW_TOKENS), int(round_up(NARROW_ROWS, tile))};
     if (!batches(tier, one, tokens) && !batches(tier, other, tokens)) return {tokens, tile};
     const int whole_batches = std::max(1, tokens / tier.batch_tokens);
     const int for_each_thread = (one.rows + threads - 1) / threads;

@@ -76,7 +76,8 @@ class Lowering:
         raise TypeError(op)
 
     def _multiply(self, group: list[ops.Linear]) -> None:
-        """All in one job, and so with one barrier."""
+        """All in one job, and so with one barrier. A product with few tasks would hold up its end."""
+        group = sorted(group, key=lambda op: op.width)
         projections = [[self._projection(op.x, matrix) for matrix in op.matrices] for op in group]
         label = _label(matrix for op in group for matrix in op.matrices)
         for op, (product, *gate) in zip(group, projections, strict=True):
