@@ -1,4 +1,4 @@
-"""What a LoRA adapter of rank 16 costs. Short runs with and without it take turns in one process."""
+"""What a LoRA adapter of rank 16 costs. Short runs with and without it take turns."""
 
 import argparse
 import time

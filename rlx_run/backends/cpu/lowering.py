@@ -76,7 +76,7 @@ class Lowering:
         raise TypeError(op)
 
     def _multiply(self, group: list[ops.Linear]) -> None:
-        """All in one job, and so with one barrier. A product with few tasks would hold up its end."""
+        """All in one job, and so with one barrier. A short, wide one must not come last."""
         group = sorted(group, key=lambda op: op.width)
         projections = [[self._projection(op.x, matrix) for matrix in op.matrices] for op in group]
         label = _label(matrix for op in group for matrix in op.matrices)
