@@ -5,7 +5,7 @@ from typing import Any
 from rlx_run import option_types as types
 from rlx_run.errors import UsageError
 from rlx_run.option_types import FLAG, TEXT, integer, path, repeatable, word
-from rlx_run.options import ModelOptions, Options, options_in, output, prompting, resources
+from rlx_run.options import ModelOptions, Options, model, options_in, output, prompting, resources
 
 own = options_in("Options")
 
@@ -81,17 +81,44 @@ class ServerOptions(Options):
     max_requests: int = own(
         256, integer(1, 4096), "The most requests running or waiting. More get status 429."
     )
+    embedding_weights: str | None = model(None, path("MODEL"), "Also serve this at /v1/embeddings.")
+    rerank_weights: str | None = model(None, path("MODEL"), "Also serve this at /v1/rerank.")
 
 
-class BatchOptions(Options):
+class JobOptions(Options):
+    resume: bool = own(False, FLAG, "Continue an output that was interrupted.")
+    overwrite: bool = own(False, FLAG, "Replace the output if it exists.")
+    ray: str | None = own(None, word("ADDRESS"), "Run on this Ray cluster, or on 'auto'.")
+
+
+class TextFileOptions(JobOptions):
+    """What `embed` and `rerank` read and write."""
+
+    text: tuple[str, ...] = own((), repeatable(TEXT), "A text, as an argument is. Repeatable.")
+    input: str | None = own(
+        None,
+        path(),
+        "A file with a text on each line, or a CSV or JSON Lines file; - is stdin.",
+        "-i",
+    )
+    column: str | None = own(None, word("NAME"), "The column that has the texts; by default, text.")
+    output: str | None = own(None, path(), "The .npy or .jsonl file to write; - is stdout.", "-o")
+
+    def _check(self) -> None:
+        if self.text and (clash := self.changed("input", "column")):
+            raise UsageError(f"{clash[0]} cannot be used with texts as arguments")
+
+
+class TopOptions(Options):
+    top: int | None = own(None, integer(1), "Show only so many of the best.")
+
+
+class BatchOptions(JobOptions):
     """Where `batch` reads, writes and runs."""
 
     input: str | None = own(None, path(), "A CSV or JSON Lines file; - is stdin.", "-i")
     output: str | None = own(None, path(), "The .csv or .jsonl file to write; - is stdout.", "-o")
     template: str | None = own(None, TEXT, "Each row's prompt, with {column} for a cell's text.")
-    resume: bool = own(False, FLAG, "Continue an output that was interrupted.")
-    overwrite: bool = own(False, FLAG, "Replace the output if it exists.")
-    ray: str | None = own(None, word("ADDRESS"), "Run on this Ray cluster, or on 'auto'.")
 
 
 class BenchOptions(Options):

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from rlx_run.files import expanded, parse_json, read_text
@@ -34,6 +34,7 @@ class OptionType:
     clean: Callable[[Any], Any]
     annotation: str = "str"  # of the keyword argument in Python
     choices: tuple[str, ...] = ()
+    alone: str | None = None  # the choice that the flag means if none follows it
 
     def parse(self, value: Any) -> Any:
         """Turns typed text into a number or a bool. Other text is left for `clean` to refuse."""
@@ -161,6 +162,12 @@ def _loras(value: Any) -> tuple[Lora, ...]:
     return tuple(map(Lora.of, _checked(given, len(given) <= MAX_ADAPTERS)))
 
 
+def _truncation(value: Any) -> str | None:
+    if isinstance(value, bool):
+        return "tail" if value else None
+    return str(PARTS.clean(value))
+
+
 def _stop_strings(value: Any) -> tuple[str, ...]:
     stops = _listed(value)
     fit = all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in stops)
@@ -259,6 +266,8 @@ TEXTS = "str | Sequence[str]"
 FLAG = OptionType(bool, None, "True or False", _instance(bool), "bool")
 TEXT = OptionType(str, "TEXT", "text", _instance(str))
 DATE = OptionType(str, "DATE", "a date such as 2025-01-31, or 'today'", _date, "str | date")
+PARTS = choice("head", "tail", "middle")
+TRUNCATION = replace(PARTS, clean=_truncation, annotation="bool | str", alone="tail")
 TOKEN_IDS = OptionType(str, "1,2,3", "whole numbers with commas between", _integers)
 THREAD_COUNTS = OptionType(
     str, "N[,N...]", "whole numbers from 1 to 1024, with commas between", _thread_counts

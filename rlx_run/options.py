@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import FrozenInstanceError, dataclass, field, fields
 from difflib import get_close_matches
 from functools import cache
-from typing import Any, NamedTuple, Self, dataclass_transform
+from typing import Any, ClassVar, Literal, NamedTuple, Self, dataclass_transform
 
 from rlx_run import option_types as types
 from rlx_run.errors import UsageError
@@ -16,6 +16,7 @@ CHAT_REPLY_TOKENS = 4096  # a conversation's default for `max_tokens`
 USUAL_SAMPLING = {"temperature": 0.7, "top_p": 0.9}  # and for a model that recommends none
 CONSTRAINTS = ("schema", "regex", "choice", "grammar")
 NEED_A_TEMPLATE = ("chat_template", "think", "date", "tools", "continue_final_message")
+Use = Literal["generate", "embed", "rerank"]
 
 
 class Declaration(NamedTuple):
@@ -197,6 +198,28 @@ class ModelOptions(WeightTypeOptions):
     )
 
 
+class EmbeddingOptions(Options):
+    """How a text becomes the input of a model that embeds or ranks."""
+
+    USE: ClassVar[Use]
+    truncate: str | None = prompting(
+        None, types.TRUNCATION, "Cut this part of a text that is too long; alone, its tail."
+    )
+    prompt_name: str | None = prompting(
+        None, types.word("NAME"), "Put this prompt from the model's files, such as query, first."
+    )
+
+
+class VectorOptions(EmbeddingOptions):
+    USE = "embed"
+    dimensions: int | None = output(None, integer(1), "Keep only the first values of each vector.")
+
+
+class RerankOptions(EmbeddingOptions):
+    USE = "rerank"
+    query: str | None = prompting(None, types.TEXT, "What the documents are scored against.")
+
+
 class TemplateOptions(Options):
     """How a conversation becomes a prompt."""
 
@@ -243,7 +266,7 @@ class GenerationOptions(ReplyOptions):
         False, FLAG, "Continue the assistant's last message.", "--continue"
     )
     truncate: str | None = prompting(
-        None, choice("head", "tail", "middle"), "Cut this part of a prompt that is too long."
+        None, types.PARTS, "Cut this part of a prompt that is too long."
     )
     ignore_eos: bool = reply(False, FLAG, "Go on past end tokens, for timing.")
     logprobs: int | None = output(

@@ -21,10 +21,17 @@ TAKE_A_TABLE = ("schema", "tools", "tool_choice", "logit_bias")
 # A relative path starts at the settings file's folder. For the second kind, which may be no path at
 # all, that is so only if the file is there.
 ALWAYS_PATHS = ("cache_dir", "history")
+MODELS = ("weights", "draft_weights", "embedding_weights", "rerank_weights")
 MAYBE_PATHS = (
-    "weights", "draft_weights", "tokenizer", "config", "chat_template", "schema", "grammar",
-    "tools", "messages",
-)  # fmt: skip
+    *MODELS,
+    "tokenizer",
+    "config",
+    "chat_template",
+    "schema",
+    "grammar",
+    "tools",
+    "messages",
+)
 # An option also overrides these, which it could not be used with, where they rank lower.
 RIVALS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("regex", "choice", "grammar"), (*CONSTRAINTS, "stop", "special", "tools")),
@@ -106,7 +113,7 @@ class Settings:
         alias = self.alias(self.model(given, command) or "")
         layers = (*given, alias, self.sections.get(command, {}), self.top)
         values = _merged({k: v for k, v in layer.items() if k in names} for layer in layers)
-        for name in values.keys() & {"weights", "draft_weights"}:
+        for name in values.keys() & MODELS:
             values[name] = self.alias(values[name].value).get("weights", values[name])
         return values
 

@@ -37,7 +37,9 @@ class Layer {
         const Value gated =
             program_.matmul(slot_++, up, gate, floats(WIDTH), x, false, Activation::GELU);
         const Value last = experts(norm(delta_net(norm(gated, WIDTH)), WIDTH));
-        logits_ = program_.soft_cap(linear(norm(last, WIDTH), VOCABULARY), 3000);
+        const Value centered = program_.norm(slot_++, last, floats(WIDTH), 1e-6f, floats(WIDTH));
+        const Value smooth = program_.gate(slot_++, centered, centered, Activation::CDF);
+        logits_ = program_.soft_cap(linear(smooth, VOCABULARY), 3000);
     }
 
     uint64_t digest() {

@@ -40,7 +40,9 @@ HI = [{"role": "user", "content": "Hi"}]
 class Target:
     def __init__(self, folder):
         self.runner, self.file = load(BONSAI, max_seq=512, threads=1), Path(folder) / "t.jinja"
-        self.app = make_app(self.runner, TemplateOptions(chat_template="chatml"), ServerOptions())
+        self.app = make_app(
+            {"generate": self.runner}, TemplateOptions(chat_template="chatml"), ServerOptions()
+        )
         self.hybrid = load(QWEN35, max_seq=4096, threads=1)
         self.loop = asyncio.new_event_loop()
 

@@ -21,6 +21,7 @@ class Span(NamedTuple):
     start: int
     wanted: int  # how many of the last tokens' logits to return
     tentative: int = 0  # how many of the last tokens the next span may replace
+    second: int = 0  # in a pair of texts for an encoder, the position at which the second begins
 
     @property
     def end(self) -> int:

@@ -94,6 +94,9 @@ def plan(
     if left:
         size = sum(sizes[matrix] for matrix in left)
         log.warning("%s: %.2f GB of weights stay in their file, which is slower", limit, size / 1e9)
+    if any(isinstance(op, ops.Pooled) for op in program):
+        # An encoder's tables are most of its file. A row is read faster there than from a tile.
+        left |= {matrix for matrix in mappable if not shares[matrix]}
     if kv_bytes < total - used:
         limit = f"--kv-cache-size is {(kv_bytes + state_bytes) / 1e6:g} MB"
     tokens, most = (kv.tokens_in(min(kv_bytes, total - taken)) for taken in (used, fixed))

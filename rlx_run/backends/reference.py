@@ -3,6 +3,7 @@
 It agrees with the CPU backend within rounding, and does not promise the same bits.
 """
 
+import math
 import time
 from collections import defaultdict
 
@@ -68,12 +69,23 @@ class ReferenceBackend:
 
     def _compute(self, op: ops.Op, span: Span, *inputs: Floats) -> Floats:
         if isinstance(op, ops.Embed):
-            return self._weights[op.table][list(span.tokens)] * np.float32(op.scale)
+            table, places = self._weights[op.table], np.arange(span.start, span.end)
+            segments = (places >= (span.second or np.inf)) * (len(table) > 1)
+            rows = {"token": np.array(span.tokens), "position": places, "segment": segments}[op.by]
+            found: Floats = table[rows.astype(int)]
+            return found * np.float32(op.scale)
         x, end = inputs[0], span.end
         positions = np.arange(end - len(x), end)  # x has all of the rows, or only the last ones
         match op:
             case ops.Wanted():
                 return x[len(x) - span.wanted :]
+            case ops.Pooled():
+                return (x.mean(axis=0, keepdims=True) if op.is_mean else x[:1])[: span.wanted]
+            case ops.Norm(bias=Tensor() as bias):
+                centered = x - x.mean(axis=1, keepdims=True)
+                return (
+                    rms_norm(centered, self._weights[op.weight], op.epsilon) + self._weights[bias]
+                )
             case ops.Norm():
                 return rms_norm(x, self._weights[op.weight], op.epsilon)
             case ops.Rope():
@@ -176,6 +188,9 @@ def sigmoid(x: Floats) -> Floats:
 
 
 def activate(x: Floats, activation: ops.Activation) -> Floats:
+    if activation == "cdf":
+        shares: Floats = np.vectorize(math.erfc, otypes="f")(-x / 2**0.5) / 2
+        return shares
     if activation == "gelu":
         smooth: Floats = x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
         return smooth
@@ -215,7 +230,7 @@ def attend(x: Floats, positions: NDArray[np.int_], stored: Floats, op: ops.Atten
     queries = x.reshape(len(x), len(keys), sharers, head_dim).transpose(1, 2, 0, 3)
     scores = queries @ keys.swapaxes(2, 3) * (op.scale or head_dim**-0.5)
     distances = positions[:, None] - np.arange(len(stored))
-    scores[..., (distances < 0) | (distances >= (op.window or np.inf))] = -np.inf
+    scores[..., ((distances < 0) & op.is_causal) | (distances >= (op.window or np.inf))] = -np.inf
     mixed: Floats = softmax(scores) @ values
     return mixed.transpose(2, 0, 1, 3).reshape(x.shape)
 

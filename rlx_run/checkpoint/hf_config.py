@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rlx_run.checkpoint import hf_experts, hf_gemma3, hf_qwen35
+from rlx_run.checkpoint import hf_bert, hf_experts, hf_gemma3, hf_qwen35
 from rlx_run.checkpoint.base import Metadata
 from rlx_run.checkpoint.hf_rope import HfRope
 from rlx_run.checkpoint.tensor import Tensor
@@ -23,6 +23,7 @@ _TYPES_OF = {
     "qwen35moe": ("qwen3_5_moe", "qwen3_5_moe_text"),
     "gemma3": ("gemma3", "gemma3_text"),
     "phi3": ("phi3",),
+    "bert": ("bert", "roberta", "xlm-roberta"),
 }
 MODEL_TYPES = {name: arch for arch, names in _TYPES_OF.items() for name in names}
 # Transformers' values for the keys that a config leaves out, where they are not Llama's.
@@ -73,7 +74,11 @@ class HfConfig:
 
     def metadata(self) -> Metadata:
         arch = self.architecture
-        keys = self._model_keys() | self._window_keys() if arch in _TYPES_OF else {}
+        keys = {}
+        if arch == "bert":
+            keys = hf_bert.keys(self.settings)
+        elif arch in _TYPES_OF:
+            keys = self._model_keys() | self._window_keys()
         if self.settings["model_type"] in hf_experts.MODEL_TYPES:
             keys |= hf_experts.keys(self.settings)
         if arch in ("qwen35", "qwen35moe"):
@@ -105,6 +110,7 @@ class HfConfig:
             "vocab_size": settings.optional("vocab_size", int),
             "attention.head_count": self._positive("num_attention_heads"),
             "attention.head_count_kv": settings.optional("num_key_value_heads", int),
+            "attention.causal": False if settings.get("is_causal") is False else None,
             "attention.key_length": self.head_dim,
             "attention.value_length": self.head_dim,
             "attention.layer_norm_rms_epsilon": settings.value("rms_norm_eps", float, 1e-6),

@@ -7,11 +7,23 @@ from pathlib import Path
 
 import numpy as np
 
-from rlx_run.checkpoint import blocks, hf_experts, hf_gemma3, hf_qwen35, hf_weights
+from rlx_run.checkpoint import (
+    blocks,
+    hf_bert,
+    hf_experts,
+    hf_gemma3,
+    hf_pooling,
+    hf_qwen35,
+    hf_weights,
+)
 from rlx_run.checkpoint.base import Checkpoint, Metadata
 from rlx_run.checkpoint.detect import format_of
 from rlx_run.checkpoint.hf_config import HfConfig
-from rlx_run.checkpoint.hf_tokenizer import find_tokenizer, read_hf_tokenizer
+from rlx_run.checkpoint.hf_tokenizer import (
+    find_tokenizer,
+    read_encoder_tokenizer,
+    read_hf_tokenizer,
+)
 from rlx_run.checkpoint.safetensors_reader import INDEX, read_safetensors, shards_of
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError, log
@@ -27,12 +39,15 @@ def read_hf_folder(path: Path, file: Path, override: HfConfig | None) -> Checkpo
     config = override or HfConfig.read(folder / "config.json")
     is_shard = file == index or (index.is_file() and re.search(r"-\d+-of-\d+\.", file.name))
     metadata = config.metadata()
+    metadata |= (pooling := hf_pooling.keys(folder, config.architecture))
 
     @cache
     def read_tensors() -> dict[str, Tensor]:
         files = shards_of(index) if is_shard else [file]
         for shard in files:
             format_of(shard)
+        if config.architecture == "bert":
+            return hf_bert.as_in_gguf(read_safetensors(files, hf_bert.gguf_name), config.settings)
         tensors = read_safetensors(files) | config.rope_tensors()
         hf_weights.join_block_scales(tensors)
         hf_experts.stack(tensors)
@@ -51,11 +66,13 @@ def read_hf_folder(path: Path, file: Path, override: HfConfig | None) -> Checkpo
         elif config.tied and "output.weight" in tensors:  # either name may be the one saved
             head = tensors.pop("output.weight")
             tensors["token_embd.weight"] = replace(head, name="token_embd.weight")
-        elif "output.weight" not in tensors:
+        elif "output.weight" not in tensors and not pooling:
             raise RlxError(f"{path} has no lm_head, and its config does not tie the embeddings")
         return {name: hf_weights.with_gguf_pairs(one, metadata) for name, one in tensors.items()}
 
     def read_vocabulary() -> Metadata:
+        if config.architecture == "bert":
+            return read_encoder_tokenizer(folder)
         tokenizer = find_tokenizer(folder)
         return read_hf_tokenizer(tokenizer, config.settings) if tokenizer else Metadata(path)
 

@@ -12,8 +12,10 @@ from rlx_run.checkpoint.base import Metadata, string_table
 from rlx_run.checkpoint.hf_settings import Settings
 from rlx_run.checkpoint.vocabulary import (
     DIGIT,
+    ENDING_KEY,
     FLAGS_KEY,
     GPT2_WORDS,
+    JSON_KEY,
     MATCH_FLAGS,
     PRE_TOKENIZERS,
     TokenType,
@@ -21,7 +23,7 @@ from rlx_run.checkpoint.vocabulary import (
     piece_type,
 )
 from rlx_run.errors import RlxError, log
-from rlx_run.files import accessing, read_json_object
+from rlx_run.files import accessing, read_json_object, read_text
 
 # A SentencePiece model comes first: it has the true scores, which tokenizer.json only implies.
 TOKENIZER_FILES = ("tokenizer.model", "tokenizer.json")
@@ -51,6 +53,12 @@ def read_hf_tokenizer(path: Path, config: Metadata) -> Metadata:
         return Metadata(path, _keys(_pieces(path), Settings(path.parent), config))
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise RlxError(f"{path}, or a settings file beside it, is malformed: {error!r}") from None
+
+
+def read_encoder_tokenizer(path: Path) -> Metadata:
+    """Of a tokenizer.json, or its folder. A library reads it whole."""
+    file = path / "tokenizer.json" if path.is_dir() else path
+    return Metadata(file, {JSON_KEY: read_text(file)})
 
 
 def _pieces(path: Path) -> Pieces:
@@ -115,6 +123,8 @@ def _keys(pieces: Pieces, settings: Settings, config: Metadata) -> dict[str, Any
         log.warning("this tokenizer sets add_prefix_space, which is not followed; ids may differ")
     if (adds_bos := settings.tokenizer.get("add_bos_token")) is not None:
         keys["tokenizer.ggml.add_bos_token"] = adds_bos
+    if settings.tokenizer.get("add_eos_token") and (ends := ids_of("eos")):
+        keys.setdefault(ENDING_KEY, np.array(ends[:1], np.uint32))
     return keys | settings.sampling_keys() | settings.template_keys()
 
 
@@ -187,7 +197,9 @@ def _from_json(path: Path) -> Pieces:
             "tokenizer.rlx.nfc": bool(normalizers),
         }
     pieces.added = spec.get("added_tokens", [])
-    before = _ids_before_the_text(spec.get("post_processor"))
+    before = _ids_beside_the_text(spec.get("post_processor"), 1)
+    if after := _ids_beside_the_text(spec.get("post_processor"), -1):
+        pieces.keys[ENDING_KEY] = np.array(after, np.uint32)
     if len(before) > 1:
         raise RlxError(f"{path} puts several tokens before a text, which is not supported")
     pieces.keys["tokenizer.ggml.add_bos_token"] = bool(before)
@@ -196,12 +208,15 @@ def _from_json(path: Path) -> Pieces:
     return pieces
 
 
-def _ids_before_the_text(stage: dict[str, Any] | None) -> list[int]:
+def _ids_beside_the_text(stage: dict[str, Any] | None, side: int) -> list[int]:
+    """Before it for a `side` of 1, and after it for -1."""
     return [
         i
         for step in _steps(stage)
         if step["type"] == "TemplateProcessing"
-        for item in takewhile(lambda item: "SpecialToken" in item, step["single"])
+        for item in list(takewhile(lambda item: "SpecialToken" in item, step["single"][::side]))[
+            ::side
+        ]
         for i in step["special_tokens"][item["SpecialToken"]["id"]]["ids"]
     ]
 

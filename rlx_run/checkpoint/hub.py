@@ -11,7 +11,7 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
-from rlx_run.checkpoint import peft
+from rlx_run.checkpoint import hf_pooling, peft
 from rlx_run.checkpoint.detect import names_a_model
 from rlx_run.checkpoint.gguf_reader import PART_NAME
 from rlx_run.checkpoint.hf_settings import OLDER_FILES, SETTINGS_FILES
@@ -24,6 +24,7 @@ from rlx_run.progress import Progress
 DEFAULT_TYPES = ("Q4_K_M", "Q4_0", "Q8_0", "Q1_0", "Q2_0", "PQ2_0", "PTQ1_0", "BF16", "F16")
 TIMEOUT_S = 30
 SIDE_FILES = ("config.json", INDEX, *TOKENIZER_FILES, *SETTINGS_FILES)
+SIDE_FILES += (*hf_pooling.FILES, hf_pooling.USUAL_POOLING_FILE)
 
 
 class NoChoiceError(RlxError):

@@ -11,7 +11,11 @@ from rlx_run.checkpoint.base import Checkpoint, Metadata
 from rlx_run.checkpoint.detect import first_bytes, format_of, weights_in
 from rlx_run.checkpoint.hf_config import HfConfig
 from rlx_run.checkpoint.hf_folder import read_hf_folder
-from rlx_run.checkpoint.hf_tokenizer import find_tokenizer, read_hf_tokenizer
+from rlx_run.checkpoint.hf_tokenizer import (
+    find_tokenizer,
+    read_encoder_tokenizer,
+    read_hf_tokenizer,
+)
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
 from rlx_run.files import accessing, expanded
@@ -59,7 +63,7 @@ def open_checkpoint(options: SourceOptions, progress: Progress = silent) -> Chec
         checkpoint = _reconfigured(checkpoint, config) if config else checkpoint
     if options.tokenizer is not None:
         with accessing(options.tokenizer):
-            vocabulary = _read_tokenizer(Path(options.tokenizer))
+            vocabulary = _read_tokenizer(Path(options.tokenizer), checkpoint.architecture == "bert")
         _inherit_settings(vocabulary, checkpoint)
         checkpoint = replace(checkpoint, read_vocabulary=lambda: vocabulary)
     return checkpoint
@@ -87,7 +91,9 @@ def _reconfigured(checkpoint: Checkpoint, config: HfConfig) -> Checkpoint:
     )
 
 
-def _read_tokenizer(path: Path) -> Metadata:
+def _read_tokenizer(path: Path, is_encoder: bool) -> Metadata:
+    if is_encoder and (path.is_dir() or path.suffix.lower() == ".json"):
+        return read_encoder_tokenizer(path)
     file = find_tokenizer(path) if path.is_dir() else path
     if file is None:
         raise RlxError(f"{path} holds no tokenizer.json or tokenizer.model")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from rlx_run.checkpoint import hf_qwen35, hf_weights
+from rlx_run.checkpoint import hf_bert, hf_qwen35, hf_weights
 from rlx_run.checkpoint.base import Checkpoint, Metadata
 from rlx_run.checkpoint.safetensors_reader import gguf_name, read_safetensors
 from rlx_run.checkpoint.tensor import Tensor
@@ -34,13 +34,14 @@ def read_peft(
     if for_images := [name for name in stored if IMAGE_PARTS.search(name)]:
         log.warning("%s also adapts the model's image components, which are not run", file)
     tensors, modules = {}, {}
+    rename = hf_bert.gguf_name if base.architecture == "bert" else gguf_name
     # Beside an adapted embedding or head, PEFT saves an unchanged copy of the base's.
     for name in [n for n in stored if n not in for_images and not n.endswith(".base_layer.weight")]:
         if not (match := TENSOR_NAME.fullmatch(name)):
             tensors[name] = stored[name]
             continue
         module, is_embedding, half = match[1], bool(match[2]), match[3].lower()
-        modules[matrix := gguf_name(f"{module}.weight")] = module
+        modules[matrix := rename(f"{module}.weight")] = module
         tensor = replace(stored[name], name=f"{matrix}.lora_{half}")
         tensors[tensor.name] = _as_in_gguf(tensor, is_embedding, base)
 

@@ -24,6 +24,10 @@ def requantize(tensors: dict[str, Tensor], type_name: str | None) -> dict[str, T
             return blocks.F32
         if any(part in tensor.name for part in KEPT_AS_STORED):
             return tensor.type
+        if "position_embd.weight" in tensors and not tensor.name.startswith(
+            "blk."
+        ):  # an encoder's tables
+            return tensor.type
         wanted = blocks.TYPES[type_name] if type_name else tensor.type
         if tensor.shape[-1] % wanted.weights:
             return blocks.F16

@@ -53,6 +53,7 @@ GGUF_NAMES = {
     "linear_attn.norm": "ssm_norm",
     "linear_attn.out_proj": "ssm_out",
 }
+DERIVED = ("rotary_emb.inv_freq", ".position_ids")  # older checkpoints store what the config says
 TENSOR_NAME = re.compile(r"(?:model\.layers\.(\d+)\.)?(.+?)(\.(?:weight|bias|scales|weight\.qb))?")
 
 
@@ -68,6 +69,7 @@ def shards_of(index: Path) -> list[Path]:
 def gguf_name(name: str) -> str:
     """An unknown name is kept, for the model to refuse. A single expert's ends in its number."""
     plain = re.sub(r"^language_model\.|(?<=^model\.)language_model\.", "", name)
+    plain = re.sub(r"^(?=layers\.|embed_tokens\.|norm\.)", "model.", plain)  # saved with no head
     plain = plain.replace(".block_sparse_moe.", ".mlp.")
     if expert := re.search(r"experts(\.\d+)\.", plain):
         plain = plain.replace(expert[0], "")
@@ -83,8 +85,7 @@ def read_safetensors(
     tensors = [tensor for path in files for tensor in _read_file(MappedFile(path), rename)]
     if len({tensor.name for tensor in tensors}) < len(tensors):
         raise RlxError(f"the shards beside {files[0]} hold two tensors of one name")
-    # Older checkpoints store the RoPE frequencies, which follow from the config.
-    return {t.name: t for t in tensors if not t.name.endswith("rotary_emb.inv_freq")}
+    return {tensor.name: tensor for tensor in tensors}
 
 
 def _read_file(file: MappedFile, rename: Callable[[str], str]) -> list[Tensor]:
@@ -97,7 +98,7 @@ def _read_file(file: MappedFile, rename: Callable[[str], str]) -> list[Tensor]:
     header.pop("__metadata__", None)
     entries = Metadata(file.path, header)
     tensors = []
-    for name in entries:
+    for name in (name for name in entries if not name.endswith(DERIVED)):
         entry = entries.section(name)
         dtype = entry.value("dtype", str)
         shape, offsets = entry.value("shape", list), entry.value("data_offsets", list)

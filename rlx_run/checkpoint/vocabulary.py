@@ -18,6 +18,8 @@ class TokenType(IntEnum):
 MARKER = re.compile(r"<([|\N{FULLWIDTH VERTICAL LINE}])[^<>\n]+\1>")
 # Ids of added tokens with a flag of Hugging Face's are listed under this, plus the flag's name.
 FLAGS_KEY = "tokenizer.rlx.added."
+ENDING_KEY = f"{FLAGS_KEY}ending"  # the ids that follow a text, which only embedding models use
+JSON_KEY = "tokenizer.rlx.json"  # an encoder's whole tokenizer.json
 MATCH_FLAGS = ("lstrip", "rstrip", "single_word", "normalized")
 
 

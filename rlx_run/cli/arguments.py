@@ -6,10 +6,11 @@ from contextlib import suppress
 
 from rlx_run.errors import RlxError, UsageError, log
 from rlx_run.files import expanded
+from rlx_run.option_types import OptionType
 from rlx_run.options import did_you_mean
 from rlx_run.settings import ALIAS_NAME, Layer, Settings, Value
 
-ARGUMENTS = {"weights": "[MODEL]", "prompt": "[PROMPT]"}
+ARGUMENTS = {"weights": "[MODEL]", "prompt": "[PROMPT]", "text": "[TEXT]..."}
 QUOTES = "put quotes around text that has spaces"
 
 
@@ -22,6 +23,8 @@ def values(
 ) -> Layer:
     """`has_model` says whether a flag, the environment or a setting names one."""
     taken = _taken(options)
+    if "text" in taken:
+        return _model_and_texts(words, flags, has_model, settings)
     if extra := words[len(taken) :]:
         hint = QUOTES if "prompt" in taken else "--help shows which flag takes it"
         raise UsageError(f"there is an extra argument, {extra[0]!r:.80}; {hint}")
@@ -42,6 +45,31 @@ def values(
         name: Value(word, "the argument", "argument")
         for name, word in zip(names, words, strict=True)
     }
+
+
+def with_choices(words: list[str], flag: str, kind: OptionType) -> list[str]:
+    """Gives the flag its usual choice wherever none of them follows it."""
+    following = [word.lower() for word in (*words[1:], "")]
+    end = words.index("--") if "--" in words else len(words)
+    return [
+        f"{flag}={kind.alone}"
+        if word == flag and at < end and following[at] not in kind.choices
+        else word
+        for at, word in enumerate(words)
+    ]
+
+
+def _model_and_texts(words: list[str], flags: Layer, has_model: bool, settings: Settings) -> Layer:
+    from rlx_run.checkpoint.locate import HUB_NAME
+
+    found = Layer()
+    if words and "weights" not in flags:
+        _warn_of_misspelt_alias(first := words[0], settings)
+        if HUB_NAME.fullmatch(first) or not _is_prompt(first, flags, has_model, settings):
+            found["weights"], words = Value(first, "the argument", "argument"), words[1:]
+    if words and "text" in flags:
+        raise UsageError("texts are given both by --text and as arguments; use one way")
+    return found | ({"text": Value(words, "the arguments", "argument")} if words else {})
 
 
 def _taken(options: Collection[str]) -> list[str]:

@@ -3,8 +3,10 @@
 import os
 import sys
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
 
 from rlx_run.cli import terminal
 from rlx_run.cli.inputs import STDIN
@@ -12,6 +14,9 @@ from rlx_run.command_options import BatchOptions, FramingOptions, QuietOptions
 from rlx_run.errors import CutShortError, RlxError, UsageError, log
 from rlx_run.files import accessing
 from rlx_run.options import GenerationOptions, ModelOptions
+
+if TYPE_CHECKING:
+    from rlx_run.jobs.batch.output import Tally
 
 
 def batch(
@@ -32,38 +37,18 @@ def batch(
     model.required_weights()
     if options.input is None or options.output is None:
         raise UsageError("batch needs --input and --output; either may be - for a pipe")
-    if options.resume and (options.overwrite or options.output == STDIN):
-        raise UsageError("--resume cannot be used with --overwrite, nor with --output -")
     from rlx_run.jobs.batch.output import check_free
     from rlx_run.jobs.batch.rows import Job
     from rlx_run.jobs.batch.run import run_batch
 
     started = time.perf_counter()
-    with ExitStack() as stack:
-        with accessing(Path(options.input)):
-            is_piped = options.input == STDIN and sys.stdin is not None
-            stream = (
-                sys.stdin.buffer
-                if is_piped
-                else stack.enter_context(Path(options.input).open("rb"))
-            )
-        target = None if options.output == STDIN else Path(options.output)
+    target = None if options.output == STDIN else Path(options.output)
+    with job_files(options.input, target, options.resume, options.overwrite) as stream:
         if target:
-            _check_target(target, options.input)
             check_free(target, options.resume, options.overwrite)
-        terminal.progress.enabled &= bool(target) or not sys.stdout.isatty()
         job, write = Job(defaults, framing), target or terminal.write
-        try:
-            tally = run_batch(model, job, options, stream, write, terminal.progress)
-        except KeyboardInterrupt:
-            if target:
-                flag = "--resume" + " in place of --overwrite" * options.overwrite
-                log.info("stopped; the same command with %s goes on from here", flag)
-            raise
-
-    new, seconds = tally.rows - tally.kept, time.perf_counter() - started
-    kept = f", after {tally.kept:,} from before" if tally.kept else ""
-    log.info("%s in %.1f s%s", "1 row" if new == 1 else f"{new:,} rows", seconds, kept)
+        tally = run_batch(model, job, options, stream, write, terminal.progress)
+    log_rows(tally, started)
     if tally.out_of_memory:
         log.warning('%s records are "out_of_memory", and ended early', f"{tally.out_of_memory:,}")
     if tally.truncated:
@@ -76,6 +61,35 @@ def batch(
         raise CutShortError(
             f'{tally.cut_short:,} of {tally.rows:,} records are "cut_short"; raise --max-tokens'
         )
+
+
+@contextmanager
+def job_files(
+    source: str, target: Path | None = None, resume: bool = False, overwrite: bool = False
+) -> Iterator[BinaryIO]:
+    """Opens a job's input, and checks its output, which is None for stdout."""
+    if resume and (overwrite or not target):
+        raise UsageError("--resume cannot be used with --overwrite, nor with --output -")
+    with ExitStack() as stack:
+        with accessing(Path(source)):
+            is_piped = source == STDIN and sys.stdin is not None
+            stream = sys.stdin.buffer if is_piped else stack.enter_context(Path(source).open("rb"))
+        if target:
+            _check_target(target, source)
+        terminal.progress.enabled &= bool(target) or not sys.stdout.isatty()
+        try:
+            yield stream
+        except KeyboardInterrupt:
+            if target:
+                flag = "--resume" + " in place of --overwrite" * overwrite
+                log.info("stopped; the same command with %s goes on from here", flag)
+            raise
+
+
+def log_rows(tally: "Tally", started: float) -> None:
+    new, seconds = tally.rows - tally.kept, time.perf_counter() - started
+    kept = f", after {tally.kept:,} from before" if tally.kept else ""
+    log.info("%s in %.1f s%s", "1 row" if new == 1 else f"{new:,} rows", seconds, kept)
 
 
 def _check_target(target: Path, source: str) -> None:

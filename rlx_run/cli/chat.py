@@ -60,7 +60,12 @@ def chat(
     from rlx_run.cli.chat_screen import messages_typed
     from rlx_run.runner.conversation import Conversation
 
-    with FAMILIES["run"].builder(**vars(model)).progress(terminal.progress).build() as runner:
+    with (
+        FAMILIES["run"]
+        .builder(**vars(model))
+        .progress(terminal.progress)
+        .build_for("generate") as runner
+    ):
         conversation = Conversation(runner, given.system, **options.picked(invocation.values))
         if given.history:
             check_not_an_input(Path(given.history), "--history")

@@ -111,6 +111,9 @@ class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if not ctx.resilient_parsing:
             hints.refuse_foreign_flags(args, self.flags)
+        for name, declaration in self.declarations.items():
+            if declaration.type.alone:
+                args = arguments.with_choices(args, flag_name(name), declaration.type)
         return super().parse_args(ctx, args)
 
     def format_help(self, ctx: Any, formatter: Any) -> None:

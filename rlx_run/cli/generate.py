@@ -40,7 +40,7 @@ def generate(
 
     content = _read(given, invocation)
     builder = family.builder(**vars(model))
-    source = builder.progress(terminal.progress).open_source()
+    source = builder.progress(terminal.progress).open_source("generate")
     max_seq = model.max_seq or source.config.context_length
     prompt = user_prompt(source.tokenizer, content, options, given.system, given.raw, max_seq)
     check_prompt(prompt, source.config, max_seq)

@@ -6,7 +6,7 @@ from rlx_run.cli import terminal
 from rlx_run.command_options import ReportOptions
 from rlx_run.options import ModelOptions
 
-SHOWN_IF_SET = ("experts", "sliding_window", "sliding_layers")
+SHOWN_IF_SET = ("experts", "sliding_window", "sliding_layers", "pooling")
 
 
 def inspect(model: ModelOptions, output: ReportOptions) -> None:

@@ -15,6 +15,7 @@ from rlx_run.cli import (
     chat,
     config,
     convert,
+    embed,
     generate,
     help_page,
     hints,
@@ -54,6 +55,8 @@ SECTIONS = {
         Command("chat", chat.chat, defaults=chat.DEFAULTS, is_interactive=True),
         Command("batch", batch.batch, defaults={"seed": 0}),
         Command("serve", serve.serve),
+        Command("embed", embed.embed),
+        Command("rerank", embed.rerank),
         *(_family_command(name) for name in FAMILIES if name != "run"),
     ],
     "Manage models and settings": [

@@ -1,12 +1,14 @@
 """`serve`."""
 
 import os
+from contextlib import ExitStack
+from dataclasses import replace
 
 from rlx_run.cli import terminal
 from rlx_run.command_options import QuietOptions, ServerOptions
 from rlx_run.errors import UsageError
 from rlx_run.families import FAMILIES
-from rlx_run.options import GenerationOptions, ModelOptions, TemplateOptions
+from rlx_run.options import GenerationOptions, ModelOptions, TemplateOptions, Use
 
 
 def serve(
@@ -16,17 +18,32 @@ def serve(
 
     rlx-run serve model.gguf
     rlx-run serve model.gguf --host 0.0.0.0 --port 9000 --api-key SECRET
+    rlx-run serve model.gguf --embedding-weights sentence-transformers/all-MiniLM-L6-v2
     """
+    named: dict[Use, str | None] = {
+        "embed": options.embedding_weights,
+        "rerank": options.rerank_weights,
+    }
+    others = {use: name for use, name in named.items() if name}
+    main_use = next(iter(others), None) if model.weights is None else None
+    if main_use:
+        model = replace(model, weights=others.pop(main_use))
     model.required_weights()
     if os.environ.get("RLX_API_KEY") == "" and not options.api_key:  # a secret that failed to load
         raise UsageError("RLX_API_KEY is empty; give it a key, or unset it to serve without one")
+    from rlx_run.runner.companions import load_together
     from rlx_run.server import app
     from rlx_run.text.prompt import chat_prompt
 
-    builder = FAMILIES["run"].builder(**vars(model))
-    with app.bind(options) as listener, builder.progress(terminal.progress).build() as runner:
-        terminal.progress.enabled = False
+    builder = FAMILIES["run"].builder(**vars(model)).progress(terminal.progress)
+    with app.bind(options) as listener, ExitStack() as stack:
+        source = builder.open_source(main_use)
         if template.changed(*vars(template)):  # a mistake shows now, and not to each client
+            source.require("generate")
             trial = [{"role": "user", "content": "?"}]
-            chat_prompt(runner.tokenizer, trial, GenerationOptions(**vars(template)))
-        app.serve(listener, runner, template, options)
+            chat_prompt(source.tokenizer, trial, GenerationOptions(**vars(template)))
+        runners = load_together(source, model, others, terminal.progress)
+        for runner in runners.values():
+            stack.enter_context(runner)
+        terminal.progress.enabled = False
+        app.serve(listener, runners, template, options)

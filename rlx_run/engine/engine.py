@@ -141,7 +141,8 @@ class Engine:
             rows[task], logits = logits[: span.wanted], logits[span.wanted :]
         ready = {sampler: rows[task][0] for task in work if (sampler := task.ready_sampler)}
         if len(ready) > 1 and self.backend.pool:
-            Sampler.draw_together(ready, self.backend.pool.native)
+            with self.backend.pool.turn() as threads:
+                Sampler.draw_together(ready, threads)
         for task, span in work.items():
             self._record(task, span, rows[task])
 

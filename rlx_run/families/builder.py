@@ -9,7 +9,7 @@ from rlx_run.errors import RlxError
 from rlx_run.families import FAMILIES, SAMPLING_BY_TYPE, commands_for
 from rlx_run.model.architectures import ARCHITECTURES, why_unsupported
 from rlx_run.model.config import LlamaBaseConfig
-from rlx_run.options import ModelOptions
+from rlx_run.options import ModelOptions, Use
 from rlx_run.progress import Progress, silent
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.source import ModelSource
@@ -87,7 +87,11 @@ class RunnerBuilder(Generic[Runner]):
     def build(self) -> Runner:
         return self.runner_type(self.open_source(), self._options, self._progress)
 
-    def open_source(self) -> ModelSource:
+    def build_for(self, use: Use) -> Runner:
+        """Refuses a model of another use before its weights are read."""
+        return self.runner_type(self.open_source(use), self._options, self._progress)
+
+    def open_source(self, use: Use | None = None) -> ModelSource:
         """Reads the header, and no weight."""
         source = ModelSource(self._options, self._progress, SAMPLING_BY_TYPE)
         family = self.runner_type.FAMILY
@@ -96,6 +100,8 @@ class RunnerBuilder(Generic[Runner]):
         wanted = f"`{family}` expects {' or '.join(expected)}"
         if reason := why_unsupported(source.checkpoint):
             raise RlxError(f"{path} has {reason}" + ("" if found in expected else f"; {wanted}"))
+        if use:
+            source.require(use)
         if found not in expected:
             commands = " or ".join(f"`rlx-run {name}`" for name in commands_for(found))
             raise RlxError(f"{path} has the architecture {found}, but {wanted}; use {commands}")

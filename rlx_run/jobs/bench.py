@@ -30,6 +30,7 @@ class Workload:
 
     def __init__(self, model: ModelOptions, shape: BenchOptions, progress: Progress) -> None:
         self.source, self._shape = ModelSource(model, progress), shape
+        self.source.require("generate")
         longest = shape.depth + max(shape.prompt_tokens, shape.decode_tokens)
         if longest > (context := self.source.context_limit(model.max_seq)):
             raise RlxError(

@@ -31,6 +31,8 @@ def convert(options: WeightTypeOptions, output: Path, overwrite: bool, progress:
         for k, v in source.vocabulary.items()
         if k.startswith(("tokenizer.", "general.sampling."))
     }
+    if as_gguf := getattr(source.tokenizer, "as_gguf", None):
+        metadata = as_gguf() | metadata
     if options.quantize:
         metadata["general.file_type"] = FILE_TYPES[options.quantize]
         metadata["general.quantization_version"] = 2

@@ -45,7 +45,8 @@ def describe(options: ModelOptions, progress: Progress) -> dict[str, Any]:
         report["memory"] = _memory(source, options)
     except RlxError as error:
         return report | {"problem": str(error)}
-    return report | {"commands": commands_for(checkpoint.architecture)}
+    commands = commands_for(checkpoint.architecture) if source.use == "generate" else [source.use]
+    return report | {"commands": commands}
 
 
 def _tensors(source: ModelSource) -> dict[str, Any]:

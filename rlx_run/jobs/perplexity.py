@@ -32,6 +32,7 @@ def perplexity(
     if model.draft_weights:
         log.warning("--draft-weights has no effect on perplexity, which writes no reply")
     source = ModelSource(model, progress)
+    source.require("generate")
     context = source.context_limit(model.max_seq)
     window = options.window or min(DEFAULT_WINDOW, context)
     if window > context:

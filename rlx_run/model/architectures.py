@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from rlx_run.checkpoint.adapter import Adapter
 from rlx_run.checkpoint.base import Checkpoint
 from rlx_run.checkpoint.tensor import Tensor
-from rlx_run.model import gemma3, llama, phi3, qwen35
+from rlx_run.model import bert, gemma3, llama, phi3, qwen35
 from rlx_run.model.config import LlamaBaseConfig
 from rlx_run.model.hadamard import RotatedBasis
 from rlx_run.model.layers import Layers
@@ -30,6 +30,7 @@ ARCHITECTURES = {
     "qwen35moe": Architecture(qwen35.Qwen35Config, qwen35.forward, takes_experts=True),
     "gemma3": Architecture(gemma3.Gemma3Config, gemma3.forward),
     "phi3": Architecture(phi3.Phi3Config, phi3.forward),
+    "bert": Architecture(bert.BertConfig, bert.forward),
 }
 
 # GGUF settings that would change the logits, and the values with which they do not.
@@ -62,8 +63,9 @@ def why_unsupported(checkpoint: Checkpoint) -> str | None:
         return f"a mixture of experts, which is not supported in {arch}"
     if any(key.startswith(f"{arch}.attention.indexer.") for key in metadata):
         return "sparse attention (attention.indexer), which is not supported"
-    if not metadata.value(f"{arch}.attention.causal", bool, True):
-        return "attention that is not causal; it is an embedding model, and cannot generate"
+    usual = own.config.IS_CAUSAL
+    if metadata.value(f"{arch}.attention.causal", bool, usual) != usual:
+        return f"attention that is {'not ' * usual}causal, which is not supported in {arch}"
     for key, neutral in _NEUTRAL_SETTINGS.items():
         value = None if key in own.config.OWN_KEYS else metadata.optional(f"{arch}.{key}", float)
         if value not in (None, *neutral):
@@ -79,7 +81,7 @@ def build_program(
     kv_type: str,
     context: int,
 ) -> list[Op]:
-    """The operations that turn tokens into the logits of the wanted ones."""
+    """The operations that turn tokens into the logits of the wanted ones, or into a pooled row."""
     weights = Weights(checkpoint.path, tensors, adapters)
     basis = RotatedBasis(checkpoint.metadata, config.tied_embeddings)
     layers = Layers(config, weights, basis, kv_type, context)

@@ -11,7 +11,9 @@ import numpy as np
 from rlx_run.checkpoint.base import Checkpoint, Metadata
 from rlx_run.checkpoint.gguf_reader import read_gguf
 from rlx_run.checkpoint.hf_config import MAX_HEAD_DIM
+from rlx_run.checkpoint.hf_pooling import MOST_TOKENS
 from rlx_run.errors import RlxError
+from rlx_run.model.pooling import PoolingConfig
 from rlx_run.model.rope import SCALINGS, RopeConfig
 from rlx_run.native import core, standard_floats
 
@@ -51,7 +53,10 @@ class LlamaBaseConfig:
     experts: ExpertsConfig | None = None
     sliding_window: int = 0  # how many positions a token sees in the layers below
     sliding_layers: tuple[int, ...] = ()
+    pooling: PoolingConfig | None = None  # of a model that embeds or ranks, and writes no text
 
+    IS_CAUSAL: ClassVar[bool] = True
+    _EPSILON_KEY: ClassVar[str] = "attention.layer_norm_rms_epsilon"
     OWN_KEYS: ClassVar[tuple[str, ...]] = ()  # that it follows, though other architectures do not
     _SLIDING_PERIOD: ClassVar[int] = 0  # each layer with this period sees all positions
     _HEAD_SIZED_KEYS: ClassVar[tuple[str, ...]] = ("attention.value_length", "rope.dimension_count")
@@ -133,10 +138,11 @@ class LlamaBaseConfig:
             "num_kv_heads": size("attention.head_count_kv", heads),
             "head_dim": head_dim,
             "vocab_size": embedding[0] if embedding else size("vocab_size", listed),
-            "context_length": context,
-            "rms_norm_eps": single(metadata, f"{arch}.attention.layer_norm_rms_epsilon"),
+            "context_length": min(context, metadata.value(MOST_TOKENS, int, context)),
+            "rms_norm_eps": single(metadata, f"{arch}.{cls._EPSILON_KEY}"),
             "tied_embeddings": "output.weight" not in tensors,
             "rope": _rope(metadata, arch, context, tensors),
+            "pooling": PoolingConfig.read(checkpoint, cls.IS_CAUSAL),
             "experts": experts,
             "sliding_window": window,
             "sliding_layers": _sliding_layers(checkpoint, cls._SLIDING_PERIOD) if window else (),

@@ -28,7 +28,7 @@ class Layers:
             raise RlxError(
                 f"--kv-type q8 needs a head size that 32 divides; this model's is {config.head_dim}"
             )
-        self._kv_type, self._context = kv_type, context
+        self.kv_type, self.context = kv_type, context
         self._config, self.weights, self.basis = config, weights, basis
         self._embedding = weights.take(EMBEDDING, config.vocab_size, config.hidden_size)
         self._shared_product = cache(Linear)  # the parts of a fused matrix have one lora_a
@@ -43,9 +43,13 @@ class Layers:
         weight = self.weights.take(f"{name}.weight", size or x.width)
         return ops.Norm(x, weight, self._config.rms_norm_eps)
 
+    def layer_norm(self, x: Op, name: str) -> Op:
+        weight, bias = (self.weights.take(f"{name}.{part}", x.width) for part in ("weight", "bias"))
+        return ops.Norm(x, weight, self._config.rms_norm_eps, bias)
+
     def linear(
         self, x: Op, name: str, rows: int, residual: Op | None = None, regrouped: Op | None = None
-    ) -> Op:
+    ) -> Linear:
         """A rotated matrix may read x with its heads `regrouped`. An adapter still reads x."""
         weight = self.weights.take(f"{name}.weight", rows, x.width)
         bias = self.weights.optional(f"{name}.bias", rows)
@@ -57,7 +61,7 @@ class Layers:
         rope, take = self._config.rope, self.weights.take
         if rope.scaling == "longrope":
             short, long = (take(f"rope_factors_{n}.weight", dims // 2) for n in ("short", "long"))
-            tensor: Tensor | None = long if self._context > rope.original_context else short
+            tensor: Tensor | None = long if self.context > rope.original_context else short
         else:
             read = take if rope.scaling == "llama3" else self.weights.optional
             tensor = read("rope_freqs.weight", dims // 2)
@@ -80,19 +84,19 @@ class Layers:
         config, block = self._config, f"blk.{layer}"
         heads, head_dim = config.num_heads, config.head_dim
         h = self.norm(x, f"{block}.attn_norm")
-        k = self.linear(h, f"{block}.attn_k", config.num_kv_heads * head_dim)
+        k: Op = self.linear(h, f"{block}.attn_k", config.num_kv_heads * head_dim)
         v = self.linear(h, f"{block}.attn_v", config.num_kv_heads * head_dim)
         x, h = self.needed(layer, x), self.needed(layer, h)
-        q = self.linear(h, f"{block}.attn_q", (1 + gated) * heads * head_dim)
+        q: Op = self.linear(h, f"{block}.attn_q", (1 + gated) * heads * head_dim)
         if gated:
             q, gate = (Heads(q, head_dim, tuple(range(first, 2 * heads, 2))) for first in (0, 1))
         if head_norms:
             q = self.norm(q, f"{block}.attn_q_norm", head_dim)
             k = self.norm(k, f"{block}.attn_k_norm", head_dim)
-        slides = layer in config.sliding_layers and config.sliding_window < self._context
+        slides = layer in config.sliding_layers and config.sliding_window < self.context
         window = config.sliding_window if slides else 0
         q, k = Rope(q, rotation), Rope(k, rotation)
-        h = ops.Attention(q, k, v, head_dim, self._kv_type, window, scale)
+        h = ops.Attention(q, k, v, head_dim, self.kv_type, window, scale)
         if gated:
             h = Gate(h, gate, "sigmoid")
         return self._added(x, h, block, "attn_output", norm_after)
@@ -114,10 +118,13 @@ class Layers:
         return self._added(x, h, block, "ffn_down", norm_after)
 
     def logits(self, x: Op, cap: float = 0.0) -> Op:
-        head = self._embedding
+        """Or what a model that embeds or ranks has in their place."""
+        x, head = self.norm(x, "output_norm"), self._embedding
+        if pooling := self._config.pooling:
+            self.weights.skip(range(0), prefixes=(HEAD,))
+            return self.linear(x, "cls.output", 2) if pooling.kind == "rank" else x  # yes and no
         if not self._config.tied_embeddings:
             head = self.weights.take(HEAD, *head.shape)
-        x = self.norm(x, "output_norm")
         return replace(self._adapted(Linear(self.basis.input_of(head, x), head), x, HEAD), cap=cap)
 
     def needed(self, layer: int, x: Op) -> Op:

@@ -11,7 +11,8 @@ from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model.rope import Rotation
 from rlx_run.native import core
 
-Activation = Literal["silu", "sigmoid", "gelu"]  # the last is its approximation by tanh
+# "gelu" is its approximation by tanh. The exact one is x times "cdf", the normal distribution's.
+Activation = Literal["silu", "sigmoid", "gelu", "cdf"]
 
 
 class Op:
@@ -34,6 +35,7 @@ class Op:
 class Embed(Op):
     table: Tensor
     scale: float = 1.0
+    by: Literal["token", "position", "segment"] = "token"  # a pair's second text is segment 1
 
     @property
     def width(self) -> int:
@@ -51,6 +53,7 @@ class Norm(Op):
     x: Op
     weight: Tensor
     epsilon: float
+    bias: Tensor | None = None  # which makes it a LayerNorm: the mean is subtracted first
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -144,7 +147,7 @@ class Rope(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Attention(Op):
-    """Adds keys and values to their sequences, then attends causally. It owns that memory."""
+    """Adds keys and values to their sequences, then attends. It owns that memory."""
 
     queries: Op
     keys: Op
@@ -153,6 +156,7 @@ class Attention(Op):
     kv_type: str = "f16"
     window: int = 0  # if not 0, a token sees only so many positions, with its own as the last
     scale: float | None = None  # of the scores; by default, head_dim ** -0.5
+    is_causal: bool = True  # or each token sees its whole span, which must be the whole sequence
 
     @property
     def token_bytes(self) -> int:
@@ -199,6 +203,14 @@ class Wanted(Op):
     """Only the rows of tokens whose logits are wanted."""
 
     x: Op
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pooled(Op):
+    """For a span whose last token is wanted, the mean of its rows, or else the first of them."""
+
+    x: Op
+    is_mean: bool
 
 
 def in_order(result: Op) -> list[Op]:

@@ -44,12 +44,20 @@ class Projection:
     def __init__(self, x: Value, weights: Sequence[Matrix], /) -> None: ...
 
 class Attention:
-    def __init__(self, head_dim: int, is_q8: bool, window: int, scale: float, /) -> None: ...
+    def __init__(
+        self, head_dim: int, is_q8: bool, window: int, scale: float, is_causal: bool, /
+    ) -> None: ...
 
 class Activation(Enum):
     sigmoid = 0
     silu = 1
     gelu = 2
+    cdf = 3
+
+class Lookup(Enum):
+    token = 0
+    position = 1
+    segment = 2
 
 class DeltaNet:
     def __init__(
@@ -64,7 +72,9 @@ class DeltaNet:
     ) -> None: ...
 
 _Bytes = NDArray[np.uint8]
-_Span = tuple[Sequence[int], int, int, Sequence[Page], _Bytes | None, int, int, int, list[_Bytes]]
+_Span = tuple[
+    Sequence[int], int, int, Sequence[Page], _Bytes | None, int, int, int, list[_Bytes], int
+]
 
 # A Program points into its matrices' memory: keep them for as long as it.
 class Program:
@@ -79,7 +89,8 @@ class Program:
     def journal_bytes(self) -> int: ...
     @property
     def seconds(self) -> list[float]: ...
-    def embed(self, slot: int, table: Matrix, scale: float, /) -> Value: ...
+    def embed(self, slot: int, table: Matrix, scale: float, by: Lookup, /) -> Value: ...
+    def pool(self, slot: int, x: Value, is_mean: bool, /) -> Value: ...
     def select(self, slot: int, x: Value, /) -> Value: ...
     def heads(self, slot: int, x: Value, size: int, order: Sequence[int], /) -> Value: ...
     def gate(self, slot: int, x: Value, gate: Value, activation: Activation, /) -> Value: ...
@@ -89,7 +100,13 @@ class Program:
         self, slot: int, x: Value, signs: NDArray[np.float32], block: int, signs_last: bool, /
     ) -> Value: ...
     def norm(
-        self, slot: int, x: Value, weight: NDArray[np.float32], epsilon: float, /
+        self,
+        slot: int,
+        x: Value,
+        weight: NDArray[np.float32],
+        epsilon: float,
+        bias: Sequence[float],
+        /,
     ) -> Value: ...
     def quantize(self, slot: int, x: Value, weight: Matrix, /) -> Value: ...
     def matmul(

@@ -51,12 +51,19 @@ Value Program::attention(int slot, Value queries, Value keys, Value values, Atte
             "bad head sizes for attention");
     const int kv_heads = keys.width / dims, sharing = queries.width / keys.width;
     size_t& page_bytes = window ? window_page_bytes_ : page_bytes_;
-    const size_t base = page_bytes, head_bytes = key_bytes(dims, is_q8) + value_bytes(dims, is_q8);
-    page_bytes += kv_heads * head_bytes, widest_window_ = std::max(widest_window_, window);
+    // No later step reads what a layer that is not causal stores, so all of them share one place.
+    const size_t base = settings.is_causal ? page_bytes : 0;
+    const size_t head_bytes = key_bytes(dims, is_q8) + value_bytes(dims, is_q8);
+    page_bytes = std::max(page_bytes, base + kv_heads * head_bytes);
+    widest_window_ = std::max(widest_window_, window);
     const auto pages = window ? &Span::window_pages : &Span::pages;
     const float scale = settings.scale > 0 ? settings.scale : 1 / std::sqrt(float(dims));
     const auto first_seen = [=](const Token& token) {
         return window ? std::max(0, token.position - window + 1) : 0;
+    };
+    const auto end_seen = [=](const Token& token) {
+        const Span& span = *token.span;
+        return settings.is_causal ? token.position + 1 : span.start + int(span.tokens.size());
     };
     const Value out{slot, queries.width, queries.wanted_only, nullptr, new_epilogue(dims)};
 
@@ -83,7 +90,7 @@ Value Program::attention(int slot, Value queries, Value keys, Value values, Atte
                 asking[runs.back().first / sharing].span != token.span)
                 runs.push_back({query, 0});
             ++runs.back().count;
-            longest = std::max(longest, token.position + 1 - first_seen(token));
+            longest = std::max(longest, end_seen(token) - first_seen(token));
         }
         if (window) longest += QUERY_BLOCK + PAGE_TOKENS;  // from the page of a run's first query
         reserve_scratch(sizeof(float) * (most + 1) * (2 * dims + size_t(longest) + 4 * TILE_ROWS));
@@ -110,7 +117,7 @@ Value Program::attention(int slot, Value queries, Value keys, Value values, Atte
                 task.queries[i] = row(queries, token(i)) + column(i);
                 task.outputs[i] = row(out, token(i)) + column(i);
                 task.starts[i] = first_seen(asking[token(i)]) - skipped;
-                task.lengths[i] = asking[token(i)].position + 1 - skipped;
+                task.lengths[i] = end_seen(asking[token(i)]) - skipped;
             }
             float* const scratch = reinterpret_cast<float*>(workers_[worker].scratch.data());
             is_q8 ? check(tier_.attend_q8(task, scratch)) : tier_.attend(task, scratch);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <stdexcept>
 #include <string>
 
@@ -64,6 +65,16 @@ struct Matrix {
                 return nullptr;
         }
         return staging;
+    }
+
+    // `staging` has room for a tile. False if a scale is not finite.
+    bool read_row(int row, uint8_t* staging, float* out) const {
+        const int within = tiled ? row % format->tile_rows : 0;
+        const uint8_t* from = data + (row - within) * row_bytes();
+        if (!tiled && row_bytes() == columns * sizeof(float))
+            return memcpy(out, from, row_bytes()), true;
+        if (!tiled && !format->repack(from, 1, blocks(), staging)) return false;
+        return format->read_row(tiled ? from : staging, within, blocks(), out), true;
     }
 
     // Takes `count` rows as a file stores them. False if a scale or a float weight is not finite.

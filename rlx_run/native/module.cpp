@@ -34,13 +34,13 @@ struct Page {
 // A Span's fields, in their order. Its window's pages follow the number of those before them.
 using SpanFields =
     std::tuple<std::vector<int32_t>, int, int, std::vector<Page*>, std::optional<Array<uint8_t>>,
-               int, int, uint32_t, std::vector<Array<uint8_t>>>;
+               int, int, uint32_t, std::vector<Array<uint8_t>>, int>;
 
 bool run(Program& program, Pool& pool, const std::vector<SpanFields>& parts, Value result,
          Array<float, 2> out) {
     std::vector<Span> spans;
-    for (const auto& [tokens, start, wanted, pages, state, replayed, tentative, behind, window] :
-         parts) {
+    for (const auto& [tokens, start, wanted, pages, state, replayed, tentative, behind, window,
+                      second] : parts) {
         require(!state || state->size() >= program.state_bytes() + program.journal_bytes(),
                 "a state is too small");
         spans.push_back(
@@ -49,6 +49,7 @@ bool run(Program& program, Pool& pool, const std::vector<SpanFields>& parts, Val
             require(page && page->memory.size() >= program.page_bytes(), "a page is too small");
             spans.back().pages.push_back(page->memory.data());
         }
+        spans.back().second = second;
         spans.back().window_pages.resize(behind);
         for (const Array<uint8_t>& page : window) {
             require(page.size() >= program.window_page_bytes(), "a page is too small");
@@ -87,11 +88,16 @@ void bind_program(nb::module_& m) {
     nb::class_<Page>(m, "Page").def(nb::init<Array<uint8_t>>(), "memory"_a.noconvert());
     nb::class_<Value>(m, "Value").def_ro("slot", &Value::slot).def_ro("width", &Value::width);
     nb::class_<Projection>(m, "Projection").def(nb::init<Value, std::vector<Matrix>>());
-    nb::class_<Attention>(m, "Attention").def(nb::init<int, bool, int, float>());
+    nb::class_<Attention>(m, "Attention").def(nb::init<int, bool, int, float, bool>());
     nb::enum_<Activation>(m, "Activation")
         .value("sigmoid", Activation::SIGMOID)
         .value("silu", Activation::SILU)
-        .value("gelu", Activation::GELU);
+        .value("gelu", Activation::GELU)
+        .value("cdf", Activation::CDF);
+    nb::enum_<Lookup>(m, "Lookup")
+        .value("token", Lookup::TOKEN)
+        .value("position", Lookup::POSITION)
+        .value("segment", Lookup::SEGMENT);
 
     nb::class_<DeltaNet>(m, "DeltaNet")
         .def("__init__", [](DeltaNet* self, int key_heads, int key_dim, float epsilon,
@@ -137,6 +143,7 @@ void bind_program(nb::module_& m) {
         .def_prop_ro("seconds", &Program::seconds)
         .def("embed", &Program::embed)
         .def("select", &Program::select)
+        .def("pool", &Program::pool)
         .def("heads", &Program::heads)
         .def("gate", &Program::gate)
         .def("add", &Program::add)
@@ -144,8 +151,10 @@ void bind_program(nb::module_& m) {
         .def("hadamard",
              [](Program& self, int slot, Value x, Array<const float> signs, int block,
                 bool signs_last) { return self.hadamard(slot, x, copy(signs), block, signs_last); })
-        .def("norm", [](Program& self, int slot, Value x, Array<const float> weight,
-                        float epsilon) { return self.norm(slot, x, copy(weight), epsilon); })
+        .def(
+            "norm",
+            [](Program& self, int slot, Value x, Array<const float> weight, float epsilon,
+               std::vector<float> bias) { return self.norm(slot, x, copy(weight), epsilon, bias); })
         .def("quantize", &Program::quantize)
         .def("matmul", &Program::matmul, "slot"_a, "product"_a, "gate"_a.none(), "bias"_a,
              "residual"_a.none(), "joins_last"_a, "activation"_a)

@@ -66,6 +66,7 @@ bool Program::run(Pool& pool, const std::vector<Span>& spans, Value result, floa
         require(span.start >= 0 && (page_bytes_ == 0 ||
                                     span.start + size_t(count) <= span.pages.size() * PAGE_TOKENS),
                 "a span lies outside its pages");
+        require(span.start + int64_t(count) <= positions_, "a span is past the last position");
         for (int at = std::max(0, span.start - widest_window_ + 1) / PAGE_TOKENS;
              widest_window_ && at * int64_t(PAGE_TOKENS) < span.start + int64_t(count); ++at) {
             require(size_t(at) < span.window_pages.size() && span.window_pages[at],

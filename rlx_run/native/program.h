@@ -26,13 +26,18 @@ struct Span {
     int replayed = 0, tentative = 0;
     // For the layers with a sliding window. They are null behind it.
     std::vector<uint8_t*> window_pages{};
+    int second = 0;  // in a pair of texts, the position at which the second begins
 };
+
+// What picks a token's row of a table.
+enum class Lookup { TOKEN, POSITION, SEGMENT };
 
 struct Attention {
     int head_dim;
     bool is_q8;
     int window = 0;   // a query sees so many positions, its own included, or all of them if it is 0
     float scale = 0;  // of the scores, or 0 for the usual one
+    bool is_causal = true;  // or each token sees its whole span, which no later step continues
 };
 
 struct DeltaNet {
@@ -94,9 +99,9 @@ class Buffer {
     size_t size_ = 0;
 };
 
-// Each method that returns a Value appends an operation, which writes to the slot given. `norm` and
-// `rope` may write over their input. Where slots allow it, these two and `quantize` become the
-// epilogue of the product or the attention before them.
+// Each method that returns a Value appends an operation, which writes to the slot given. `norm`,
+// `rope` and `gate` may write over their input. Where slots allow it, the first two, a gate of x by
+// itself and `quantize` become the epilogue of the product or the attention before them.
 class Program {
   public:
     explicit Program(const Tier& tier) : tier_(tier) {}
@@ -110,8 +115,10 @@ class Program {
     // The time spent in each operation so far.
     const std::vector<double>& seconds() const { return seconds_; }
 
-    Value embed(int slot, Matrix table, float scale = 1);
+    Value embed(int slot, Matrix table, float scale = 1, Lookup by = Lookup::TOKEN);
     Value select(int slot, Value x);
+    // For each wanted token, the mean of its span's rows, or else the first of them.
+    Value pool(int slot, Value x, bool is_mean);
     // Takes the heads of `size` elements that `order` lists.
     Value heads(int slot, Value x, int size, std::vector<int> order);
     Value gate(int slot, Value x, Value gate, Activation activation);
@@ -120,8 +127,9 @@ class Program {
     Value soft_cap(Value x, float cap);
     // Transforms each run of `block` elements, and multiplies by `signs` before or after that.
     Value hadamard(int slot, Value x, std::vector<float> signs, int block, bool signs_last);
-    // Normalizes each run of weight.size() elements.
-    Value norm(int slot, Value x, std::vector<float> weight, float epsilon);
+    // Normalizes each run of weight.size() elements. With a bias, it is a LayerNorm.
+    Value norm(int slot, Value x, std::vector<float> weight, float epsilon,
+               std::vector<float> bias = {});
     Value quantize(int slot, Value x, Matrix weight);
     // activation(gate) * (product + bias) + residual, with whichever parts are given. If it
     // `joins_last`, it runs at once with the product before it, whose slots it must not touch.
@@ -204,7 +212,7 @@ class Program {
     std::set<Epilogue*> job_epilogues_;
     std::shared_ptr<std::vector<Matmul>> last_group_;
     size_t page_bytes_ = 0, window_page_bytes_ = 0, state_bytes_ = 0, journal_bytes_ = 0;
-    int vocabulary_ = INT32_MAX, widest_window_ = 0;
+    int vocabulary_ = INT32_MAX, positions_ = INT32_MAX, widest_window_ = 0;
 
     // The step that is running.
     Pool* pool_ = nullptr;

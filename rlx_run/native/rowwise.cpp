@@ -6,22 +6,36 @@
 
 namespace rlx {
 
-Value Program::embed(int slot, Matrix table, float scale) {
-    vocabulary_ = std::min(vocabulary_, table.rows);
+Value Program::embed(int slot, Matrix table, float scale, Lookup by) {
+    if (by == Lookup::TOKEN) vocabulary_ = std::min(vocabulary_, table.rows);
+    if (by == Lookup::POSITION) positions_ = std::min(positions_, table.rows);
     const Value out{slot, table.columns, false};
     return append(out, [=, this] {
-        const int height = table.format->tile_rows;
-        reserve_scratch(table.staging_bytes(height));
+        reserve_scratch(table.staging_bytes(table.format->tile_rows));
         pool_->run(int(tokens(out).size()), 1, [&](int index, int worker) {
-            const Token& token = tokens(out)[index];
-            const int id = token.span->tokens[token.position - token.span->start];
-            const uint8_t* tile =
-                table.tiles(id - id % height, height, workers_[worker].scratch.data());
-            check(tile);
-            if (!tile) return;
+            const auto& [span, position, _] = tokens(out)[index];
+            const int segment = span->second && position >= span->second && table.rows > 1;
+            const int ids[] = {span->tokens[position - span->start], position, segment};
             float* values = row(out, index);
-            table.format->read_row(tile, id % height, table.blocks(), values);
+            check(table.read_row(ids[int(by)], workers_[worker].scratch.data(), values));
             for (int i = 0; i < table.columns && scale != 1; ++i) values[i] *= scale;
+        });
+    });
+}
+
+Value Program::pool(int slot, Value x, bool is_mean) {
+    require(!x.wanted_only && !x.quantized_for, "pooling takes all rows, as floats");
+    const Value out{slot, x.width, true};
+    return append(out, [=, this] {
+        for_each_row(out, [&](int index) {
+            const auto& [span, position, last] = tokens(out)[index];
+            const int first = last - (position - span->start),
+                      count = is_mean ? last + 1 - first : 1;
+            float* sums = row(out, index);
+            std::copy_n(row(x, first), x.width, sums);
+            for (int token = first + 1; token < first + count; ++token)
+                std::transform(sums, sums + x.width, row(x, token), sums, std::plus());
+            for (int i = 0; i < x.width; ++i) sums[i] /= float(count);
         });
     });
 }
@@ -53,12 +67,13 @@ Value Program::gate(int slot, Value x, Value gate, Activation activation) {
                 x.wanted_only == gate.wanted_only,
             "gate of the wrong shape");
     const Value out{slot, x.width, x.wanted_only};
-    return append(out, [=, this] {
-        for_each_row(out, [&](int token) {
-            std::copy_n(row(x, token), x.width, row(out, token));
-            tier_.apply_gate(row(gate, token), x.width, activation, row(out, token));
-        });
-    });
+    const auto apply = [=, this](int token, int first, int count) {
+        if (slot != x.slot) std::copy_n(row(x, token) + first, count, row(out, token) + first);
+        tier_.apply_gate(row(gate, token) + first, count, activation, row(out, token) + first);
+    };
+    if (gate.slot == x.slot) return append_columns(out, x, TILE_ROWS, apply);
+    return append(out,
+                  [=, this] { for_each_row(out, [&](int token) { apply(token, 0, x.width); }); });
 }
 
 Value Program::add(int slot, Value x, Value y) {
@@ -112,14 +127,20 @@ Value Program::hadamard(int slot, Value x, std::vector<float> signs, int block, 
     });
 }
 
-Value Program::norm(int slot, Value x, std::vector<float> weight, float epsilon) {
+Value Program::norm(int slot, Value x, std::vector<float> weight, float epsilon,
+                    std::vector<float> bias) {
     const int size = int(weight.size());
-    require(!x.quantized_for && size > 0 && x.width % size == 0, "norm weight of the wrong size");
+    require(!x.quantized_for && size > 0 && x.width % size == 0 &&
+                (bias.empty() || bias.size() == weight.size()),
+            "norm weight of the wrong size");
     const Value out{slot, x.width, x.wanted_only};
     return append_columns(out, x, size, [=, this](int token, int first, int count) {
-        for (int at = first; at < first + count; at += size)
-            check(
-                tier_.norm(row(x, token) + at, weight.data(), size, epsilon, row(out, token) + at));
+        for (int at = first; at < first + count; at += size) {
+            float *from = row(x, token) + at, *to = row(out, token) + at;
+            if (!bias.empty()) tier_.center(from, size, to), from = to;
+            check(tier_.norm(from, weight.data(), size, epsilon, to));
+            std::transform(bias.begin(), bias.end(), to, to, std::plus());
+        }
     });
 }
 

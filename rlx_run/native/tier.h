@@ -21,7 +21,8 @@ constexpr int MAX_HEAD_DIM = 1024;
 // The smallest Hadamard transform.
 constexpr int HADAMARD_RUN = 16;
 
-enum class Activation { SIGMOID, SILU, GELU };  // the last is the approximation by tanh
+// GELU is its approximation by tanh. The exact one is x times the normal distribution's CDF.
+enum class Activation { SIGMOID, SILU, GELU, CDF };
 
 // Rows of floats, or of quantized activations.
 struct Rows {
@@ -96,6 +97,7 @@ struct Tier {
 
     // `norm` and `to_halves` return false on a value that is not finite.
     bool (*norm)(const float* x, const float* weight, int size, float epsilon, float* out);
+    void (*center)(const float* x, int size, float* out);  // subtracts the mean
     bool (*to_halves)(const float* x, int size, uint16_t* out);
     // x *= activation(gate)
     void (*apply_gate)(const float* gate, size_t size, Activation activation, float* x);

@@ -20,7 +20,8 @@ from rlx_run.runner.results import Generation
 
 Json = dict[str, Any]
 Row = tuple[str, float | None, dict[str, float] | None, int]  # of a completion's log-probabilities
-OPENAI_NAMES = FIELD_NAMES | {"--schema": "response_format"}
+OPENAI_NAMES = FIELD_NAMES | {"--schema": "response_format", "--dimensions": "dimensions"}
+OPENAI_NAMES["--prompt-name"] = "prompt_name"
 del OPENAI_NAMES["--chat-template"]  # only the server's owner can give one
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 ERROR_CODES: dict[type, str] = {

@@ -3,9 +3,11 @@
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Self, Unpack
 
 from rlx_run.backends.base import Backend, Span, prefill
+from rlx_run.backends.cpu.threads import ThreadPool
 from rlx_run.backends.sequence import Sequence as TokenSequence
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.engine.cache_folder import CacheFolder
@@ -16,10 +18,11 @@ from rlx_run.engine.sampling import TokenLogprob
 from rlx_run.errors import RlxError, UsageError, log
 from rlx_run.keywords import GenerationKeywords, Parsed
 from rlx_run.native import ARITHMETIC_VERSION, standard_floats
-from rlx_run.options import GenerationOptions, ModelOptions
+from rlx_run.options import GenerationOptions, ModelOptions, RerankOptions, VectorOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.async_stream import AsyncStream
 from rlx_run.runner.driver import Driver
+from rlx_run.runner.embedder import Embedder, Ranked, texts_of
 from rlx_run.runner.many import ahead, seeded
 from rlx_run.runner.results import Generation, Stream
 from rlx_run.runner.source import ModelSource, check_ids, check_memory, check_prompt
@@ -37,17 +40,26 @@ class LlamaBaseRunner:
 
     FAMILY: ClassVar[str] = "run"
 
-    def __init__(self, source: ModelSource, options: ModelOptions, progress: Progress) -> None:
+    def __init__(
+        self,
+        source: ModelSource,
+        options: ModelOptions,
+        progress: Progress,
+        pool: ThreadPool | None = None,
+    ) -> None:
+        if source.use != "generate" and (unusable := options.changed("draft_weights", "cache_dir")):
+            log.warning("%s has no effect on a model that writes no text", unusable[0])
+            options = replace(options, draft_weights=None, cache_dir=None, cache_size=None)
         self.config = source.config
         self.name = source.name
         self.tokenizer = source.tokenizer
         self.max_seq = source.context_limit(options.max_seq)
         if options.draft_weights is None:
-            backend, draft_model = source.load(options, progress), None
+            backend, draft_model = source.load(options, progress, pool), None
         else:
             from rlx_run.runner.drafting import load_with_draft_model
 
-            backend, draft_model = load_with_draft_model(source, options, progress)
+            backend, draft_model = load_with_draft_model(source, options, progress, pool)
         self._budget = backend.budget
         self.backend = backend.name
         self._driver = Driver(
@@ -55,7 +67,10 @@ class LlamaBaseRunner:
                 backend, options.prefill_chunk, _disk_cache(source, options, backend), draft_model
             )
         )
-        self._source = source
+        self._source, self.require = source, source.require
+        self._embedder = (
+            None if source.use == "generate" else Embedder(source, self._driver, self._budget)
+        )
         self._guide = Guide(self.tokenizer, self.config.vocab_size)
         self._progress = progress
         self._by_hand: Span | None = None  # the last that `prefill` or `decode` ran
@@ -94,6 +109,7 @@ class LlamaBaseRunner:
         self, prompt: PromptInput, **options: Unpack[GenerationKeywords[Parsed]]
     ) -> Stream[Parsed]:
         """As `generate`, a piece of text at a time."""
+        self.require("generate")
         checked = GenerationOptions.from_keywords(options)
         return self.submit(make_prompt(self.tokenizer, prompt, checked, self.max_seq), checked)
 
@@ -126,6 +142,7 @@ class LlamaBaseRunner:
             or isinstance(first, Mapping | int)
         ):
             raise UsageError("generate_many takes several prompts; for one, use generate")
+        self.require("generate")
         job = GenerationOptions.from_keywords(options)
 
         def start(row: int, prompt: PromptInput) -> Stream | RlxError:
@@ -148,6 +165,44 @@ class LlamaBaseRunner:
     def score(self, prompt: PromptInput, top: int = 0) -> list[TokenLogprob]:
         """Each token's log-probability, from the second on, with the `top` likeliest there."""
         return self.generate(prompt, max_tokens=0, prompt_logprobs=top).prompt_logprobs or []
+
+    def embed(
+        self,
+        texts: Iterable[str],
+        *,
+        truncate: bool | str = False,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+    ) -> Floats:
+        """A row of float32 for each text, pooled and normalized as the model's files say."""
+        self.require("embed")
+        given = {"truncate": truncate, "prompt_name": prompt_name, "dimensions": dimensions}
+        return self.embedder.embed(
+            texts_of(texts, "texts"), VectorOptions.from_keywords(given)
+        ).rows
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        truncate: bool | str = False,
+        prompt_name: str | None = None,
+    ) -> list[Ranked]:
+        """Each document's `index` and `relevance_score`, best first."""
+        self.require("rerank")
+        given = {"truncate": truncate, "prompt_name": prompt_name, "query": query}
+        return self.embedder.embed(
+            texts_of(documents, "documents"), RerankOptions.from_keywords(given)
+        ).ranked()
+
+    @property
+    def embedder(self) -> Embedder:
+        """`embed` and `rerank`, for the commands."""
+        if self._embedder is None:
+            self.require("embed")
+        assert self._embedder
+        return self._embedder
 
     def with_recommended(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """The options, over the model's recommended sampling unless they give a temperature."""
@@ -191,6 +246,7 @@ class LlamaBaseRunner:
         self, prompt: Prompt, options: GenerationOptions, cache_prompt: bool = True
     ) -> Stream:
         """`stream`, for the commands, which make their own prompts."""
+        self.require("generate")
         check_prompt(prompt, self.config, self.max_seq)
         check_memory(len(prompt.ids), self._budget)
         check_ids(options.logit_bias or (), self.config)
@@ -208,6 +264,7 @@ class LlamaBaseRunner:
         return not self._driver.engine.is_idle
 
     def _extend(self, ids: list[int], anew: bool) -> Floats:
+        self.require("generate")
         with self._driver.turn() as engine:
             assert engine
             last = Span(TokenSequence(), [], 0, 0) if anew else self._by_hand

@@ -18,29 +18,35 @@ from rlx_run.runner.source import ModelSource
 
 @standard_floats()
 def load_with_draft_model(
-    source: ModelSource, options: ModelOptions, progress: Progress
+    source: ModelSource, options: ModelOptions, progress: Progress, pool: ThreadPool | None
 ) -> tuple[Backend, DraftModel]:
     own = ModelOptions(weights=options.draft_weights, prefill_chunk=options.prefill_chunk)
     try:
         small = _open(own, progress)
+        small.require("generate")
         _check_vocabulary(source, small)
         if options.max_memory_gb or options.kv_cache_size:
             own = replace(own, kv_cache_size=_sequence_bytes(small, options))
-        pool = ThreadPool(options.threads)
+        pool = pool or ThreadPool(options.threads)
         backend = CpuBackend(small.program, own, small.config.context_length, progress, pool)
     except RlxError as error:
         raise type(error)(f"--draft-weights: {error}") from None
-    if _weight_bytes(small) > _weight_bytes(source) / 2:
+    if small.weight_bytes > source.weight_bytes / 2:
         log.warning("the draft model is over half the size of the main one, and will gain little")
-    if options.max_memory_gb:
-        taken = (_weight_bytes(small) + (own.kv_cache_size or 0)) / 1e9
-        if taken >= options.max_memory_gb:
-            raise RlxError(f"the draft model alone needs {taken:.2f} GB; raise --max-memory-gb")
-        log.info("the draft model takes %.2f GB of --max-memory-gb", taken)
-        options = replace(options, max_memory_gb=options.max_memory_gb - taken)
+    options = less_memory(options, small.weight_bytes + (own.kv_cache_size or 0), "the draft model")
     vocab_sizes = small.config.vocab_size, source.config.vocab_size
     draft_model = DraftModel(backend, vocab_sizes, options.prefill_chunk)
     return source.load(options, progress, pool), draft_model
+
+
+def less_memory(options: ModelOptions, size: int, user: str) -> ModelOptions:
+    """What is left of --max-memory-gb beside another model."""
+    if not options.max_memory_gb:
+        return options
+    if (taken := size / 1e9) >= options.max_memory_gb:
+        raise RlxError(f"{user} alone needs {taken:.2f} GB; raise --max-memory-gb")
+    log.info("%s takes %.2f GB of --max-memory-gb", user, taken)
+    return replace(options, max_memory_gb=options.max_memory_gb - taken)
 
 
 def _open(options: ModelOptions, progress: Progress) -> ModelSource:
@@ -60,10 +66,6 @@ def _check_vocabulary(large: ModelSource, small: ModelSource) -> None:
             f"its vocabulary is not the main model's: token {token} is {theirs.piece(token)!r:.40} "
             f"there, and {ours.piece(token)!r:.40} here; choose a smaller model of the same family"
         )
-
-
-def _weight_bytes(source: ModelSource) -> int:
-    return sum(matrix.nbytes for matrix in {m for op in source.program for m in op.matrices})
 
 
 def _sequence_bytes(source: ModelSource, options: ModelOptions) -> int:

@@ -24,14 +24,21 @@ from rlx_run.model.architectures import ARCHITECTURES, build_program
 from rlx_run.model.config import LlamaBaseConfig
 from rlx_run.model.ops import Op
 from rlx_run.native import standard_floats
-from rlx_run.options import USUAL_SAMPLING, ModelOptions, SourceOptions
+from rlx_run.options import USUAL_SAMPLING, EmbeddingOptions, ModelOptions, SourceOptions, Use
 from rlx_run.progress import Progress, silent
+from rlx_run.text.framing import Framer
 from rlx_run.text.loading import load_tokenizer
 from rlx_run.text.prompt import Prompt
 from rlx_run.text.tokenizer import Tokenizer
 
 # Embeddings have some spare rows. With more than this share of them, the tokenizer is suspect.
 MOST_SPARE_ROWS = 0.1
+# For each use: the kind of model, what that does, and what to run it with.
+USES = {
+    "generate": ("a language model", "write text", "`rlx-run run` or `rlx-run chat`"),
+    "embed": ("an embedding model", "embed texts", "`rlx-run embed` or /v1/embeddings"),
+    "rerank": ("a reranker", "rank documents", "`rlx-run rerank` or /v1/rerank"),
+}
 
 
 class ModelSource:
@@ -95,6 +102,37 @@ class ModelSource:
             for name, strength in getattr(self._options, "lora", ())
         ]
 
+    @property
+    def use(self) -> Use:
+        pooling = self.config.pooling
+        return "generate" if pooling is None else "rerank" if pooling.kind == "rank" else "embed"
+
+    def require(self, use: Use) -> None:
+        if use != self.use:
+            kind, _, remedy = USES[self.use]
+            raise RlxError(f"{self.name} is {kind}, and cannot {USES[use][1]}; use {remedy}")
+
+    def width_for(self, options: EmbeddingOptions) -> int:
+        """Of its result for one text."""
+        self.require(options.USE)
+        size = self.config.hidden_size if options.USE == "embed" else 1
+        if (wanted := getattr(options, "dimensions", None) or size) > size:
+            raise UsageError(f"--dimensions is {wanted}, but this model's vectors have {size}")
+        return wanted
+
+    @cached_property
+    def framer(self) -> Framer:
+        config, metadata = self.config, self.checkpoint.metadata
+        assert config.pooling
+        limit = getattr(self._options, "max_seq", None) or config.context_length
+        most = metadata.value(f"{config.arch}.context_length", int, limit)
+        keys = Metadata(metadata.source, self.vocabulary | metadata)
+        return Framer(self.tokenizer, keys, config.pooling, limit, most)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(matrix.nbytes for matrix in {m for op in self.program for m in op.matrices})
+
     @cached_property
     def vocabulary(self) -> Metadata:
         return self.checkpoint.read_vocabulary()
@@ -155,7 +193,8 @@ class ModelSource:
     def context_limit(self, max_seq: int | None) -> int:
         longest = longest_context(self.config)
         if max_seq and max_seq > longest:
-            log.warning("--max-seq is past the model's own %d tokens, where text degrades", longest)
+            what = "text degrades" if self.use == "generate" else "results may be worse"
+            log.warning("--max-seq is past the model's own %d tokens, where %s", longest, what)
         return max_seq or self.config.context_length
 
 

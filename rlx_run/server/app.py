@@ -20,10 +20,10 @@ from rlx_run import __version__
 from rlx_run.command_options import ServerOptions
 from rlx_run.errors import RlxError, log
 from rlx_run.files import accessing
-from rlx_run.options import TemplateOptions
+from rlx_run.options import TemplateOptions, Use
 from rlx_run.protocol.responses import invalid_body
 from rlx_run.runner.base import LlamaBaseRunner
-from rlx_run.server import connections, openai_routes, plain_routes
+from rlx_run.server import connections, embedding_routes, openai_routes, plain_routes
 from rlx_run.server.guard import Guard, is_loopback
 from rlx_run.server.replies import JsonReply, error_reply, status_of
 from rlx_run.server.service import Service
@@ -36,7 +36,9 @@ WARM_UP_TOKENS = 16
 BACKLOG = 2048
 
 
-def make_app(runner: LlamaBaseRunner, template: TemplateOptions, options: ServerOptions) -> FastAPI:
+def make_app(
+    runners: dict[Use, LlamaBaseRunner], template: TemplateOptions, options: ServerOptions
+) -> FastAPI:
     app = FastAPI(
         title="rlx-run",
         version=__version__,
@@ -45,8 +47,9 @@ def make_app(runner: LlamaBaseRunner, template: TemplateOptions, options: Server
         # The guard checks the key. This only lets the API page ask for one.
         dependencies=[Depends(HTTPBearer(auto_error=False))] if options.api_key else [],
     )
-    service = Service(runner, template, options.max_requests)
+    service = Service(runners, template, options.max_requests)
     app.include_router(openai_routes.routes(service))
+    app.include_router(embedding_routes.routes(service))
     app.include_router(plain_routes.routes(service))
     app.mount("/page", StaticFiles(directory=PAGE))
     app.add_middleware(Guard, options=options, responses=service.metrics.responses)
@@ -114,13 +117,14 @@ class _Server(uvicorn.Server):
 
 def serve(
     listener: socket.socket,
-    runner: LlamaBaseRunner,
+    runners: dict[Use, LlamaBaseRunner],
     template: TemplateOptions,
     options: ServerOptions,
 ) -> None:
     """Returns after SIGTERM, once the requests under way have been answered."""
-    app = make_app(runner, template, options)
-    runner.prefill([0] * min(WARM_UP_TOKENS, runner.max_seq))
+    app = make_app(runners, template, options)
+    if runner := runners.get("generate"):
+        runner.prefill([0] * min(WARM_UP_TOKENS, runner.max_seq))
     config = uvicorn.Config(
         app,
         http=partial(connections.Connection, connections.connection_limit(), {}),  # type: ignore[arg-type]
@@ -135,5 +139,6 @@ def serve(
     with accessing(f"port {options.port}", "listen on"):
         listener.listen(BACKLOG)
     host = f"[{options.host}]" if ":" in options.host else options.host
-    log.info("serving %s on http://%s:%d", runner.name, host, listener.getsockname()[1])
+    names = ", ".join(runner.name for runner in runners.values())
+    log.info("serving %s on http://%s:%d", names, host, listener.getsockname()[1])
     server.run([listener])

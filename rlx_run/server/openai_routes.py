@@ -17,12 +17,15 @@ from rlx_run.server.service import Service
 
 def routes(service: Service) -> APIRouter:
     router, runner = APIRouter(prefix="/v1", tags=["OpenAI"]), service.runner
-    model = {
-        "id": runner.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "rlx-run",
-        "max_model_len": runner.max_length,
+    models_by_name = {
+        one.name: {
+            "id": one.name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "rlx-run",
+            "max_model_len": one.max_length,
+        }
+        for one in service.runners.values()
     }
 
     async def answer(request: ChatRequest | CompletionRequest, http: Request) -> Response:
@@ -59,12 +62,12 @@ def routes(service: Service) -> APIRouter:
 
     @router.get("/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [model]}
+        return {"object": "list", "data": list(models_by_name.values())}
 
     @router.get("/models/{name:path}")
     async def one_model(name: str) -> dict[str, Any]:
-        if name != runner.name:
-            raise HTTPException(404, f"the model here is {runner.name}")
-        return model
+        if name not in models_by_name:
+            raise HTTPException(404, f"the model here is {' or '.join(models_by_name)}")
+        return models_by_name[name]
 
     return router

@@ -3,9 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 
 from fastapi import Request
@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 
 from rlx_run.engine.request import Token
 from rlx_run.errors import UsageError, log
-from rlx_run.options import TemplateOptions, in_field_names
+from rlx_run.options import TemplateOptions, Use, in_field_names
 from rlx_run.protocol.requests import Choice
 from rlx_run.protocol.responses import OPENAI_NAMES
 from rlx_run.runner.base import LlamaBaseRunner
@@ -82,17 +82,23 @@ class Running:
 
     @property
     def headers(self) -> dict[str, str]:
-        named = (in_field_names(warning, OPENAI_NAMES)[0] for warning in self.warnings)
-        text = "; ".join(dict.fromkeys(named)).encode("unicode_escape").decode()
-        return {"Rlx-Warning": text[:MAX_WARNINGS_LENGTH].strip()} if text else {}
+        return warning_headers(self.warnings)
+
+
+def warning_headers(warnings: list[str]) -> dict[str, str]:
+    named = (in_field_names(warning, OPENAI_NAMES)[0] for warning in warnings)
+    text = "; ".join(dict.fromkeys(named)).encode("unicode_escape").decode()
+    return {"Rlx-Warning": text[:MAX_WARNINGS_LENGTH].strip()} if text else {}
 
 
 class Service:
     """One thread runs the steps, however many requests there are."""
 
     def __init__(
-        self, runner: LlamaBaseRunner, template: TemplateOptions, most_choices: int
+        self, runners: dict[Use, LlamaBaseRunner], template: TemplateOptions, most_choices: int
     ) -> None:
+        """The first of the `runners` is the main one."""
+        self.runners, runner = runners, next(iter(runners.values()))
         self.runner, self.template, self.metrics = runner, template, Metrics(runner)
         self._most_choices, self._choices = most_choices, 0
         self._running: list[Running] = []
@@ -104,13 +110,8 @@ class Service:
         self, http: Request, prepare: Callable[[], list[Choice]], count: int = 1
     ) -> Running:
         """`prepare` makes `count` choices, off the event loop: a long prompt takes a while."""
-        if count > self._most_choices:
-            raise UsageError(
-                f"this request has {count} choices (n, times the prompts), "
-                f"and the server's --max-requests is {self._most_choices}"
-            )
-        if self._choices + count > self._most_choices:
-            raise HTTPException(429, "the queue is full", {"Retry-After": str(RETRY_AFTER_S)})
+        self.runner.require("generate")
+        self._check_room(count)
         arrived_at, first_token_s = time.perf_counter(), self.metrics.first_token_s
         running = Running(lambda: first_token_s.observe(time.perf_counter() - arrived_at))
         self._choices += count
@@ -127,6 +128,26 @@ class Service:
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
         return running
+
+    @contextmanager
+    def admitted(self) -> Iterator[list[str]]:
+        """A place in the queue, for a request that runs its own steps. Yields its warnings."""
+        self._check_room(1)
+        self._choices += 1
+        _warnings.set(warnings := list[str]())
+        try:
+            yield warnings
+        finally:
+            self._choices -= 1
+
+    def _check_room(self, count: int) -> None:
+        if count > self._most_choices:
+            raise UsageError(
+                f"this request has {count} choices (n, times the prompts), "
+                f"and the server's --max-requests is {self._most_choices}"
+            )
+        if self._choices + count > self._most_choices:
+            raise HTTPException(429, "the queue is full", {"Retry-After": str(RETRY_AFTER_S)})
 
     def _submit(self, running: Running, prepare: Callable[[], list[Choice]]) -> None:
         running.choices = prepare()

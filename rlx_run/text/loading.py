@@ -1,6 +1,7 @@
 """Picks the tokenizer that a vocabulary asks for."""
 
 from rlx_run.checkpoint.base import Metadata
+from rlx_run.checkpoint.vocabulary import JSON_KEY
 from rlx_run.errors import RlxError
 from rlx_run.text.tokenizer import Tokenizer
 
@@ -20,6 +21,10 @@ class IdsOnly(Tokenizer):
 
 
 def load_tokenizer(vocabulary: Metadata) -> Tokenizer:
+    if JSON_KEY in vocabulary or vocabulary.optional("tokenizer.ggml.model", str) in ("bert", "t5"):
+        from rlx_run.text.encoder_tokenizer import EncoderTokenizer
+
+        return EncoderTokenizer(vocabulary)
     if "tokenizer.ggml.tokens" not in vocabulary:
         return IdsOnly(vocabulary, adds_bos=False)
     match vocabulary.value("tokenizer.ggml.model", str):
@@ -34,5 +39,6 @@ def load_tokenizer(vocabulary: Metadata) -> Tokenizer:
         case other:
             raise RlxError(
                 f"{vocabulary.source} has a tokenizer of the kind {other!r}; "
-                "those supported are gpt2 (byte-level BPE) and llama (SentencePiece)"
+                "those supported are gpt2 (byte-level BPE), llama (SentencePiece), "
+                "bert (WordPiece) and t5 (Unigram)"
             )

@@ -70,7 +70,8 @@ class CpuBackend:
         )
         with extending(self, spans):
             parts = list(map(self._fields, spans))
-            is_finite = program.run(self.pool.native, parts, self._lowered.result, logits)
+            with self.pool.turn() as threads:
+                is_finite = program.run(threads, parts, self._lowered.result, logits)
             for check_unchanged in self._file_checks:
                 check_unchanged()
             if not is_finite:
@@ -87,4 +88,12 @@ class CpuBackend:
         sequence, seen = span.sequence, self.budget.window.pages_seen(span.start, span.end)
         recurrent = sequence.state, span.replayed, span.tentative
         window = seen.start, [sequence.window_pages[at] for at in seen]
-        return span.tokens, span.start, span.wanted, sequence.pages, *recurrent, *window
+        return (
+            span.tokens,
+            span.start,
+            span.wanted,
+            sequence.pages,
+            *recurrent,
+            *window,
+            span.second,
+        )

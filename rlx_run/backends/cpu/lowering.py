@@ -40,12 +40,17 @@ class Lowering:
         program, inputs = self.program, [self._live[x][None] for x in op.inputs]
         match op:
             case ops.Embed():
-                return program.embed(self._slot("embed"), self._matrices[op.table][0], op.scale)
+                return program.embed(
+                    self._slot("embed"), self._matrices[op.table][0], op.scale, core.Lookup[op.by]
+                )
             case ops.Wanted():
                 return program.select(self._slot("select"), *inputs)
+            case ops.Pooled():
+                return program.pool(self._slot("pool"), inputs[0], op.is_mean)
             case ops.Norm():
+                bias = op.bias.floats().tolist() if op.bias else []
                 slot = self._slot_over_input("norm", op)
-                return program.norm(slot, inputs[0], op.weight.floats(), op.epsilon)
+                return program.norm(slot, inputs[0], op.weight.floats(), op.epsilon, bias)
             case ops.Rope(rotation=r):
                 slot = self._slot_over_input("rope", op)
                 return program.rope(
@@ -53,13 +58,18 @@ class Lowering:
                 )
             case ops.Attention():
                 queries, keys, values = inputs
-                settings = core.Attention(op.head_dim, op.kv_type == "q8", op.window, op.scale or 0)
+                settings = core.Attention(
+                    op.head_dim, op.kv_type == "q8", op.window, op.scale or 0, op.is_causal
+                )
                 return program.attention(self._slot("attention"), queries, keys, values, settings)
             case ops.Heads():
                 return program.heads(self._slot("heads"), inputs[0], op.head_dim, op.order)
             case ops.Gate():
                 return program.gate(
-                    self._slot("gate"), inputs[0], inputs[1], core.Activation[op.activation]
+                    self._slot_over_input("gate", op),
+                    inputs[0],
+                    inputs[1],
+                    core.Activation[op.activation],
                 )
             case ops.Add():
                 return program.add(self._slot("add"), inputs[0], inputs[1])
@@ -136,7 +146,7 @@ class Lowering:
         taken = self._live_slots().union(avoided)
         return next(slot for slot in itertools.count() if slot not in taken)
 
-    def _slot_over_input(self, label: str, op: ops.Norm | ops.Rope) -> int:
+    def _slot_over_input(self, label: str, op: ops.Norm | ops.Rope | ops.Gate) -> int:
         spare = self._slot(label)
         return self._live[op.x][None].slot if self._last_reader[op.x] is op else spare
 

@@ -1,6 +1,9 @@
-"""The threads that run the kernels. Two models that take turns may share them."""
+"""The threads that run the kernels. Several models may share them, a step at a time."""
 
 import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from rlx_run.errors import RlxError
 from rlx_run.machine import usable_cores
@@ -18,7 +21,14 @@ class ThreadPool:
             self._start()
         return self._native
 
+    @contextmanager
+    def turn(self) -> Iterator[core.Pool]:
+        native = self.native
+        with self._lock:
+            yield native
+
     def _start(self) -> None:
+        self._lock = threading.RLock()  # so that a thread never waits for itself after Ctrl-C
         try:
             self._native, self._process = core.Pool(self._threads), os.getpid()
         except RuntimeError as error:

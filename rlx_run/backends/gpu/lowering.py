@@ -58,6 +58,8 @@ def refuse_unknown(program: list[ops.Op]) -> None:
         names.add("partial Rope")
     if any(isinstance(op, ops.Attention) and op.kv_type != "f16" for op in program):
         names.add("Attention with --kv-type q8")
+    if any(isinstance(op, ops.Attention) and not op.is_causal for op in program):
+        names |= {"Attention that is not causal", "LayerNorm"}
     if names:
         raise RlxError(
             f"the GPU lacks operations that this model needs: {', '.join(sorted(names))}"

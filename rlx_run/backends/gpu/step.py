@@ -13,7 +13,7 @@ HEADER_WORDS, TOKEN_WORDS = 3, 4
 
 def parts(spans: Iterable[Span], most_tokens: int, most_wanted: int) -> Iterator[list[Span]]:
     part, tokens_left, wanted_left = list[Span](), most_tokens, most_wanted
-    for sequence, tokens, start, wanted, _ in spans:
+    for sequence, tokens, start, wanted, *_ in spans:
         while len(tokens):
             unwanted = max(0, len(tokens) - wanted)
             if count := min(len(tokens), tokens_left, unwanted + wanted_left):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from rlx_run.checkpoint.hf_pooling import LOWERCASES
 from rlx_run.checkpoint.vocabulary import FLAGS_KEY
 from rlx_run.errors import RlxError
 from rlx_run.files import expanded, read_text
@@ -70,7 +71,7 @@ def of_model(source: ModelSource, options: ModelOptions) -> str:
             digest.update(np.ascontiguousarray(slab).data)
     digest.update(_tokenizer_keys(source, later=False))
     for key, value in sorted(source.checkpoint.metadata.items()):
-        if key.startswith(hadamard.PREFIX):
+        if key.startswith((hadamard.PREFIX, LOWERCASES)):
             digest.update(_spelled_key(key, value).encode())
     return digest.hexdigest()
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
 from rlx_run.errors import RlxError, UsageError
-from rlx_run.files import to_json
+from rlx_run.files import read_lines, to_json
 from rlx_run.jobs.batch.csv_input import MAX_COLUMNS, CsvFile, Dialect
 from rlx_run.jobs.batch.rows import Row, read_rows
-from rlx_run.jobs.batch.template import Template, folded
+from rlx_run.jobs.batch.template import Column, Template, folded
 
 TABLE_SUFFIXES = (".csv", ".tsv")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -45,8 +45,8 @@ class Requests:
 
 
 class CsvTable:
-    def __init__(self, stream: BinaryIO, name: str, template: str | None) -> None:
-        self._template = Template("{prompt}" if template is None else template)
+    def __init__(self, stream: BinaryIO, name: str, template: Template | None) -> None:
+        self._template = template or Template("{prompt}")
         self._file = CsvFile(stream, name, self._template.names)
         if template is None and "prompt" not in map(folded, self._file.columns):
             raise UsageError(
@@ -71,9 +71,9 @@ class JsonTable:
 
     dialect = None
 
-    def __init__(self, stream: BinaryIO, name: str, template: str) -> None:
+    def __init__(self, stream: BinaryIO, name: str, template: Template) -> None:
         self._stream, self._start, self._name = stream, stream.tell(), name
-        self._template = Template(template)
+        self._template = template
         keys: dict[str, Any] = {}
         for row in self._objects():
             keys |= dict.fromkeys(row.given)
@@ -103,12 +103,38 @@ class JsonTable:
         return row._replace(given=given, used=tuple(used.values()))
 
 
-def may_be_a_table(name: str, template: str | None) -> bool:
+class TextLines:
+    """Each line that is not blank is a text."""
+
+    dialect = None
+
+    def __init__(self, stream: BinaryIO, name: str) -> None:
+        self._stream, self._start, self._name, self.columns = (
+            stream,
+            stream.tell(),
+            name,
+            list[str](),
+        )
+
+    def rows(self) -> Iterator[Row]:
+        self._stream.seek(self._start)
+        for place, (line, decode) in enumerate(read_lines(self._stream, self._name)):
+            yield Row(place, line, {"prompt": decode()})
+
+
+def open_texts(stream: BinaryIO, name: str, column: str | None) -> Input:
+    """The stream must be able to seek."""
+    if may_be_a_table(name, column) or Path(name).suffix.lower() in JSON_SUFFIXES:
+        return open_input(stream, name, Column(column or "text"))
+    return TextLines(stream, name)
+
+
+def may_be_a_table(name: str, template: object) -> bool:
     """A table is read more than once, so its stream must be able to seek."""
     return template is not None or Path(name).suffix.lower() in TABLE_SUFFIXES + WORKBOOK_SUFFIXES
 
 
-def open_input(stream: BinaryIO, name: str, template: str | None) -> Input:
+def open_input(stream: BinaryIO, name: str, template: Template | None) -> Input:
     if not may_be_a_table(name, template):
         return Requests(stream, name)
     start = stream.tell()

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -12,8 +12,7 @@ from typing import Any
 from rlx_run.errors import RlxError
 from rlx_run.families import SAMPLING_BY_TYPE
 from rlx_run.jobs.batch import identity
-from rlx_run.jobs.batch.records import records
-from rlx_run.jobs.batch.rows import Job, Record, Row
+from rlx_run.jobs.batch.rows import Record, Row
 from rlx_run.options import ModelOptions
 from rlx_run.progress import silent
 from rlx_run.runner.base import LlamaBaseRunner
@@ -23,10 +22,11 @@ from rlx_run.runner.source import ModelSource
 ROWS_IN_A_TASK = 64
 TASKS_AHEAD = 3  # for each worker
 RETRIES = 5
+Answer = Callable[[LlamaBaseRunner, Iterable[Row]], Iterator[Record]]
 
 
 def records_on_ray(
-    address: str, model: ModelOptions, digest: str, job: Job, rows: Iterable[Row]
+    address: str, model: ModelOptions, digest: str, answer: Answer, rows: Iterable[Row]
 ) -> Iterator[Record]:
     ray = _connect(address)
     try:
@@ -37,14 +37,13 @@ def records_on_ray(
         model = replace(
             model,
             threads=threads,
-            lora=tuple(one._replace(**_absolute(one, "path")) for one in model.lora),
-            **_absolute(model, "weights", "tokenizer", "config", "draft_weights"),
+            lora=tuple(one._replace(**absolute(one, "path")) for one in model.lora),
+            **absolute(model, "weights", "tokenizer", "config", "draft_weights"),
         )
-        job = replace(job, options=replace(job.options, **_absolute(job.options, "chat_template")))
         task = ray.remote(num_cpus=threads, max_retries=RETRIES)(_run_rows)
         rows = iter(rows)
         chunks = iter(lambda: list(itertools.islice(rows, ROWS_IN_A_TASK)), [])
-        submitted = (task.remote(model, digest, job, chunk) for chunk in chunks)
+        submitted = (task.remote(model, digest, answer, chunk) for chunk in chunks)
         for result in ahead(submitted, TASKS_AHEAD * workers):
             yield from ray.get(result)
     except ray.exceptions.RayError as error:
@@ -69,14 +68,14 @@ def _connect(address: str) -> Any:
     return ray
 
 
-def _absolute(options: object, *names: str) -> dict[str, Any]:
+def absolute(options: object, *names: str) -> dict[str, Any]:
     """A worker has a working folder of its own."""
     values = {name: getattr(options, name) for name in names}
     return {k: str(Path(v).absolute()) for k, v in values.items() if v and os.path.exists(v)}  # noqa: PTH110
 
 
-def _run_rows(model: ModelOptions, digest: str, job: Job, rows: list[Row]) -> list[Record]:
-    return list(records(_runner(model, digest), job, rows))
+def _run_rows(model: ModelOptions, digest: str, answer: Answer, rows: list[Row]) -> list[Record]:
+    return list(answer(_runner(model, digest), rows))
 
 
 @lru_cache(1)

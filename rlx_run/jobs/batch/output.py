@@ -54,7 +54,7 @@ def continuing(
     tally: Tally,
 ) -> Iterator[Callable[[str], None]]:
     """Yields what adds a line. The rows that have their records are first taken, and counted."""
-    note = path.with_name(f"{path.name}.job")
+    note = _note_of(path)
     for target in (path, note):
         check_not_an_input(target, "--output")
     with accessing(path, "write"), path.open("a+b") as file:
@@ -79,6 +79,16 @@ def continuing(
         os.fsync(file.fileno())
 
 
+def remove(path: Path) -> None:
+    with accessing(path, "remove"):
+        path.unlink()
+        _note_of(path).unlink(missing_ok=True)
+
+
+def _note_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.job")
+
+
 def _lock(file: BinaryIO, path: Path) -> None:
     if sys.platform != "win32":
         import fcntl
@@ -96,7 +106,9 @@ def _check_same(note: Path, job: dict[str, str], path: Path) -> None:
     written = read_json_object(note)
     earlier = {name: job[name] for name in LATER_PARTS} | written
     if different := [name for name, digest in job.items() if earlier.get(name) != digest]:
-        named = {"model": "model (its weights, --quantize, --packed, --kv-type or --device)"}
+        named = {
+            "model": "model (its weights, --lora, --quantize, --packed, --kv-type or --device)"
+        }
         parts = " and ".join(named.get(name, name) for name in different)
         raise RlxError(f"{path} was begun with a different {parts}; {remedy}")
     if earlier != written:

@@ -11,7 +11,7 @@ from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.many import ahead
 
 
-def records(runner: LlamaBaseRunner, job: Job, rows: Iterable[Row]) -> Iterator[Record]:
+def records(job: Job, runner: LlamaBaseRunner, rows: Iterable[Row]) -> Iterator[Record]:
     return (finish() for finish in ahead(_start(runner, job, row) for row in rows))
 
 

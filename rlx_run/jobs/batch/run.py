@@ -16,10 +16,11 @@ from rlx_run.families import SAMPLING_BY_TYPE
 from rlx_run.files import accessing
 from rlx_run.jobs.batch import identity, output
 from rlx_run.jobs.batch.inputs import may_be_a_table, open_input
-from rlx_run.jobs.batch.on_ray import records_on_ray
+from rlx_run.jobs.batch.on_ray import absolute, records_on_ray
 from rlx_run.jobs.batch.output_formats import Csv, format_for
 from rlx_run.jobs.batch.records import records
 from rlx_run.jobs.batch.rows import Job, Record, Row
+from rlx_run.jobs.batch.template import Template
 from rlx_run.options import ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.base import LlamaBaseRunner
@@ -40,24 +41,30 @@ def run_batch(
     with ExitStack() as stack:
         # Whatever would fail every row fails here, before an output is touched.
         if not stream.seekable() and (is_file or may_be_a_table(name, options.template)):
-            stream = stack.enter_context(_copy_of(stream))
-        given = open_input(stream, name, options.template)
+            stream = stack.enter_context(copy_of(stream))
+        given = open_input(
+            stream, name, None if options.template is None else Template(options.template)
+        )
         form = format_for(str(options.output), given, job.options)
         source = ModelSource(model, progress, sampling_by_type=SAMPLING_BY_TYPE)
+        source.require("generate")
         digest = identity.of_model(source, model) if is_file or options.ray else ""
         answer: Callable[[Iterator[Row]], Iterator[Record]]
         if options.ray:
-            answer = partial(records_on_ray, options.ray, model, digest, job)
+            remote = replace(
+                job, options=replace(job.options, **absolute(job.options, "chat_template"))
+            )
+            answer = partial(records_on_ray, options.ray, model, digest, partial(records, remote))
         else:
-            runner = LlamaBaseRunner(source, model, partial(_only_loading, progress))
-            answer = partial(records, stack.enter_context(runner), job)
+            runner = LlamaBaseRunner(source, model, partial(only_loading, progress))
+            answer = partial(records, job, stack.enter_context(runner))
         _check(source, job)
 
         parts = {"model": digest, "set of options": identity.of_options(job, model)}
         parts["tokenizer"] = identity.of_later_tokenizer_keys(source)
         total = None
         if stream.seekable():
-            parts["input"], total = identity.of_input(_noting_blanks(given.rows()))
+            parts["input"], total = identity.of_input(noting_blanks(given.rows()))
         if options.template is not None:  # which is part of the input's digest too
             parts["--template"] = options.template
         rows = given.rows()
@@ -83,7 +90,7 @@ def run_batch(
 
 
 @contextmanager
-def _copy_of(pipe: BinaryIO) -> Iterator[BinaryIO]:
+def copy_of(pipe: BinaryIO) -> Iterator[BinaryIO]:
     """A table is checked whole before it is run, and resuming compares all of the input."""
     with ExitStack() as stack:
         with accessing("a copy of the input", "keep"):
@@ -93,7 +100,7 @@ def _copy_of(pipe: BinaryIO) -> Iterator[BinaryIO]:
         yield copy
 
 
-def _only_loading(progress: Progress, task: str, done: int, total: int) -> None:
+def only_loading(progress: Progress, task: str, done: int, total: int) -> None:
     if task == "Loading":
         progress(task, done, total)
 
@@ -115,8 +122,8 @@ class _Lines:
             log.warning(self.message, f"line {self.first}{more}")
 
 
-def _noting_blanks(rows: Iterator[Row]) -> Iterator[Row]:
-    blanks = _Lines("the cells that --template uses are empty on %s")
+def noting_blanks(rows: Iterator[Row], flag: str = "--template") -> Iterator[Row]:
+    blanks = _Lines(f"the cells that {flag} uses are empty on %s")
     for row in rows:
         if row.is_blank:
             blanks.add(row.line)

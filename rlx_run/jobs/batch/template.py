@@ -36,9 +36,29 @@ class Template:
         """A cell stays text, whatever braces it has. Its line ends become newlines."""
 
         def filled(match: re.Match[str]) -> str:
-            return match[0][0] if match[1] is None else re.sub(r"\r\n?", "\n", cells[match[1]])
+            return match[0][0] if match[1] is None else _with_newlines(cells[match[1]])
 
         return PLACEHOLDER.sub(filled, self._text)
+
+
+class Column(Template):
+    """One cell, as --column names it."""
+
+    def __init__(self, name: str) -> None:
+        self.names = [name]
+
+    def places_in(self, columns: Sequence[str], file: str) -> dict[str, int]:
+        if folded(name := self.names[0]) not in map(folded, columns):
+            listed = ", ".join(filter(None, columns)) or "none"
+            raise UsageError(f"{file} has no column {name!r:.80}; give --column one of {listed}")
+        return {name: _place(name, columns, file)}
+
+    def fill(self, cells: dict[str, str]) -> str:
+        return _with_newlines(cells[self.names[0]])
+
+
+def _with_newlines(cell: str) -> str:
+    return re.sub(r"\r\n?", "\n", cell)
 
 
 def _place(name: str, columns: Sequence[str], file: str) -> int:

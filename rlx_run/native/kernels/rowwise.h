@@ -79,6 +79,12 @@ bool norm(const float* x, const float* weight, int size, float epsilon, float* o
     return squares < INFINITY;
 }
 
+void center(const float* x, int size, float* out) {
+    const auto add = [&](int i, F32 sum) { return sum + load_within(x, i, size); };
+    const float mean = sum_in_chains(size, add) / float(size);
+    for (int i = 0; i < size; ++i) out[i] = x[i] - mean;
+}
+
 bool to_halves(const float* x, int size, uint16_t* out) {
     I32 largest = splat(0);
     for (int i = 0; i < size; i += LANES) {
@@ -93,7 +99,22 @@ INLINE F32 times_sigmoid(F32 x, F32 gate) {
     return x / (splat(1.0f) + exp(min(splat(0.0f) - gate, splat(-EXP_CUTOFF))));
 }
 
+// Formula 26.2.17 of Abramowitz and Stegun, which is within 1e-7.
+INLINE F32 normal_cdf(F32 x) {
+    const F32 t = splat(1.0f) / fma(as_float(magnitude_bits(x)), splat(0.2316419f), splat(1.0f));
+    constexpr float TERMS[] = {-0.726576013f, 0.710706871f, -0.142248368f, 0.127414796f};
+    F32 series = splat(0.530702715f);
+    UNROLLED_FOR (float coefficient : TERMS) series = fma(series, t, splat(coefficient));
+    const F32 tail = series * t * exp(x * x * splat(-0.5f));
+    return tail + zero_where_less(x, splat(0.0f), fma(tail, splat(-2.0f), splat(1.0f)));
+}
+
 void apply_gate(const float* gate, size_t size, Activation activation, float* x) {
+    if (activation == Activation::CDF) {
+        for (size_t i = 0; i < size; i += LANES)
+            store(x + i, normal_cdf(load(gate + i)) * load(x + i));
+        return;
+    }
     for (size_t i = 0; i < size; i += LANES) {
         const F32 g = load(gate + i), one = g - g + splat(1.0f);  // NaN unless g is finite
         const F32 inner = activation == Activation::GELU

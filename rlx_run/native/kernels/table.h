@@ -79,9 +79,9 @@ constexpr FormatKernels FORMATS[] = {
 
 constexpr Tier make_tier(const char* name, const char* exact_name, const Tier* base = nullptr) {
     constexpr int COUNT = sizeof FORMATS / sizeof FORMATS[0];
-    return {name,   exact_name, FORMATS,    COUNT,        base,        BATCH_TOKENS,
-            norm,   to_halves,  apply_gate, convolve,     delta_rule,  hadamard,
-            attend, store_q8,   attend_q8,  exponentiate, read_through};
+    return {name,     exact_name, FORMATS,   COUNT,      base,         BATCH_TOKENS,
+            norm,     center,     to_halves, apply_gate, convolve,     delta_rule,
+            hadamard, attend,     store_q8,  attend_q8,  exponentiate, read_through};
 }
 
 }  // namespace

@@ -1,0 +1,39 @@
+"""How a model that writes no text turns a text into a vector, or a pair of texts into a score."""
+
+from dataclasses import dataclass
+
+from rlx_run.checkpoint.base import Checkpoint
+from rlx_run.checkpoint.hf_pooling import DEFAULT_PROMPT, NORMALIZES, POOLING_TYPES, PROMPTS
+from rlx_run.errors import RlxError, log
+
+
+@dataclass(frozen=True)
+class PoolingConfig:
+    kind: str  # mean, first, last or rank
+    normalizes: bool = True  # to length 1
+    prompts: tuple[tuple[str, str], ...] = ()  # each name, and the text that goes first
+    default_prompt: str | None = None
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint, is_causal: bool) -> "PoolingConfig | None":
+        """None for a model that writes text."""
+        metadata, key = checkpoint.metadata, f"{checkpoint.architecture}.pooling_type"
+        if (number := metadata.value(key, int, 0)) in (0, -1, 2**32 - 1):
+            if is_causal:
+                return None
+            number = POOLING_TYPES["rank" if "cls.output.weight" in checkpoint.shapes() else "mean"]
+            if number == POOLING_TYPES["mean"]:
+                log.warning("%s does not say how to pool, so the mean is taken", checkpoint.path)
+        kind = next((kind for kind, own in POOLING_TYPES.items() if own == number), str(number))
+        if kind not in ("rank", *(["last"] if is_causal else ["mean", "first"])):
+            raise RlxError(
+                f"{checkpoint.path} asks for pooling of the kind {kind}, "
+                f"which is not supported in {checkpoint.architecture}"
+            )
+        names = [key.removeprefix(PROMPTS) for key in metadata if key.startswith(PROMPTS)]
+        return cls(
+            kind,
+            normalizes=kind != "rank" and metadata.value(NORMALIZES, bool, True),
+            prompts=tuple((name, metadata.value(PROMPTS + name, str)) for name in names),
+            default_prompt=metadata.optional(DEFAULT_PROMPT, str),
+        )

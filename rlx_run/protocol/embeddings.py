@@ -1,0 +1,93 @@
+"""OpenAI's embeddings, and reranking in the shape that Cohere, Jina and llama.cpp share."""
+
+import base64
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, Field
+
+from rlx_run.errors import UsageError
+from rlx_run.options import RerankOptions, VectorOptions
+from rlx_run.protocol.requests import Items, Strict
+from rlx_run.runner.embedder import Embedded
+
+MAX_TEXTS = 2048  # as at OpenAI
+Count = Annotated[int, Field(ge=1)]
+
+
+class _Shared(Strict):
+    model: str = Field("", description="Any name gets the one model that serves this route.")
+    truncate: bool | Literal["head", "tail", "middle"] = Field(
+        False, validation_alias=AliasChoices("truncate", "truncation")
+    )
+    prompt_name: str | None = None
+    user: str = ""
+
+
+class EmbeddingRequest(_Shared):
+    input: str | Items[int] | Items[str] | Items[Items[int]] = Field(union_mode="smart")
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Count | None = None
+
+    def task(self) -> tuple[list[Any], VectorOptions]:
+        given: Any = self.input
+        texts = (
+            [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
+        )
+        _check_count(texts, "input")
+        if not isinstance(texts[0], str) and self.model.startswith("text-embedding-"):
+            raise UsageError(
+                f"input has token ids for OpenAI's {self.model:.60}, which mean other words here; "
+                "send text. In LangChain, pass check_embedding_ctx_length=False"
+            )
+        names = {"truncate", "prompt_name", "dimensions"}
+        return texts, VectorOptions.from_keywords(self.model_dump(include=names))
+
+    def response(self, model: str, result: Embedded) -> dict[str, Any]:
+        def encoded(row: Any) -> Any:
+            if self.encoding_format == "float":
+                return row.tolist()
+            return base64.b64encode(row.astype("<f4").tobytes()).decode()
+
+        data = [
+            {"object": "embedding", "index": index, "embedding": encoded(row)}
+            for index, row in enumerate(result.rows)
+        ]
+        return _whole(model, result) | {"data": data}
+
+
+class Document(Strict):
+    text: str
+
+
+class RerankRequest(_Shared):
+    query: str
+    documents: Items[str | Document]
+    top_n: Count | None = None
+    return_documents: bool = False
+
+    def task(self) -> tuple[list[Any], RerankOptions]:
+        _check_count(self.documents, "documents")
+        names = {"truncate", "prompt_name", "query"}
+        return self._texts, RerankOptions.from_keywords(self.model_dump(include=names))
+
+    def response(self, model: str, result: Embedded) -> dict[str, Any]:
+        texts, results = self._texts, [dict(one) for one in result.ranked(self.top_n)]
+        for one, ranked in zip(
+            results if self.return_documents else (), result.ranked(), strict=False
+        ):
+            one["document"] = {"text": texts[ranked["index"]]}
+        return _whole(model, result) | {"results": results}
+
+    @property
+    def _texts(self) -> list[str]:
+        return [one if isinstance(one, str) else one.text for one in self.documents]
+
+
+def _check_count(texts: list[Any], field: str) -> None:
+    if not 0 < len(texts) <= MAX_TEXTS:
+        raise UsageError(f"{field} has {len(texts):,} items; it takes from 1 to {MAX_TEXTS:,}")
+
+
+def _whole(model: str, result: Embedded) -> dict[str, Any]:
+    usage = {"prompt_tokens": result.tokens, "total_tokens": result.tokens}
+    return {"object": "list", "model": model, "usage": usage}

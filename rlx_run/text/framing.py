@@ -1,0 +1,131 @@
+"""Turns a text, or a query and a document, into the input of a model that embeds or ranks."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlx_run.checkpoint.base import Metadata
+from rlx_run.checkpoint.hf_pooling import LOWERCASES
+from rlx_run.checkpoint.vocabulary import ENDING_KEY
+from rlx_run.errors import PromptTooLongError, RlxError, UsageError
+from rlx_run.model.pooling import PoolingConfig
+from rlx_run.options import EmbeddingOptions, RerankOptions
+from rlx_run.text.tokenizer import Tokenizer
+
+RERANK_TEMPLATE = "tokenizer.chat_template.rerank"
+
+
+class Framed(NamedTuple):
+    ids: list[int]
+    second: int = 0  # where the document's segment begins, if it has one
+    truncated: int = 0  # tokens that were cut
+
+
+class Framer:
+    def __init__(
+        self, tokenizer: Tokenizer, keys: Metadata, pooling: PoolingConfig, limit: int, most: int
+    ) -> None:
+        """`keys` are those of the model and its vocabulary. --max-seq may be up to `most`."""
+        self._tokenizer, self._pooling, self.limit, self._most = tokenizer, pooling, limit, most
+        self._lowercases = keys.value(LOWERCASES, bool, False)
+        is_pair, self._has_segments = pooling.kind == "rank", False
+        if frame := getattr(tokenizer, "frame", None):
+            self._around, self._has_segments = frame(1 + is_pair)
+        else:
+            self._around = _template(tokenizer, keys) if is_pair else _ends(tokenizer, keys)
+        self._room = limit - sum(map(len, self._around))
+        if self._room < 1 + is_pair:
+            raise RlxError(f"a limit of {limit} tokens leaves no room for a text")
+
+    def for_options(self, options: EmbeddingOptions) -> Callable[[Any, str], Framed]:
+        """A function that takes a text or a document, and what to call that in an error."""
+        prompt = self._prompt(options.prompt_name)
+        if isinstance(options, RerankOptions):
+            if options.query is None:
+                raise UsageError("rerank needs --query")
+            query = self._encode(prompt + options.query, "the query")
+            return partial(self._pair, query, options)
+        return partial(self._text, prompt, options)
+
+    def _prompt(self, name: str | None) -> str:
+        prompts = dict(self._pooling.prompts)
+        if (name := name or self._pooling.default_prompt) and name not in prompts:
+            known = f"its prompts are {', '.join(prompts)}" if prompts else "its files name none"
+            raise UsageError(f"this model has no prompt {name!r:.40} for --prompt-name; {known}")
+        return prompts[name] if name else ""
+
+    def _text(
+        self, prompt: str, options: EmbeddingOptions, text: str | list[int], what: str
+    ) -> Framed:
+        """Ids may come with or without those that go around them."""
+        before, after = self._around
+        if isinstance(text, str):
+            ids = self._encode(prompt + text, what)
+        else:
+            ids = text[len(before) :] if text[: len(before)] == before else text
+            ids = ids[: -len(after)] if after and ids[-len(after) :] == after else ids
+            ids = self._encode(prompt, what) + ids
+        if excess := self._excess(len(ids), options, what):
+            spared = min(len(self._encode(prompt, what)), self._room - 1)
+            ids = ids[:spared] + _cut(ids[spared:], self._room - spared, options.truncate)
+        if not (ids := before + ids + after):
+            raise UsageError(f"{what} is empty, and this model adds no token to it")
+        return Framed(ids, truncated=excess)
+
+    def _pair(
+        self, query: list[int], options: EmbeddingOptions, document: str, what: str
+    ) -> Framed:
+        """As in Transformers, the longer of the two is cut first."""
+        texts = [query, self._encode(document, what)]
+        if excess := self._excess(sum(map(len, texts)), options, f"{what}, with the query,"):
+            shorter = int(len(texts[1]) < len(query))
+            texts[shorter] = _cut(texts[shorter], self._room // 2, options.truncate)
+            rest = self._room - len(texts[shorter])
+            texts[1 - shorter] = _cut(texts[1 - shorter], rest, options.truncate)
+        before, between, after = self._around
+        first = before + texts[0] + between
+        return Framed(first + texts[1] + after, len(first) * self._has_segments, excess)
+
+    def _encode(self, text: str, what: str) -> list[int]:
+        try:
+            return self._tokenizer.encode(text.lower() if self._lowercases else text)
+        except RlxError as error:
+            raise type(error)(f"{what}: {error}") from None
+
+    def _excess(self, count: int, options: EmbeddingOptions, what: str) -> int:
+        if (excess := max(0, count - self._room)) and not options.truncate:
+            more = f", or raise --max-seq, up to {self._most}" * (self.limit < self._most)
+            raise PromptTooLongError(
+                f"{what} has {self.limit + excess} tokens, but this model takes {self.limit}; "
+                f"split it, pass --truncate{more}"
+            )
+        return excess
+
+
+def _cut(ids: list[int], count: int, part: str | None) -> list[int]:
+    if len(ids) <= count:
+        return ids
+    head = {"tail": count, "middle": (count + 1) // 2}.get(part or "", 0)
+    return ids[:head] + ids[len(ids) - count + head :]
+
+
+def _ends(tokenizer: Tokenizer, keys: Metadata) -> list[list[int]]:
+    """Of a decoder. Early files of Qwen3-Embedding do not say that it needs its end token."""
+    end = tokenizer.eos_id if keys.value("tokenizer.ggml.add_eos_token", bool, False) else None
+    if keys["general.architecture"] == "qwen3":
+        end = tokenizer.control_ids.get("<|endoftext|>", end)
+    usual = np.array([] if end is None else [end], np.int32)
+    return [tokenizer.with_bos([]), keys.value(ENDING_KEY, np.ndarray, usual).tolist()]
+
+
+def _template(tokenizer: Tokenizer, keys: Metadata) -> list[list[int]]:
+    match = re.fullmatch(
+        r"(.*?)\{query\}(.*?)\{document\}(.*)", keys.value(RERANK_TEMPLATE, str), re.S
+    )
+    if not match:
+        raise RlxError(f"{keys.source}: {RERANK_TEMPLATE} needs {{query}} and then {{document}}")
+    before, *rest = (tokenizer.encode(part, special=True) for part in match.groups())
+    return [tokenizer.with_bos(before), *rest]
