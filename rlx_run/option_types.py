@@ -158,7 +158,8 @@ class Lora(NamedTuple):
 
 
 def _loras(value: Any) -> tuple[Lora, ...]:
-    given = (value,) if isinstance(value, os.PathLike) else _listed(value)
+    is_pair = isinstance(value, tuple) and len(value) == 2 and _is_number(value[1], numbers.Real)
+    given = (value,) if is_pair or isinstance(value, os.PathLike) else _listed(value)
     return tuple(map(Lora.of, _checked(given, len(given) <= MAX_ADAPTERS)))
 
 

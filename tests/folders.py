@@ -22,6 +22,8 @@ GEMMA = {"sliding_window": 40, "query_pre_attn_scalar": 13}
 
 CONFIGS = {
     "mistral": {"model_type": "mistral", "sliding_window": 40},
+    "mistral with a full layer": {"model_type": "mistral", "sliding_window": 40}
+    | {"layer_types": [FULL, SLIDING, SLIDING]},
     "mixtral": {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3 with a window": {"model_type": "qwen3", "use_sliding_window": True}
     | {"sliding_window": 33, "max_window_layers": 1},

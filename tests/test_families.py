@@ -40,15 +40,14 @@ def test_a_folder_matches_transformers(cli, answer_of, tmp_path, name):
     )
     assert cli("convert", "-w", folder, "--output", tmp_path / "m.gguf").status == 0
     for device in ("cpu", "reference"):
-        assert (
-            np.abs(load(folder, device=device, max_seq=64).prefill(prompt[:SHORT]) - short).max()
-            < 0.01
-        )
-        (runner := load(folder, device=device, prefill_chunk=37)).prefill(prompt[:-1])
+        assert np.abs(load(folder, device=device).prefill(prompt[:SHORT]) - short).max() < 0.01
+        (runner := load(folder, device=device, prefill_chunk=37, max_seq=LONG)).prefill(prompt[:-1])
         distance = np.abs(runner.decode(prompt[-1]) - long).max()
         print(f"largest difference: {distance:.4f}")
         assert distance < 0.01
-    assert np.array_equal(load(tmp_path / "m.gguf").prefill(prompt), load(folder).prefill(prompt))
+    assert np.array_equal(
+        *(load(one, max_seq=LONG).prefill(prompt) for one in (tmp_path / "m.gguf", folder))
+    )
 
 
 @pytest.mark.parametrize("name", [*SHAPES, "gemma3 with 62 layers"])
@@ -153,6 +152,9 @@ def test_only_chosen_experts_are_read_from_the_file(tmp_path):
         ("gemma3", {"rope.freq_base_swa": 0.0}, "sliding_rope_base"),
         ("gemma3", {"attention.sliding_window": None}, "attention.sliding_window"),
         ("gemma3", {"attention.sliding_window_pattern": np.array([True])}, "which of its layers"),
+        ("gemma3", {"rope.freq_base": None}, "rope.freq_base"),
+        ("gemma3", {"rope.global.freq_base": 1e6}, "Ollama"),
+        ("gemma3", {"attention.layer_norm_rms_epsilon": None}, "Ollama"),
         ("gemma3", {"block_count": 2**31 - 1}, "lacks the tensors"),
         ("gemma3", {"expert_count": 4}, "experts"),
         ("phi3", {"rope.dimension_count": 33}, "33 of a head's 32"),
@@ -185,6 +187,25 @@ def test_a_damaged_header_is_refused(cli, tmp_path, name, keys, cause):
 def test_a_damaged_config_is_refused(cli, tmp_path, name, change, cause):
     edit_json(write_folder(tmp_path, name) / "config.json", **change)
     cli("run", "-w", tmp_path, "--prompt-ids", 1).refused(1, cause)
+
+
+def test_longrope_stays_within_its_original_context_unless_asked(cli, tmp_path):
+    ids = ",".join(["1"] * 65)
+    cli("run", write_folder(tmp_path, "phi3 with longrope"), "--prompt-ids", ids).refused(
+        1, "holds 64", "up to 512"
+    )
+
+
+def test_an_early_gguf_has_a_tensor_for_each_expert(tmp_path):
+    path, changes = write_model(tmp_path / "m.gguf", "F32", MIXTRAL), {}
+    for name, tensor in read_gguf(path).read_tensors().items():
+        for index, matrix in enumerate(tensor.floats() if "_exps" in name else ()):
+            changes |= {
+                name: None,
+                name.replace("_exps", f".{index}"): Tensor.of_floats("", matrix),
+            }
+    early = rewrite(path, tmp_path / "early.gguf", {}, changes)
+    assert np.array_equal(load(early, **IN_THE_FILE).prefill([1, 2]), load(path).prefill([1, 2]))
 
 
 def test_a_missing_expert_is_refused(cli, tmp_path):

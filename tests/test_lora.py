@@ -97,7 +97,7 @@ def test_adapters_add_up_as_merged_weights_do(tmp_path):
     for file, strength in strengths.items():
         builder.lora(file, strength)
     assert np.abs(builder.build().prefill(IDS) - expected).max() < 0.01
-    assert np.array_equal(load(path, lora=[(file, 0)]).prefill(IDS), load(path).prefill(IDS))
+    assert np.array_equal(load(path, lora=(file, 0)).prefill(IDS), load(path).prefill(IDS))
 
 
 def test_the_same_bits_everywhere(model, adapter, monkeypatch):
@@ -188,6 +188,7 @@ def test_a_wrong_folder_is_refused(cli, tmp_path):
     for change in (
         {"use_dora": True},
         {"peft_type": "IA3"},
+        {"target_parameters": ["gate_up_proj"]},
         {"init_lora_weights": "pissa_niter_4"},
         {"alpha_pattern": {"(": 1}},
         {"lora_alpha": None},
@@ -207,3 +208,20 @@ def test_a_wrong_folder_is_refused(cli, tmp_path):
         weights | {"base_model.model.lm_head.weight": np.ones((50, 96), "f4")}, file
     )
     cli(*run, "-w", base, "--lora", peft).refused(1, "lm_head.weight")
+
+
+def test_a_copy_of_the_embedding_must_be_the_models_own(cli, tmp_path):
+    base = write_folder(tmp_path / "base", "mistral")
+    file = write_peft(tmp_path / "peft", base, ".*embed_tokens") / "adapter_model.safetensors"
+    table = safetensors.numpy.load_file(base / "model.safetensors")[
+        "model.embed_tokens.weight"
+    ].copy()
+    weights = safetensors.numpy.load_file(file)
+    weights["base_model.model.model.embed_tokens.base_layer.weight"] = table
+    assert cli("convert", base, "--quantize", "Q4_0", "-o", tmp_path / "m.gguf").status == 0
+    for status in (0, 1):
+        safetensors.numpy.save_file(weights, file)
+        for model in (base, tmp_path / "m.gguf"):
+            ran = cli("run", model, "--prompt-ids", 1, "-n", 1, "--lora", file)
+            assert (ran.status, "token_embd.weight" in ran.err) == (status, bool(status))
+        table[7] = table[8]

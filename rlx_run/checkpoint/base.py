@@ -13,6 +13,7 @@ from rlx_run.errors import RlxError
 from rlx_run.native import core
 
 T = TypeVar("T")
+EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 _EXPECTED = {int: "a whole number", float: "a number", str: "text", bool: "true or false"}
 
 

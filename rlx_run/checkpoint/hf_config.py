@@ -15,13 +15,13 @@ from rlx_run.files import read_json_object
 
 # Each architecture, and the model types whose configs describe it.
 _TYPES_OF = {
-    "llama": ("llama", "mistral", "mixtral"),
+    "llama": ("llama", "mistral", "ministral", "mixtral"),
     "qwen2": ("qwen2",),
     "qwen3": ("qwen3",),
     "qwen3moe": ("qwen3_moe",),
     "qwen35": ("qwen3_5", "qwen3_5_text"),
     "qwen35moe": ("qwen3_5_moe", "qwen3_5_moe_text"),
-    "gemma3": ("gemma3", "gemma3_text"),
+    "gemma3": hf_gemma3.MODEL_TYPES,
     "phi3": ("phi3",),
     "bert": ("bert", "roberta", "xlm-roberta"),
 }
@@ -119,14 +119,14 @@ class HfConfig:
 
     def _window_keys(self) -> dict[str, Any]:
         settings, model_type = self.settings, self.settings["model_type"]
-        is_optional = model_type not in ("mistral", "mixtral", "phi3", "gemma3", "gemma3_text")
+        is_optional = model_type == "llama" or self.architecture.startswith("qwen")
         if is_optional and not settings.get("use_sliding_window"):
             return {}
         pattern: Any = None  # for which all layers slide
-        if self.architecture in ("gemma3", "qwen2", "qwen3") and settings.get("layer_types"):
+        if settings.get("layer_types"):
             kinds = settings.value("layer_types", list)
-            for kind in (k for k in kinds if k not in ("sliding_attention", "full_attention")):
-                raise self._refusal(f"the layer type {kind!r:.40}")
+            if odd := [k for k in kinds if k not in ("sliding_attention", "full_attention")]:
+                raise self._refusal(f"the layer type {odd[0]!r:.40}")
             pattern = np.array([kind == "sliding_attention" for kind in kinds])
         elif self.architecture == "gemma3":
             pattern = self._positive("sliding_window_pattern")

@@ -10,7 +10,6 @@ import numpy as np
 from rlx_run.checkpoint import (
     blocks,
     hf_bert,
-    hf_experts,
     hf_gemma3,
     hf_pooling,
     hf_qwen35,
@@ -50,7 +49,6 @@ def read_hf_folder(path: Path, file: Path, override: HfConfig | None) -> Checkpo
             return hf_bert.as_in_gguf(read_safetensors(files, hf_bert.gguf_name), config.settings)
         tensors = read_safetensors(files) | config.rope_tensors()
         hf_weights.join_block_scales(tensors)
-        hf_experts.stack(tensors)
         if config.architecture in ("qwen35", "qwen35moe"):
             tensors = hf_qwen35.as_in_gguf(tensors, metadata)
         if config.architecture == "gemma3":

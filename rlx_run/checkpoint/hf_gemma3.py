@@ -9,6 +9,7 @@ from rlx_run.checkpoint.base import Metadata
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
 
+MODEL_TYPES = ("gemma3", "gemma3_text")
 # The published configs leave out whatever has these values.
 DEFAULTS = {
     "vocab_size": 262208,

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rlx_run.checkpoint import hf_gemma3
 from rlx_run.checkpoint.base import Metadata, string_table
 from rlx_run.checkpoint.hf_settings import Settings
 from rlx_run.checkpoint.vocabulary import (
@@ -77,7 +78,7 @@ def _pieces(path: Path) -> Pieces:
 
 def _keys(pieces: Pieces, settings: Settings, config: Metadata) -> dict[str, Any]:
     added, model_type = settings.added_tokens(pieces.added), config.get("model_type")
-    if model_type in ("gemma3", "gemma3_text"):  # the small ones lack a row for the image token
+    if model_type in hf_gemma3.MODEL_TYPES:  # the small ones lack a row for the image token
         added = {i: token for i, token in added.items() if i < config.value("vocab_size", int)}
     for i, token in added.items():
         if pieces.tokens.get(i) != (text := token["content"], TokenType.UNKNOWN):

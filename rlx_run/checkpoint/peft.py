@@ -6,8 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from rlx_run.checkpoint import hf_bert, hf_qwen35, hf_weights
-from rlx_run.checkpoint.base import Checkpoint, Metadata
+from rlx_run.checkpoint.base import EMBEDDING, HEAD, Checkpoint, Metadata
 from rlx_run.checkpoint.safetensors_reader import gguf_name, read_safetensors
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError, log
@@ -19,10 +21,11 @@ IMAGE_PARTS = re.compile(r"\b(visual|vision_tower|multi_modal_projector)\.")
 # With any of these, an adapter does more than add B(Ax).
 VARIANTS = (
     "use_dora", "use_qalora", "use_bdlora", "fan_in_fan_out", "layer_replication",
-    "alora_invocation_tokens", "arrow_config", "target_parameters",
+    "alora_invocation_tokens", "arrow_config",
 )  # fmt: skip
 CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")  # ways to start the training
 MATCH_SECONDS = 1
+FLOAT_ROUNDING, QUANTIZED_ROUNDING = 0.02, 0.5  # the most that either changes a row
 
 
 def read_peft(
@@ -35,8 +38,11 @@ def read_peft(
         log.warning("%s also adapts the model's image components, which are not run", file)
     tensors, modules = {}, {}
     rename = hf_bert.gguf_name if base.architecture == "bert" else gguf_name
-    # Beside an adapted embedding or head, PEFT saves an unchanged copy of the base's.
-    for name in [n for n in stored if n not in for_images and not n.endswith(".base_layer.weight")]:
+    for name in [name for name in stored if name not in for_images]:
+        if name.endswith(".base_layer.weight"):  # PEFT saves it beside an adapted embedding or head
+            module = name.removeprefix("base_model.model.").removesuffix(".base_layer.weight")
+            _check_copy(file, stored[name], rename(f"{module}.weight"), base)
+            continue
         if not (match := TENSOR_NAME.fullmatch(name)):
             tensors[name] = stored[name]
             continue
@@ -56,6 +62,11 @@ def _read_config(file: Path) -> Metadata:
     if not (path := file.with_name(CONFIG)).is_file():
         raise RlxError(f"{file} is no LoRA adapter: it is no GGUF, and has no {CONFIG} beside it")
     config = Metadata(path, read_json_object(path))
+    if config.get("target_parameters"):
+        raise RlxError(
+            f"the adapter {path.parent} changes experts or their router (target_parameters), "
+            "which is not supported; merge it into its base model"
+        )
     odd = [key for key in VARIANTS if config.get(key)]
     if config.value("peft_type", str, "LORA").upper() != "LORA":
         odd.append("peft_type")
@@ -67,6 +78,27 @@ def _read_config(file: Path) -> Metadata:
             "merge the adapter into its base model"
         )
     return config
+
+
+def _check_copy(file: Path, copy: Tensor, name: str, base: Checkpoint) -> None:
+    """PEFT would use it, and some people give new tokens their rows there before they train."""
+    tensors = base.read_tensors()
+    own = tensors.get(name) or (tensors.get(EMBEDDING) if name == HEAD else None)
+    if not own or own.shape != copy.shape or _differ(copy, own):
+        raise RlxError(
+            f"the adapter {file} does not fit {base.path} at {name}: it holds a copy of that "
+            "tensor, which differs from this model's; if this is its base, merge the two"
+        )
+
+
+def _differ(copy: Tensor, own: Tensor) -> bool:
+    share = QUANTIZED_ROUNDING if own.type.weights > 1 else FLOAT_ROUNDING
+    for first, slab in copy.slabs():
+        theirs, ours = (one.floats_of_rows(first, first + len(slab)) for one in (copy, own))
+        allowed = share * np.linalg.norm(theirs, axis=1) + 1e-5
+        if (np.linalg.norm(theirs - ours, axis=1) > allowed).any():
+            return True
+    return False
 
 
 def _alpha(config: Metadata, module: str) -> float:

@@ -87,6 +87,13 @@ class LlamaBaseConfig:
     def kv_bytes_per_token(self) -> int:
         return 2 * self.num_layers * self.num_kv_heads * self.head_dim * np.float16().itemsize
 
+    @property
+    def longest_context(self) -> int:
+        """A config that turns YaRN on often leaves the context at its original length."""
+        rope = self.rope
+        stretched = rope.original_context * rope.factor if rope.scaling == "yarn" else 0
+        return max(self.context_length, int(stretched))
+
     @classmethod
     def from_gguf_path(cls, path: str | os.PathLike[str]) -> Self:
         """Reads the header only."""

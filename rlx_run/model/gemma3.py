@@ -11,6 +11,7 @@ from rlx_run.model.layers import Layers
 from rlx_run.model.ops import Op
 from rlx_run.model.rope import RopeConfig
 
+OLLAMA_KEYS = ("rope.global.freq_base", "rope.local.freq_base", "mm.tokens_per_image")
 LAYERS_OF_27B = 62  # whose GGUF files do not state its unusual attention scale
 
 
@@ -30,12 +31,21 @@ class Gemma3Config(LlamaBaseConfig):
             "attention_scale": 1e-6 < self.attention_scale < 1e6,
             "logit_cap": self.logit_cap == 0 or 1e-6 < self.logit_cap < 1e6,
         }
-        for name in (name for name, is_within in ranges.items() if not is_within):
+        if name := next((name for name, is_within in ranges.items() if not is_within), None):
             raise RlxError(f"the model's {name} is {getattr(self, name)}, which is out of range")
 
     @classmethod
     def _read(cls, checkpoint: Checkpoint) -> dict[str, Any]:
-        fields, metadata = super()._read(checkpoint), checkpoint.metadata
+        metadata = checkpoint.metadata
+        if f"gemma3.{cls._EPSILON_KEY}" not in metadata or any(
+            f"gemma3.{key}" in metadata for key in OLLAMA_KEYS
+        ):
+            raise RlxError(
+                f"{checkpoint.path} looks like Ollama's own Gemma 3, which leaves out "
+                "settings that the model needs; use a GGUF that llama.cpp made, or the safetensors"
+            )
+        fields = super()._read(checkpoint)
+        metadata.value("gemma3.rope.freq_base", float)  # whose usual default would be wrong here
         metadata.value("gemma3.attention.sliding_window", int)  # which also decides a layer's RoPE
         size = fields["head_dim"]
         if fields["num_layers"] == LAYERS_OF_27B:
@@ -50,7 +60,6 @@ class Gemma3Config(LlamaBaseConfig):
 
 
 def forward(config: Gemma3Config, layers: Layers) -> Op:
-    layers.weights.skip(range(0), prefixes=("v.", "mm."))  # these are for images
     far = layers.rotation(config.head_dim)
     near = RopeConfig(config.sliding_rope_base).rotation(config.head_dim)
     x = layers.embed(scale=math.sqrt(config.hidden_size))

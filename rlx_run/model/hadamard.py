@@ -4,14 +4,13 @@ from collections.abc import Container
 
 import numpy as np
 
-from rlx_run.checkpoint.base import Metadata, string_table
+from rlx_run.checkpoint.base import EMBEDDING, Metadata, string_table
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
 from rlx_run.model.ops import Hadamard, Heads, Op
 from rlx_run.native import core
 
 PREFIX = "prism.hadamard."
-EMBEDDING = "token_embd.weight"
 ALLOWED_VALUES = {
     "version": (1, 2),
     "transform": ("normalized-sylvester-walsh-hadamard",),

@@ -3,16 +3,15 @@
 from dataclasses import replace
 from functools import cache
 
+from rlx_run.checkpoint.base import EMBEDDING, HEAD
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
 from rlx_run.model import ops
 from rlx_run.model.config import ExpertsConfig, LlamaBaseConfig
-from rlx_run.model.hadamard import EMBEDDING, RotatedBasis
+from rlx_run.model.hadamard import RotatedBasis
 from rlx_run.model.ops import Activation, Gate, Heads, Linear, Op, Rope
 from rlx_run.model.rope import Rotation
 from rlx_run.model.weights import Weights
-
-HEAD = "output.weight"
 
 
 class Layers:
@@ -109,7 +108,7 @@ class Layers:
         activation: Activation = "silu",
         norm_after: str | None = None,
     ) -> Op:
-        """A model with experts has them in each layer that has a router."""
+        """A model with experts has them in each layer that lacks the plain block."""
         block, experts = f"blk.{layer}", self._config.experts
         h = self.norm(x, f"{block}.{norm}")
         if experts and f"{block}.ffn_up.weight" not in self.weights:

@@ -12,6 +12,7 @@ from rlx_run.model.ops import Op
 @dataclass(frozen=True, kw_only=True)
 class Phi3Config(LlamaBaseConfig):
     rope_dims: int
+    long_context: int = 0  # which LongRoPE reaches, at the price of other results for short texts
 
     _HEAD_SIZED_KEYS = ("attention.value_length",)
 
@@ -19,10 +20,17 @@ class Phi3Config(LlamaBaseConfig):
         super().__post_init__()
         check_rope_dims(self.rope_dims, self.head_dim)
 
+    @property
+    def longest_context(self) -> int:
+        return max(super().longest_context, self.long_context)
+
     @classmethod
     def _read(cls, checkpoint: Checkpoint) -> dict[str, Any]:
         fields = super()._read(checkpoint)
         dims = checkpoint.metadata.value("phi3.rope.dimension_count", int, fields["head_dim"])
+        if (rope := fields["rope"]).scaling == "longrope":
+            stated = fields["context_length"]
+            fields |= {"context_length": min(stated, rope.original_context), "long_context": stated}
         return fields | {"rope_dims": dims}
 
 

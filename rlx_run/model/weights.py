@@ -60,8 +60,10 @@ class Weights:
         self._unused |= {name: whole.part(name, rows) for name, rows in parts.items()}
         for adapter, rest in self._unused_updates:
             update = self._take_update(adapter, rest, whole.name, whole.shape)
-            for name in parts.keys() & rest.keys():
-                raise self._misfit(adapter, name, f"in this model, that is part of {whole.name}")
+            if apart := parts.keys() & rest.keys():
+                raise self._misfit(
+                    adapter, min(apart), f"in this model, that is part of {whole.name}"
+                )
             if update:
                 for name, rows in parts.items():
                     rest[name] = update._replace(b=update.b.part(f"{name}.lora_b", rows))
@@ -86,7 +88,7 @@ class Weights:
                 f"use, such as {next(iter(self._unused))}; this variant is not supported"
             )
         for adapter, rest in self._unused_updates:
-            for name in rest:
+            if name := next(iter(rest), None):
                 raise self._misfit(
                     adapter, name, "this model has no such matrix that can be adapted"
                 )

@@ -18,6 +18,7 @@ from rlx_run.checkpoint.base import Metadata
 from rlx_run.checkpoint.hf_settings import SAMPLING_KEYS
 from rlx_run.checkpoint.locate import locate, open_checkpoint
 from rlx_run.checkpoint.requantize import requantize
+from rlx_run.checkpoint.stacks import with_stacked_experts
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import PromptTooLongError, RlxError, UsageError, log
 from rlx_run.model.architectures import ARCHITECTURES, build_program
@@ -81,7 +82,8 @@ class ModelSource:
     @cached_property
     @standard_floats()
     def tensors(self) -> dict[str, Tensor]:
-        return requantize(self.checkpoint.read_tensors(), getattr(self._options, "quantize", None))
+        tensors = with_stacked_experts(self.checkpoint.read_tensors())
+        return requantize(tensors, getattr(self._options, "quantize", None))
 
     @cached_property
     @standard_floats()
@@ -191,18 +193,11 @@ class ModelSource:
         return digest.hexdigest()
 
     def context_limit(self, max_seq: int | None) -> int:
-        longest = longest_context(self.config)
+        longest = self.config.longest_context
         if max_seq and max_seq > longest:
             what = "text degrades" if self.use == "generate" else "results may be worse"
             log.warning("--max-seq is past the model's own %d tokens, where %s", longest, what)
         return max_seq or self.config.context_length
-
-
-def longest_context(config: LlamaBaseConfig) -> int:
-    """A config that turns YaRN on often leaves the context at its original length."""
-    rope = config.rope
-    stretched = rope.original_context * rope.factor if rope.scaling == "yarn" else 0
-    return max(config.context_length, int(stretched))
 
 
 def check_ids(ids: Iterable[int], config: LlamaBaseConfig) -> None:
@@ -215,7 +210,7 @@ def check_prompt(prompt: Prompt, config: LlamaBaseConfig, max_seq: int, start: i
     estimate = prompt.far_past(max_seq)
     if (count := estimate or start + len(prompt.ids)) > max_seq:
         remedy = "shorten it"
-        if max_seq < (longest := longest_context(config)):
+        if max_seq < (longest := config.longest_context):
             remedy += f", or raise --max-seq, up to {longest}"
         raise PromptTooLongError(
             f"the prompt has {'about ' * bool(estimate)}{count} tokens, "
