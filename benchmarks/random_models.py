@@ -3,6 +3,7 @@
 import math
 import random
 import re
+import string
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -51,6 +52,7 @@ SMALL = {arch: Shape(arch) for arch in ("llama", "qwen2", "qwen3")} | {
     "qwen35moe": replace(HYBRID, arch="qwen35moe", hadamard_block=0, experts=5, experts_used=2),
     "gemma3": Shape("gemma3", layers=3, tied=True, window=40),
     "phi3": Shape("phi3"),
+    "bert": Shape("bert", kv_heads=8, context=512, tied=True),
 }
 
 PUBLISHED = {
@@ -179,7 +181,40 @@ def matrix_type(recipe: str, name: str, shape: Shape) -> str:
     return base
 
 
+def encoder_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
+    hidden, ffn = shape.hidden, shape.ffn
+    layer: dict[str, tuple[int, ...]] = {
+        f"attn_{n}": (hidden, hidden) for n in ("q", "k", "v", "output")
+    }
+    layer |= {"ffn_up": (ffn, hidden), "ffn_down": (hidden, ffn)}
+    layer |= {"attn_output_norm": (hidden,), "layer_output_norm": (hidden,)}
+    shapes = {f"blk.{i}.{name}": size for i in range(shape.layers) for name, size in layer.items()}
+    shapes["token_embd_norm"] = (hidden,)
+    tables = {"token_embd": shape.vocab, "position_embd": shape.context, "token_types": 2}
+    biases = {f"{name}.bias": size[:1] for name, size in shapes.items()}
+    return shapes | biases | {name: (rows, hidden) for name, rows in tables.items()}
+
+
+def encoder_vocabulary(size: int) -> dict[str, Any]:
+    """WordPiece, with a token for each letter and digit."""
+    letters = string.ascii_lowercase + string.digits
+    tokens = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        *letters,
+        *(f"\N{LOWER ONE EIGHTH BLOCK}{x}" for x in letters),
+    ]
+    tokens += [f"[unused{number}]" for number in range(size - len(tokens))]
+    keys = {"model": "bert", "tokens": string_table(tokens), "unknown_token_id": 1}
+    keys |= {"bos_token_id": 2, "seperator_token_id": 3}
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+
+
 def tensor_shapes(shape: Shape) -> Mapping[str, tuple[int, ...]]:
+    if shape.arch == "bert":
+        return encoder_shapes(shape)
     hidden, ffn = shape.hidden, shape.ffn
     q, kv = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     layer: dict[str, tuple[int, ...]]
@@ -236,6 +271,8 @@ def family_keys(shape: Shape) -> dict[str, Any]:
         keys["rope.freq_base"] = 1e6
     if shape.arch == "phi3":
         keys["rope.dimension_count"] = shape.head_dim * 3 // 4
+    if shape.arch == "bert":
+        keys |= {"attention.layer_norm_epsilon": 1e-12, "pooling_type": 1}
     return keys
 
 
@@ -307,7 +344,8 @@ def write_model(path: Path, recipe: str, shape: Shape = Shape()) -> Path:
         "attention.value_length": shape.head_dim,
         "attention.layer_norm_rms_epsilon": 1e-6,
     } | family_keys(shape)
-    metadata = {"general.architecture": shape.arch} | random_vocabulary(shape.vocab)
+    vocabulary = encoder_vocabulary if shape.arch == "bert" else random_vocabulary
+    metadata = {"general.architecture": shape.arch} | vocabulary(shape.vocab)
     metadata |= {f"{shape.arch}.{key}": value for key, value in sizes.items()}
     rng = np.random.default_rng(1)
 

@@ -90,11 +90,19 @@ def template(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def smollm2():
-    try:
-        return locate(SMOLLM2)
-    except rlx_run.RlxError as error:
-        pytest.skip(f"needs the network: {error}")
+def download():
+    def folder_of(name):
+        try:
+            return locate(name)
+        except rlx_run.RlxError as error:
+            pytest.skip(f"needs the network: {error}")
+
+    return folder_of
+
+
+@pytest.fixture(scope="session")
+def smollm2(download):
+    return download(SMOLLM2)
 
 
 @pytest.fixture(scope="session")

@@ -45,7 +45,9 @@ BY_TEXT = {
     "tool": CHAT | {"tools": [{"name": "f", "parameters": SCHEMA}], "tool_choice": "f"},
 }
 
-SOME_TYPES = dict.fromkeys(("qwen3moe", "qwen35moe", "gemma3", "phi3"), ("F16", "Q1_0", "Q4_K"))
+SOME_TYPES = dict.fromkeys(
+    ("qwen3moe", "qwen35moe", "gemma3", "phi3", "bert"), ("F16", "Q1_0", "Q4_K")
+)
 SOME_TYPES["qwen35"] = ("F16", "Q1_0", "Q2_0", "PTQ1_0")
 # A model's name: its weights, or the type and architecture of random ones; flags; requests.
 CASES = {
@@ -84,6 +86,9 @@ def digests(run, case, folder):
         tensors = read_gguf(weights).read_tensors().values()
         # If this one differs, numpy has drawn other numbers, and the kernels are not to blame.
         found["weights"] = digest(b"".join(t.read(0, t.rows).tobytes() for t in tensors))
+        if shape.arch == "bert":
+            vectors = run(["embed", weights, TEXT["prompt"], "", "a b " * 50, "--json"], "")
+            return found | {"vectors": digest(json.dumps(json.loads(vectors)).encode())}
     rows = "".join(json.dumps({"id": name} | row) + "\n" for name, row in requests.items())
     lines = run(["batch", "-w", weights, "-i", "-", "-o", "-", "--logprobs", 3, *flags], rows)
     for record in map(json.loads, lines.splitlines()):

@@ -6,10 +6,11 @@ import shutil
 import subprocess
 
 import pytest
-from support import ROOT, SMOLLM2, environment_with_the_command, posix_only
+from support import CROSS_ENCODER, MINILM, ROOT, SMOLLM2, environment_with_the_command, posix_only
 
 from rlx_run.cli.main import COMMANDS
 
+HUB_MODEL = re.compile("|".join((SMOLLM2, MINILM, CROSS_ENCODER)))
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [
     pytest.param(code, id=f"{page.name}-{number}")
@@ -28,9 +29,9 @@ RECIPE_OUTPUTS = dict(re.findall(r"```sh\n(.*?)```\s*```text\n(.*?)```", RECIPES
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_python_examples_run(code, request, monkeypatch, capsys):
-    if SMOLLM2 in code:
-        request.getfixturevalue("smollm2")
+def test_python_examples_run(code, download, monkeypatch, capsys):
+    for name in HUB_MODEL.findall(code):
+        download(name)
     monkeypatch.chdir(ROOT)
     exec(code, {})
     assert capsys.readouterr().out
@@ -38,10 +39,10 @@ def test_python_examples_run(code, request, monkeypatch, capsys):
 
 @posix_only
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_shell_examples_run(script, request, tmp_path):
+def test_shell_examples_run(script, download, tmp_path):
     """Those that wait for a person, or need a file of the reader's, are marked `console`."""
-    if SMOLLM2 in script:
-        request.getfixturevalue("smollm2")
+    for name in HUB_MODEL.findall(script):
+        download(name)
     for program in ("jq", "git"):
         if f"{program} " in script and not shutil.which(program):
             pytest.skip(f"needs {program}")

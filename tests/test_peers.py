@@ -2,7 +2,7 @@
 
 The peers' answers are in fixtures/peers.json. With the `peers` extra, this asks them again:
 
-    pytest tests/test_{peers,families,lora}.py -m "" --remake-peers
+    pytest tests/test_{peers,families,lora,embeddings}.py -m "" --remake-peers
 """
 
 import decimal

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from random_models import SMALL, write_model
 from served import wait_for
 from support import COMMAND, posix_only, run_process
 from test_batch import SAMPLED, lines, records
@@ -65,6 +66,14 @@ def test_a_table_gives_the_rows_of_one_machine(cli, cluster):
     ran = run_process(*job, "--choice", "b", "--ray", cluster.address, env=cluster.env, input=table)
     assert ran.returncode == 0, ran.stderr
     assert ran.stdout.decode() == cli(*job, "--choice", "b", stdin=table).out
+
+
+def test_vectors_are_those_of_one_machine(cli, cluster, tmp_path):
+    job = ["embed", write_model(tmp_path / "m.gguf", "Q8_0", SMALL["bert"]), "-o", "-"]
+    texts = b"".join(b"row %d\n" % n for n in range(150))
+    ran = run_process(*job, "--ray", cluster.address, env=cluster.env, input=texts)
+    assert (ran.returncode, ran.stdout.count(b"\n")) == (0, 150), ran.stderr
+    assert ran.stdout.decode() == cli(*job, stdin=texts).out
 
 
 def test_a_job_that_loses_a_node_gives_the_records_of_one_machine(cli, cluster, tmp_path):

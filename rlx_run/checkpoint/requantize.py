@@ -13,20 +13,19 @@ FILE_TYPES = {"F16": 1, "BF16": 32, "Q8_0": 7, "Q4_0": 2, "Q1_0": 40, "Q2_0": 41
 LOSSLESS = 0.01
 # A delta net's gates and the routers of experts are small, and rounding them does much harm.
 KEPT_AS_STORED = (".ssm_alpha.", ".ssm_beta.", ".ffn_gate_inp")
+# Tables are only looked up. Rounding the values would cause half of the error in a vector.
+KEPT_IN_ENCODERS = ("token_", "position_", "cls.", ".attn_v.")
 
 
 def requantize(tensors: dict[str, Tensor], type_name: str | None) -> dict[str, Tensor]:
     """Matrices take the type, if one is given. Vectors become F32, as GGUF has them."""
     head = "output.weight" if "output.weight" in tensors else "token_embd.weight"
+    kept = KEPT_IN_ENCODERS if "position_embd.weight" in tensors else KEPT_AS_STORED
 
     def new_type(tensor: Tensor) -> BlockType:
         if len(tensor.shape) == 1 or ".ssm_conv1d." in tensor.name:
             return blocks.F32
-        if any(part in tensor.name for part in KEPT_AS_STORED):
-            return tensor.type
-        if "position_embd.weight" in tensors and not tensor.name.startswith(
-            "blk."
-        ):  # an encoder's tables
+        if any(part in tensor.name for part in kept):
             return tensor.type
         wanted = blocks.TYPES[type_name] if type_name else tensor.type
         if tensor.shape[-1] % wanted.weights:
@@ -43,7 +42,9 @@ def requantize(tensors: dict[str, Tensor], type_name: str | None) -> dict[str, T
             log.warning("these weights were not trained for %s, and will write nonsense", type_name)
     elif any(old.type.weights > 1 for old, _ in rounded):
         log.warning("these weights are quantized already; quantizing them again loses quality")
-    if type_name not in (None, "F16") and any(new.type == blocks.F16 for _, new in matrices):
+    if type_name not in (None, "F16") and any(
+        new.type == blocks.F16 and not any(part in new.name for part in kept) for _, new in matrices
+    ):
         log.warning("matrices whose rows do not divide into %s blocks are kept as F16", type_name)
     return changed
 

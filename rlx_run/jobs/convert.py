@@ -32,7 +32,7 @@ def convert(options: WeightTypeOptions, output: Path, overwrite: bool, progress:
         if k.startswith(("tokenizer.", "general.sampling."))
     }
     if as_gguf := getattr(source.tokenizer, "as_gguf", None):
-        metadata = as_gguf() | metadata
+        metadata = as_gguf(source.config.vocab_size) | metadata
     if options.quantize:
         metadata["general.file_type"] = FILE_TYPES[options.quantize]
         metadata["general.quantization_version"] = 2

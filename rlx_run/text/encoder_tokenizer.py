@@ -49,10 +49,11 @@ class EncoderTokenizer(Tokenizer):
             previous = text
         return parts, any(example.type_ids)
 
-    def as_gguf(self) -> dict[str, Any]:
-        """The keys from which llama.cpp makes the same tokenizer."""
+    def as_gguf(self, rows: int) -> dict[str, Any]:
+        """The keys from which llama.cpp makes the same tokenizer. It wants a token for each row."""
         spec = json.loads(self._library.to_str())
         model, tokens = spec["model"], [self.spelling(i) for i in range(len(self))]
+        spare = range(len(tokens), rows)
         special = {token["id"] for token in spec["added_tokens"] if token["special"]}
         if model["type"] == "WordPiece":
             tokens = [
@@ -64,7 +65,8 @@ class EncoderTokenizer(Tokenizer):
             table := (spec["normalizer"] or {}).get("precompiled_charsmap")
         ):
             keys = {"model": "t5", "unknown_token_id": model["unk_id"], "add_space_prefix": True}
-            keys["scores"] = np.array([score for _, score in model["vocab"]], np.float32)
+            keys["scores"] = np.full(rows, -1e4, np.float32)
+            keys["scores"][: len(model["vocab"])] = [score for _, score in model["vocab"]]
             keys["precompiled_charsmap"] = np.frombuffer(base64.b64decode(table), np.uint8)
             keys |= {"remove_extra_whitespaces": True, "add_bos_token": True, "add_eos_token": True}
         else:
@@ -72,6 +74,8 @@ class EncoderTokenizer(Tokenizer):
             return {}
         (first, *_), (*_, last) = self.frame(1)[0]
         types = [TokenType.CONTROL if i in special else TokenType.NORMAL for i in range(len(self))]
+        tokens += (f"[PAD{i}]" for i in spare)
+        types += [TokenType.UNUSED] * len(spare)
         keys |= {"tokens": string_table(tokens), "token_type": np.array(types, np.int32)}
         keys |= {
             "bos_token_id": first,

@@ -1,0 +1,213 @@
+"""`embed` and `rerank` on files, and their routes."""
+
+import base64
+import json
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import openai
+import pytest
+from random_models import SMALL, write_model
+from served import serving
+from support import BONSAI, CROSS_ENCODER
+
+from rlx_run import load
+from rlx_run.jobs import embed
+
+TEXTS = [f"text {n} " + "ab " * (n % 7) for n in range(60)]
+LONG = "a " * 600
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("encoder") / "e.gguf", "Q8_0", SMALL["bert"])
+
+
+@pytest.fixture(scope="module")
+def vectors(model):
+    return load(model).embed(TEXTS)
+
+
+@pytest.fixture
+def lines(tmp_path):
+    (tmp_path / "in.txt").write_text("\n".join(TEXTS))
+    return tmp_path / "in.txt"
+
+
+def test_arguments(cli, model, vectors):
+    expected = {
+        "embeddings": vectors[:2].tolist(),
+        "tokens": sum(len(load(model).tokenizer.encode(t)) + 2 for t in TEXTS[:2]),
+    }
+    assert cli("embed", "-w", model, *TEXTS[:2], "--json").json == expected
+    assert cli("embed", model, "--truncate", *TEXTS[:2], "--json").json == expected
+    assert cli("embed", model, "--json", stdin="\n".join(TEXTS[:2]).encode()).json == expected
+    assert json.loads(cli("embed", model, TEXTS[0]).out) == vectors[0].tolist()
+    cli("embed", model, "x", LONG).refused(1, "index 1 has 602 tokens", "takes 512", "--truncate")
+    cli("embed", model, "x", "--dimensions", 999).refused(2, "have 256")
+    cli("embed", model, "x", "-i", "f").refused(2, "--input")
+    cli("embed", model).refused(2, "no text")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags"),
+    [
+        ("in.txt", "\ufeff" + "\r\n".join(TEXTS) + "\r\n\r\n", []),
+        ("in.txt", "\n \n".join(TEXTS), []),
+        ("IN.CSV", "n;Body\n" + "".join(f"1;{text}\n" for text in TEXTS), ["--column", "body"]),
+        ("in.jsonl", "".join(json.dumps({"text": text}) + "\n" for text in TEXTS), []),
+    ],
+    ids=["crlf", "blank lines", "csv", "jsonl"],
+)
+def test_a_file_gives_the_vectors_of_its_texts(cli, model, vectors, tmp_path, name, content, flags):
+    (tmp_path / name).write_bytes(content.encode())
+    job = ["embed", model, "-i", tmp_path / name, *flags, "-o"]
+    assert ("blank lines" in cli(*job, tmp_path / "v.npy").err) == ("\n \n" in content)
+    assert np.array_equal(np.load(tmp_path / "v.npy"), vectors)
+    assert cli(*job, tmp_path / "v.jsonl").status == 0
+    assert (written := (tmp_path / "v.jsonl").read_text()) == cli(*job, "-").out
+    assert [json.loads(line)["embedding"] for line in written.splitlines()] == vectors.tolist()
+    assert {path.name for path in tmp_path.iterdir()} == {name, "v.npy", "v.jsonl"}
+
+
+def test_a_bad_job_writes_nothing(cli, model, lines, tmp_path):
+    job = ["embed", model, "-i", lines, "-o", tmp_path / "v.npy"]
+    cli(*job, "--column", "body").refused(2, "no column 'body'")
+    cli(*job[:-1], tmp_path / "v.csv").refused(2, ".npy")
+    lines.write_text("\n".join([*TEXTS, LONG]))
+    cli(*job).refused(1, "line 61 has 602 tokens", "takes 512")
+    assert list(tmp_path.iterdir()) == [lines]
+    assert "cut 1 of" in cli(*job, "--truncate").err
+    cli(*job, "--truncate").refused(1, "--overwrite")
+
+
+def test_a_stopped_job_resumes(cli, model, vectors, lines, tmp_path, monkeypatch):
+    def interrupted(*arguments):
+        yield from list(records(*arguments))[:25]
+        raise KeyboardInterrupt
+
+    records, job = embed.records, ["embed", model, "-i", lines, "-o", output := tmp_path / "v.npy"]
+    with monkeypatch.context() as patch:
+        patch.setattr(embed, "records", interrupted)
+        assert (cli(*job).status, output.exists()) == (130, False)
+    with (tmp_path / "v.npy.partial").open("a") as file:
+        file.write('{"id": 26, "val')
+    cli(*job).refused(1, "--resume")
+    cli(*job, "--resume", "--dimensions", 3).refused(1, "different set of options")
+    assert "after 25 from before" in cli(*job, "--resume").err
+    assert np.array_equal(np.load(output), vectors)
+
+
+def test_rerank(cli, download, tmp_path):
+    documents, query = (
+        ["Berlin is big.", "Paris is the\ncapital of France."],
+        "What is the capital of France?",
+    )
+    job = ["rerank", download(CROSS_ENCODER), "--query", query]
+    results = cli(*job, *documents, "--json").json["results"]
+    assert results == load(CROSS_ENCODER).rerank(query, documents)
+    assert (
+        cli(*job, *documents, "--top", 1).out
+        == f"{results[0]['relevance_score']:.4f}\t1\tParis is the capital of France.\n"
+    )
+    assert cli(*job, "-o", tmp_path / "s.npy", stdin=documents[0].encode()).status == 0
+    assert np.load(tmp_path / "s.npy").tolist() == [results[1]["relevance_score"]]
+    cli(*job[:2], "x").refused(2, "--query")
+
+
+@pytest.fixture(scope="module")
+def server(model, download):
+    with serving(
+        "-w", BONSAI, "--embedding-weights", model, "--rerank-weights", download(CROSS_ENCODER)
+    ) as served:
+        yield served
+
+
+def test_openais_client_gets_the_same_bits(server, model, vectors):
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+    names = [one.id for one in client.models.list()]
+    assert len(names) == 3
+
+    def embedded(given, **fields):
+        return [
+            one.embedding
+            for one in client.embeddings.create(model=names[1], input=given, **fields).data
+        ]
+
+    assert embedded(TEXTS) == embedded(TEXTS, encoding_format="float") == vectors.tolist()
+    ids = load(model).tokenizer.encode(TEXTS[3])
+    assert embedded(TEXTS[3]) == embedded(ids) == embedded([[2, *ids, 3]]) == vectors[3:4].tolist()
+    assert math.hypot(*embedded("x", dimensions=7)[0]) == pytest.approx(1)
+    raw = server.call("/v1/embeddings", {"input": TEXTS[0], "encoding_format": "base64"}).json
+    assert base64.b64decode(raw["data"][0]["embedding"]) == vectors[0].tobytes()
+
+
+def test_three_models_take_turns_on_one_pool(server, vectors):
+    requests = [
+        (
+            "/v1/completions",
+            {"prompt": "x", "max_tokens": 200, "ignore_eos": True, "temperature": 0},
+        )
+    ]
+    requests += [
+        ("/v1/embeddings", {"input": TEXTS}),
+        ("/v1/rerank", {"query": "q", "documents": TEXTS}),
+    ]
+
+    def ask(request):
+        answer = server.call(*request).json
+        return answer.get("choices") or answer.get("data") or answer["results"]
+
+    with ThreadPoolExecutor(9) as pool:
+        assert list(pool.map(ask, requests * 3)) == list(map(ask, requests)) * 3
+
+
+def test_the_rerank_route(server):
+    body = {
+        "query": "cats",
+        "documents": ["dogs", {"text": "cats"}, "x"],
+        "top_n": 2,
+        "return_documents": True,
+    }
+    expected = load(CROSS_ENCODER).rerank("cats", ["dogs", "cats", "x"])
+    first, _ = server.call("/v1/rerank", body).json["results"]
+    assert first == expected[0] | {"index": 1, "document": {"text": "cats"}}
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({"input": []}, "0 items"),
+        ({"input": ["x"] * 2049}, "2,049"),
+        ({"input": ["x", LONG]}, "index 1 has 602 tokens"),
+        ({"input": [-1]}, "out of range"),
+        ({"input": [5], "model": "text-embedding-3-small"}, "check_embedding_ctx_length"),
+        ({"input": "x", "dimensions": 999}, "dimensions is 999"),
+        ({"input": "x", "prompt_name": "query"}, "prompt_name"),
+        ({"input": "\ud800"}, "UTF-8"),
+        ({"input": "x", "task": "code"}, "task"),
+    ],
+)
+def test_a_bad_request_is_refused(server, body, cause):
+    answer = server.call("/v1/embeddings", body)
+    assert (answer.status, cause in answer.json["error"]["message"]) == (400, True), answer.text
+
+
+def test_an_embedder_alone_serves_langchain(model, vectors):
+    langchain = pytest.importorskip("langchain_openai", reason="needs the clients extra")
+    with serving("-w", model, "--api-key", "key") as server:
+        assert server.call("/v1/embeddings", {"input": "x"}).status == 401
+        embeddings = langchain.OpenAIEmbeddings(
+            base_url=f"{server.url}/v1", api_key="key", check_embedding_ctx_length=False
+        )
+        assert embeddings.embed_documents(TEXTS) == vectors.tolist()
+        assert embeddings.embed_query(TEXTS[0]) == vectors[0].tolist()
+        key = {"Authorization": "Bearer key"}
+        cut = server.call("/v1/embeddings", {"input": LONG, "truncate": True}, **key)
+        assert (cut.status, "cut 1" in cut.headers["Rlx-Warning"]) == (200, True)
+        assert "/v1/embeddings" in server.call("/v1/completions", {"prompt": "x"}, **key).text
+        assert (
+            "--rerank-weights"
+            in server.call("/v1/rerank", {"query": "", "documents": [""]}, **key).text
+        )
