@@ -43,10 +43,9 @@ class GenerationKeywords(TypedDict, Generic[Parsed], total=False):
     chat_template: str | PathLike[str] | None
     date: str | date | None
     think: bool | None
+    think_budget: int | None
+    describe_tools: bool | None
     max_tokens: int | None
-    stop: str | Sequence[str] | None
-    special: bool | None
-    speculate: bool | None
     temperature: float | None
     top_k: int | None
     top_p: float | None
@@ -55,6 +54,9 @@ class GenerationKeywords(TypedDict, Generic[Parsed], total=False):
     presence_penalty: float | None
     frequency_penalty: float | None
     seed: int | None
+    stop: str | Sequence[str] | None
+    special: bool | None
+    speculate: bool | None
     logit_bias: Mapping[int, float] | Mapping[str, float] | str | None
     continue_final_message: bool | None
     truncate: str | None

@@ -228,16 +228,18 @@ class TemplateOptions(Options):
     )
     date: str = prompting(DEFAULT_DATE, types.DATE, "The date for templates, or 'today'.")
     think: bool | None = prompting(None, FLAG, "Ask the model to reason first, or not to.")
+    think_budget: int | None = prompting(
+        None, integer(0), "End any reasoning after so many tokens."
+    )
+    describe_tools: bool = prompting(
+        False, FLAG, "If the chat template ignores tools, describe them in the system message."
+    )
 
 
-class ReplyOptions(TemplateOptions):
-    """How tokens are chosen, and when a reply ends."""
+class SamplingOptions(Options):
+    """Those for which a server has defaults."""
 
     max_tokens: int = reply(512, integer(0), "The most tokens to generate.", "-n")
-    stop: tuple[str, ...] = reply((), types.STOPS, "End the reply before this text. Repeatable.")
-    special: bool = reply(False, FLAG, "Keep control tokens in the output.")
-    speculate: bool = resources(True, FLAG, "Check several draft tokens in a step.")
-
     temperature: float = sampling(
         0.0, number(0, 1000), "Randomness; 0 takes the likeliest token.", "--temp"
     )
@@ -254,6 +256,14 @@ class ReplyOptions(TemplateOptions):
         0.0, number(-100, 100), "Subtract X for each use in the reply."
     )
     seed: int | None = sampling(None, integer(0, 2**64 - 1), "The seed for sampling.")
+
+
+class ReplyOptions(SamplingOptions, TemplateOptions):
+    """How tokens are chosen, and when a reply ends."""
+
+    stop: tuple[str, ...] = reply((), types.STOPS, "End the reply before this text. Repeatable.")
+    special: bool = reply(False, FLAG, "Keep control tokens in the output.")
+    speculate: bool = resources(True, FLAG, "Check several draft tokens in a step.")
     logit_bias: dict[int, float] | None = sampling(
         None, types.BIASES, "Add X to a token's logit; -100 all but bans it."
     )

@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.engine.choices import LabelScorer
 from rlx_run.engine.drafts import Drafter
@@ -16,7 +18,7 @@ from rlx_run.options import GenerationOptions
 from rlx_run.text.constraint import Choices, Constraint
 from rlx_run.text.prompt import Prompt
 from rlx_run.text.reply import Reply, reply_start
-from rlx_run.text.tools import ToolCall
+from rlx_run.text.tools import Preview, ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -27,6 +29,12 @@ class Token(NamedTuple):
     reasoning: str
     logprob: TokenLogprob | None
     tool_calls: tuple[ToolCall, ...] = ()
+
+
+class TokenInCall(Token):
+    """One that is part of an unfinished call. It is still a tuple of the same five fields."""
+
+    preview: Preview
 
 
 class Request(Task):
@@ -72,6 +80,10 @@ class Request(Task):
         return self.finish_reason is not None or self.error is not None or self.cancelled
 
     @property
+    def stop_string(self) -> str | None:
+        return self._reply.stop_string
+
+    @property
     def ran_out_of_memory(self) -> bool:
         return self._is_memory_bound and self.finish_reason == "length"
 
@@ -81,7 +93,7 @@ class Request(Task):
 
     @property
     def ready_sampler(self) -> Sampler | None:
-        is_free = self.is_decoding and self.constraint is None
+        is_free = self.is_decoding and self.constraint is None and self._reply.due_token is None
         return self.sampler if is_free and self.sampler.seed is not None else None
 
     @property
@@ -132,6 +144,8 @@ class Request(Task):
         """Chooses the next token from the logits after the last. None if a whole label is due."""
         constraint, sampler, top = self.constraint, self.sampler, self.options.logprobs
         allowed = constraint.restrict(logits) if constraint else logits
+        if (due := self._reply.due_token) is not None:
+            allowed = np.where(np.arange(len(logits)) == due, logits, np.float32("-inf"))
         if isinstance(constraint, Choices) and not constraint.is_reasoning(
             sampler.pick(sampler.penalized(allowed))
         ):
@@ -174,7 +188,10 @@ class Request(Task):
         if len(self.tokens) == len(self.prompt.ids) + 1:
             self.first_token_at = self.last_token_at
         logprob = logprob and self._reported(logprob)
-        self.output.append(Token(token_id, piece.text, piece.reasoning, logprob, piece.tool_calls))
+        token = Token(token_id, piece.text, piece.reasoning, logprob, piece.tool_calls)
+        if piece.preview:
+            (token := TokenInCall(*token)).preview = piece.preview
+        self.output.append(token)
         if is_whole or self._reply.stopped:
             self.finish_reason = "tool_calls" if self._reply.has_called else "stop"
         elif not self._tokens_left:

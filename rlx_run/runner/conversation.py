@@ -1,7 +1,6 @@
 """A chat that goes on: its messages, fitting them to the context, and its file."""
 
 import os
-from bisect import bisect_left
 from collections.abc import Generator
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ from rlx_run.options import CHAT_REPLY_TOKENS, GenerationOptions
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.results import Generation
 from rlx_run.text.messages import clean_messages
+from rlx_run.text.oldest_turns import fitted
 from rlx_run.text.prompt import Prompt, make_prompt
 
 FORMAT, VERSION = "rlx-run chat", 1
@@ -111,17 +111,10 @@ class Conversation:
 
     def _fit(self, messages: list[dict[str, Any]]) -> Prompt:
         max_length = self._runner.max_length
-        limit = max_length - min(self.options.max_tokens, max_length // 4)
-        turns = [i for i, message in enumerate(messages) if message["role"] == "user"]
-        starts = [min(self._first_seen, turns[-1]), *(i for i in turns if i > self._first_seen)]
-        if (prompt := self._render(messages[starts[0] :])).fits(limit):
-            return prompt
-        # Dropping turns means computing the rest again, so it frees space for several more.
-        fitting = bisect_left(
-            starts, True, key=lambda i: self._render(messages[i:]).fits(int(0.7 * limit))
+        start, prompt = fitted(
+            self._render, messages, self._first_seen, max_length, self.options.max_tokens
         )
-        start = starts[min(fitting, len(starts) - 1)]
-        if (prompt := self._render(messages[start:])).fits(max_length) and start > starts[0]:
+        if start > self._first_seen and prompt.fits(max_length):
             self._first_seen = start
             full = "context" if max_length == self._runner.max_seq else "memory"
             log.warning(

@@ -171,6 +171,11 @@ class Stream(Iterator[str], Generic[Parsed]):
             yield token
         self._check_end()
 
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended the reply, if any has."""
+        return self._request.stop_string
+
     def advance(self) -> None:
         """Runs one step, unless a token is ready for `poll`."""
         if not self._request.done:

@@ -16,10 +16,11 @@ from rlx_run.checkpoint.blocks import Floats
 from rlx_run.errors import RlxError, SchemaNotMetError, log
 from rlx_run.files import finite
 from rlx_run.options import GenerationOptions
+from rlx_run.text.call_forms import CLOSE, OPEN
 from rlx_run.text.prompt import Prompt
 from rlx_run.text.reply import THINK_TAGS, may_reason, opens_reasoning
 from rlx_run.text.tokenizer import Tokenizer
-from rlx_run.text.tools import CLOSE, OPEN, ToolCall
+from rlx_run.text.tools import ToolCall
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -168,7 +169,7 @@ class Guide:
             return Choices(prompt, options)
         from rlx_run.text.grammar import grammar_for
 
-        grammar = grammar_for(options, prompt.tool_form or "bare")
+        grammar = grammar_for(options, prompt.tool_form or "bare", self._tokenizer.control_ids)
         constraint = GrammarConstraint(prompt, options, grammar, self._vocabulary)
         constraint.restrict(np.zeros(self._vocab_size, np.float32))  # fails now, if it cannot start
         return constraint

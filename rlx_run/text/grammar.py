@@ -2,17 +2,17 @@
 
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from llguidance import LLMatcher
 
 from rlx_run.errors import RlxError
 from rlx_run.options import CONSTRAINTS, GenerationOptions
+from rlx_run.text.call_forms import FORMS, MISTRAL_TAGS, NAME, Form
 from rlx_run.text.grammar_compiler import TOO_COMPLEX, compiled
 from rlx_run.text.lark import ANYTHING, literal
 from rlx_run.text.schema import NeedsCheckError, as_data, prepared
-from rlx_run.text.tools import ARGUMENTS_KEY, CLOSE, OPEN, Form
 from rlx_run.text.xml_grammar import SHARED_RULES, ArgumentRules
 
 MISTAKES = (ValueError, TypeError, ArithmeticError, RuntimeError, OSError)
@@ -24,18 +24,20 @@ class Grammar(NamedTuple):
     checks: dict[str | None, Callable[[Any, str], None]]
 
 
-def grammar_for(options: GenerationOptions, form: Form) -> Grammar:
+def grammar_for(
+    options: GenerationOptions, form: Form, control_ids: Mapping[str, int] = {}
+) -> Grammar:
     """Refuses whatever can neither be enforced, nor be checked on the finished reply."""
     try:
         try:
-            text, problem = _compiled(options, form, loose=False)
+            text, problem = _compiled(options, form, control_ids, loose=False)
         except NeedsCheckError as error:
             text, problem = "", str(error)
         if not problem and not (form == "xml" and options.functions):
             return Grammar(text, {})
         schemas = _enforced_schemas(options)
         if problem and problem != TOO_COMPLEX and schemas:
-            text, problem = _compiled(options, form, loose=True)
+            text, problem = _compiled(options, form, control_ids, loose=True)
         if not problem:
             from rlx_run.text.schema_check import SchemaCheck
 
@@ -46,9 +48,11 @@ def grammar_for(options: GenerationOptions, form: Form) -> Grammar:
     raise RlxError(f"{flag} cannot be enforced: {' '.join(problem.split()):.300}")
 
 
-def _compiled(options: GenerationOptions, form: Form, loose: bool) -> tuple[str, str]:
+def _compiled(
+    options: GenerationOptions, form: Form, control_ids: Mapping[str, int], loose: bool
+) -> tuple[str, str]:
     if options.functions:
-        return compiled(_with_tools(options, form, loose))
+        return compiled(_with_tools(options, form, control_ids, loose))
     if options.schema is not None:
         return compiled(LLMatcher.grammar_from_json_schema(prepared(options.schema, loose)))
     if options.regex is not None:
@@ -83,24 +87,44 @@ def _enforced_schemas(options: GenerationOptions) -> dict[str | None, Any]:
     return schemas | ({} if options.schema is None or options.must_call else {None: options.schema})
 
 
-def _with_tools(options: GenerationOptions, form: Form, loose: bool) -> str:
-    rules, bodies, schemas = [], [], _enforced_schemas(options)
+def _with_tools(
+    options: GenerationOptions, form: Form, control_ids: Mapping[str, int], loose: bool
+) -> str:
+    def spelled(text: str) -> str:
+        """Mistral's tags are control tokens, which a grammar names by their ids."""
+        parts = filter(None, re.split(f"({'|'.join(map(re.escape, MISTRAL_TAGS))})", text))
+        is_tag = set(MISTRAL_TAGS).intersection(control_ids).__contains__
+        return " ".join(
+            f"<[{control_ids[part]}]>" if is_tag(part) else literal(part) for part in parts
+        )
+
+    rules, bodies, schemas, spelling = [], [], _enforced_schemas(options), FORMS[form]
     is_named = options.must_call and options.tool_choice in options.functions
     for number, name in enumerate(_callable_tools(options)):
         schema, rule = schemas.get(name, {"type": "object"}), f"arguments{number}"
         if form == "xml":
             rules += ArgumentRules(rule, schema, loose).rules
-            opening, closing = f"<function={name}>\n", "</function>"
         else:
             rules.append(f"{rule}: %json {prepared(schema, loose)}")
-            opening, closing = f'{{"name": "{name}", "{ARGUMENTS_KEY[form]}": ', "}"
-        bodies.append(f"{literal(opening)} {rule} {literal(closing)}")
-    rules.append("body: " + " | ".join(bodies))
-    if form != "bare":
-        rules += [f'rest: "\\n" body "\\n{CLOSE}"', f'call: "{OPEN}" rest']
-    else:
-        rules.append("call: body")
-    calls = 'call ("\\n" call)*' if form != "bare" and not is_named else "call"
+        bodies.append(
+            f"{spelled(spelling.head.replace(NAME, name))} {rule} {spelled(spelling.tail)}"
+        )
+    may_repeat = bool(spelling.opening) and not is_named
+    listed = (
+        'body (", " body)*'
+        if spelling.is_list and may_repeat and options.parallel_tool_calls
+        else "body"
+    )
+    rules += [
+        "body: " + " | ".join(bodies),
+        f"rest: {spelled(spelling.start)} {listed} {spelled(spelling.end + spelling.closing)}",
+        f"call: {spelled(spelling.opening)} rest",
+    ]
+    calls = (
+        f"call ({spelled(spelling.between)} call)*"
+        if may_repeat and not spelling.is_list
+        else "call"
+    )
     if form == "xml":  # whose models leave a blank line after their reasoning
         rules, calls = rules + SHARED_RULES, f'"\\n\\n"? {calls}'
 
@@ -108,8 +132,12 @@ def _with_tools(options: GenerationOptions, form: Form, loose: bool) -> str:
         start = calls
     elif options.schema is not None:
         start = f"{calls} | answer\nanswer: %json {prepared(options.schema, loose)}"
-    elif form != "bare":  # free text, but for the calls in it
-        start = f'(opened rest)* TEXT\nopened[lazy]: TEXT "{OPEN}"\nTEXT: {ANYTHING}'
+    elif spelled(spelling.opening).startswith("<["):  # which no text can run into
+        start = f"TEXT call*\nTEXT: {ANYTHING}"
+    elif spelling.opening:  # free text, but for the calls in it
+        start = (
+            f"(opened rest)* TEXT\nopened[lazy]: TEXT {literal(spelling.opening)}\nTEXT: {ANYTHING}"
+        )
     else:
         start = r"call | /\s*[^{\s](.|\n)*/"
     return LLMatcher.grammar_from_lark("\n".join([f"start: {start}", *rules]))

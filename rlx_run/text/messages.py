@@ -6,7 +6,7 @@ from typing import Any
 
 from rlx_run.errors import RlxError
 from rlx_run.files import parse_json
-from rlx_run.text.tools import ToolCall
+from rlx_run.text.tools import ToolCall, call_id
 
 Message = Mapping[str, Any]
 
@@ -42,6 +42,21 @@ def one_call_a_turn(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         empty = {"role": message["role"], "content": ""}
         later_calls += [empty | {"tool_calls": one} for one in reversed(calls[1:])]
     return turns + later_calls[::-1]
+
+
+def with_short_ids(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Mistral's templates refuse the id of a call unless it has nine characters."""
+
+    def short(given: Any) -> str:
+        return given if isinstance(given, str) and len(given) == 9 else call_id(given)[-9:]
+
+    def changed(message: dict[str, Any]) -> dict[str, Any]:
+        if message["role"] == "tool":
+            return message | {"tool_call_id": short(message.get("tool_call_id"))}
+        calls = [call | {"id": short(call.get("id"))} for call in message.get("tool_calls", ())]
+        return message | {"tool_calls": calls} if calls else message
+
+    return list(map(changed, messages))
 
 
 def _with_an_object(call: dict[str, Any]) -> dict[str, Any]:

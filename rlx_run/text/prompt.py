@@ -9,11 +9,12 @@ from typing import Any
 
 from rlx_run.errors import RlxError, UsageError, log
 from rlx_run.options import NEED_A_TEMPLATE, GenerationOptions
+from rlx_run.text.call_forms import FORMS, MISTRAL_OPEN, Form, form_taught_by
 from rlx_run.text.control_guard import guarded, unguarded
-from rlx_run.text.messages import Message, clean_messages, one_call_a_turn
+from rlx_run.text.described_tools import own_form, with_tools_as_text
+from rlx_run.text.messages import Message, clean_messages, one_call_a_turn, with_short_ids
 from rlx_run.text.omissions import Messages, warn_of_omissions
 from rlx_run.text.tokenizer import Tokenizer
-from rlx_run.text.tools import Form, form_taught_by
 from rlx_run.text.truncation import truncated
 
 PromptInput = str | Sequence[int] | Sequence[Message]
@@ -21,10 +22,7 @@ PromptInput = str | Sequence[int] | Sequence[Message]
 EXACTLY_COUNTED_CHARACTERS = 200_000
 SLICE_CHARACTERS = 16_384
 CONTINUE_HERE = "\ufdd1 "  # a noncharacter, and a space that shows whether the template trims
-NO_TOOLS = (
-    "this chat template does not describe tools in Qwen's or Llama 3's form; "
-    "--chat-template chatml or llama3 does"
-)
+NO_TOOLS = "this chat template does not describe tools to the model; --describe-tools does"
 
 
 @dataclass(frozen=True)
@@ -122,12 +120,17 @@ def chat_prompt(
     from rlx_run.text import template
 
     source, cleaned = _template_source(tokenizer, options), clean_messages(messages)
-    tool_form = form_taught_by(source)
+    tool_form, tools = form_taught_by(source), options.tools if options.functions else ()
+    if options.describe_tools and not tool_form:
+        tool_form = own_form(tokenizer)
+        cleaned, tools = with_tools_as_text(cleaned, tools, tool_form), ()
+    elif tool_form and FORMS[tool_form].opening == MISTRAL_OPEN:
+        cleaned = with_short_ids(cleaned)
     if options.functions and not tool_form:
         log.warning("%s", NO_TOOLS)
     settings = {
         "add_generation_prompt": not options.continue_final_message,
-        "tools": guarded(options.tools, tokenizer.control_ids) if options.functions else None,
+        "tools": guarded(tools, tokenizer.control_ids) if tools else None,
         **tokenizer.named_tokens(),
         **({} if options.think is None else {"enable_thinking": options.think}),
     }

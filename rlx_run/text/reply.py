@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rlx_run.options import GenerationOptions
+from rlx_run.text.call_forms import CLOSE, FORMS, MISTRAL_OPEN, MISTRAL_TAGS, OPEN
 from rlx_run.text.prompt import Prompt
 from rlx_run.text.token_roles import spelled_in
-from rlx_run.text.tools import CLOSE, OPEN, CallFinder, ToolCall
+from rlx_run.text.tools import CallFinder, Preview, ToolCall
 
 THINK_TAGS = ("<think>", "</think>")
 STAND_INS = range(0xD800, 0xE000)  # surrogates, which no decoded text has
@@ -17,6 +18,7 @@ class Piece(NamedTuple):
     text: str = ""
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
+    preview: Preview | None = None
 
 
 def opens_reasoning(prompt: Prompt) -> bool:
@@ -49,14 +51,14 @@ class StopStrings:
     def __init__(self, stops: Sequence[str], control_ids: Mapping[str, int] = {}) -> None:
         """A control token adds no text, so one that a stop string spells gets a stand-in."""
         self._held = ""
-        self.hit = False
+        self.hit: str | None = None
         self._stand_ins: dict[int, str] = {}
         variants = list(stops)
         spelled = sorted(spelled_in("".join(stops), control_ids), key=len, reverse=True)
         for spelling, stand_in in zip(spelled, map(chr, STAND_INS), strict=False):
             self._stand_ins[control_ids[spelling]] = stand_in
             variants = [stop.replace(spelling, stand_in) for stop in variants]
-        self._stops = {*stops, *variants}
+        self._stops = dict(zip([*variants, *stops], [*stops, *stops], strict=True))
 
     def push(self, text: str, last: bool, hidden_id: int = -1) -> str:
         passed = self._push(text + self._stand_ins.get(hidden_id, ""), last)
@@ -65,9 +67,9 @@ class StopStrings:
     def _push(self, text: str, last: bool) -> str:
         text = self._held + text
         # The stop string that is complete first wins, however the text was cut into tokens.
-        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
-            self.hit = True
+            self.hit = self._stops[min(found)[2]]
             return text[: min(found)[1]]
         open_ended = (i for i in range(len(text)) if self._begins_one(text[i:]))
         safe = len(text) if last else next(open_ended, len(text))
@@ -96,9 +98,22 @@ class Reply:
         self._calls, self._many_calls = None, options.parallel_tool_calls
         self._call_tags = set(map(tokenizer.id_of, (OPEN, CLOSE)))
         if options.functions:
+            form, is_json = prompt.tool_form or "bare", options.schema is not None
             self._calls = CallFinder(
-                prompt.tool_form or "bare", options.functions, prompt.ids, options.must_call
+                form, options.functions, prompt.ids, options.must_call, is_json
             )
+            if FORMS[form].opening == MISTRAL_OPEN:
+                self._call_tags.update(map(tokenizer.id_of, MISTRAL_TAGS))
+        self._thoughts_left = options.think_budget
+
+    @property
+    def due_token(self) -> int | None:
+        """The tag that must come next, if the reasoning has used up its budget."""
+        return self._end_think if self._thinking and self._thoughts_left == 0 else None
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.hit
 
     @property
     def has_called(self) -> bool:
@@ -106,11 +121,12 @@ class Reply:
 
     @property
     def stopped(self) -> bool:
-        return self._stops.hit or (self.has_called and not self._many_calls)
+        return bool(self._stops.hit) or (self.has_called and not self._many_calls)
 
     def push(self, token_id: int, is_end: bool, last: bool) -> Piece:
         """What is newly certain. With the last token, that is all that was held back."""
-        thinking = self._thinking
+        if (thinking := self._thinking) and self._thoughts_left:
+            self._thoughts_left -= 1
         opens = self._may_think and token_id == self._think
         is_tag = opens or (thinking and token_id == self._end_think)
         is_control = self._tokenizer.is_control(token_id) and token_id not in self._call_tags
@@ -127,5 +143,8 @@ class Reply:
         answer = self._stops.push("" if thinking else text, last, token_id if hidden else -1)
         calls: tuple[ToolCall, ...] = ()
         if self._calls:
-            answer, calls = self._calls.push(answer, last or self._stops.hit)
-        return Piece(answer, text if thinking else "", calls if self._many_calls else calls[:1])
+            answer, calls = self._calls.push(answer, last or bool(self._stops.hit))
+        preview = self._calls.preview if self._calls and not (last or self.stopped) else None
+        return Piece(
+            answer, text if thinking else "", calls if self._many_calls else calls[:1], preview
+        )

@@ -1,20 +1,27 @@
-"""Finds tool calls in a reply as it streams, in the form of Qwen, Qwen3.5 or Llama 3."""
+"""Finds tool calls in a reply as it streams. Models mix the forms up, so the reading is lenient."""
 
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import partial
+from typing import Any
 
 from rlx_run.files import finite, to_json
+from rlx_run.text.call_forms import FORMS, MISTRAL_ARGUMENTS, MISTRAL_ID, Form
 
-# "tagged" is Qwen's: JSON between two tags, anywhere. "xml" is Qwen3.5's, with more tags between
-# those two. "bare" is Llama 3's: a reply of JSON alone.
-Form = Literal["tagged", "xml", "bare"]
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
-ARGUMENTS_KEY = {"tagged": "arguments", "bare": "parameters"}
-BARE_STARTS = ('{"name"', '{"type"')
+ARGUMENT_KEYS = ("arguments", "parameters")
+BARE_STARTS = ('{"name"', '{"type"', '[{"name"')
+MISTRAL_HEAD = re.compile(
+    rf"\s*+([\w.:/-]++)(?:{re.escape(MISTRAL_ID)}\w*+)?{re.escape(MISTRAL_ARGUMENTS)}"
+)
+JSON_HEAD = re.compile(
+    r'[\s\[]*+\{\s*+(?:"type":\s*+"function",\s*+)?"name":\s*+"([^"]++)",\s*+'
+    r'"(?:arguments|parameters)":(?=\s*+\{)'
+)
+# The name of a call that is still being written, and a start of its arguments' JSON.
+Preview = Callable[[], tuple[str, str] | None]
 
 
 @dataclass(frozen=True)
@@ -28,12 +35,9 @@ class ToolCall:
         return {"id": self.id, "type": "function", "function": function}
 
 
-def form_taught_by(template: str) -> Form | None:
-    if not re.search(r"\btools\b", template):
-        return None
-    if OPEN in template:
-        return "xml" if "<function=" in template else "tagged"
-    return "bare" if '"parameters"' in template else None
+def call_id(*what: object) -> str:
+    """As repeatable as the rest of the reply."""
+    return f"call_{hashlib.sha256(ascii(what).encode()).hexdigest()[:24]}"
 
 
 class CallFinder:
@@ -45,71 +49,114 @@ class CallFinder:
         tools: Mapping[str, dict[str, Any]],
         prompt_ids: Sequence[int],
         must_call: bool = False,
+        answers_in_json: bool = False,
     ) -> None:
         self._form, self._tools, self._prompt_ids = form, tools, prompt_ids
         self._must_call = must_call
-        self._held, self._is_prose = "", False
+        self._opening, self._closing = FORMS[form].opening, FORMS[form].closing
+        self._held = ""
+        self._may_be_bare = not (self._opening and answers_in_json)
         self.count = 0
 
     def push(self, text: str, last: bool) -> tuple[str, tuple[ToolCall, ...]]:
         self._held += text
-        text, calls = self._bare(last) if self._form == "bare" else self._tagged(last)
+        start = "".join(self._held[:200].split())
+        self._may_be_bare &= any(one[: len(start)] == start[: len(one)] for one in BARE_STARTS)
+        calls = self._bare() if self._may_be_bare and last else []
+        if self._may_be_bare and not last:
+            text = ""
+        elif self._opening:
+            text = self._tagged(calls, last)
+        elif calls or last:
+            text = ""
+        else:
+            text, self._held = self._held, ""
         if last and (self._held.strip() or not self.count):
             text += self._held
         return text, tuple(calls)
 
-    def _tagged(self, last: bool) -> tuple[str, list[ToolCall]]:
-        text, calls = "", list[ToolCall]()
-        while (at := self._held.find(OPEN)) >= 0:
-            before, body = self._held[:at].rstrip(), self._held[at + len(OPEN) :]
+    @property
+    def preview(self) -> Preview | None:
+        """Of what is held now. Only a caller that streams calls spends the time to read it."""
+        body = self._held if self._may_be_bare else self._held.partition(self._opening or "\0")[2]
+        return partial(self._preview, body) if body else None
+
+    def _tagged(self, calls: list[ToolCall], last: bool) -> str:
+        text, opening, closing = "", self._opening, self._closing
+        while (at := self._held.find(opening)) >= 0:
+            before, body = self._held[:at].rstrip(), self._held[at + len(opening) :]
             text, self._held = text + before, self._held[len(before) :]
-            value, rest = self._leading_call(body) if CLOSE in body else (None, "")
-            is_closed = rest.startswith(CLOSE)
-            if is_closed and (call := self._call(value)):
-                calls.append(call)
-                self._held = rest.removeprefix(CLOSE)
+            may_be_whole = last or (
+                closing in body if closing else body.rstrip().endswith(("}", "]"))
+            )
+            value, rest = self._leading_call(body) if may_be_whole else (None, "")
+            # A model may end its turn, or open the next call, in place of the closing tag.
+            is_closed = value is not None and (
+                rest.startswith((closing, opening)) or (last and closing.startswith(rest))
+            )
+            if is_closed and (found := self._calls(value)):
+                calls += found
+                self._held = "" if closing.startswith(rest) else rest.removeprefix(closing)
             elif is_closed or last:  # it is text after all, and a call may still follow
                 text, self._held = text + self._held.removesuffix(body), body
             else:
-                return text, calls
-        begun = next(n for n in range(len(OPEN), -1, -1) if self._held.endswith(OPEN[:n]))
+                return text
+        begun = next(n for n in range(len(opening), -1, -1) if self._held.endswith(opening[:n]))
         safe = len(self._held[: len(self._held) - begun].rstrip())
         text, self._held = text + self._held[:safe], self._held[safe:]
-        return text, calls
+        return text
 
     def _leading_call(self, text: str) -> tuple[Any, str]:
-        if self._form == "xml" and not text.lstrip().startswith("{"):
+        if self._form == "xml" and not text.lstrip().startswith(("{", "[")):
             from rlx_run.text.xml_calls import leading_call
 
             return leading_call(text, self._tools, self._must_call)
+        if head := MISTRAL_HEAD.match(text):
+            arguments, rest = _leading_json(text[head.end() :])
+            return (None if arguments is None else {"name": head[1], "arguments": arguments}), rest
         return _leading_json(text)
 
-    def _bare(self, last: bool) -> tuple[str, list[ToolCall]]:
-        start = "".join(self._held[:200].split())[: len(BARE_STARTS[0])]
-        self._is_prose |= not any(opening.startswith(start) for opening in BARE_STARTS)
-        if self._is_prose:
-            text, self._held = self._held, ""
-            return text, []
+    def _bare(self) -> list[ToolCall]:
         calls = []
-        while last and (call := self._call((found := _leading_json(self._held))[0])):
-            calls.append(call)
-            self._held = found[1].lstrip(";,")
-        return "", calls
+        while found := self._calls((leading := _leading_json(self._held))[0]):
+            calls += found
+            self._held = leading[1].lstrip(";,").removeprefix(self._closing)
+        return calls
 
-    def _call(self, value: Any) -> ToolCall | None:
-        match value:
+    def _calls(self, value: Any) -> list[ToolCall]:
+        """All of a list, or none."""
+        listed = value if isinstance(value, list) else [value]
+        calls = list[ToolCall]()
+        for one in listed:
+            if (arguments := self._arguments(one)) is None:
+                return []
+            number = self.count + len(calls) + 1
+            calls.append(ToolCall(call_id(self._prompt_ids, number, one), one["name"], arguments))
+        self.count += len(calls)
+        return calls
+
+    def _arguments(self, call: Any) -> dict[str, Any] | None:
+        match call:
             case {"name": str(name), **rest} if name in self._tools:
                 arguments = rest.get("arguments", rest.get("parameters", {}))
                 if isinstance(arguments, str):
                     arguments = _leading_json(arguments)[0]
-                if isinstance(arguments, dict) and not rest.keys() - {
-                    "type",
-                    *ARGUMENTS_KEY.values(),
-                }:
-                    self.count += 1  # an id is as repeatable as the rest of the reply
-                    digest = hashlib.sha256(ascii((self._prompt_ids, self.count, value)).encode())
-                    return ToolCall(f"call_{digest.hexdigest()[:24]}", name, arguments)
+                if isinstance(arguments, dict) and rest.keys() <= {"type", "id", *ARGUMENT_KEYS}:
+                    return arguments
         return None
+
+    def _preview(self, body: str) -> tuple[str, str] | None:
+        from rlx_run.text.partial_json import settled_start, value_so_far
+        from rlx_run.text.xml_calls import call_so_far
+
+        if head := JSON_HEAD.match(body) or MISTRAL_HEAD.match(body):
+            name, arguments = head[1], value_so_far(body[head.end() :])
+        elif self._form == "xml":
+            name, arguments = call_so_far(body, self._tools, self._must_call)
+        else:
+            return None
+        is_call = name in self._tools and isinstance(arguments, dict)
+        return (name, settled_start(arguments)) if is_call else None
 
 
 def _leading_json(text: str) -> tuple[Any, str]:

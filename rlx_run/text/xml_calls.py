@@ -22,6 +22,7 @@ START = re.compile(r"\s*+<function=([^>\n]*+)>")
 PARAMETER = re.compile(
     r"\s*+<parameter=([^>\n]*+)>\n?+(.*?)\n?</parameter>(?=\s*+(?:<parameter=|</function>))", re.S
 )
+BEGUN_PARAMETER = re.compile(r"\s*+<parameter=([^>\n]*+)>\n?+(.*)", re.S)
 END = re.compile(r"\s*+</function>\s*+")
 PYTHON_WORDS = {"True": True, "False": False, "None": None}  # as the template writes them
 
@@ -47,6 +48,26 @@ def leading_call(text: str, tools: Mapping[str, Node], must_call: bool) -> tuple
         log.warning("the call of %s stays text, since %s", start[1], error)
         return None, text
     return {"name": start[1], "arguments": arguments}, text[end.end() :]
+
+
+def call_so_far(text: str, tools: Mapping[str, Node], must_call: bool) -> tuple[str, Node | None]:
+    """The name, and the arguments that are whole, with the next if it must be a plain string."""
+    if not (start := START.match(text)):
+        return "", None
+    at = start.end()
+    while parameter := PARAMETER.match(text, at):
+        at = parameter.end()
+    whole, root = text[:at], tools.get(start[1], {}).get("parameters") or {}
+    if begun := BEGUN_PARAMETER.match(text, at):
+        schema = (
+            root["properties"].get(begun[1]) if isinstance(root.get("properties"), dict) else None
+        )
+        if isinstance(schema, dict) and schema.get("type") == "string" and takes_raw_text(schema):
+            value = begun[2].partition("</parameter>")[0]
+            value = re.sub(r"\n?(<[/a-z]{0,10})?\Z", "", value, count=1)  # its tag may have begun
+            whole += f"<parameter={begun[1]}>\n{value}\n</parameter>"
+    call, _ = leading_call(whole + "</function>", tools, must_call)
+    return start[1], call and call["arguments"]
 
 
 def takes_raw_text(branch: Node) -> bool:
