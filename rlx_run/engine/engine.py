@@ -37,7 +37,7 @@ class Engine:
         self.is_lost = False  # until a step succeeds again
         self.backend, self.prefill_chunk, self.disk = backend, prefill_chunk, disk
         self._scheduler = Scheduler(backend, prefill_chunk, disk)
-        self._totals = self._scheduler.totals
+        self.totals = self._scheduler.totals
 
     @property
     def is_idle(self) -> bool:
@@ -59,7 +59,7 @@ class Engine:
             "states_kept": len(cache.saved),
             "window_pages_in_use": cache.window_pages_in_use,
             "window_pages_kept": len(cache.windows.pages),
-        } | {name: self._totals[name] for name in TOTALS}
+        } | {name: self.totals[name] for name in TOTALS}
 
     def step(self) -> None:
         self.sweep()
@@ -101,7 +101,7 @@ class Engine:
         size = sum(len(span.tokens) for span in work.values())
         is_decoding, generated = (
             all(task.is_decoding for task in work),
-            self._totals["generated_tokens"],
+            self.totals["generated_tokens"],
         )
         for task, span in work.items():
             if size < CHEAP_TOKENS and span.end == len(task.tokens):
@@ -112,7 +112,7 @@ class Engine:
         started = time.perf_counter()
         self._run(work)
         if self.draft_model and is_decoding and size <= CHEAP_TOKENS:
-            generated = self._totals["generated_tokens"] - generated
+            generated = self.totals["generated_tokens"] - generated
             self.draft_model.costs.learn(size, time.perf_counter() - started, generated)
 
     def _draft(self, task: Task, most: int) -> list[int]:
@@ -135,7 +135,7 @@ class Engine:
                     self._run({task: alone})
             return
         self.is_lost = False
-        self._totals.update(steps=1, shared_steps=len({t.parent or t for t in work}) > 1)
+        self.totals.update(steps=1, shared_steps=len({t.parent or t for t in work}) > 1)
         rows: dict[Task, Floats] = {}
         for task, span in work.items():
             rows[task], logits = logits[: span.wanted], logits[span.wanted :]
@@ -161,4 +161,4 @@ class Engine:
         except BaseException:  # Ctrl-C leaves this request half updated; the rest repeat their step
             task.fail(RlxError("this generation was interrupted"))
             raise
-        self._totals["generated_tokens"] += len(tokens) - before
+        self.totals["generated_tokens"] += len(tokens) - before

@@ -38,9 +38,7 @@ def unfinished_file(target: Path) -> Path:
 def read_texts(stream: BinaryIO, name: str, column: str | None) -> tuple[list[str], list[str]]:
     """All at once, with what to call each in an error."""
     with nullcontext(stream) if stream.seekable() else copy_of(stream) as seekable:
-        rows = list(_readable_rows(open_texts(seekable, name, column)))
-    if not rows:
-        raise UsageError(f"there is no text in {'stdin' if name == '-' else name}")
+        rows = list(_readable_rows(open_texts(seekable, name, column), name))
     return [row.given["prompt"] for row in rows], [f"line {row.line}" for row in rows]
 
 
@@ -62,7 +60,9 @@ def embed_file(
         source = ModelSource(model, progress)
         width = source.width_for(task)
         parts = {"set of options": _digest(task, model)}
-        parts["input"], total = identity.of_input(_checked(_readable_rows(given), source, task))
+        parts["input"], total = identity.of_input(
+            _checked(_readable_rows(given, name), source, task)
+        )
         parts["model"] = identity.of_model(source, model)
         parts["tokenizer"] = identity.of_later_tokenizer_keys(source)
         answer: Callable[[Iterable[Row]], Iterator[Record]]
@@ -114,22 +114,26 @@ def _checked(rows: Iterable[Row], source: ModelSource, task: EmbeddingOptions) -
     frame = source.framer.for_options(task)
     for row in rows:
         text = row.given["prompt"]
-        may_be_too_long = task.USE == "rerank" or len(text) > source.framer.limit // 2
+        may_be_too_long = (
+            task.USE == "rerank" or len(text.encode(errors="replace")) > source.framer.limit // 2
+        )
         if may_be_too_long and not task.truncate:
             frame(text, f"line {row.line}")
         yield row
 
 
-def _readable_rows(given: Input) -> Iterator[Row]:
-    first_blank = 0
+def _readable_rows(given: Input, name: str) -> Iterator[Row]:
+    after_a_gap, row = 0, None
     for row in noting_blanks(given.rows(), "--column"):
         if row.error:
             raise RlxError(f"line {row.line}: {row.error}")
-        if not given.columns and row.line > row.place + 1:
-            first_blank = first_blank or row.place + 1
+        if row.follows_a_gap or (not given.dialect and row.line > row.place + 1):
+            after_a_gap = after_a_gap or row.line
         yield row
-    if first_blank:
-        log.warning("blank lines, such as line %d, are skipped, and get no row", first_blank)
+    if row is None:  # as after a command that failed in a pipe
+        raise UsageError(f"there is no text in {'stdin' if name == '-' else name}")
+    if after_a_gap:
+        log.warning("blank lines are skipped, so the rows move up from line %d on", after_a_gap)
 
 
 def _digest(task: EmbeddingOptions, model: ModelOptions) -> str:

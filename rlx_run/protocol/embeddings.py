@@ -71,11 +71,9 @@ class RerankRequest(_Shared):
         return self._texts, RerankOptions.from_keywords(self.model_dump(include=names))
 
     def response(self, model: str, result: Embedded) -> dict[str, Any]:
-        texts, results = self._texts, [dict(one) for one in result.ranked(self.top_n)]
-        for one, ranked in zip(
-            results if self.return_documents else (), result.ranked(), strict=False
-        ):
-            one["document"] = {"text": texts[ranked["index"]]}
+        texts, results = self._texts, list[Any](result.ranked(self.top_n))
+        if self.return_documents:
+            results = [one | {"document": {"text": texts[one["index"]]}} for one in results]
         return _whole(model, result) | {"results": results}
 
     @property

@@ -10,14 +10,13 @@ from rlx_run.runner.source import ModelSource
 
 
 def load_together(
-    main: ModelSource, options: ModelOptions, others: dict[Use, str], progress: Progress
+    main: ModelSource, options: ModelOptions, others: dict[Use, ModelOptions], progress: Progress
 ) -> dict[Use, LlamaBaseRunner]:
-    """By their use, with the main one first. The others run on the CPU, as their files are."""
+    """By their use, with the main one first."""
     pool, runners = ThreadPool(options.threads), dict[Use, LlamaBaseRunner]()
     if main.use in others:
         raise UsageError(f"two models were given to {main.use} with; leave one out")
-    for use, name in others.items():
-        own = ModelOptions(weights=name, prefill_chunk=options.prefill_chunk)
+    for use, own in others.items():
         (source := ModelSource(own, progress)).require(use)
         options = less_memory(options, source.weight_bytes, f"the model to {use} with")
         runners[use] = LlamaBaseRunner(source, own, progress, pool)

@@ -99,6 +99,7 @@ class Embedder:
             if self._config.IS_CAUSAL:  # and so a long text can be read a chunk at a time
                 spans = [_last_chunk(engine.backend, span, engine.prefill_chunk) for span in spans]
             rows = engine.backend.step(spans)
+            engine.totals.update(steps=1, prompt_tokens=sum(len(one.ids) for one in batch))
             self._spare_pages += (page for span in spans for page in span.sequence.pages)
             del self._spare_pages[MOST_SPARE_PAGES:]
             return np.array([self._finished(row, width) for row in rows], np.float32)

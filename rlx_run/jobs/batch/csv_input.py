@@ -81,9 +81,9 @@ class CsvFile:
     def lines(self) -> Iterator[Line]:
         """Those after the header, each with a cell for every column."""
         width = len(self.columns)
-        for number, cells, _ in self._read(self._dialect):
-            if number > self._header.number:
-                yield Line(number, (cells + [""] * (width - len(cells)))[:width])
+        for line in self._read(self._dialect):
+            if line.number > self._header.number:
+                yield line._replace(cells=(line.cells + [""] * width)[:width])
 
     def _find_header(self, dialects: list[Dialect], wanted: set[str]) -> tuple[Dialect, Line]:
         """The first that has the wanted names. One that heads several columns goes before one that

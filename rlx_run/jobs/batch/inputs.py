@@ -1,6 +1,7 @@
 """A job's input: JSON Lines of requests, or a table whose rows fill a template."""
 
 import codecs
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from rlx_run.jobs.batch.template import Column, Template, folded
 
 TABLE_SUFFIXES = (".csv", ".tsv")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+JSON_START = re.compile(rb'\{\s*["}]')
 WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
 
 
@@ -59,11 +61,11 @@ class CsvTable:
 
     def rows(self) -> Iterator[Row]:
         keys = unique_names(self.columns)
-        for place, (line, cells, _) in enumerate(self._file.lines()):
+        for place, (line, cells, gap) in enumerate(self._file.lines()):
             used = {name: cells[at] for name, at in self._places.items()}
             by_name = dict(zip(keys, cells, strict=True))
             given = {"prompt": self._template.fill(used), "metadata": by_name}
-            yield Row(place, line, given, None, tuple(cells), used=tuple(used.values()))
+            yield Row(place, line, given, None, tuple(cells), tuple(used.values()), gap)
 
 
 class JsonTable:
@@ -118,15 +120,29 @@ class TextLines:
 
     def rows(self) -> Iterator[Row]:
         self._stream.seek(self._start)
-        for place, (line, decode) in enumerate(read_lines(self._stream, self._name)):
-            yield Row(place, line, {"prompt": decode()})
+        places, returns = itertools.count(), 0
+        for line, decode in read_lines(self._stream, self._name):
+            texts = decode().split("\n")  # several, if they end in a carriage return alone
+            for number, text in enumerate(texts, line + returns):
+                if text.strip():
+                    yield Row(next(places), number, {"prompt": text})
+            returns += len(texts) - 1
 
 
 def open_texts(stream: BinaryIO, name: str, column: str | None) -> Input:
     """The stream must be able to seek."""
-    if may_be_a_table(name, column) or Path(name).suffix.lower() in JSON_SUFFIXES:
+    suffix = Path(name).suffix.lower()
+    is_json = suffix in JSON_SUFFIXES or (not suffix and JSON_START.match(_start_of(stream)))
+    if is_json or may_be_a_table(name, column):
         return open_input(stream, name, Column(column or "text"))
     return TextLines(stream, name)
+
+
+def _start_of(stream: BinaryIO) -> bytes:
+    start = stream.tell()
+    first = stream.read(1 << 16).removeprefix(codecs.BOM_UTF8).lstrip()
+    stream.seek(start)
+    return first
 
 
 def may_be_a_table(name: str, template: object) -> bool:
@@ -137,10 +153,8 @@ def may_be_a_table(name: str, template: object) -> bool:
 def open_input(stream: BinaryIO, name: str, template: Template | None) -> Input:
     if not may_be_a_table(name, template):
         return Requests(stream, name)
-    start = stream.tell()
-    first = stream.read(1 << 16).removeprefix(codecs.BOM_UTF8).lstrip()
-    stream.seek(start)
-    is_json = re.match(rb'\{\s*["}]', first) or (not first and template is None)
+    first = _start_of(stream)
+    is_json = JSON_START.match(first) or (not first and template is None)
     if not is_json and Path(name).suffix.lower() not in JSON_SUFFIXES:
         return CsvTable(stream, name, template)
     return Requests(stream, name) if template is None else JsonTable(stream, name, template)

@@ -20,6 +20,7 @@ class Row(NamedTuple):
     error: RlxError | None = None  # if it could not be read
     cells: tuple[str, ...] = ()  # of a table
     used: tuple[str, ...] = ()  # those that the template puts in the prompt
+    follows_a_gap: bool = False  # an empty row of a CSV file is above it
 
     @property
     def is_openai(self) -> bool:
@@ -52,7 +53,8 @@ def read_rows(stream: BinaryIO, name: str, keep_nulls: bool = False) -> Iterator
 
 
 def _fields(text: str, keep_nulls: bool) -> dict[str, Any]:
-    rule = 'each line must be one whole JSON object, such as {"prompt": "Hello"}'
+    rule = "each line must be one whole JSON object"
+    rule += "" if keep_nulls else ', such as {"prompt": "Hello"}'  # a table has keys of its own
     try:
         given = parse_json(text, "the line", finite)
     except RlxError as error:
