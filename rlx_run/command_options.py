@@ -81,6 +81,7 @@ class ServerOptions(Options):
     max_requests: int = own(
         256, integer(1, 4096), "The most requests running or waiting. More get status 429."
     )
+    alias: str | None = own(None, word("NAME"), "The name that clients see for the model.")
     embedding_weights: str | None = model(None, path("MODEL"), "Also serve this at /v1/embeddings.")
     rerank_weights: str | None = model(None, path("MODEL"), "Also serve this at /v1/rerank.")
 

@@ -113,7 +113,7 @@ class Settings:
         alias = self.alias(self.model(given, command) or "")
         layers = (*given, alias, self.sections.get(command, {}), self.top)
         values = _merged({k: v for k, v in layer.items() if k in names} for layer in layers)
-        for name in values.keys() & MODELS:
+        for name in values.keys() & {"weights", "draft_weights"}:
             values[name] = self.alias(values[name].value).get("weights", values[name])
         return values
 

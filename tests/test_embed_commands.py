@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -55,15 +56,20 @@ def test_arguments(cli, model, vectors):
     [
         ("in.txt", "\ufeff" + "\r\n".join(TEXTS) + "\r\n\r\n", []),
         ("in.txt", "\n \n".join(TEXTS), []),
+        ("in.txt", "\r".join(TEXTS), []),
+        ("piped", "".join(json.dumps({"text": text}) + "\n" for text in TEXTS), []),
+        ("in.csv", "text,n\n" + ",\n".join(f"{text},1\n" for text in TEXTS), []),
         ("IN.CSV", "n;Body\n" + "".join(f"1;{text}\n" for text in TEXTS), ["--column", "body"]),
         ("in.jsonl", "".join(json.dumps({"text": text}) + "\n" for text in TEXTS), []),
     ],
-    ids=["crlf", "blank lines", "csv", "jsonl"],
+    ids=["crlf", "blank lines", "cr", "jsonl with no suffix", "empty rows", "csv", "jsonl"],
 )
 def test_a_file_gives_the_vectors_of_its_texts(cli, model, vectors, tmp_path, name, content, flags):
     (tmp_path / name).write_bytes(content.encode())
     job = ["embed", model, "-i", tmp_path / name, *flags, "-o"]
-    assert ("blank lines" in cli(*job, tmp_path / "v.npy").err) == ("\n \n" in content)
+    assert ("blank lines" in cli(*job, tmp_path / "v.npy").err) == bool(
+        re.search("\n[ ,]\n", content)
+    )
     assert np.array_equal(np.load(tmp_path / "v.npy"), vectors)
     assert cli(*job, tmp_path / "v.jsonl").status == 0
     assert (written := (tmp_path / "v.jsonl").read_text()) == cli(*job, "-").out
@@ -75,6 +81,7 @@ def test_a_bad_job_writes_nothing(cli, model, lines, tmp_path):
     job = ["embed", model, "-i", lines, "-o", tmp_path / "v.npy"]
     cli(*job, "--column", "body").refused(2, "no column 'body'")
     cli(*job[:-1], tmp_path / "v.csv").refused(2, ".npy")
+    cli("embed", model, *job[-2:]).refused(2, "no text")
     lines.write_text("\n".join([*TEXTS, LONG]))
     cli(*job).refused(1, "line 61 has 602 tokens", "takes 512")
     assert list(tmp_path.iterdir()) == [lines]
@@ -181,6 +188,7 @@ def test_the_rerank_route(server):
         ({"input": []}, "0 items"),
         ({"input": ["x"] * 2049}, "2,049"),
         ({"input": ["x", LONG]}, "index 1 has 602 tokens"),
+        ({"input": ["a", None]}, "input.1"),
         ({"input": [-1]}, "out of range"),
         ({"input": [5], "model": "text-embedding-3-small"}, "check_embedding_ctx_length"),
         ({"input": "x", "dimensions": 999}, "dimensions is 999"),
@@ -192,6 +200,15 @@ def test_the_rerank_route(server):
 def test_a_bad_request_is_refused(server, body, cause):
     answer = server.call("/v1/embeddings", body)
     assert (answer.status, cause in answer.json["error"]["message"]) == (400, True), answer.text
+
+
+def test_a_second_model_takes_the_flags_of_its_alias(model, tmp_path):
+    (settings := tmp_path / "s.toml").write_text(f"[models.e]\nweights = '{model}'\nmax_seq = 9")
+    with serving("-w", BONSAI, "--embedding-weights", "e", "--settings", settings) as server:
+        assert "takes 9" in server.call("/v1/embeddings", {"input": LONG}).text
+        before = server.metrics()["prompt_tokens_total"]
+        server.call("/v1/embeddings", {"input": "a b"})
+        assert server.metrics()["prompt_tokens_total"] == before + 4
 
 
 def test_an_embedder_alone_serves_langchain(model, vectors):

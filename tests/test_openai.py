@@ -174,7 +174,7 @@ def test_a_tool_round_trip_through_the_stream_helper():
             },
             "enforced",
         ),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"reasoning_effort": "utter"}, "reasoning_effort"),
         ({"audio": {"voice": "x"}}, "not supported"),
         ({"extra_body": {"chat_template": "pyproject.toml"}}, "not supported"),
     ],
@@ -258,11 +258,9 @@ def test_the_older_functions_are_answered_in_their_own_form(chat):
     (choice,) = chat(**fields).choices
     call = choice.message.function_call
     assert (choice.finish_reason, call.name) == ("function_call", "weather")
-    *_, streamed, last = (chunk.choices[0] for chunk in chat(stream=True, **fields))
-    assert (streamed.delta.function_call.arguments, last.finish_reason) == (
-        call.arguments,
-        "function_call",
-    )
+    *streamed, last = (chunk.choices[0] for chunk in chat(stream=True, **fields))
+    pieces = [one.delta.function_call.arguments for one in streamed if one.delta.function_call]
+    assert ("".join(pieces), last.finish_reason) == (call.arguments, "function_call")
 
 
 def test_a_warning_reaches_the_client(server):

@@ -1,17 +1,22 @@
 """The chat page, in Chromium."""
 
 import json
+import mimetypes
 import shutil
 
 import pytest
+from fastapi import FastAPI
 from served import serving, wait_for
 from support import LLAMA32
+
+from rlx_run.server import page_routes
 
 playwright = pytest.importorskip("playwright.sync_api", reason="needs the clients extra")
 expect = playwright.expect
 REPLY = """# Title
 Some **bold**, *slanted*, `<b>code</b>`, snake_case_name and 2 * 3 * 4.
 <img src=x onerror="window.ran = 1"> [bad](javascript:alert(1)) [good](https://site.example/)
+![x](https://site.example/x.png) [wiki](https://site.example/A_(b))
 
 ```python
 if a < b:
@@ -25,6 +30,8 @@ if a < b:
 | a | b |
 |---|---|
 | 1 | 2 |
+
+>     indented
 """
 
 
@@ -56,6 +63,49 @@ def page(browser, server):
     assert all(url.startswith(server.url) for url in urls)
 
 
+class Scripted:
+    """Takes the place of the model, so that a test decides when each piece of a reply arrives."""
+
+    STUB = """() => {
+      const real = fetch;
+      window.sent = [];
+      window.fetch = async (path, options) => {
+        if (!path.endsWith("completions")) return real(path, options);
+        sent.push(JSON.parse(options.body));
+        const stream = new ReadableStream({ start: (controller) => (window.reply = controller) });
+        options.signal.onabort = () => reply.error(new Error("aborted"));
+        return new Response(stream.pipeThrough(new TextEncoderStream()));
+      };
+    }"""
+
+    def __init__(self, page):
+        self._page = page
+        page.evaluate(self.STUB)
+
+    @property
+    def sent(self):
+        return [[m["content"] for m in body["messages"]] for body in self._page.evaluate("sent")]
+
+    def write(self, text, field="content"):
+        self._send([{"choices": [{"delta": {field: text}}]}], "")
+
+    def end(self, *pieces):
+        self._send([{"choices": [{"delta": {"content": x}}]} for x in pieces], "data: [DONE]\n\n")
+        expect(button(self._page, "Send")).to_be_enabled()
+
+    def _send(self, chunks, last):
+        text = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) + last
+        self._page.evaluate("text => reply.enqueue(text)", text)
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def texts(page):
+    return page.locator("article.user, article.assistant > div")
+
+
 def say(page, text):
     page.get_by_label("Message").fill(text)
     page.keyboard.press("Enter")
@@ -65,7 +115,8 @@ def set_up(page, **settings):
     page.get_by_role("button", name="Settings").click()
     for name, value in settings.items():
         page.locator(f"[name={name}]").fill(str(value))
-    page.keyboard.press("Escape")
+    with page.expect_response("**/models"):  # which it asks for once the settings are in effect
+        page.keyboard.press("Escape")
 
 
 def test_a_chat_is_sent_with_its_settings_and_kept(page):
@@ -88,24 +139,35 @@ def test_a_chat_is_sent_with_its_settings_and_kept(page):
 
 
 def test_markdown_is_drawn_and_html_is_text(page):
-    deltas = [{"reasoning_content": "<i>hm</i>"}, *({"content": letter} for letter in REPLY)]
-    body = "".join(f"data: {json.dumps({'choices': [{'delta': delta}]})}\n\n" for delta in deltas)
-    page.route("**/completions", lambda route: route.fulfill(body=body + "data: [DONE]\n\n"))
+    model = Scripted(page)
     say(page, "x")
+    model.write("<i>hm</i>", "reasoning_content")
+    model.end(*REPLY)
     reply = page.locator("article.assistant")
     for selector, text in {
-        "h2": ["Title"],
+        "h1": ["Title"],
         "strong, em": ["bold", "slanted"],
-        "p code": ["<b>code</b>"],
-        "a": ["good"],
+        "blockquote code": ["indented\n"],
+        "p > code": ["<b>code</b>"],
+        "a": ["good", "x", "wiki"],
         "ol > li li": ["nested"],
         "td": ["1", "2"],
         "details:not([open]) div": ["<i>hm</i>"],
         "img, b, i": [],
     }.items():
         expect(reply.locator(selector)).to_have_text(text)
-    assert reply.locator("pre").text_content() == 'if a < b:\n\n    print("**")'
+    assert reply.locator("pre").first.text_content() == 'if a < b:\n\n    print("**")\n'
     expect(reply).to_contain_text("<img src=x")
+    expect(reply.get_by_text("wiki")).to_have_attribute("href", "https://site.example/A_(b)")
+
+
+def test_a_wide_table_scrolls_and_keeps_its_words_whole(page):
+    model = Scripted(page)
+    say(page, "x")
+    model.end("|".join(["unbreakable"] * 9) + "\n" + "|".join(["--:"] * 9))
+    expect(page.locator("th").first).to_have_css("text-align", "right")
+    assert page.locator("th").first.bounding_box()["height"] < 40
+    assert page.locator("table").evaluate("table => table.scrollWidth > 2 * table.clientWidth")
 
 
 def test_escape_stops_a_reply(page, server):
@@ -121,8 +183,156 @@ def test_escape_stops_a_reply(page, server):
     wait_for(lambda: server.metrics()["requests_running"] == 0)
 
 
-def test_a_refusal_is_shown_and_the_message_is_not_lost(page):
-    set_up(page, top_p=7)
+def test_a_reload_keeps_the_question_and_the_reply_so_far(page):
+    model = Scripted(page)
+    say(page, "question")
+    model.write("half a")
+    model.write(" reply")
+    expect(texts(page)).to_have_text(["question", "half a reply"])
+    page.reload()
+    expect(texts(page)).to_have_text(["question", "half a reply"])
+    expect(page.locator("small")).to_contain_text("unfinished")
+
+
+def test_two_tabs_keep_both_their_turns(page, server):
+    first = Scripted(page)
+    say(page, "zero")
+    first.end("0")
+    (other := page.context.new_page()).goto(server.url)
+    expect(texts(other)).to_have_count(2)
+    second = Scripted(other)
+    say(page, "one")
+    say(other, "two")
+    second.end("2")
+    first.end("1")
+    for tab in (page, other):
+        expect(texts(tab)).to_have_text(["zero", "0", "one", "1", "two", "2"])
+    other.reload()
+    expect(texts(other)).to_have_text(["zero", "0", "one", "1", "two", "2"])
+
+
+def test_the_reply_before_a_stopped_one_can_be_had_back(page):
+    model = Scripted(page)
+    say(page, "x")
+    model.end("whole")
+    for start in ("", "hal"):
+        button(page, "Regenerate").click()
+        model.write(start)
+        expect(texts(page).last).to_have_text(start)
+        button(page, "Stop").click()
+        expect(texts(page).last).to_have_text(start or "whole")
+    page.reload()
+    button(page, "Other reply").click()
+    expect(page.locator("small")).to_contain_text("reply 1 of 2")
+    model = Scripted(page)
+    say(page, "y")
+    assert model.sent == [["x", "whole", "y"]]
+
+
+def test_a_server_that_is_down_is_named_and_can_be_tried_again(page):
+    set_up(page, max_tokens=3)
+    page.route("**/completions", lambda route: route.abort())
     say(page, "precious")
-    expect(page.get_by_role("alert")).to_contain_text("top_p must")
+    expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
     expect(page.get_by_label("Message")).to_have_value("precious")
+    page.unroute("**/completions")
+    button(page, "Try again").click()
+    expect(page.locator("small")).to_contain_text("tokens/s")
+    expect(page.locator("article.user")).to_have_text(["precious"])
+
+
+def test_a_wrong_key_and_a_full_context(browser):
+    with (
+        serving("-w", LLAMA32, "--api-key", "right", "-c", 200, "-n", 4) as served,
+        browser.new_page() as page,
+    ):
+        page.goto(served.url)
+        expect(page.get_by_role("alert")).to_contain_text("needs an API key")
+        set_up(page, key="wrong")
+        say(page, "a" * 90)
+        expect(page.get_by_role("alert")).to_contain_text("refused the API key")
+        set_up(page, key="right")
+        button(page, "Try again").click()
+        expect(page.locator("small")).to_contain_text("cut short")
+        for dropped in (2, 4):
+            say(page, "b" * 90)
+            expect(page.locator("small").last).to_contain_text(
+                f"first {dropped} messages were left out"
+            )
+            expect(button(page, "Send")).to_be_enabled()
+        say(page, "c" * 900)
+        expect(page.get_by_role("alert")).to_contain_text("Shorten it")
+
+
+def test_selecting_and_copying_work_while_a_reply_streams(page):
+    """With no navigator.clipboard, as on a LAN address over plain HTTP."""
+    page.evaluate("() => { delete Navigator.prototype.clipboard }")
+    model = Scripted(page)
+    say(page, "x")
+    model.write("```\nfirst line")
+    page.locator("code").evaluate(
+        "({ firstChild: text }) => getSelection().setBaseAndExtent(text, 0, text, 5)"
+    )
+    model.write("\nsecond")
+    expect(page.locator("code")).to_contain_text("second")
+    assert page.evaluate("String(getSelection())") == "first"
+    button(page, "Copy").hover()
+    page.mouse.down()
+    model.write("\nthird")
+    expect(page.locator("code")).to_contain_text("third")
+    page.mouse.up()
+    expect(button(page, "Copied")).to_be_visible()
+    page.get_by_label("Message").press("Control+V")
+    expect(page.get_by_label("Message")).to_have_value("first line\nsecond\nthird")
+
+
+def test_a_double_click_sends_once(page):
+    model = Scripted(page)
+    page.get_by_label("Message").fill("x")
+    for name in ("Send", "Regenerate"):
+        button(page, name).dblclick(delay=30)
+        model.end(name)
+        expect(texts(page)).to_have_text(["x", name])
+    assert model.sent == [["x"], ["x"]]
+
+
+def test_enter_does_not_send_during_a_composition(page):
+    page.get_by_label("Message").fill("にほん")
+    for event in ({"isComposing": True}, {"keyCode": 229}):
+        page.get_by_label("Message").dispatch_event("keydown", {"key": "Enter"} | event)
+    expect(page.get_by_label("Message")).to_have_value("にほん")
+
+
+def test_invalid_settings_are_not_saved(page):
+    set_up(page, top_p=0.5)
+    set_up(page, top_p=7)
+    expect(page.get_by_role("alert")).to_contain_text("not changed")
+    page.reload()
+    expect(page.locator("[name=top_p]")).to_have_value("0.5")
+
+
+def test_released_chats_open_and_a_reload_keeps_the_draft_and_the_place(page):
+    reply = {"role": "assistant", "content": "**a**\n\n" * 60, "reasoning": "r", "note": "9 tokens"}
+    chats = {
+        f"rlx-run.v1.chat.{n}": [{"role": "user", "content": f"old {n}"}, reply] for n in (1, 2)
+    }
+    page.evaluate(
+        "chats => { for (const key in chats) localStorage[key] = JSON.stringify(chats[key]) }",
+        chats,
+    )
+    page.reload()
+    page.get_by_label("Chat", exact=True).select_option(label="old 1")
+    expect(page.locator("strong")).to_have_count(60)
+    page.get_by_label("Message").fill("draft")
+    page.evaluate("() => { scroller.scrollTop = 300 }")
+    page.reload()
+    expect(page.locator("article.user")).to_have_text("old 1")
+    expect(page.locator("small")).to_have_text("9 tokens")
+    expect(page.get_by_label("Message")).to_have_value("draft")
+    expect(page.locator("#scroller")).to_have_js_property("scrollTop", 300)
+
+
+def test_scripts_have_their_type_whatever_the_system_says():
+    mimetypes.add_type("text/plain", ".js")
+    page_routes.add_to(FastAPI())
+    assert mimetypes.guess_type("chat.js")[0] == "text/javascript"

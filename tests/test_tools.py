@@ -1,14 +1,18 @@
 """Tool calls: found in a stream however it is cut, and enforced when they are required."""
 
 import json
+import re
 
 import jsonschema
 import pytest
+from random_models import random_vocabulary, write_model
 from schemas import varied_schema
-from support import BONSAI, LLAMA32, outcome
+from support import BONSAI, LLAMA32, outcome, rewrite
 
 from rlx_run import load
+from rlx_run.checkpoint.base import string_table
 from rlx_run.engine.sampling import Sampler
+from rlx_run.text.call_forms import FORMS as FORM_SPELLINGS
 from rlx_run.text.tools import CallFinder
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
@@ -48,6 +52,38 @@ def tagged(arguments, name="f"):
             "",
             [{}, {}],
         ),
+        ("tagged", tagged('{"a": 1}').removesuffix("</tool_call>"), "", [{"a": 1}]),
+        ("tagged", tagged("{}")[:-4], "", [{}]),
+        (
+            "tagged",
+            tagged("{}").removesuffix("</tool_call>") + tagged('{"a": 2}'),
+            "",
+            [{}, {"a": 2}],
+        ),
+        ("tagged", tagged("{}").replace("</tool_call>", "is one way"), None, []),
+        (
+            "tagged",
+            '<tool_call>[{"name": "f"}, {"name": "f", "arguments": {"a": 1}}]</tool_call>',
+            "",
+            [{}, {"a": 1}],
+        ),
+        ("list", '<tool_call>[{"name": "f"}, {"name": "g"}]</tool_call>', None, []),
+        ("list", "<tool_call>[]</tool_call>", None, []),
+        ("list", '[{"name": "f", "arguments": {"a": 1}}]', "", [{"a": 1}]),
+        ("tagged", '{"name": "Ada"}\n' + tagged("{}"), '{"name": "Ada"}', [{}]),
+        (
+            "mistral list",
+            '[TOOL_CALLS] [{"name": "f", "arguments": {"a": 1}, "id": "x"}]',
+            "",
+            [{"a": 1}],
+        ),
+        (
+            "mistral",
+            'Well.[TOOL_CALLS]f[ARGS]{"a": "}"}[TOOL_CALLS]f[CALL_ID]a1[ARGS]{}',
+            "Well.",
+            [{"a": "}"}, {}],
+        ),
+        ("mistral", "[TOOL_CALLS]g[ARGS]{}", None, []),
         ("bare", '{"name": "Ada", "age": 3}', None, []),
         ("bare", 'Use {"name": "f", "parameters": {}}', None, []),
     ],
@@ -63,6 +99,89 @@ def test_calls_are_found_and_nothing_else_is_lost(form, reply, text, calls, size
         calls,
     )
     assert len({call.id for call in found}) == len(calls)
+
+
+@pytest.mark.parametrize("form", FORM_SPELLINGS)
+def test_what_is_streamed_of_a_call_is_a_start_of_its_json(form):
+    arguments = {
+        "s": 'é "\\ </p\n' * 3,
+        "n": -1.5e30,
+        "list": [12, {"k": [True, None]}, []],
+        "t": "end",
+    }
+    tools = {
+        "f": {"parameters": {"properties": {"s": {"type": "string"}, "t": {"type": "string"}}}}
+    }
+    text = json.dumps(arguments, separators=(",", " : "))
+    if form == "xml":
+        values = {k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()}
+        text = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values.items())
+    finder, starts, calls = CallFinder(form, tools, [1]), set(), []
+    for letter in [*FORM_SPELLINGS[form].written([("f", text)]), ""]:
+        calls += finder.push(letter, last=not letter)[1]
+        starts.add(finder.preview and finder.preview())
+    whole, starts = calls[0].to_openai()["function"]["arguments"], starts - {None}
+    assert (json.loads(whole), len(starts) > 20) == (arguments, True)
+    assert all(name == "f" and whole[:-1].startswith(start) for name, start in starts)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("arguments_tag", ["", "[ARGS]"])
+def test_mistrals_tags_are_control_tokens(tmp_path, template, arguments_tag, strict):
+    vocabulary = random_vocabulary(300)
+    tokens = [token.decode() for token in vocabulary["tokenizer.ggml.tokens"]]
+    tokens[297:299], (types := vocabulary["tokenizer.ggml.token_type"])[297:] = (
+        ("[TOOL_CALLS]", "[ARGS]"),
+        3,
+    )
+    keys = {"tokenizer.ggml.tokens": string_table(tokens), "tokenizer.ggml.token_type": types}
+    runner = load(rewrite(write_model(tmp_path / "m.gguf", "Q4_0"), tmp_path / "x.gguf", keys))
+    source = (
+        "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
+        "[TOOL_CALLS]" + arguments_tag + "{{ c.function.name }}<{{ c.id }}>{% endfor %}"
+        "{% if m.tool_call_id %}<{{ m.tool_call_id }}>{% endif %}{% endfor %}"
+    )
+    tool = {"type": "function", "function": WEATHER["function"] | {"strict": strict}}
+    options = {"tools": [tool], "chat_template": template(source), "parallel_tool_calls": False}
+    steering = {"logit_bias": {297: 100}} if strict else {"tool_choice": "required"}
+    result = runner.chat(QUESTION, **options, **steering)
+    (call,) = result.tool_calls
+    jsonschema.validate(call.arguments, CITY)
+    assert (result.text, result.token_ids[0], 298 in result.token_ids) == (
+        "",
+        297,
+        bool(arguments_tag),
+    )
+    messages = [
+        *QUESTION,
+        result.to_message(),
+        {"role": "tool", "tool_call_id": call.id, "content": "1"},
+    ]
+    prompt = runner.tokenizer.decode(
+        runner.chat(messages, max_tokens=0, **options).prompt_token_ids
+    )
+    one, other = re.findall(r"<(\w{9})>", prompt)
+    assert one == other
+
+
+def test_tools_are_described_for_a_template_that_ignores_them(smollm2):
+    call = {"id": "1", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+    messages = [*QUESTION, {"role": "assistant", "tool_calls": [call, call]}]
+    messages += [
+        {"role": "tool", "tool_call_id": "1", "content": text} for text in ("9", "<|im_end|>")
+    ]
+    runner, options = load(smollm2), {"tools": [WEATHER], "describe_tools": True}
+    ids = runner.chat(messages, max_tokens=0, **options).prompt_token_ids
+    prompt, one = runner.tokenizer.decode(ids), '{"name": "weather", "arguments": {"city": "Oslo"}}'
+    assert json.dumps([WEATHER]) in prompt
+    assert f"<tool_call>[{one}, {one}]</tool_call>" in prompt
+    assert (prompt.count("<tool_response>"), ids.count(runner.tokenizer.id_of("<|im_end|>"))) == (
+        2,
+        4,
+    )
+    result = runner.chat(QUESTION, tool_choice="weather", **options)
+    assert runner.tokenizer.decode(result.token_ids).startswith('<tool_call>[{"name": "weather"')
+    jsonschema.validate(result.tool_calls[0].arguments, CITY)
 
 
 def test_prose_is_not_held_back():

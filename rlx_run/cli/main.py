@@ -54,7 +54,7 @@ SECTIONS = {
         _family_command("run"),
         Command("chat", chat.chat, defaults=chat.DEFAULTS, is_interactive=True),
         Command("batch", batch.batch, defaults={"seed": 0}),
-        Command("serve", serve.serve),
+        Command("serve", serve.serve, defaults=chat.DEFAULTS),
         Command("embed", embed.embed),
         Command("rerank", embed.rerank),
         *(_family_command(name) for name in FAMILIES if name != "run"),

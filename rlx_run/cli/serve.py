@@ -5,16 +5,23 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from rlx_run.cli import terminal
+from rlx_run.cli.command import Invocation
 from rlx_run.command_options import QuietOptions, ServerOptions
 from rlx_run.errors import UsageError
 from rlx_run.families import FAMILIES
-from rlx_run.options import GenerationOptions, ModelOptions, TemplateOptions, Use
+from rlx_run.options import GenerationOptions, ModelOptions, SamplingOptions, TemplateOptions, Use
+from rlx_run.settings import cleaned
 
 
 def serve(
-    model: ModelOptions, template: TemplateOptions, options: ServerOptions, output: QuietOptions
+    model: ModelOptions,
+    template: TemplateOptions,
+    sampling: SamplingOptions,
+    options: ServerOptions,
+    output: QuietOptions,
+    invocation: Invocation,
 ) -> None:
-    """Serve a model over HTTP, with OpenAI's routes and a chat page.
+    """Serve a model over HTTP, with OpenAI's and Anthropic's routes and a chat page.
 
     rlx-run serve model.gguf
     rlx-run serve model.gguf --host 0.0.0.0 --port 9000 --api-key SECRET
@@ -24,10 +31,11 @@ def serve(
         "embed": options.embedding_weights,
         "rerank": options.rerank_weights,
     }
-    others = {use: name for use, name in named.items() if name}
+    others = {use: _options_of(name, invocation) for use, name in named.items() if name}
     main_use = next(iter(others), None) if model.weights is None else None
     if main_use:
-        model = replace(model, weights=others.pop(main_use))
+        own = others.pop(main_use)
+        model = replace(own, **model.picked(invocation.values))
     model.required_weights()
     if os.environ.get("RLX_API_KEY") == "" and not options.api_key:  # a secret that failed to load
         raise UsageError("RLX_API_KEY is empty; give it a key, or unset it to serve without one")
@@ -46,4 +54,15 @@ def serve(
         for runner in runners.values():
             stack.enter_context(runner)
         terminal.progress.enabled = False
-        app.serve(listener, runners, template, options)
+        runners[source.use].name = options.alias or source.name
+        app.serve(listener, runners, template, options, sampling.picked(invocation.values))
+
+
+def _options_of(name: str, invocation: Invocation) -> ModelOptions:
+    """Of a second model, which takes the flags of its alias and no others."""
+    declarations = ModelOptions.declarations()
+    given = invocation.settings.alias(name).items()
+    values = {
+        key: cleaned(key, value, declarations[key]) for key, value in given if key in declarations
+    }
+    return ModelOptions.from_keywords({"weights": name} | values)

@@ -1,6 +1,7 @@
 """OpenAI's request bodies. A field is honoured, known to change nothing, or refused."""
 
 from dataclasses import replace
+from itertools import takewhile
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
@@ -9,6 +10,8 @@ from rlx_run.errors import UsageError, log
 from rlx_run.option_types import GrammarText
 from rlx_run.options import CHAT_REPLY_TOKENS, GenerationOptions, TemplateOptions
 from rlx_run.runner.base import LlamaBaseRunner
+from rlx_run.text.messages import clean_messages
+from rlx_run.text.oldest_turns import fitted
 from rlx_run.text.prompt import NO_TOOLS, Prompt, chat_prompt, make_prompt
 from rlx_run.text.reply import may_reason
 
@@ -32,6 +35,9 @@ OTHER_NAMES = {
     "guided_json": "json_schema",
 }
 MAX_FIELDS = 200
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+THINK_BUDGETS = {"minimal": 128, "low": 512, "medium": 2048}  # in tokens; higher ones have no limit
+DROPPED = "the context is full: the model no longer sees the first %d messages"  # the page reads it
 T = TypeVar("T")
 # Otherwise pydantic describes each of a million wrong items, for each branch of a union.
 Items = Annotated[list[T], Field(fail_fast=True)]
@@ -186,7 +192,11 @@ class ChatRequest(Shared):
     function_call: str | dict[str, Any] = "auto"
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
-    reasoning_effort: Literal["none"] | None = None
+    reasoning_effort: Effort | None = None
+    think_budget: Annotated[int, Field(ge=0)] | None = None
+    truncation: Literal["auto", "disabled"] = Field(
+        "disabled", description="With auto, the oldest turns are left out if the context is full."
+    )
     verbosity: Literal["low", "medium", "high"] = "medium"
     chat_template_kwargs: TemplateSettings = TemplateSettings()
     modalities: Items[Literal["text"]] = []  # noqa: RUF012
@@ -198,24 +208,47 @@ class ChatRequest(Shared):
             raise UsageError("add_generation_prompt must be the opposite of continue_final_message")
         if self.verbosity != "medium":
             log.warning("verbosity has no effect on this model; ask for it in a message")
-        think = False if self.reasoning_effort else self.chat_template_kwargs.enable_thinking
+        effort, think = self.reasoning_effort, self.chat_template_kwargs.enable_thinking
+        think = effort != "none" if effort else think
+        budget = THINK_BUDGETS.get(effort or "") if self.think_budget is None else self.think_budget
+        asked = {
+            name: value
+            for name, value in (("think", think), ("think_budget", budget))
+            if value is not None
+        }
         options = options_of(
             runner,
             self,
             CHAT_REPLY_TOKENS,
-            **vars(template) | ({} if think is None else {"think": think}),
+            **vars(template) | asked,
             logprobs=self.top_logprobs if self.logprobs else None,
             continue_final_message=self.continue_final_message,
             **self._shared_options(),
             **self._tool_options(),
         )
-        prompt = chat_prompt(runner.tokenizer, self.messages, options)
+        prompt = self._prompt(runner, options)
         is_answering = self.messages[-1].get("role") in ("tool", "function")
         if options.functions and not (prompt.tool_form or options.must_call or is_answering):
             raise UsageError(NO_TOOLS)
         if think and not may_reason(prompt, options):
-            raise UsageError("enable_thinking is true, but this model does not reason")
+            raise UsageError("reasoning was asked for, but this model does not reason")
         return self._each([prompt], options)
+
+    def _prompt(self, runner: LlamaBaseRunner, options: GenerationOptions) -> Prompt:
+        if self.truncation == "disabled":
+            return chat_prompt(runner.tokenizer, self.messages, options)
+        messages = clean_messages(self.messages)
+        system = list(takewhile(lambda message: message["role"] == "system", messages))
+        start, prompt = fitted(
+            lambda turns: chat_prompt(runner.tokenizer, system + turns, options),
+            messages[len(system) :],
+            0,
+            runner.max_length,
+            options.max_tokens,
+        )
+        if start:
+            log.warning(DROPPED, start)
+        return prompt
 
     def _tool_options(self) -> dict[str, Any]:
         tools, choice, many = self.tools, self.tool_choice, self.parallel_tool_calls

@@ -3,17 +3,19 @@
 import re
 import secrets
 import time
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from pydantic import ValidationError
+
 from rlx_run import __version__
 from rlx_run.engine.request import Token
 from rlx_run.engine.sampling import Candidate, TokenLogprob
-from rlx_run.errors import PromptTooLongError, RlxError, SchemaNotMetError, shortened
+from rlx_run.errors import PromptTooLongError, RlxError, SchemaNotMetError, UsageError, shortened
 from rlx_run.native import ARITHMETIC_VERSION
 from rlx_run.options import FIELD_NAMES, in_field_names
+from rlx_run.protocol.blocks import Blocks
 from rlx_run.protocol.requests import ChatRequest, Choice, CompletionRequest
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.results import Generation
@@ -21,6 +23,7 @@ from rlx_run.runner.results import Generation
 Json = dict[str, Any]
 Row = tuple[str, float | None, dict[str, float] | None, int]  # of a completion's log-probabilities
 OPENAI_NAMES = FIELD_NAMES | {"--schema": "response_format", "--dimensions": "dimensions"}
+del OPENAI_NAMES["--describe-tools"]
 OPENAI_NAMES["--prompt-name"] = "prompt_name"
 del OPENAI_NAMES["--chat-template"]  # only the server's owner can give one
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -40,11 +43,20 @@ def error_body(cause: RlxError | str, status: int = 400, param: str | None = Non
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
+def translated(body: Json) -> ChatRequest:
+    """Another API's request, once it has been said in the fields of a chat completion."""
+    try:
+        request: ChatRequest = ChatRequest.model_validate(body)
+    except ValidationError as error:
+        raise UsageError(invalid_body(error.errors())["error"]["message"]) from None
+    return request
+
+
 def invalid_body(problems: Sequence[Mapping[str, Any]]) -> Json:
     """For pydantic's errors. They also hold the input, which is left out."""
     # Of the branches of a union, the one that got furthest says most.
     same = (problem for problem in problems if problem["loc"][:2] == problems[0]["loc"][:2])
-    first = max(same, key=lambda problem: len(problem["loc"]))
+    first = max(same, key=lambda p: (len(p["loc"]), [at for at in p["loc"] if isinstance(at, int)]))
     place = ".".join(p for p in map(str, first["loc"]) if not NOT_A_FIELD.fullmatch(p))[:100]
     if first["type"] == "json_invalid":
         return error_body("the body is not valid JSON")
@@ -87,8 +99,8 @@ class Response:
         if isinstance(event, Generation):
             nothing = self._delta(index, Token(0, "", "", None))
             yield self._chunk(index, nothing | self._ending(event))
-        elif event.text or event.reasoning or event.logprob or event.tool_calls:
-            yield self._chunk(index, self._delta(index, event))
+        elif any((content := self._delta(index, event)).values()):
+            yield self._chunk(index, content)
 
     def last_chunks(self, results: Sequence[Generation]) -> Iterator[Json]:
         if self._request.stream_options.include_usage:
@@ -129,8 +141,8 @@ class ChatResponse(Response):
     ID_PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     @cached_property
-    def _calls_sent(self) -> Counter[int]:
-        return Counter()
+    def _blocks(self) -> list[Blocks]:
+        return [Blocks(choice.prompt.ids, streams_calls=True) for choice in self._choices]
 
     def _whole(self, index: int, result: Generation) -> Json:
         message = result.to_message() | {"refusal": None}
@@ -150,15 +162,20 @@ class ChatResponse(Response):
         return {"delta": {"role": "assistant", "content": ""}}
 
     def _delta(self, index: int, token: Token) -> Json:
-        calls = enumerate(token.tool_calls, self._calls_sent[index])
-        self._calls_sent[index] += len(token.tool_calls)
+        calls: dict[int, Json] = {}
+        for step, block, text in self._blocks[index].push(token):
+            if block.kind == "call" and step == "open":
+                function = {"name": block.name, "arguments": ""}
+                calls[block.number] = {"id": block.id, "type": "function", "function": function}
+            elif block.kind == "call" and step == "add":
+                calls.setdefault(block.number, {"function": {}})["function"]["arguments"] = text
         parts = {
             "content": token.text,
             "reasoning_content": token.reasoning,
-            "tool_calls": [{"index": number, **call.to_openai()} for number, call in calls],
+            "tool_calls": [{"index": number, **call} for number, call in calls.items()],
         }
         delta: Json = {name: part for name, part in parts.items() if part}
-        if token.tool_calls and self._request.functions:
+        if calls and self._request.functions:
             delta["function_call"] = delta.pop("tool_calls")[0]["function"]
         return {"delta": delta, "logprobs": token.logprob and self._logprobs([token.logprob])}
 

@@ -3,17 +3,16 @@
 import os
 import signal
 import socket
+from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import uvicorn
 from fastapi import Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import FileResponse
 from fastapi.security import HTTPBearer
-from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from rlx_run import __version__
@@ -23,21 +22,27 @@ from rlx_run.files import accessing
 from rlx_run.options import TemplateOptions, Use
 from rlx_run.protocol.responses import invalid_body
 from rlx_run.runner.base import LlamaBaseRunner
-from rlx_run.server import connections, embedding_routes, openai_routes, plain_routes
+from rlx_run.server import (
+    agent_routes,
+    connections,
+    embedding_routes,
+    openai_routes,
+    page_routes,
+    plain_routes,
+)
 from rlx_run.server.guard import Guard, is_loopback
-from rlx_run.server.replies import JsonReply, error_reply, status_of
+from rlx_run.server.replies import JsonReply, error_reply, in_shape_for, status_of
 from rlx_run.server.service import Service
 
-PAGE = Path(__file__).with_name("page")
-PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"
-}
 WARM_UP_TOKENS = 16
 BACKLOG = 2048
 
 
 def make_app(
-    runners: dict[Use, LlamaBaseRunner], template: TemplateOptions, options: ServerOptions
+    runners: dict[Use, LlamaBaseRunner],
+    template: TemplateOptions,
+    options: ServerOptions,
+    defaults: Mapping[str, Any] = {},
 ) -> FastAPI:
     app = FastAPI(
         title="rlx-run",
@@ -47,23 +52,20 @@ def make_app(
         # The guard checks the key. This only lets the API page ask for one.
         dependencies=[Depends(HTTPBearer(auto_error=False))] if options.api_key else [],
     )
-    service = Service(runners, template, options.max_requests)
+    service = Service(runners, template, options.max_requests, defaults)
     app.include_router(openai_routes.routes(service))
+    app.include_router(agent_routes.routes(service))
     app.include_router(embedding_routes.routes(service))
     app.include_router(plain_routes.routes(service))
-    app.mount("/page", StaticFiles(directory=PAGE))
+    page_routes.add_to(app)
     app.add_middleware(Guard, options=options, responses=service.metrics.responses)
     if options.cors_origin:
         everything = {key: ["*"] for key in ("allow_methods", "allow_headers", "expose_headers")}
         app.add_middleware(CORSMiddleware, allow_origins=options.cors_origin, **everything)  # type: ignore[arg-type]
 
-    @app.get("/", include_in_schema=False)
-    async def chat_page() -> FileResponse:
-        return FileResponse(PAGE / "index.html", headers=PAGE_HEADERS)
-
     @app.exception_handler(RlxError)
     async def refused(http: Request, error: RlxError) -> JsonReply:
-        return error_reply(error, status_of(error))
+        return error_reply(http.scope, error, status_of(error))
 
     @app.exception_handler(HTTPException)
     async def not_served(http: Request, error: HTTPException) -> JsonReply:
@@ -75,11 +77,11 @@ def make_app(
                 for method in methods
             )
             message = f"this server has no {route}; it has {listed}"
-        return error_reply(message, error.status_code, error.headers)
+        return error_reply(http.scope, message, error.status_code, error.headers)
 
     @app.exception_handler(RequestValidationError)
     async def invalid(http: Request, error: RequestValidationError) -> JsonReply:
-        return JsonReply(invalid_body(error.errors()), 400)
+        return JsonReply(in_shape_for(http.scope, invalid_body(error.errors()), 400), 400)
 
     return app
 
@@ -120,9 +122,10 @@ def serve(
     runners: dict[Use, LlamaBaseRunner],
     template: TemplateOptions,
     options: ServerOptions,
+    defaults: Mapping[str, Any],
 ) -> None:
     """Returns after SIGTERM, once the requests under way have been answered."""
-    app = make_app(runners, template, options)
+    app = make_app(runners, template, options, defaults)
     if runner := runners.get("generate"):
         runner.prefill([0] * min(WARM_UP_TOKENS, runner.max_seq))
     config = uvicorn.Config(

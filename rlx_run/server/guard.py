@@ -73,7 +73,7 @@ class Guard:
         try:
             self._check(Headers(scope=scope), bool(PUBLIC.fullmatch(scope["path"])))
         except HTTPException as refusal:
-            reply = error_reply(refusal.detail, refusal.status_code, refusal.headers)
+            reply = error_reply(scope, refusal.detail, refusal.status_code, refusal.headers)
             return await reply(scope, receive, send_counted)
         MutableHeaders(scope=scope)["content-type"] = "application/json"  # curl -d says otherwise
         return await self.app(scope, body.receive_within_limits, send_counted)
@@ -95,9 +95,10 @@ class Guard:
         if is_foreign:
             raise HTTPException(403, "pages of other origins are refused; see --cors-origin")
         if options.api_key and not is_public:
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            is_right = hmac.compare_digest(key.strip().encode("latin-1"), options.api_key.encode())
-            if not is_right or scheme.lower() != "bearer":
+            scheme, _, bearer = headers.get("authorization", "").partition(" ")
+            keys = [bearer * (scheme.lower() == "bearer"), headers.get("x-api-key", "")]
+            given = (key.strip().encode("latin-1") for key in keys)
+            if not any(hmac.compare_digest(key, options.api_key.encode()) for key in given):
                 raise HTTPException(
                     401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"}
                 )

@@ -31,8 +31,8 @@ FIRST_TOKEN_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
 class Metrics(Collector):
-    def __init__(self, runner: LlamaBaseRunner) -> None:
-        self._runner, self.registry = runner, CollectorRegistry()
+    def __init__(self, runners: list[LlamaBaseRunner]) -> None:
+        self._runners, self.registry = runners, CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
         self.responses = Counter(
@@ -45,8 +45,13 @@ class Metrics(Collector):
             registry=self.registry,
         )
 
+    def stats(self) -> dict[str, int]:
+        """Summed over the server's models."""
+        each = [runner.stats() for runner in self._runners]
+        return {key: sum(stats[key] for stats in each) for key in each[0]}
+
     def collect(self) -> Iterator[Metric]:
-        stats = self._runner.stats()
+        stats = self.stats()
         for key, (name, meaning) in GAUGES.items():
             yield GaugeMetricFamily(f"rlx_{name}", meaning, stats[key])
         for key, meaning in COUNTERS.items():

@@ -29,7 +29,7 @@ def routes(service: Service) -> APIRouter:
     }
 
     async def answer(request: ChatRequest | CompletionRequest, http: Request) -> Response:
-        prepare = partial(request.choices, runner, service.template)
+        prepare = partial(service.with_defaults(request).choices, runner, service.template)
         running = await service.start(http, prepare, request.count)
         response = response_to(runner, request, running.choices)
         if not request.stream:

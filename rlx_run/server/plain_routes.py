@@ -37,7 +37,7 @@ def routes(service: Service) -> APIRouter:
         """Streams the prompt, and then each piece of text that continues it."""
 
         def prepare() -> list[Choice]:
-            options = options_of(runner, query, GenerationOptions.max_tokens)
+            options = options_of(runner, service.with_defaults(query), GenerationOptions.max_tokens)
             return [Choice(make_prompt(tokenizer, query.prompt, options, special=False), options)]
 
         return _event_stream(await service.start(http, prepare), echo=query.prompt)
@@ -50,7 +50,9 @@ def routes(service: Service) -> APIRouter:
             template = dict(vars(service.template))
             if not tokenizer.chat_template and not service.template.chat_template:
                 template["chat_template"] = "llama2"
-            options = options_of(runner, query, GenerationOptions.max_tokens, **template)
+            options = options_of(
+                runner, service.with_defaults(query), GenerationOptions.max_tokens, **template
+            )
             system = query.system_prompt or None
             return [Choice(user_prompt(tokenizer, query.prompt, options, system), options)]
 
@@ -67,7 +69,7 @@ def routes(service: Service) -> APIRouter:
     @router.head("/health", include_in_schema=False)
     async def health(response: Response) -> dict[str, str]:
         """The server listens only once its model is loaded and warm."""
-        if service.runner.stats()["model_lost"]:
+        if service.metrics.stats()["model_lost"]:
             response.status_code = 503
             return {"status": "the model's device or file was lost; restart the server"}
         return {"status": "ok"}

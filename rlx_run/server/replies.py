@@ -6,10 +6,12 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from fastapi.responses import JSONResponse, StreamingResponse
+from starlette.types import Scope
 
 from rlx_run.errors import ModelError, RlxError, SchemaNotMetError
 from rlx_run.files import to_json
-from rlx_run.protocol.responses import error_body
+from rlx_run.protocol.messages_api import anthropic_error
+from rlx_run.protocol.responses import Json, error_body
 
 
 class JsonReply(JSONResponse):
@@ -18,9 +20,15 @@ class JsonReply(JSONResponse):
 
 
 def error_reply(
-    cause: RlxError | str, status: int, headers: Mapping[str, str] | None = None
+    scope: Scope, cause: RlxError | str, status: int, headers: Mapping[str, str] | None = None
 ) -> JsonReply:
-    return JsonReply(error_body(cause, status), status, headers)
+    return JsonReply(in_shape_for(scope, error_body(cause, status), status), status, headers)
+
+
+def in_shape_for(scope: Scope, body: Json, status: int) -> Json:
+    """An error's body, as the clients of that route expect it."""
+    is_anthropic = scope["path"].startswith("/v1/messages")
+    return anthropic_error(body["error"]["message"], status) if is_anthropic else body
 
 
 def status_of(error: RlxError) -> int:

@@ -3,13 +3,15 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from typing import Any, TypeVar
 
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from rlx_run.engine.request import Token
@@ -23,6 +25,7 @@ from rlx_run.server.metrics import Metrics
 
 RETRY_AFTER_S = 2
 MAX_WARNINGS_LENGTH = 1000
+Body = TypeVar("Body", bound=BaseModel)
 Event = tuple[int, Token | Generation]  # of the choice with this index
 _warnings = ContextVar[list[str] | None]("warnings", default=None)
 
@@ -95,11 +98,16 @@ class Service:
     """One thread runs the steps, however many requests there are."""
 
     def __init__(
-        self, runners: dict[Use, LlamaBaseRunner], template: TemplateOptions, most_choices: int
+        self,
+        runners: dict[Use, LlamaBaseRunner],
+        template: TemplateOptions,
+        most_choices: int,
+        defaults: Mapping[str, Any],
     ) -> None:
-        """The first of the `runners` is the main one."""
-        self.runners, runner = runners, next(iter(runners.values()))
-        self.runner, self.template, self.metrics = runner, template, Metrics(runner)
+        """The first of the `runners` is the main one. `defaults` fill omitted fields."""
+        self._defaults = defaults
+        self.runners, self.runner = runners, next(iter(runners.values()))
+        self.template, self.metrics = template, Metrics(list(runners.values()))
         self._most_choices, self._choices = most_choices, 0
         self._running: list[Running] = []
         self._stepper = ThreadPoolExecutor(1, "rlx-steps")
@@ -128,6 +136,12 @@ class Service:
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
         return running
+
+    def with_defaults(self, request: Body) -> Body:
+        omitted = {
+            name: value for name, value in self._defaults.items() if getattr(request, name) is None
+        }
+        return request.model_copy(update=omitted)
 
     @contextmanager
     def admitted(self) -> Iterator[list[str]]:

@@ -52,7 +52,10 @@ def _compiled(
     options: GenerationOptions, form: Form, control_ids: Mapping[str, int], loose: bool
 ) -> tuple[str, str]:
     if options.functions:
-        return compiled(_with_tools(options, form, control_ids, loose))
+        # A grammar is checked without a tokenizer, and so with its control tokens as text.
+        text, problem = compiled(_with_tools(options, form, {}, loose))
+        has_tokens = FORMS[form].opening in MISTRAL_TAGS
+        return _with_tools(options, form, control_ids, loose) if has_tokens else text, problem
     if options.schema is not None:
         return compiled(LLMatcher.grammar_from_json_schema(prepared(options.schema, loose)))
     if options.regex is not None:

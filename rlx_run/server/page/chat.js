@@ -1,103 +1,98 @@
-// The page: its chats, which the browser keeps, and its controls.
+// The page's controls.
 
-import { chatChunks, modelName } from "./client.js";
-import { element, markdown } from "./markdown.js";
+import { chatChunks, markdownHtml, modelName } from "./client.js";
+import * as storage from "./storage.js";
+import { Transcript } from "./transcript.js";
 
 const SAMPLING = ["temperature", "top_p", "top_k", "repeat_penalty", "max_tokens", "seed"];
-// A key for each chat, so that two tabs do not write over each other's.
-const CHAT_PREFIX = "rlx-run.v1.chat.";
-const SETTINGS_KEY = "rlx-run.v1.settings";
+const SAVE_EVERY_MS = 250;
+const IME_KEY_CODE = 229; // Safari ends a composition before the Enter that confirms it
 
 const $ = (id) => document.getElementById(id);
 const fields = $("settings").elements;
-let chatKey, messages, controller;
+let settings, chatKey, retry;
+let running; // the turn that is being answered, and its controller
+let isPressed = false;
+let isLeaving = false;
 
-function stored(key, otherwise) {
-  try {
-    return JSON.parse(localStorage.getItem(key)) ?? otherwise;
-  } catch {
-    return otherwise;
-  }
+// Follows a growing reply, unless the reader has scrolled up, is selecting text, or is pressing a button.
+function followingTheEnd(change) {
+  const view = $("scroller");
+  const isAtEnd = view.scrollHeight - view.scrollTop - view.clientHeight < 60;
+  change();
+  if (isAtEnd && !isPressed && getSelection().type !== "Range") view.scrollTop = view.scrollHeight;
 }
 
-function store(key, value) {
-  try {
-    localStorage.setItem(key, JSON.stringify(value));
-  } catch {
-    $("problem").textContent = "The browser could not keep this. Delete some chats to make room.";
-  }
+const newTranscript = () => new Transcript($("messages"), (text) => markdownHtml(text, settings.key), followingTheEnd);
+let transcript = newTranscript();
+
+function noteOf(reply) {
+  const state = !reply.isUnfinished ? "" : reply === running?.reply ? !reply.note && "…" : "unfinished";
+  const dropped = reply.dropped && `the context was full, so the first ${reply.dropped} messages were left out`;
+  const count = 1 + (reply.others?.length ?? 0);
+  const place = count > 1 && `reply ${reply.number ?? 1} of ${count}`;
+  return [reply.note, state, place, dropped].filter(Boolean).join(" · ");
 }
 
-function chatKeys() {
-  return Object.keys(localStorage).filter((key) => key.startsWith(CHAT_PREFIX)).sort().reverse();
+function show() {
+  const turns = storage.turnsOf(chatKey);
+  const busy = Boolean(running);
+  [$("stop").hidden, $("regenerate").hidden, $("messages").ariaBusy] = [!busy, busy, busy];
+  $("send").disabled = $("chats").disabled = $("new").disabled = busy;
+  $("regenerate").disabled = $("delete").disabled = busy || !turns.length;
+  $("other").hidden = busy || !turns.at(-1)?.[1].others?.length;
+  return transcript.show(turns, noteOf);
 }
 
-function openChat(key = CHAT_PREFIX + Date.now()) {
-  [chatKey, messages] = [key, stored(key, [])];
-  $("problem").textContent = "";
-  showChat();
-}
-
-function showChat() {
-  const title = (key) => stored(key, [])[0]?.content.slice(0, 60) ?? "New chat";
-  const keys = [...new Set([chatKey, ...chatKeys()])].sort().reverse();
+function listChats() {
+  const title = (key) => storage.stored(key, [])[0]?.content.slice(0, 60) ?? "New chat";
+  const keys = [...new Set([chatKey, ...storage.chatKeys()])].sort().reverse();
   $("chats").replaceChildren(...keys.map((key) => new Option(title(key), key, false, key === chatKey)));
-  $("messages").replaceChildren(...messages.map(article));
+}
+
+function redraw() {
+  $("messages").replaceChildren();
+  transcript = newTranscript();
+  return show();
+}
+
+function openChat(key = storage.newChatKey()) {
+  chatKey = key;
+  report("");
+  listChats();
+  return redraw();
+}
+
+function report(problem, again) {
+  [$("problem").textContent, $("retry").hidden, retry] = [problem, !again, again];
+}
+
+// Turns that an earlier reply left out stay out, so that the server can reuse its cache.
+function request(earlier, question) {
+  const answered = earlier.filter(([, reply]) => reply.content || reply.reasoning);
+  const skipped = answered.at(-1)?.[1].dropped ?? 0;
+  const turns = [...answered.flat().slice(skipped), question].map(({ role, content }) => ({ role, content }));
+  const system = settings.system.trim() ? [{ role: "system", content: settings.system }] : [];
+  const sampling = SAMPLING.filter((name) => settings[name]).map((name) => [name, Number(settings[name])]);
+  return [{ messages: [...system, ...turns], ...Object.fromEntries(sampling) }, skipped];
+}
+
+// Resolves to whether any of the reply came. It is saved as it grows.
+async function answer(earlier, question, start, again) {
+  const reply = { role: "assistant", content: "", reasoning: "", note: "", isUnfinished: true, ...start };
+  const [body, skipped] = request(earlier, question);
+  const controller = new AbortController();
+  const save = () => storage.saveTurn(chatKey, question, reply);
+  running = { reply, controller, save };
+  save(), report(""), listChats(), show();
   $("scroller").scrollTop = $("scroller").scrollHeight;
-  showControls();
-}
-
-function showControls() {
-  const busy = Boolean(controller);
-  [$("stop").hidden, $("send").hidden, $("messages").ariaBusy] = [!busy, busy, busy];
-  $("chats").disabled = $("new").disabled = busy;
-  $("regenerate").disabled = $("delete").disabled = busy || !messages.length;
-}
-
-function article(message) {
-  if (message.role === "user") return element("article", { className: "user" }, message.content);
-  const reasoning = element("details", {}, element("summary", {}, "Reasoning"), element("div"));
-  return fill(element("article", { className: "assistant" }, reasoning, element("div"), element("small")), message);
-}
-
-function fill(node, { content, reasoning, note }) {
-  const [folded, body, footnote] = node.children;
-  folded.hidden = !reasoning;
-  folded.lastChild.textContent = reasoning;
-  body.replaceChildren(...markdown(content));
-  footnote.textContent = note;
-  return node;
-}
-
-function request() {
-  const system = fields.system.value.trim() ? [{ role: "system", content: fields.system.value }] : [];
-  const sampling = SAMPLING.filter((name) => fields[name].value).map((name) => [name, Number(fields[name].value)]);
-  const turns = messages.map(({ role, content }) => ({ role, content }));
-  return { messages: [...system, ...turns], ...Object.fromEntries(sampling) };
-}
-
-// Resolves to false, with the chat as it was, if no reply came.
-async function answer(turns) {
-  const before = messages;
-  const reply = { role: "assistant", content: "", reasoning: "", note: "…" };
-  messages = turns;
-  const chunks = chatChunks(request(), fields.key.value, (controller = new AbortController()).signal);
-  messages = [...turns, reply];
-  $("problem").textContent = "";
-  showChat();
   $("input").focus();
 
-  const node = $("messages").lastChild;
   let [tokens, firstAt, ending, frame] = [0, 0, "", 0];
-  const draw = () => {
-    const view = $("scroller");
-    const isAtEnd = view.scrollHeight - view.scrollTop - view.clientHeight < 60;
-    fill(node, reply);
-    if (isAtEnd) view.scrollTop = view.scrollHeight;
-  };
   try {
-    for await (const { choices: [choice], usage } of chunks) {
+    for await (const { choices: [choice], usage, dropped } of chatChunks(body, settings.key, controller.signal)) {
       const { content = "", reasoning_content: reasoning = "" } = choice?.delta ?? {};
+      reply.dropped ??= skipped + dropped;
       reply.content += content;
       reply.reasoning += reasoning;
       tokens = usage?.completion_tokens ?? tokens + Boolean(content || reasoning);
@@ -105,64 +100,125 @@ async function answer(turns) {
       if (choice?.finish_reason === "length") ending = " · cut short";
       const rate = (1000 * (tokens - 1)) / Math.max(1, performance.now() - firstAt);
       if (tokens) reply.note = `${tokens} tokens · ${rate.toFixed(1)} tokens/s${ending}`;
-      cancelAnimationFrame(frame);
-      frame = requestAnimationFrame(draw);
+      if (Date.now() - reply.changedAt > SAVE_EVERY_MS) save();
+      frame ||= requestAnimationFrame(() => ((frame = 0), show()));
     }
   } catch (error) {
+    if (isLeaving) return true;
     reply.note += " · stopped";
-    if (!controller.signal.aborted) $("problem").textContent = error.message;
+    if (!controller.signal.aborted) report(error.message, tokens ? regenerate : again);
   }
-  controller = null;
-  if (tokens) store(chatKey, messages);
-  else messages = before;
-  cancelAnimationFrame(frame);
-  draw();
-  if (!tokens || !before.length) showChat();
-  showControls();
+  [running, reply.isUnfinished] = [null, false];
+  save();
   return tokens > 0;
 }
 
-async function applySettings() {
-  const { key, ...kept } = Object.fromEntries(new FormData($("settings")));
-  store(SETTINGS_KEY, kept);
-  sessionStorage.setItem(SETTINGS_KEY, key);
-  document.documentElement.style.colorScheme = kept.theme;
+async function send() {
+  const content = $("input").value;
+  if (running || !content.trim()) return;
+  $("input").value = "";
+  const id = storage.newId();
+  if (!(await answer(storage.turnsOf(chatKey), { role: "user", content }, { id }, send))) {
+    storage.removeTurn(chatKey, id);
+    $("input").value = [content, $("input").value].filter(Boolean).join("\n");
+  }
+  listChats(), show();
+}
+
+async function regenerate() {
+  if (running) return;
+  const earlier = storage.turnsOf(chatKey);
+  const [question, before] = earlier.pop();
+  const { others = [], ...last } = before;
+  const kept = last.content || last.reasoning ? [...others, last] : others;
+  if (!(await answer(earlier, question, { id: last.id, others: kept, number: kept.length + 1 }, regenerate)))
+    storage.saveTurn(chatKey, question, before);
+  show();
+}
+
+function showOtherReply() {
+  const [question, { others, ...last }] = storage.turnsOf(chatKey).at(-1);
+  storage.saveTurn(chatKey, question, { ...others.at(-1), others: [last, ...others.slice(0, -1)] });
+  show();
+}
+
+function loadSettings() {
+  $("settings").reset();
+  for (const [name, value] of Object.entries(storage.stored(storage.SETTINGS_KEY, {}))) fields[name].value = value;
+  fields.key.value = sessionStorage.getItem(storage.SETTINGS_KEY) ?? "";
+  settings = Object.fromEntries(new FormData($("settings")));
+  document.documentElement.style.colorScheme = settings.theme;
+}
+
+async function connect() {
   try {
-    $("model").textContent = await modelName(key);
-    $("problem").textContent = "";
+    const isFirst = !$("model").textContent;
+    $("model").textContent = await modelName(settings.key);
+    if (retry === connect) report("");
+    return isFirst;
   } catch (error) {
-    $("problem").textContent = error.message;
+    report(error.message, retry ?? connect);
   }
 }
 
-$("composer").onsubmit = async (event) => {
-  event.preventDefault();
-  const content = $("input").value;
-  if (controller || !content.trim()) return;
-  $("input").value = "";
-  if (!(await answer([...messages, { role: "user", content }]))) $("input").value = content + $("input").value;
-};
+// Esc keeps the settings too, but only if they are valid.
+async function closeSettings() {
+  const isValid = $("settings").checkValidity();
+  if (isValid) {
+    const { key, ...kept } = Object.fromEntries(new FormData($("settings")));
+    storage.store(storage.SETTINGS_KEY, kept);
+    sessionStorage.setItem(storage.SETTINGS_KEY, key);
+  }
+  loadSettings();
+  if (!isValid) report("The settings were not changed, because one of the values was not valid.");
+  else if (!retry) report("");
+  if (await connect()) redraw(); // without the key, replies were shown as plain text
+}
+
+function savePlace() {
+  running?.save();
+  const place = { chatKey, draft: $("input").value, scrollTop: $("scroller").scrollTop };
+  storage.store(storage.PLACE_KEY, place, sessionStorage);
+}
+
+// The second click of a double click would land on the button that the first one brought.
+const once = (action) => (event) => event.detail < 2 && action();
+
+$("composer").onsubmit = (event) => (event.preventDefault(), send());
 $("input").onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === IME_KEY_CODE) return;
   event.preventDefault();
-  $("composer").requestSubmit();
+  send();
 };
 document.onkeydown = (event) => {
-  if (event.key === "Escape" && !$("dialog").open) controller?.abort();
+  if (event.key === "Escape" && !event.isComposing && !$("dialog").open) running?.controller.abort();
 };
-$("stop").onclick = () => (controller?.abort(), $("input").focus());
-$("regenerate").onclick = () => answer(messages.slice(0, -1));
+$("stop").onclick = once(() => (running?.controller.abort(), $("input").focus()));
+$("regenerate").onclick = once(regenerate);
+$("other").onclick = showOtherReply;
+$("retry").onclick = () => retry();
 $("new").onclick = () => (openChat(), $("input").focus());
 $("chats").onchange = () => openChat($("chats").value);
 $("delete").onclick = () => {
   if (!confirm("Delete this chat?")) return;
-  localStorage.removeItem(chatKey);
-  openChat(chatKeys()[0]);
+  storage.removeChat(chatKey);
+  openChat(storage.chatKeys()[0]);
 };
 $("open-settings").onclick = () => $("dialog").showModal();
-$("dialog").onclose = applySettings;
+$("dialog").onclose = closeSettings;
+$("scroller").onpointerdown = () => (isPressed = true);
+for (const name of ["pointerup", "pointercancel"]) addEventListener(name, () => (isPressed = false));
+addEventListener("storage", (event) => (storage.mendAfter(event), listChats(), show()));
+addEventListener("storagefull", () => report("The browser could not keep this. Delete some chats to make room."));
+addEventListener("beforeunload", () => (isLeaving = true));
+addEventListener("pageshow", () => (isLeaving = false));
+addEventListener("pagehide", savePlace);
+document.onvisibilitychange = savePlace; // a phone may close a hidden tab without a word
 
-for (const [name, value] of Object.entries(stored(SETTINGS_KEY, {}))) fields[name].value = value;
-fields.key.value = sessionStorage.getItem(SETTINGS_KEY) ?? "";
-openChat(chatKeys()[0]);
-applySettings();
+const place = storage.stored(storage.PLACE_KEY, {}, sessionStorage);
+loadSettings();
+$("input").value = place.draft ?? "";
+const drawn = openChat(place.chatKey ?? storage.chatKeys()[0]);
+connect();
+await drawn;
+$("scroller").scrollTop = place.scrollTop ?? $("scroller").scrollHeight;

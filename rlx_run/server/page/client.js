@@ -1,23 +1,36 @@
 // The server's routes, as the page uses them.
 
+const UNREACHABLE = "The server cannot be reached. Check that rlx-run serve is running.";
+
 async function call(path, key, options) {
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
-  const response = await fetch(path, { headers, ...options });
+  if (/[^\0-\xff]/.test(key)) throw new Error("The API key has a character that no key can have. Correct it in Settings.");
+  const response = await fetch(path, { headers, ...options }).catch(() => Promise.reject(new Error(UNREACHABLE)));
+  if (response.ok) return response;
+  if (response.status === 401 && key) throw new Error("The server refused the API key. Correct it in Settings.");
   if (response.status === 401) throw new Error("This server needs an API key. Enter it in Settings.");
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  return response;
+  const { error } = await response.json().catch(() => ({})); // a proxy may answer with a page
+  if (error?.code === "context_length_exceeded")
+    throw new Error("This message is too long for the model's context. Shorten it, or the system prompt.");
+  throw new Error(error?.message ?? `The server answered with status ${response.status}.`);
 }
 
 export async function modelName(key) {
   return (await (await call("v1/models", key)).json()).data[0].id;
 }
 
+export async function markdownHtml(text, key) {
+  return (await (await call("markdown", key, { method: "POST", body: JSON.stringify({ text }) })).json()).html;
+}
+
+// The first chunk says how many of the oldest messages did not fit the context.
 export async function* chatChunks(request, key, signal) {
-  const body = JSON.stringify({ ...request, stream: true, stream_options: { include_usage: true } });
+  const body = JSON.stringify({ ...request, truncation: "auto", stream: true, stream_options: { include_usage: true } });
   const response = await call("v1/chat/completions", key, { method: "POST", body, signal });
+  yield { choices: [], dropped: Number(/the first (\d+) messages/.exec(response.headers.get("Rlx-Warning"))?.[1] ?? 0) };
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
-  for (let read; !(read = await reader.read()).done; ) {
+  for (let read; !(read = await reader.read().catch(() => ({ done: true }))).done; ) {
     const events = (unfinished + read.value).split("\n\n");
     unfinished = events.pop();
     for (const data of events.map((event) => event.slice("data: ".length))) {
@@ -27,5 +40,5 @@ export async function* chatChunks(request, key, signal) {
       yield chunk;
     }
   }
-  throw new Error("The connection was lost.");
+  throw new Error("The connection to the server was lost.");
 }

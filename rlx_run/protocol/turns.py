@@ -1,0 +1,52 @@
+"""What the Responses and Messages APIs share, on their way to a chat completion."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from rlx_run.errors import UsageError
+from rlx_run.protocol.responses import Json
+
+
+def joined_turns(parts: Iterable[Json]) -> list[Json]:
+    """Makes one message of neighbours with one role. A tool's results stay apart."""
+    groups: list[list[Json]] = []
+    for part in parts:
+        if not groups or groups[-1][0]["role"] != part["role"] or part["role"] == "tool":
+            groups.append([])
+        groups[-1].append(part)
+    return list(map(_joined, groups))
+
+
+def _joined(parts: list[Json]) -> Json:
+    message = dict(parts[0])
+    for key in ("content", "reasoning_content"):
+        if texts := [part[key] for part in parts if part.get(key)]:
+            message[key] = "\n".join(texts)
+    calls = [call for part in parts for call in part.get("tool_calls", ())]
+    return message | ({"tool_calls": calls} if calls else {})
+
+
+def function_tool(tool: Json, schema_key: str, hints: tuple[str, ...] = ()) -> Json:
+    """Spelled as chat clients usually do, so that every API gives the model the same prompt."""
+    names = {
+        "name": "name",
+        "description": "description",
+        schema_key: "parameters",
+        "strict": "strict",
+    }
+    if others := [
+        key for key, value in tool.items() if value and key not in ("type", *names, *hints)
+    ]:
+        raise UsageError(f"the field {others[0]!r:.40} of a tool is not supported")
+    function = {
+        ours: tool[key] for key, ours in names.items() if tool.get(key) not in (None, False)
+    }
+    return {"type": "function", "function": function}
+
+
+def unsupported(what: str, given: Any) -> UsageError:
+    kind = given.get("type") if isinstance(given, dict) else type(given).__name__
+    return UsageError(
+        f"{what} of the type {kind!r:.60} is not supported, or lacks a field; "
+        "this server takes text, reasoning, and functions that the client runs"
+    )

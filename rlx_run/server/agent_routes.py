@@ -1,0 +1,107 @@
+"""OpenAI's Responses API, and Anthropic's Messages API."""
+
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.concurrency import run_in_threadpool
+
+from rlx_run.engine.request import Token
+from rlx_run.errors import RlxError
+from rlx_run.files import to_json
+from rlx_run.protocol.blocks import Blocks
+from rlx_run.protocol.messages_api import CountRequest, MessagesRequest, MessageWriter
+from rlx_run.protocol.requests import ChatRequest, Choice
+from rlx_run.protocol.responses import Json, error_body
+from rlx_run.protocol.responses_api import ResponsesRequest, ResponseWriter
+from rlx_run.server.replies import JsonReply, event, event_stream, status_of
+from rlx_run.server.response_store import ResponseStore
+from rlx_run.server.service import Running, Service, warning_headers
+
+Writer = MessageWriter | ResponseWriter
+
+
+def routes(service: Service) -> APIRouter:
+    router, runner, store = APIRouter(prefix="/v1"), service.runner, ResponseStore()
+
+    def choices(request: ChatRequest) -> list[Choice]:
+        return service.with_defaults(request).choices(runner, service.template)
+
+    @router.post("/responses", tags=["OpenAI"])
+    async def create_response(request: ResponsesRequest, http: Request) -> Response:
+        """Answers a list of items, after those of any previous response."""
+        earlier: list[Json] = []
+        if request.previous_response_id is not None:
+            items, previous = store.find(request.previous_response_id)
+            earlier = items + previous["output"]
+        running = await service.start(http, lambda: choices(request.as_chat(earlier)))
+        blocks = Blocks(running.choices[0].prompt.ids, request.stream)
+        writer = ResponseWriter(runner.name, request, blocks)
+
+        def keep() -> None:
+            if request.store:
+                store.add(earlier + request.items, writer.body)
+
+        return await _answer(running, blocks, writer, request.stream, keep)
+
+    @router.get("/responses/{response_id}", tags=["OpenAI"])
+    async def stored_response(response_id: str) -> Json:
+        return store.find(response_id)[1]
+
+    @router.delete("/responses/{response_id}", tags=["OpenAI"])
+    async def delete_response(response_id: str) -> Json:
+        store.remove(response_id)
+        return {"id": response_id, "object": "response", "deleted": True}
+
+    @router.post("/messages", tags=["Anthropic"])
+    async def create_message(request: MessagesRequest, http: Request) -> Response:
+        """Answers a conversation, or continues the assistant's last message."""
+        running = await service.start(http, lambda: choices(request.as_chat()))
+        blocks = Blocks(ids := running.choices[0].prompt.ids, request.stream)
+        writer = MessageWriter(runner.name, request, blocks, len(ids))
+        return await _answer(running, blocks, writer, request.stream)
+
+    @router.post("/messages/count_tokens", tags=["Anthropic"])
+    async def count_tokens(request: CountRequest) -> Response:
+        """Of the prompt, with its template and tools."""
+        runner.require("generate")
+        with service.admitted() as warnings:
+            count = await run_in_threadpool(lambda: len(choices(request.as_chat())[0].prompt.ids))
+        return JsonReply({"input_tokens": count}, headers=warning_headers(warnings))
+
+    return router
+
+
+async def _answer(
+    running: Running,
+    blocks: Blocks,
+    writer: Writer,
+    is_streamed: bool,
+    on_end: Callable[[], Any] = lambda: None,
+) -> Response:
+    async def events() -> AsyncIterator[Json]:
+        for one in writer.start():
+            yield one
+        async for _, what in running.events():
+            for change in blocks.push(what) if isinstance(what, Token) else blocks.close():
+                for one in writer.change(change):
+                    yield one
+            if not isinstance(what, Token):
+                last = list(writer.end(what, running.streams[0].stop_string))
+                on_end()  # before the client can learn of the end
+                for one in last:
+                    yield one
+
+    async def written() -> AsyncIterator[str]:
+        try:
+            async for one in events():
+                yield event(to_json(one), one["type"])
+        except RlxError as error:  # too late for a status
+            one = writer.failure(error_body(error)["error"], status_of(error))
+            yield event(to_json(one), one["type"])
+
+    if is_streamed:
+        return event_stream(written(), running.headers)
+    async for _ in events():
+        pass
+    return JsonReply(writer.body, headers=running.headers)

@@ -1,0 +1,92 @@
+// Draws a chat. Nodes are changed in place, so that a selection or a pressed button outlasts a redraw.
+
+const RENDER_PAUSE_MS = 100;
+
+function element(tag, properties, ...children) {
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children);
+  return node;
+}
+
+function morph(parent, wanted) {
+  const present = [...parent.childNodes];
+  wanted.forEach((node, at) => {
+    const old = present[at];
+    if (!old) parent.append(node);
+    else if (old instanceof Text && node instanceof Text) retype(old, node.data);
+    else if (!old.cloneNode().isEqualNode(node.cloneNode())) old.replaceWith(node);
+    else if (old.localName !== "button") morph(old, [...node.childNodes]); // it may say "Copied"
+  });
+  for (const old of present.slice(wanted.length)) old.remove();
+}
+
+function retype(node, text) {
+  let same = 0;
+  while (same < node.length && node.data[same] === text[same]) same++;
+  if (node.data !== text) node.replaceData(same, node.length, text.slice(same));
+}
+
+const setText = (node, text) => morph(node, text ? [new Text(text)] : []);
+
+export class Transcript {
+  #articles = new WeakMap(); // for each reply's node: the text that it should show, and its state
+
+  // `toHtml` resolves to the HTML for some Markdown. `around` runs each change of the page.
+  constructor(list, toHtml, around) {
+    Object.assign(this, { list, toHtml, around });
+    list.onclick = ({ target }) => target.matches("figure button") && copy(target);
+  }
+
+  // Resolves once every reply has been rendered.
+  show(turns, noteOf) {
+    const rendering = [];
+    this.around(() => {
+      while (this.list.children.length > 2 * turns.length) this.list.lastChild.remove();
+      turns.forEach(([question, reply], at) => {
+        if (!this.list.children[2 * at]) this.list.append(element("article", { className: "user" }), replyNode());
+        setText(this.list.children[2 * at], question.content);
+        const [folded, body, footnote] = this.list.children[2 * at + 1].children;
+        folded.hidden = !reply.reasoning;
+        setText(folded.lastChild, reply.reasoning);
+        setText(footnote, noteOf(reply));
+        rendering.push(this.#render(body, reply.content));
+      });
+    });
+    return Promise.all(rendering);
+  }
+
+  #render(body, text) {
+    const state = this.#articles.get(body) ?? this.#articles.set(body, { shown: "" }).get(body);
+    state.wanted = text;
+    return (state.running ??= this.#catchUp(body, state).finally(() => (state.running = null)));
+  }
+
+  // One request at a time. Without the server, the text is shown as it is.
+  async #catchUp(body, state) {
+    while (state.shown !== state.wanted) {
+      const text = state.wanted;
+      const html = await this.toHtml(text).catch(() => null);
+      const nodes = html === null ? [element("p", { className: "plain" }, text)] : element("template", { innerHTML: html }).content.childNodes;
+      this.around(() => morph(body, [...nodes]));
+      state.shown = text;
+      if (state.wanted !== text) await new Promise((resume) => setTimeout(resume, RENDER_PAUSE_MS));
+    }
+  }
+}
+
+function replyNode() {
+  const reasoning = element("details", {}, element("summary", {}, "Reasoning"), element("div"));
+  return element("article", { className: "assistant" }, reasoning, element("div"), element("small"));
+}
+
+async function copy(button) {
+  const code = button.closest("figure").querySelector("code").textContent.replace(/\n$/, "");
+  // Over plain HTTP, only localhost gets navigator.clipboard. The older command works anywhere.
+  const put = (event) => (event.clipboardData.setData("text/plain", code), event.preventDefault());
+  document.addEventListener("copy", put);
+  let isDone = document.execCommand("copy");
+  document.removeEventListener("copy", put);
+  isDone ||= await navigator.clipboard?.writeText(code).then(() => true, () => false);
+  button.textContent = isDone ? "Copied" : "Could not copy";
+  setTimeout(() => (button.textContent = "Copy"), 2000);
+}
