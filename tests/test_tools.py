@@ -54,6 +54,9 @@ def tagged(arguments, name="f"):
         ),
         ("tagged", tagged('{"a": 1}').removesuffix("</tool_call>"), "", [{"a": 1}]),
         ("tagged", tagged("{}")[:-4], "", [{}]),
+        ("tagged", tagged('{}}\n,\n{"name": "f"}\n{"name": "f"'), "", [{}, {}, {}]),
+        ("tagged", tagged('{}}, {"name": "g"'), None, []),
+        ("tagged", tagged("{}}, {oops"), None, []),
         (
             "tagged",
             tagged("{}").removesuffix("</tool_call>") + tagged('{"a": 2}'),

@@ -114,7 +114,12 @@ class CallFinder:
         if head := MISTRAL_HEAD.match(text):
             arguments, rest = _leading_json(text[head.end() :])
             return (None if arguments is None else {"name": head[1], "arguments": arguments}), rest
-        return _leading_json(text)
+        value, rest = _leading_json(text)
+        several = [value]  # in one tag, but without a list's brackets
+        while self._closing and several[-1] and (more := rest.lstrip(",; \n")).startswith("{"):
+            value, rest = _leading_json(more)
+            several.append(value)
+        return several if several[1:] and value else value, rest
 
     def _bare(self) -> list[ToolCall]:
         calls = []
