@@ -71,7 +71,7 @@ class ServerOptions(Options):
 
     host: str = own("127.0.0.1", word("ADDRESS"), "Listen on this address.")
     port: int = own(8080, integer(0, 65535), "Listen on this port; 0 takes a free one.")
-    api_key: str | None = own(None, word("KEY"), "Require this bearer token.")
+    api_key: str | None = own(None, word("KEY"), "Require this key of every client.")
     cors_origin: tuple[str, ...] = own(
         (), types.ORIGINS, "Let pages of this origin, or * for any, call the server. Repeatable."
     )

@@ -187,6 +187,15 @@ def test_tools_are_described_for_a_template_that_ignores_them(smollm2):
     jsonschema.validate(result.tool_calls[0].arguments, CITY)
 
 
+def test_a_string_is_not_begun_as_a_number_is(smollm2):
+    runner = load(smollm2)
+    (space,), (quote,) = map(runner.tokenizer.encode, (" ", ' "'))
+    options = {"tools": [WEATHER], "describe_tools": True, "tool_choice": "weather"}
+    ids = runner.chat(QUESTION, logit_bias={space: 100}, **options).token_ids
+    before = next(n for n in range(99) if runner.tokenizer.decode(ids[:n]).endswith('"city":'))
+    assert ids[before] == quote
+
+
 def test_prose_is_not_held_back():
     assert CallFinder("bare", {"f"}, []).push("Hi", False) == ("Hi", ())
     assert CallFinder("tagged", {"f"}, []).push("Hi <", False) == ("Hi", ())

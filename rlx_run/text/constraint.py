@@ -131,6 +131,8 @@ class GrammarConstraint(Constraint):
         allowed[self._end_ids] = bits[size]
         if self._is_json:
             self._forbid_overflow(allowed)
+        if self._options.describe_tools:  # without the flag, arithmetic 1 keeps its masks
+            self._forbid_lone_space(allowed)
         self._check_matcher(bool(allowed.any()))
         return allowed
 
@@ -142,6 +144,14 @@ class GrammarConstraint(Constraint):
                 more = re.match(rb"\+?\d+", self._tokenizer.token_bytes(token_id))
                 if more and math.isinf(float(number[0] + more[0])):
                     allowed[token_id] = False
+
+    def _forbid_lone_space(self, allowed: Mask) -> None:
+        """A model starts a number with one. Where a string must come instead, it would go on from
+        a spelling of ' "' that it has never seen, and write nonsense."""
+        if self._written.endswith(b'":') and self._matcher.compute_ff_bytes().startswith(b' "'):
+            ids = np.flatnonzero(allowed).tolist()
+            lone = [i for i in ids if self._tokenizer.token_bytes(i) == b" "]
+            allowed[lone] = len(lone) == len(ids)
 
     def _consume(self, token_id: int) -> bool:
         self._written += self._tokenizer.token_bytes(token_id)

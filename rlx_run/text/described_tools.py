@@ -9,13 +9,16 @@ from rlx_run.text.tokenizer import Tokenizer
 
 # A token that only one family has, and the form that the family was trained on.
 FORM_BY_TOKEN: dict[str, Form] = {"<jupyter_script>": "list", "<|python_tag|>": "bare"}
-OFFER = """\
-You can call these functions:
-<tools>{tools}</tools>
-
+OFFER = "You can call these functions:\n<tools>{tools}</tools>\n\n{rule}"
+MAY_CALL = """\
 When a function can do what the user asks, reply with the call alone, in exactly this form:
 {example}
 Once you have been given its result, answer the user in plain words."""
+MUST_CALL = """\
+Each reply must be a call, in exactly this form:
+{example}
+Never repeat a call. When a result answers the task, call the function that gives the final \
+answer."""
 
 
 def own_form(tokenizer: Tokenizer) -> Form:
@@ -23,7 +26,9 @@ def own_form(tokenizer: Tokenizer) -> Form:
     return next(known, "tagged")
 
 
-def with_tools_as_text(messages: Messages, tools: tuple[Any, ...], form: Form) -> Messages:
+def with_tools_as_text(
+    messages: Messages, tools: tuple[Any, ...], form: Form, must_call: bool
+) -> Messages:
     """The tools join the system message, and their results become turns of the user's."""
     turns: Messages = []
     for message in messages:
@@ -42,6 +47,7 @@ def with_tools_as_text(messages: Messages, tools: tuple[Any, ...], form: Form) -
     if not tools:
         return turns
     example = FORMS[form].written([("function_name", '{"argument_name": "value"}')])
-    offer = OFFER.format(tools=to_json(list(tools)), example=example)
+    rule = (MUST_CALL if must_call else MAY_CALL).format(example=example)
+    offer = OFFER.format(tools=to_json(list(tools)), rule=rule)
     own = [turns.pop(0)["content"]] if turns[0]["role"] == "system" else []
     return [{"role": "system", "content": "\n\n".join([*own, offer])}, *turns]

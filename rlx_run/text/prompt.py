@@ -123,7 +123,7 @@ def chat_prompt(
     tool_form, tools = form_taught_by(source), options.tools if options.functions else ()
     if options.describe_tools and not tool_form:
         tool_form = own_form(tokenizer)
-        cleaned, tools = with_tools_as_text(cleaned, tools, tool_form), ()
+        cleaned, tools = with_tools_as_text(cleaned, tools, tool_form, options.must_call), ()
     elif tool_form and FORMS[tool_form].opening == MISTRAL_OPEN:
         cleaned = with_short_ids(cleaned)
     if options.functions and not tool_form:

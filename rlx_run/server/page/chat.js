@@ -99,7 +99,7 @@ async function answer(earlier, question, start, again) {
       if (tokens) firstAt ||= performance.now();
       if (choice?.finish_reason === "length") ending = " · cut short";
       const rate = (1000 * (tokens - 1)) / Math.max(1, performance.now() - firstAt);
-      if (tokens) reply.note = `${tokens} tokens · ${rate.toFixed(1)} tokens/s${ending}`;
+      if (tokens) reply.note = `${tokens} token${tokens > 1 ? "s" : ""} · ${rate.toFixed(1)} tokens/s${ending}`;
       if (Date.now() - reply.changedAt > SAVE_EVERY_MS) save();
       frame ||= requestAnimationFrame(() => ((frame = 0), show()));
     }
