@@ -27,6 +27,7 @@ SCHEMA = {
 FUNCTION = {"name": "f", "description": "Does it.", "parameters": SCHEMA}
 RESPONSES_TOOL = {"type": "function", **FUNCTION}
 MESSAGES_TOOL = {"name": "f", "description": "Does it.", "input_schema": SCHEMA}
+EAGER_TOOL = MESSAGES_TOOL | {"eager_input_streaming": True}
 HELLO = [{"role": "user", "content": "Hello"}]
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a":"a long text"}}\n</tool_call>'
 REPLY = f"<think>\nHm.</think>\nWell.\n{CALL}\n{CALL}"
@@ -201,14 +202,38 @@ def test_a_chat_completion_streams_arguments_as_they_come(server, script):
 def test_a_call_that_goes_wrong_midway_cannot_be_run(server, script):
     script(broken := CALL.replace("}}", '}, "x": 1}'))
     with server.openai.responses.stream(model="m", input="x", tools=[RESPONSES_TOOL]) as stream:
-        call, text = stream.get_final_response().output
+        call, _ = (event.item for event in stream if event.type == "response.output_item.done")
+        (text,) = stream.get_final_response().output
     assert (call.status, text.content[0].text) == ("incomplete", broken)
     with pytest.raises(json.JSONDecodeError):
         json.loads(call.arguments)
-    request = {"model": "m", "max_tokens": 999, "messages": HELLO, "tools": [MESSAGES_TOOL]}
-    assert [block.text for block in server.anthropic.messages.create(**request).content] == [broken]
+    request = {"model": "m", "max_tokens": 999, "messages": HELLO}
+    with server.anthropic.messages.stream(tools=[MESSAGES_TOOL], **request) as stream:
+        assert [block.text for block in stream.get_final_message().content] == [broken]
     with pytest.raises(anthropic.APIStatusError, match="began a tool call"):
-        list(server.anthropic.messages.create(stream=True, **request))
+        list(server.anthropic.messages.create(stream=True, tools=[EAGER_TOOL], **request))
+
+
+def test_text_that_comes_with_a_calls_end_does_not_split_it(server, script):
+    script('{"name": "f", "arguments": {"a": "long"}} is the call.')
+    request = {"model": "m", "max_tokens": 999, "messages": HELLO, "tools": [EAGER_TOOL]}
+    with server.anthropic.messages.stream(**request) as stream:
+        pieces = [event for event in stream if event.type == "input_json"]
+        call, text = stream.get_final_message().content
+    assert (call.input, text.text, len(pieces) > 2) == ({"a": "long"}, "is the call.", True)
+
+
+def test_an_item_of_a_stored_response_can_be_named(server, script, streams):
+    script("Hi")
+    responses = server.openai.responses
+    (item,) = responses.create(model="m", input=HELLO).output
+    for given in (item, {"type": "item_reference", "id": item.id}):
+        responses.create(model="m", input=[*HELLO, given, *HELLO])
+    whole, named = (stream.result().prompt_token_ids for stream in streams[1:])
+    assert whole == named
+    for unknown in ("x", f"{item.id}9"):
+        with pytest.raises(openai.NotFoundError, match="is not stored"):
+            responses.create(model="m", input=[{"type": "item_reference", "id": unknown}])
 
 
 def test_previous_responses_are_kept_within_bounds(server, script, streams, monkeypatch):
@@ -313,7 +338,9 @@ def test_thinking_and_effort_become_a_budget(server, streams):
         ({"tools": [RESPONSES_TOOL | {"defer_loading": True}]}, "defer_loading"),
         ({"tool_choice": {"type": "file_search"}}, "'file_search'"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "'input_image'"),
-        ({"input": [{"type": "item_reference", "id": "x"}]}, "'item_reference'"),
+        ({"input": [{"type": "computer_call"}]}, "'computer_call'"),
+        ({"text": {"format": {"type": "json_schema"}}}, "has a schema"),
+        ({"text": {"format": {"type": "text", "schema": SCHEMA}}}, "has a schema"),
         ({"input": []}, "at least one"),
         ({"background": True}, "background"),
         ({"conversation": "c"}, "conversation"),
@@ -352,6 +379,7 @@ def test_a_response_refuses_by_name(server, body, cause):
             "'image'",
         ),
         ({"messages": []}, "at least one"),
+        ({"messages": [{"role": "user", "content": []}]}, "no content"),
         ({"max_tokens": None}, "max_tokens"),
         ({"container": "c"}, "container"),
         (

@@ -311,6 +311,47 @@ def test_invalid_settings_are_not_saved(page):
     expect(page.locator("[name=top_p]")).to_have_value("0.5")
 
 
+def test_a_new_tab_has_the_draft_and_keeps_the_settings_of_another(page, server):
+    page.get_by_label("Message").fill("draft")
+    (other := page.context.new_page()).goto(server.url)
+    expect(other.get_by_label("Message")).to_have_value("draft")
+    set_up(page, system="Be brief.")
+    expect(other.locator("[name=system]")).to_have_value("Be brief.")
+
+
+def test_a_chat_that_found_no_room_is_stored_once_there_is_some(page):
+    page.evaluate("""() => {
+      const chat = (text) => JSON.stringify([{ content: "old" }, { content: "x", pad: text }]);
+      for (let size = 0, step = 1 << 23; step; step >>= 1)
+        try { localStorage["rlx-run.v1.chat.1"] = chat("x".repeat(size + step)); size += step }
+        catch {}
+    }""")
+    model = Scripted(page)
+    say(page, "precious")
+    model.end("reply")
+    expect(page.get_by_role("alert")).to_contain_text("make room")
+    page.get_by_label("Chat", exact=True).select_option(label="old")
+    page.on("dialog", lambda dialog: dialog.accept())
+    button(page, "Delete").click()
+    page.reload()
+    expect(texts(page)).to_have_text(["precious", "reply"])
+
+
+def test_replies_are_rendered_once_the_server_is_back(page):
+    model = Scripted(page)
+    say(page, "x")
+    model.end("**bold**")
+    say(page, "unanswered")
+    for path in ("**/markdown", "**/models"):
+        page.route(path, lambda route: route.abort())
+    page.reload()
+    expect(page.locator(".plain")).to_have_text("**bold**")
+    expect(page.locator("small").last).to_contain_text("left out of later prompts")
+    page.unroute_all()
+    button(page, "Try again").click()
+    expect(page.locator("strong")).to_have_text("bold")
+
+
 def test_released_chats_open_and_a_reload_keeps_the_draft_and_the_place(page):
     reply = {"role": "assistant", "content": "**a**\n\n" * 60, "reasoning": "r", "note": "9 tokens"}
     chats = {

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from rlx_run.engine.request import Token, TokenInCall
 from rlx_run.files import to_json
-from rlx_run.text.tools import call_id
+from rlx_run.text.tools import ToolCall, call_id
 
 Kind = Literal["reasoning", "text", "call"]
 # An unfinished call is read whole each time, so a long one is read at ever fewer of its tokens.
@@ -40,13 +40,13 @@ class Blocks:
 
     def push(self, token: Token) -> Iterator[Change]:
         self.reasoning_tokens += bool(token.reasoning)
+        calls = list(token.tool_calls)
+        if calls and self._continues(calls[0].name, to_json(calls[0].arguments)):
+            yield from self._finish(calls.pop(0))  # before any text that follows it
         yield from self._write("reasoning", token.reasoning)
         yield from self._write("text", token.text)
-        for call in token.tool_calls:
-            yield from self._write_call(call.name, to_json(call.arguments), call.id)
-            assert self._open
-            self._open.is_whole = True
-            yield from self.close()
+        for call in calls:
+            yield from self._finish(call)
         if isinstance(token, TokenInCall) and self._streams_calls:
             self._unread += 1
             is_due = (
@@ -67,6 +67,11 @@ class Blocks:
             if not (self._open and self._open.kind == kind):
                 yield from self._begin(Block(kind, len(self.all)))
             yield self._add(text)
+
+    def _finish(self, call: ToolCall) -> Iterator[Change]:
+        yield from self._write_call(call.name, to_json(call.arguments), call.id)
+        self.all[-1].is_whole = True
+        yield from self.close()
 
     def _write_call(self, name: str, arguments: str, known_id: str = "") -> Iterator[Change]:
         """`arguments` are all that there are so far."""

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from rlx_run.errors import ModelError
+from rlx_run.errors import ModelError, UsageError
 from rlx_run.protocol.blocks import Block, Blocks, Change
-from rlx_run.protocol.requests import THINK_BUDGETS, ChatRequest, Effort, Items, Strict
+from rlx_run.protocol.requests import THINK_BUDGETS, ChatRequest, Items, Strict
 from rlx_run.protocol.responses import Json, translated
 from rlx_run.protocol.turns import function_tool, joined_turns, unsupported
 from rlx_run.runner.results import Generation
@@ -49,7 +49,7 @@ class Format(Strict):
 
 
 class OutputConfig(Strict):
-    effort: Effort = "high"
+    effort: Literal["low", "medium", "high", "xhigh", "max"] = "high"
     format: Format | None = None
 
 
@@ -107,6 +107,15 @@ class MessagesRequest(CountRequest):
     inference_geo: str = ""
     speed: str = ""
 
+    @property
+    def streams_calls(self) -> bool:
+        """A block cannot be taken back, so only if calls are sure to be valid, or if asked to."""
+        return self.stream and (
+            self.tool_choice.type in ("any", "tool")
+            or all(tool.get("strict") for tool in self.tools)
+            or any(tool.get("eager_input_streaming") for tool in self.tools)
+        )
+
     def as_chat(self, **more: Any) -> ChatRequest:
         same = self.model_dump(include={"max_tokens", "temperature", "top_p", "top_k", "seed"})
         return super().as_chat(stop=self.stop_sequences, **same)
@@ -117,6 +126,8 @@ def _parts(turn: Turn) -> Iterator[Json]:
     blocks = (
         [{"type": "text", "text": turn.content}] if isinstance(turn.content, str) else turn.content
     )
+    if not blocks and turn.role == "user":
+        raise UsageError("a message of the user's has no content")
     for block in blocks:
         match turn.role, block:
             case role, {"type": "text", "text": str(text)}:

@@ -8,13 +8,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from rlx_run.errors import log
+from rlx_run.errors import UsageError, log
 from rlx_run.protocol.blocks import Block, Blocks, Change
 from rlx_run.protocol.requests import ChatRequest, Effort, Items, JsonSchema, Strict
 from rlx_run.protocol.responses import Json, translated
 from rlx_run.protocol.turns import function_tool, joined_turns, unsupported
 from rlx_run.runner.results import Generation
 
+KEY_BYTES = 16  # of the random part that the ids of a response and its items share
 ITEM_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 EVENT_NAMES = {
     "reasoning": "reasoning_text",
@@ -33,7 +34,7 @@ class Format(JsonSchema):
 
 
 class Text(Strict):
-    format: Format = Format(schema={})
+    format: Format = Format.model_construct()
     verbosity: Literal["low", "medium", "high"] = "medium"
 
 
@@ -80,12 +81,14 @@ class ResponsesRequest(Strict):
             [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         )
 
-    def as_chat(self, earlier: list[Json]) -> ChatRequest:
-        """`earlier` has the items of the previous response, and those before it."""
+    def as_chat(self, items: list[Json]) -> ChatRequest:
+        """`items` are the whole conversation: its own, after those of any previous response."""
         if self.reasoning.summary:
             log.warning("the reasoning comes whole, as reasoning_text, and with no summary")
         first = [{"role": "system", "content": self.instructions}] if self.instructions else []
         choice, form = self.tool_choice, self.text.format
+        if (form.type == "json_schema") != ("content" in form.model_fields_set):
+            raise UsageError("text.format has a schema if, and only if, its type is json_schema")
         if isinstance(choice, dict) and choice.get("type") == "function":
             choice = {"type": "function", "function": {"name": choice.get("name")}}
         elif isinstance(choice, dict) and choice.get("type") != "allowed_tools":
@@ -93,7 +96,7 @@ class ResponsesRequest(Strict):
         return translated(
             self.model_dump(include=SAME_FIELDS)
             | {
-                "messages": joined_turns(map(_message, (*first, *earlier, *self.items))),
+                "messages": joined_turns(map(_message, (*first, *items))),
                 "max_tokens": self.max_output_tokens,
                 "tools": list(map(_tool, self.tools)),
                 "tool_choice": choice,
@@ -104,6 +107,10 @@ class ResponsesRequest(Strict):
                 "verbosity": self.text.verbosity,
             }
         )
+
+
+def response_id_of(item_id: str) -> str:
+    return f"resp_{item_id.partition('_')[2][: 2 * KEY_BYTES]}"
 
 
 def _message(item: Json) -> Json:
@@ -148,7 +155,11 @@ def _tool(tool: Json) -> Json:
 
 class ResponseWriter:
     def __init__(self, model: str, request: ResponsesRequest, blocks: Blocks) -> None:
-        self._blocks, self._numbers, self._key = blocks, itertools.count(), secrets.token_hex(16)
+        self._blocks, self._numbers, self._key = (
+            blocks,
+            itertools.count(),
+            secrets.token_hex(KEY_BYTES),
+        )
         self.body: Json = request.model_dump(include=ECHOED, by_alias=True) | {
             "id": f"resp_{self._key}",
             "object": "response",
@@ -193,7 +204,7 @@ class ResponseWriter:
         self.body |= {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "output": list(map(self._item, self._blocks.all)),
+            "output": [self._item(block) for block in self._blocks.all if block.is_whole],
             "usage": {
                 "input_tokens": prompt,
                 "input_tokens_details": {

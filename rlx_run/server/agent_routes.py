@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from rlx_run.engine.request import Token
-from rlx_run.errors import RlxError
+from rlx_run.errors import RlxError, UsageError
 from rlx_run.files import to_json
 from rlx_run.protocol.blocks import Blocks
 from rlx_run.protocol.messages_api import CountRequest, MessagesRequest, MessageWriter
@@ -30,23 +30,25 @@ def routes(service: Service) -> APIRouter:
     @router.post("/responses", tags=["OpenAI"])
     async def create_response(request: ResponsesRequest, http: Request) -> Response:
         """Answers a list of items, after those of any previous response."""
-        earlier: list[Json] = []
+        items = store.resolved(request.items)
         if request.previous_response_id is not None:
-            items, previous = store.find(request.previous_response_id)
-            earlier = items + previous["output"]
-        running = await service.start(http, lambda: choices(request.as_chat(earlier)))
+            earlier, previous = store.find(request.previous_response_id)
+            items = earlier + previous["output"] + items
+        running = await service.start(http, lambda: choices(request.as_chat(items)))
         blocks = Blocks(running.choices[0].prompt.ids, request.stream)
         writer = ResponseWriter(runner.name, request, blocks)
 
         def keep() -> None:
             if request.store:
-                store.add(earlier + request.items, writer.body)
+                store.add(items, writer.body)
 
         return await _answer(running, blocks, writer, request.stream, keep)
 
     @router.get("/responses/{response_id}", tags=["OpenAI"])
-    async def stored_response(response_id: str) -> Json:
-        return store.find(response_id)[1]
+    async def stored_response(response_id: str, stream: bool = False) -> Response:
+        if stream:
+            raise UsageError("a stored response cannot be streamed")
+        return JsonReply(store.find(response_id)[1])
 
     @router.delete("/responses/{response_id}", tags=["OpenAI"])
     async def delete_response(response_id: str) -> Json:
@@ -57,7 +59,7 @@ def routes(service: Service) -> APIRouter:
     async def create_message(request: MessagesRequest, http: Request) -> Response:
         """Answers a conversation, or continues the assistant's last message."""
         running = await service.start(http, lambda: choices(request.as_chat()))
-        blocks = Blocks(ids := running.choices[0].prompt.ids, request.stream)
+        blocks = Blocks(ids := running.choices[0].prompt.ids, request.streams_calls)
         writer = MessageWriter(runner.name, request, blocks, len(ids))
         return await _answer(running, blocks, writer, request.stream)
 

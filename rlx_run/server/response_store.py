@@ -6,6 +6,7 @@ from collections import OrderedDict
 from starlette.exceptions import HTTPException
 
 from rlx_run.protocol.responses import Json
+from rlx_run.protocol.responses_api import response_id_of
 
 MOST_RESPONSES, MOST_BYTES = 1000, 128 << 20
 MOST_BYTES_EACH = 8 << 20  # or a chain of them could outgrow the limit on a request's body
@@ -31,6 +32,27 @@ class ResponseStore:
         self._kept.move_to_end(response_id)
         items, response = json.loads(self._kept[response_id])
         return items, response
+
+    def resolved(self, items: list[Json]) -> list[Json]:
+        """With each reference replaced by the item of a stored response that it names."""
+        known: dict[str, Json] = {}
+        size = 0
+
+        def resolve(item_id: str) -> Json:
+            nonlocal size
+            if item_id not in known:
+                output = self.find(response_id_of(item_id))[1]["output"]
+                known.update({one["id"]: one for one in output})
+            if item_id not in known:
+                raise HTTPException(404, f"the item {item_id!r:.60} is not stored")
+            if (size := size + len(json.dumps(known[item_id]))) > MOST_BYTES_EACH:
+                raise HTTPException(413, "the items that the input refers to are too large")
+            return known[item_id]
+
+        return [
+            resolve(str(item.get("id"))) if item.get("type") == "item_reference" else item
+            for item in items
+        ]
 
     def remove(self, response_id: str) -> None:
         self._check(response_id)

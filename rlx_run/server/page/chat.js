@@ -10,7 +10,7 @@ const IME_KEY_CODE = 229; // Safari ends a composition before the Enter that con
 
 const $ = (id) => document.getElementById(id);
 const fields = $("settings").elements;
-let settings, chatKey, retry;
+let settings, chatKey, transcript, retry;
 let running; // the turn that is being answered, and its controller
 let isPressed = false;
 let isLeaving = false;
@@ -23,15 +23,15 @@ function followingTheEnd(change) {
   if (isAtEnd && !isPressed && getSelection().type !== "Range") view.scrollTop = view.scrollHeight;
 }
 
-const newTranscript = () => new Transcript($("messages"), (text) => markdownHtml(text, settings.key), followingTheEnd);
-let transcript = newTranscript();
+const hasText = (reply) => reply.content || reply.reasoning;
 
 function noteOf(reply) {
   const state = !reply.isUnfinished ? "" : reply === running?.reply ? !reply.note && "…" : "unfinished";
   const dropped = reply.dropped && `the context was full, so the first ${reply.dropped} messages were left out`;
   const count = 1 + (reply.others?.length ?? 0);
   const place = count > 1 && `reply ${reply.number ?? 1} of ${count}`;
-  return [reply.note, state, place, dropped].filter(Boolean).join(" · ");
+  const isEmpty = reply !== running?.reply && !hasText(reply) && "with no reply, this question is left out of later prompts";
+  return [reply.note, state, place, dropped, isEmpty].filter(Boolean).join(" · ");
 }
 
 function show() {
@@ -45,22 +45,18 @@ function show() {
 }
 
 function listChats() {
-  const title = (key) => storage.stored(key, [])[0]?.content.slice(0, 60) ?? "New chat";
+  const title = (key) => storage.turnsOf(key)[0]?.[0].content.slice(0, 60) ?? "New chat";
   const keys = [...new Set([chatKey, ...storage.chatKeys()])].sort().reverse();
   $("chats").replaceChildren(...keys.map((key) => new Option(title(key), key, false, key === chatKey)));
-}
-
-function redraw() {
-  $("messages").replaceChildren();
-  transcript = newTranscript();
-  return show();
 }
 
 function openChat(key = storage.newChatKey()) {
   chatKey = key;
   report("");
   listChats();
-  return redraw();
+  $("messages").replaceChildren();
+  transcript = new Transcript($("messages"), (text) => markdownHtml(text, settings.key), followingTheEnd);
+  return show();
 }
 
 function report(problem, again) {
@@ -69,7 +65,7 @@ function report(problem, again) {
 
 // Turns that an earlier reply left out stay out, so that the server can reuse its cache.
 function request(earlier, question) {
-  const answered = earlier.filter(([, reply]) => reply.content || reply.reasoning);
+  const answered = earlier.filter(([, reply]) => hasText(reply));
   const skipped = answered.at(-1)?.[1].dropped ?? 0;
   const turns = [...answered.flat().slice(skipped), question].map(({ role, content }) => ({ role, content }));
   const system = settings.system.trim() ? [{ role: "system", content: settings.system }] : [];
@@ -84,7 +80,8 @@ async function answer(earlier, question, start, again) {
   const controller = new AbortController();
   const save = () => storage.saveTurn(chatKey, question, reply);
   running = { reply, controller, save };
-  save(), report(""), listChats(), show();
+  transcript.forgetFailures();
+  report(""), save(), listChats(), show();
   $("scroller").scrollTop = $("scroller").scrollHeight;
   $("input").focus();
 
@@ -113,14 +110,20 @@ async function answer(earlier, question, start, again) {
   return tokens > 0;
 }
 
+// Each tab has a draft of its own. This copy is for a new tab, after the browser has been closed.
+function setDraft(text) {
+  if ($("input").value !== text) $("input").value = text;
+  text ? storage.store(storage.DRAFT_KEY, text) : localStorage.removeItem(storage.DRAFT_KEY);
+}
+
 async function send() {
   const content = $("input").value;
   if (running || !content.trim()) return;
-  $("input").value = "";
+  setDraft("");
   const id = storage.newId();
   if (!(await answer(storage.turnsOf(chatKey), { role: "user", content }, { id }, send))) {
     storage.removeTurn(chatKey, id);
-    $("input").value = [content, $("input").value].filter(Boolean).join("\n");
+    setDraft([content, $("input").value].filter(Boolean).join("\n"));
   }
   listChats(), show();
 }
@@ -130,7 +133,7 @@ async function regenerate() {
   const earlier = storage.turnsOf(chatKey);
   const [question, before] = earlier.pop();
   const { others = [], ...last } = before;
-  const kept = last.content || last.reasoning ? [...others, last] : others;
+  const kept = hasText(last) ? [...others, last] : others;
   if (!(await answer(earlier, question, { id: last.id, others: kept, number: kept.length + 1 }, regenerate)))
     storage.saveTurn(chatKey, question, before);
   show();
@@ -142,9 +145,9 @@ function showOtherReply() {
   show();
 }
 
-function loadSettings() {
+function loadSettings(values = storage.stored(storage.SETTINGS_KEY, {})) {
   $("settings").reset();
-  for (const [name, value] of Object.entries(storage.stored(storage.SETTINGS_KEY, {}))) fields[name].value = value;
+  for (const [name, value] of Object.entries(values)) fields[name].value = value;
   fields.key.value = sessionStorage.getItem(storage.SETTINGS_KEY) ?? "";
   settings = Object.fromEntries(new FormData($("settings")));
   document.documentElement.style.colorScheme = settings.theme;
@@ -152,27 +155,28 @@ function loadSettings() {
 
 async function connect() {
   try {
-    const isFirst = !$("model").textContent;
     $("model").textContent = await modelName(settings.key);
     if (retry === connect) report("");
-    return isFirst;
+    transcript.forgetFailures();
+    show();
   } catch (error) {
     report(error.message, retry ?? connect);
   }
 }
 
 // Esc keeps the settings too, but only if they are valid.
-async function closeSettings() {
-  const isValid = $("settings").checkValidity();
-  if (isValid) {
+function closeSettings() {
+  if (!retry) report("");
+  if ($("settings").checkValidity()) {
     const { key, ...kept } = Object.fromEntries(new FormData($("settings")));
-    storage.store(storage.SETTINGS_KEY, kept);
     sessionStorage.setItem(storage.SETTINGS_KEY, key);
+    storage.store(storage.SETTINGS_KEY, kept);
+    loadSettings(kept);
+  } else {
+    loadSettings(settings);
+    report("The settings were not changed, because one of the values was not valid.");
   }
-  loadSettings();
-  if (!isValid) report("The settings were not changed, because one of the values was not valid.");
-  else if (!retry) report("");
-  if (await connect()) redraw(); // without the key, replies were shown as plain text
+  connect();
 }
 
 function savePlace() {
@@ -185,6 +189,7 @@ function savePlace() {
 const once = (action) => (event) => event.detail < 2 && action();
 
 $("composer").onsubmit = (event) => (event.preventDefault(), send());
+$("input").oninput = () => setDraft($("input").value);
 $("input").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === IME_KEY_CODE) return;
   event.preventDefault();
@@ -208,7 +213,10 @@ $("open-settings").onclick = () => $("dialog").showModal();
 $("dialog").onclose = closeSettings;
 $("scroller").onpointerdown = () => (isPressed = true);
 for (const name of ["pointerup", "pointercancel"]) addEventListener(name, () => (isPressed = false));
-addEventListener("storage", (event) => (storage.mendAfter(event), listChats(), show()));
+addEventListener("storage", (event) => {
+  if (event.key === storage.SETTINGS_KEY && !$("dialog").open) loadSettings();
+  if (event.key !== storage.DRAFT_KEY) storage.mendAfter(event), listChats(), show();
+});
 addEventListener("storagefull", () => report("The browser could not keep this. Delete some chats to make room."));
 addEventListener("beforeunload", () => (isLeaving = true));
 addEventListener("pageshow", () => (isLeaving = false));
@@ -217,7 +225,7 @@ document.onvisibilitychange = savePlace; // a phone may close a hidden tab witho
 
 const place = storage.stored(storage.PLACE_KEY, {}, sessionStorage);
 loadSettings();
-$("input").value = place.draft ?? "";
+$("input").value = place.draft ?? storage.stored(storage.DRAFT_KEY, "");
 const drawn = openChat(place.chatKey ?? storage.chatKeys()[0]);
 connect();
 await drawn;

@@ -3,6 +3,7 @@
 const CHAT_PREFIX = "rlx-run.v1.chat.";
 export const SETTINGS_KEY = "rlx-run.v1.settings";
 export const PLACE_KEY = "rlx-run.v1.place";
+export const DRAFT_KEY = "rlx-run.v1.draft";
 
 // For each chat, the turns that this tab has written, by the id of their reply.
 const ownTurns = new Map();
@@ -26,8 +27,10 @@ export function store(key, value, storage = localStorage) {
 export const newChatKey = () => CHAT_PREFIX + Date.now();
 export const newId = () => crypto.getRandomValues(new Uint32Array(2)).join("-");
 
+// With those that this tab holds, and that found no room in the storage.
 export function chatKeys() {
-  return Object.keys(localStorage).filter((key) => key.startsWith(CHAT_PREFIX)).sort().reverse();
+  const keys = new Set([...Object.keys(localStorage), ...ownTurns.keys()]);
+  return [...keys].filter((key) => key.startsWith(CHAT_PREFIX)).sort().reverse();
 }
 
 // As pairs of a question and its reply. Where this tab has a later state of a turn, that wins.
@@ -59,11 +62,15 @@ export function removeTurn(key, id) {
 export function removeChat(key) {
   ownTurns.delete(key);
   localStorage.removeItem(key);
+  for (const other of ownTurns.keys()) putBack(other); // there may be room now
 }
 
 // Two tabs that write at one moment can each miss the other's turn, so each then puts its own back.
 export function mendAfter({ key, newValue }) {
-  if (newValue === null) return void ownTurns.delete(key);
+  newValue === null ? ownTurns.delete(key) : putBack(key);
+}
+
+function putBack(key) {
   const times = new Map(stored(key, []).map?.((message) => [message.id, message.changedAt]));
   const isMissing = ([id, [, reply]]) => !(times.get(id) >= reply.changedAt);
   if ([...(ownTurns.get(key) ?? [])].some(isMissing)) store(key, turnsOf(key).flat());

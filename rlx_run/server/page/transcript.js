@@ -30,6 +30,7 @@ const setText = (node, text) => morph(node, text ? [new Text(text)] : []);
 
 export class Transcript {
   #articles = new WeakMap(); // for each reply's node: the text that it should show, and its state
+  #unrendered = new Set(); // the states of replies that are shown as plain text
 
   // `toHtml` resolves to the HTML for some Markdown. `around` runs each change of the page.
   constructor(list, toHtml, around) {
@@ -55,6 +56,12 @@ export class Transcript {
     return Promise.all(rendering);
   }
 
+  // The next `show` asks the server again for the replies that it did not render.
+  forgetFailures() {
+    for (const state of this.#unrendered) state.shown = null;
+    this.#unrendered.clear();
+  }
+
   #render(body, text) {
     const state = this.#articles.get(body) ?? this.#articles.set(body, { shown: "" }).get(body);
     state.wanted = text;
@@ -66,6 +73,7 @@ export class Transcript {
     while (state.shown !== state.wanted) {
       const text = state.wanted;
       const html = await this.toHtml(text).catch(() => null);
+      if (html === null) this.#unrendered.add(state);
       const nodes = html === null ? [element("p", { className: "plain" }, text)] : element("template", { innerHTML: html }).content.childNodes;
       this.around(() => morph(body, [...nodes]));
       state.shown = text;
