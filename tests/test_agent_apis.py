@@ -316,6 +316,11 @@ def test_reasoning_ends_at_its_budget(budget):
     assert runner.chat(HELLO, choice=["a", "b"], **options).token_ids.index(end) == budget
 
 
+def test_a_budget_with_nothing_to_limit_is_warned_of(caplog):
+    load(BONSAI).generate("x", max_tokens=1, think_budget=1)
+    assert "--think-budget has no effect" in caplog.text
+
+
 def test_thinking_and_effort_become_a_budget(server, streams):
     thinking = {"type": "enabled", "budget_tokens": 1024}
     server.anthropic.messages.create(model="m", max_tokens=1, messages=HELLO, thinking=thinking)

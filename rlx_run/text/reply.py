@@ -4,6 +4,7 @@ import codecs
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from rlx_run.errors import log
 from rlx_run.options import GenerationOptions
 from rlx_run.text.call_forms import CLOSE, FORMS, MISTRAL_OPEN, MISTRAL_TAGS, OPEN
 from rlx_run.text.prompt import Prompt
@@ -105,6 +106,8 @@ class Reply:
             if FORMS[form].opening == MISTRAL_OPEN:
                 self._call_tags.update(map(tokenizer.id_of, MISTRAL_TAGS))
         self._thoughts_left = options.think_budget
+        if options.think_budget is not None and not self._may_think:
+            log.warning("--think-budget has no effect, because this reply has no reasoning")
 
     @property
     def due_token(self) -> int | None:
