@@ -37,7 +37,8 @@ class Layer {
         const Value gated =
             program_.matmul(slot_++, up, gate, floats(WIDTH), x, false, Activation::GELU);
         const Value last = experts(norm(delta_net(norm(gated, WIDTH)), WIDTH));
-        const Value centered = program_.norm(slot_++, last, floats(WIDTH), 1e-6f, floats(WIDTH));
+        const auto bias = floats(WIDTH);  // apart, as compilers differ on the order of arguments
+        const Value centered = program_.norm(slot_++, last, floats(WIDTH), 1e-6f, bias);
         const Value smooth = program_.gate(slot_++, centered, centered, Activation::CDF);
         logits_ = program_.soft_cap(linear(smooth, VOCABULARY), 3000);
     }

@@ -112,7 +112,7 @@ def test_files_that_are_no_model(cli, tmp_path, content, why):
     ("keys", "tensors", "why"),
     [
         ({"general.architecture": "mamba"}, {}, "the architecture mamba"),
-        ({"general.architecture": "gemma3"}, {}, "gemma3"),
+        ({"general.architecture": "gemma3"}, {}, "Gemma 3"),
         ({"general.architecture": "clip"}, {}, "mmproj"),
         ({"general.type": "adapter"}, {}, "LoRA"),
         ({"prism.hadamard.version": 1}, {}, "prism.hadamard"),
@@ -129,6 +129,7 @@ def test_files_that_are_no_model(cli, tmp_path, content, why):
         ({"qwen3.feed_forward_length": 512}, {}, "config implies [512, 128]"),
         ({"tokenizer.ggml.pre": "viking"}, {}, "viking"),
         ({"tokenizer.ggml.model": "bert"}, {}, "bert"),
+        ({"tokenizer.ggml.model": "t5"}, {}, "only for encoders"),
         ({"tokenizer.ggml.eos_token_id": 99999}, {}, "99999"),
         ({}, {"blk.0.attn_q.scales": vector(1, 2)}, "attn_q.scales"),
         ({}, {"blk.1.attn_k_norm.weight": None}, "attn_k_norm"),

@@ -118,7 +118,8 @@ class TestPublishedTemplates:
         broken = {"function": {"name": "second", "arguments": '{"city": Oslo'}}
         turns = [USER, {"role": "assistant", "tool_calls": [CALL, broken]}]
         turns += [{"role": "tool", "content": text} for text in ("result 1", "result 2")]
-        text = prompt_for([*turns, USER], LLAMA32, chat_template=path, tools=TOOLS).text
+        options = {"tools": TOOLS, "describe_tools": "Phi" in path.stem}  # which knows no tools
+        text = prompt_for([*turns, USER], LLAMA32, chat_template=path, **options).text
         assert text.index("second") < text.index("Oslo") < text.index("result 2")
         assert text.rindex("weather") < text.index("result 1") < text.index("result 2")
         assert "leaves out" not in caplog.text

@@ -54,7 +54,7 @@ def test_settings_as_people_save_them(cli, settings, text, encoding):
     [
         ("max_token = 3", ["max_token", "did you mean max_tokens"]),
         ("[serv]\nport = 1", ["[serv]", "serve"]),
-        ("[serve]\ntemperature = 1", ["temperature", "[serve]"]),
+        ("[serve]\nschema = 'x'", ["schema", "[serve]"]),
         ("[models.other]\nthreads = 1", ["needs weights"]),
         ("[models.qwen3.5]\nweights = 'a'", ["needs quotes"]),
         ("yes = true", ["only as a flag"]),

@@ -28,7 +28,7 @@ from rlx_run.native import standard_floats
 from rlx_run.options import USUAL_SAMPLING, EmbeddingOptions, ModelOptions, SourceOptions, Use
 from rlx_run.progress import Progress, silent
 from rlx_run.text.framing import Framer
-from rlx_run.text.loading import load_tokenizer
+from rlx_run.text.loading import ENCODER_KINDS, load_tokenizer
 from rlx_run.text.prompt import Prompt
 from rlx_run.text.tokenizer import Tokenizer
 
@@ -141,6 +141,12 @@ class ModelSource:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
+        kind = self.vocabulary.optional("tokenizer.ggml.model", str)
+        if kind in ENCODER_KINDS and self.checkpoint.architecture != "bert":
+            raise RlxError(
+                f"{self.vocabulary.source} has a tokenizer of the kind {kind!r}, "
+                "which is supported only for encoders"
+            )
         tokenizer, rows = load_tokenizer(self.vocabulary), self.config.vocab_size
         mismatch = f"the tokenizer has {len(tokenizer):,} tokens, and the model {rows:,}"
         if len(tokenizer) > rows:

@@ -5,6 +5,8 @@ from rlx_run.checkpoint.vocabulary import JSON_KEY
 from rlx_run.errors import RlxError
 from rlx_run.text.tokenizer import Tokenizer
 
+ENCODER_KINDS = ("bert", "t5")  # WordPiece and Unigram
+
 
 class IdsOnly(Tokenizer):
     """For weights that come without a vocabulary: takes ids, and writes them as numbers."""
@@ -21,7 +23,7 @@ class IdsOnly(Tokenizer):
 
 
 def load_tokenizer(vocabulary: Metadata) -> Tokenizer:
-    if JSON_KEY in vocabulary or vocabulary.optional("tokenizer.ggml.model", str) in ("bert", "t5"):
+    if JSON_KEY in vocabulary or vocabulary.optional("tokenizer.ggml.model", str) in ENCODER_KINDS:
         from rlx_run.text.encoder_tokenizer import EncoderTokenizer
 
         return EncoderTokenizer(vocabulary)
