@@ -2,6 +2,7 @@
 
 import json
 import re
+import tracemalloc
 
 import jsonschema
 import pytest
@@ -194,6 +195,17 @@ def test_a_string_is_not_begun_as_a_number_is(smollm2):
     ids = runner.chat(QUESTION, logit_bias={space: 100}, **options).token_ids
     before = next(n for n in range(99) if runner.tokenizer.decode(ids[:n]).endswith('"city":'))
     assert ids[before] == quote
+
+
+def test_the_previews_of_a_long_call_take_memory_in_step_with_it():
+    finder, count = CallFinder("tagged", {"f": {}}, [1]), 4000
+    finder.push('Well. <tool_call>{"name": "f", "arguments": {"a": "', False)
+    tracemalloc.start()
+    previews = [(finder.push("word", False), finder.preview)[1] for _ in range(count)]
+    size, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert size < 1000 * count
+    assert previews[1]() == ("f", '{"a": "wordword')
 
 
 def test_prose_is_not_held_back():

@@ -54,12 +54,14 @@ class CallFinder:
         self._form, self._tools, self._prompt_ids = form, tools, prompt_ids
         self._must_call = must_call
         self._opening, self._closing = FORMS[form].opening, FORMS[form].closing
-        self._held = ""
+        self._held = ""  # always the end of what has been pushed
+        self._pushed: list[str] = []
         self._may_be_bare = not (self._opening and answers_in_json)
         self.count = 0
 
     def push(self, text: str, last: bool) -> tuple[str, tuple[ToolCall, ...]]:
         self._held += text
+        self._pushed.append(text)
         start = "".join(self._held[:200].split())
         self._may_be_bare &= any(one[: len(start)] == start[: len(one)] for one in BARE_STARTS)
         calls = self._bare() if self._may_be_bare and last else []
@@ -77,9 +79,9 @@ class CallFinder:
 
     @property
     def preview(self) -> Preview | None:
-        """Of what is held now. Only a caller that streams calls spends the time to read it."""
+        """Of what is held now. Each token keeps one, so it holds a place, and no text."""
         body = self._held if self._may_be_bare else self._held.partition(self._opening or "\0")[2]
-        return partial(self._preview, body) if body else None
+        return partial(self._preview, len(self._pushed), len(body)) if body else None
 
     def _tagged(self, calls: list[ToolCall], last: bool) -> str:
         text, opening, closing = "", self._opening, self._closing
@@ -150,10 +152,11 @@ class CallFinder:
                     return arguments
         return None
 
-    def _preview(self, body: str) -> tuple[str, str] | None:
+    def _preview(self, pieces: int, length: int) -> tuple[str, str] | None:
         from rlx_run.text.partial_json import settled_start, value_so_far
         from rlx_run.text.xml_calls import call_so_far
 
+        body = "".join(self._pushed[:pieces])[-length:]
         if head := JSON_HEAD.match(body) or MISTRAL_HEAD.match(body):
             name, arguments = head[1], value_so_far(body[head.end() :])
         elif self._form == "xml":
