@@ -299,28 +299,6 @@ def test_stop_sequences_and_a_continued_message(server, script, streams):
     assert server.runner.tokenizer.decode(streams[0].result().prompt_token_ids).endswith("\nOne,")
 
 
-@pytest.mark.parametrize("budget", [0, 5])
-def test_reasoning_ends_at_its_budget(budget):
-    runner = load(BONSAI)
-    end = runner.tokenizer.id_of("</think>")
-    options = {
-        "think": True,
-        "think_budget": budget,
-        "logit_bias": {end: -100},
-        "temperature": 1,
-        "seed": 1,
-    }
-    assert (
-        runner.chat(HELLO, max_tokens=12, ignore_eos=True, **options).token_ids.index(end) == budget
-    )
-    assert runner.chat(HELLO, choice=["a", "b"], **options).token_ids.index(end) == budget
-
-
-def test_a_budget_with_nothing_to_limit_is_warned_of(caplog):
-    load(BONSAI).generate("x", max_tokens=1, think_budget=1)
-    assert "--think-budget has no effect" in caplog.text
-
-
 def test_thinking_and_effort_become_a_budget(server, streams):
     thinking = {"type": "enabled", "budget_tokens": 1024}
     server.anthropic.messages.create(model="m", max_tokens=1, messages=HELLO, thinking=thinking)

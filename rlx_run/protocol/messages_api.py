@@ -11,7 +11,7 @@ from rlx_run.errors import ModelError, UsageError
 from rlx_run.protocol.blocks import Block, Blocks, Change
 from rlx_run.protocol.requests import THINK_BUDGETS, ChatRequest, Items, Strict
 from rlx_run.protocol.responses import Json, translated
-from rlx_run.protocol.turns import function_tool, joined_turns, unsupported
+from rlx_run.protocol.turns import function_tool, joined_turns, text_of, unsupported
 from rlx_run.runner.results import Generation
 
 ERROR_TYPES = {
@@ -143,21 +143,11 @@ def _parts(turn: Turn) -> Iterator[Json]:
                 call = {"id": id_, "function": {"name": name, "arguments": given}}
                 yield {"role": "assistant", "content": "", "tool_calls": [call]}
             case "user", {"type": "tool_result", "tool_use_id": str(id_)}:
-                text = "Error: " * bool(block.get("is_error")) + _result_text(
-                    block.get("content") or ""
-                )
+                result = text_of(block.get("content") or "", {"text": "text"}, "a tool's result")
+                text = "Error: " * bool(block.get("is_error")) + result
                 yield {"role": "tool", "tool_call_id": id_, "content": text}
             case _:
                 raise unsupported(f"a content block of the {turn.role}'s", block)
-
-
-def _result_text(content: Any) -> str:
-    match content:
-        case str(text) | {"type": "text", "text": str(text)}:
-            return text
-        case [*blocks] if all(isinstance(block, dict) for block in blocks):
-            return "\n".join(map(_result_text, blocks))
-    raise unsupported("a tool's result", content)
 
 
 def _tool(tool: Json) -> Json:

@@ -12,7 +12,7 @@ from rlx_run.errors import UsageError, log
 from rlx_run.protocol.blocks import Block, Blocks, Change
 from rlx_run.protocol.requests import ChatRequest, Effort, Items, JsonSchema, Strict
 from rlx_run.protocol.responses import Json, translated
-from rlx_run.protocol.turns import function_tool, joined_turns, unsupported
+from rlx_run.protocol.turns import function_tool, joined_turns, text_of, unsupported
 from rlx_run.runner.results import Generation
 
 KEY_BYTES = 16  # of the random part that the ids of a response and its items share
@@ -22,6 +22,8 @@ EVENT_NAMES = {
     "text": "output_text",
     "call": "function_call_arguments",
 }
+TEXT_KEYS = dict.fromkeys(("input_text", "output_text", "reasoning_text", "summary_text"), "text")
+TEXT_KEYS["refusal"] = "refusal"
 SAME_FIELDS = {"temperature", "top_p", "top_k", "seed", "parallel_tool_calls", "truncation"}
 ECHOED = {
     "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id",
@@ -134,17 +136,7 @@ def _message(item: Json) -> Json:
 
 
 def _text(content: Any) -> str:
-    match content:
-        case str(text) | {"type": "refusal", "refusal": str(text)}:
-            return text
-        case {
-            "type": "input_text" | "output_text" | "reasoning_text" | "summary_text",
-            "text": str(text),
-        }:
-            return text
-        case [*parts] if all(isinstance(part, dict) for part in parts):
-            return "\n".join(map(_text, parts))
-    raise unsupported("content", content)
+    return text_of(content, TEXT_KEYS, "content")
 
 
 def _tool(tool: Json) -> Json:

@@ -1,6 +1,6 @@
 """What the Responses and Messages APIs share, on their way to a chat completion."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rlx_run.errors import UsageError
@@ -24,6 +24,18 @@ def _joined(parts: list[Json]) -> Json:
             message[key] = "\n".join(texts)
     calls = [call for part in parts for call in part.get("tool_calls", ())]
     return message | ({"tool_calls": calls} if calls else {})
+
+
+def text_of(content: Any, keys: Mapping[str, str], what: str) -> str:
+    """Of a string, a part or a list of parts. `keys` says where each type of part has its text."""
+    match content:
+        case str(text):
+            return text
+        case {"type": str(kind)} if kind in keys and isinstance(content.get(keys[kind]), str):
+            return str(content[keys[kind]])
+        case [*parts] if all(isinstance(part, dict) for part in parts):
+            return "\n".join(text_of(part, keys, what) for part in parts)
+    raise unsupported(what, content)
 
 
 def function_tool(tool: Json, schema_key: str, hints: tuple[str, ...] = ()) -> Json:

@@ -14,6 +14,7 @@ from rlx_run.errors import PromptTooLongError, RlxError, UsageError
 from rlx_run.model.pooling import PoolingConfig
 from rlx_run.options import EmbeddingOptions, RerankOptions
 from rlx_run.text.tokenizer import Tokenizer
+from rlx_run.text.truncation import keeping
 
 RERANK_TEMPLATE = "tokenizer.chat_template.rerank"
 
@@ -70,7 +71,7 @@ class Framer:
             ids = self._encode(prompt, what) + ids
         if excess := self._excess(len(ids), options, what):
             spared = min(len(self._encode(prompt, what)), self._room - 1)
-            ids = ids[:spared] + _cut(ids[spared:], self._room - spared, options.truncate)
+            ids = ids[:spared] + keeping(ids[spared:], str(options.truncate), self._room - spared)
         if not (ids := before + ids + after):
             raise UsageError(f"{what} is empty, and this model adds no token to it")
         return Framed(ids, truncated=excess)
@@ -81,10 +82,10 @@ class Framer:
         """As in Transformers, the longer of the two is cut first."""
         texts = [query, self._encode(document, what)]
         if excess := self._excess(sum(map(len, texts)), options, f"{what}, with the query,"):
-            shorter = int(len(texts[1]) < len(query))
-            texts[shorter] = _cut(texts[shorter], self._room // 2, options.truncate)
+            shorter, part = int(len(texts[1]) < len(query)), str(options.truncate)
+            texts[shorter] = keeping(texts[shorter], part, self._room // 2)
             rest = self._room - len(texts[shorter])
-            texts[1 - shorter] = _cut(texts[1 - shorter], rest, options.truncate)
+            texts[1 - shorter] = keeping(texts[1 - shorter], part, rest)
         before, between, after = self._around
         first = before + texts[0] + between
         return Framed(first + texts[1] + after, len(first) * self._has_segments, excess)
@@ -103,13 +104,6 @@ class Framer:
                 f"split it, pass --truncate{more}"
             )
         return excess
-
-
-def _cut(ids: list[int], count: int, part: str | None) -> list[int]:
-    if len(ids) <= count:
-        return ids
-    head = {"tail": count, "middle": (count + 1) // 2}.get(part or "", 0)
-    return ids[:head] + ids[len(ids) - count + head :]
 
 
 def _ends(tokenizer: Tokenizer, keys: Metadata) -> list[list[int]]:

@@ -24,7 +24,7 @@ def truncated(make: Make, given: Any, options: GenerationOptions, max_seq: int) 
     if len(whole.ids) <= limit:
         return whole
     if whole.text is None:
-        prompt = make(_keeping(whole.ids, part, limit))
+        prompt = make(keeping(whole.ids, part, limit))
     elif whole.is_chat:
         prompt = _cut_conversation(make, clean_messages(given), options, limit)
     else:
@@ -67,7 +67,7 @@ def _cut_text(make: Make, text: str, part: str, limit: int) -> "Prompt | None":
     prompt = make(text)
 
     def tokens_in(characters: int) -> int:
-        return len(prompt.tokenizer.encode(_keeping(text, part, characters)))
+        return len(prompt.tokenizer.encode(keeping(text, part, characters)))
 
     tokens = tokens_in(len(text))
     while (excess := len(prompt.ids) - limit) > 0:  # again if tokens merge differently at the cut
@@ -78,11 +78,13 @@ def _cut_text(make: Make, text: str, part: str, limit: int) -> "Prompt | None":
         characters = bisect_right(range(1, min(bound, len(text)) + 1), tokens, key=tokens_in)
         if characters == 0:
             return None
-        prompt = make(_keeping(text, part, characters))
+        prompt = make(keeping(text, part, characters))
     return prompt
 
 
-def _keeping(items: Any, part: str, count: int) -> Any:
-    """Text or ids with that part cut out, so that `count` are left."""
+def keeping(items: Any, part: str, count: int) -> Any:
+    """Text or ids with that part cut out, so that at most `count` are left."""
+    if len(items) <= count:
+        return items
     at_start = {"head": 0, "tail": count, "middle": (count + 1) // 2}[part]
     return items[:at_start] + items[len(items) - count + at_start :]
