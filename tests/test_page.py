@@ -226,7 +226,29 @@ def test_the_reply_before_a_stopped_one_can_be_had_back(page):
     expect(page.locator("small")).to_contain_text("reply 1 of 2")
     model = Scripted(page)
     say(page, "y")
-    assert model.sent == [["x", "whole", "y"]]
+    model.end("later")
+    button(page, "Other reply").click()
+    say(page, "z")
+    assert model.sent == [["x", "whole", "y"], ["x", "hal", "y", "later", "z"]]
+
+
+def test_two_tabs_that_regenerate_at_once_keep_both_replies(page, server):
+    first = Scripted(page)
+    say(page, "x")
+    first.end("zero")
+    (other := page.context.new_page()).goto(server.url)
+    second = Scripted(other)
+    button(page, "Regenerate").click()
+    first.write("o")
+    expect(other.locator("small")).to_contain_text("reply 2 of 2")
+    button(other, "Regenerate").click()
+    second.end("two")
+    first.end("ne")
+    other.close()
+    page.reload()
+    for reply in ("two", "one", "zero", "two"):
+        expect(texts(page)).to_have_text(["x", reply])
+        button(page, "Other reply").click()
 
 
 def test_a_server_that_is_down_is_named_and_can_be_tried_again(page):

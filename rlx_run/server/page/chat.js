@@ -2,6 +2,7 @@
 
 import { chatChunks, markdownHtml, modelName } from "./client.js";
 import * as storage from "./storage.js";
+import { hasText, nameOf } from "./storage.js";
 import { Transcript } from "./transcript.js";
 
 const SAMPLING = ["temperature", "top_p", "top_k", "repeat_penalty", "max_tokens", "seed"];
@@ -23,14 +24,13 @@ function followingTheEnd(change) {
   if (isAtEnd && !isPressed && getSelection().type !== "Range") view.scrollTop = view.scrollHeight;
 }
 
-const hasText = (reply) => reply.content || reply.reasoning;
-
 function noteOf(reply) {
-  const state = !reply.isUnfinished ? "" : reply === running?.reply ? !reply.note && "…" : "unfinished";
+  const isRunning = running && nameOf(reply) === nameOf(running.reply);
+  const state = !reply.isUnfinished ? "" : isRunning ? !reply.note && "…" : "unfinished";
   const dropped = reply.dropped && `the context was full, so the first ${reply.dropped} messages were left out`;
-  const count = 1 + (reply.others?.length ?? 0);
-  const place = count > 1 && `reply ${reply.number ?? 1} of ${count}`;
-  const isEmpty = reply !== running?.reply && !hasText(reply) && "with no reply, this question is left out of later prompts";
+  const number = 1 + reply.others.filter((other) => other.startedAt < reply.startedAt).length;
+  const place = reply.others.length && `reply ${number} of ${1 + reply.others.length}`;
+  const isEmpty = !isRunning && !hasText(reply) && "with no reply, this question is left out of later prompts";
   return [reply.note, state, place, dropped, isEmpty].filter(Boolean).join(" · ");
 }
 
@@ -40,7 +40,6 @@ function show() {
   [$("stop").hidden, $("regenerate").hidden, $("messages").ariaBusy] = [!busy, busy, busy];
   $("send").disabled = $("chats").disabled = $("new").disabled = busy;
   $("regenerate").disabled = $("delete").disabled = busy || !turns.length;
-  $("other").hidden = busy || !turns.at(-1)?.[1].others?.length;
   return transcript.show(turns, noteOf);
 }
 
@@ -55,7 +54,7 @@ function openChat(key = storage.newChatKey()) {
   report("");
   listChats();
   $("messages").replaceChildren();
-  transcript = new Transcript($("messages"), (text) => markdownHtml(text, settings.key), followingTheEnd);
+  transcript = new Transcript($("messages"), (text) => markdownHtml(text, settings.key), followingTheEnd, showOtherReply);
   return show();
 }
 
@@ -73,12 +72,17 @@ function request(earlier, question) {
   return [{ messages: [...system, ...turns], ...Object.fromEntries(sampling) }, skipped];
 }
 
+function newReply(id) {
+  const now = Date.now();
+  return { id, startedAt: now, chosenAt: now, role: "assistant", content: "", reasoning: "", note: "", isUnfinished: true };
+}
+
 // Resolves to whether any of the reply came. It is saved as it grows.
-async function answer(earlier, question, start, again) {
-  const reply = { role: "assistant", content: "", reasoning: "", note: "", isUnfinished: true, ...start };
+async function answer(earlier, question, reply, again) {
   const [body, skipped] = request(earlier, question);
   const controller = new AbortController();
-  const save = () => storage.saveTurn(chatKey, question, reply);
+  let savedAt;
+  const save = () => ((savedAt = Date.now()), storage.saveTurn(chatKey, question, reply));
   running = { reply, controller, save };
   transcript.forgetFailures();
   report(""), save(), listChats(), show();
@@ -97,7 +101,7 @@ async function answer(earlier, question, start, again) {
       if (choice?.finish_reason === "length") ending = " · cut short";
       const rate = (1000 * (tokens - 1)) / Math.max(1, performance.now() - firstAt);
       if (tokens) reply.note = `${tokens} token${tokens > 1 ? "s" : ""} · ${rate.toFixed(1)} tokens/s${ending}`;
-      if (Date.now() - reply.changedAt > SAVE_EVERY_MS) save();
+      if (Date.now() - savedAt > SAVE_EVERY_MS) save();
       frame ||= requestAnimationFrame(() => ((frame = 0), show()));
     }
   } catch (error) {
@@ -120,9 +124,9 @@ async function send() {
   const content = $("input").value;
   if (running || !content.trim()) return;
   setDraft("");
-  const id = storage.newId();
-  if (!(await answer(storage.turnsOf(chatKey), { role: "user", content }, { id }, send))) {
-    storage.removeTurn(chatKey, id);
+  const reply = newReply(storage.newId());
+  if (!(await answer(storage.turnsOf(chatKey), { role: "user", content }, reply, send))) {
+    storage.removeTurn(chatKey, reply);
     setDraft([content, $("input").value].filter(Boolean).join("\n"));
   }
   listChats(), show();
@@ -131,17 +135,17 @@ async function send() {
 async function regenerate() {
   if (running) return;
   const earlier = storage.turnsOf(chatKey);
-  const [question, before] = earlier.pop();
-  const { others = [], ...last } = before;
-  const kept = hasText(last) ? [...others, last] : others;
-  if (!(await answer(earlier, question, { id: last.id, others: kept, number: kept.length + 1 }, regenerate)))
-    storage.saveTurn(chatKey, question, before);
+  const [question, { id }] = earlier.pop();
+  await answer(earlier, question, newReply(id), regenerate);
   show();
 }
 
-function showOtherReply() {
-  const [question, { others, ...last }] = storage.turnsOf(chatKey).at(-1);
-  storage.saveTurn(chatKey, question, { ...others.at(-1), others: [last, ...others.slice(0, -1)] });
+// Goes back through a turn's replies, and from the first one round to the last.
+function showOtherReply(turn) {
+  const [question, { startedAt, others }] = storage.turnsOf(chatKey)[turn];
+  others.sort((a, b) => b.startedAt - a.startedAt);
+  const other = others.find((reply) => reply.startedAt < startedAt) ?? others[0];
+  storage.saveTurn(chatKey, question, { ...other, chosenAt: Date.now() });
   show();
 }
 
@@ -200,7 +204,6 @@ document.onkeydown = (event) => {
 };
 $("stop").onclick = once(() => (running?.controller.abort(), $("input").focus()));
 $("regenerate").onclick = once(regenerate);
-$("other").onclick = showOtherReply;
 $("retry").onclick = () => retry();
 $("new").onclick = () => (openChat(), $("input").focus());
 $("chats").onchange = () => openChat($("chats").value);

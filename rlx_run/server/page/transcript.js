@@ -33,8 +33,9 @@ export class Transcript {
   #unrendered = new Set(); // the states of replies that are shown as plain text
 
   // `toHtml` resolves to the HTML for some Markdown. `around` runs each change of the page.
-  constructor(list, toHtml, around) {
-    Object.assign(this, { list, toHtml, around });
+  // `onOther` takes the index of the turn whose "Other reply" was pressed.
+  constructor(list, toHtml, around, onOther) {
+    Object.assign(this, { list, toHtml, around, onOther });
     list.onclick = ({ target }) => target.matches("figure button") && copy(target);
   }
 
@@ -44,10 +45,11 @@ export class Transcript {
     this.around(() => {
       while (this.list.children.length > 2 * turns.length) this.list.lastChild.remove();
       turns.forEach(([question, reply], at) => {
-        if (!this.list.children[2 * at]) this.list.append(element("article", { className: "user" }), replyNode());
+        if (!this.list.children[2 * at]) this.list.append(element("article", { className: "user" }), replyNode(() => this.onOther(at)));
         setText(this.list.children[2 * at], question.content);
-        const [folded, body, footnote] = this.list.children[2 * at + 1].children;
+        const [folded, body, other, footnote] = this.list.children[2 * at + 1].children;
         folded.hidden = !reply.reasoning;
+        other.hidden = !reply.others.length;
         setText(folded.lastChild, reply.reasoning);
         setText(footnote, noteOf(reply));
         rendering.push(this.#render(body, reply.content));
@@ -82,9 +84,10 @@ export class Transcript {
   }
 }
 
-function replyNode() {
+function replyNode(onclick) {
   const reasoning = element("details", {}, element("summary", {}, "Reasoning"), element("div"));
-  return element("article", { className: "assistant" }, reasoning, element("div"), element("small"));
+  const other = element("button", { onclick }, "Other reply");
+  return element("article", { className: "assistant" }, reasoning, element("div"), other, element("small"));
 }
 
 async function copy(button) {
