@@ -15,7 +15,9 @@ from support import BONSAI
 from rlx_run import load
 from rlx_run.command_options import ServerOptions
 from rlx_run.engine.sampling import Sampler
+from rlx_run.errors import UsageError
 from rlx_run.options import TemplateOptions
+from rlx_run.protocol.messages_api import MessagesRequest
 from rlx_run.server import app, response_store
 
 SCHEMA = {
@@ -312,6 +314,39 @@ def test_thinking_and_effort_become_a_budget(server, streams):
         (True, 512),
         (False, None),
     ]
+
+
+def test_omitted_thinking_is_not_shown_and_still_reaches_the_model(server, script):
+    script(f"<think>\nHm, é.</think>\n{CALL}")
+    request = {"model": "m", "max_tokens": 200, "tools": [MESSAGES_TOOL]}
+    omitted = request | {"thinking": {"type": "adaptive", "display": "omitted"}}
+    shown = server.anthropic.messages.create(messages=HELLO, **request).content[0]
+    whole = server.anthropic.messages.create(messages=HELLO, **omitted).content[0]
+    with server.anthropic.messages.stream(messages=HELLO, **omitted) as stream:
+        assert stream.get_final_message().content[0].model_dump() == whole.model_dump()
+    assert (shown.thinking, whole.thinking) == ("Hm, é.", "")
+
+    def sent_back(block):
+        turn = {"role": "assistant", "content": [block, {"type": "text", "text": "So"}]}
+        return MessagesRequest(messages=[*HELLO, turn], **request).as_chat().messages
+
+    assert sent_back(whole.model_dump()) == sent_back(shown.model_dump())
+    with pytest.raises(UsageError, match="signature of a thinking block is damaged"):
+        sent_back(whole.model_dump() | {"signature": whole.signature[:-1]})
+
+
+def test_errors_use_each_apis_own_fields(server):
+    schema = {"type": "json_schema", "schema": {"type": "nothing"}}
+    with pytest.raises(openai.BadRequestError, match=r"text\.format"):
+        server.openai.responses.create(
+            model="m", input="x", text={"format": schema | {"name": "n"}}
+        )
+    with pytest.raises(anthropic.BadRequestError, match=r"output_config\.format"):
+        server.anthropic.messages.create(
+            model="m", max_tokens=1, messages=HELLO, output_config={"format": schema}
+        )
+    with pytest.raises(openai.BadRequestError, match="max_output_tokens"):
+        server.openai.responses.create(model="m", input="x", max_output_tokens=-5)
 
 
 @pytest.mark.parametrize(

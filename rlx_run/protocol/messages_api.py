@@ -1,5 +1,6 @@
 """Anthropic's Messages API, translated to a chat completion and back."""
 
+import base64
 import json
 import secrets
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from pydantic import Field
 from rlx_run.errors import ModelError, UsageError
 from rlx_run.protocol.blocks import Block, Blocks, Change
 from rlx_run.protocol.requests import THINK_BUDGETS, ChatRequest, Items, Strict
-from rlx_run.protocol.responses import Json, translated
+from rlx_run.protocol.responses import OPENAI_NAMES, Json, translated
 from rlx_run.protocol.turns import function_tool, joined_turns, text_of, unsupported
 from rlx_run.runner.results import Generation
 
@@ -22,6 +23,13 @@ ERROR_TYPES = {
     429: "rate_limit_error",
     500: "api_error",
 }
+MESSAGES_NAMES = OPENAI_NAMES | {
+    "--schema": "output_config.format",
+    "--stop": "stop_sequences",
+    "--think": "thinking",
+    "--think-budget": "thinking.budget_tokens",
+}
+SIGNATURE_PREFIX = "rlx-run:"  # of one that carries omitted thinking, for the client to send back
 FIELD_NAMES = {"reasoning": "thinking", "text": "text", "call": "partial_json"}
 DELTA_TYPES = {"reasoning": "thinking_delta", "text": "text_delta", "call": "input_json_delta"}
 
@@ -34,7 +42,7 @@ class Turn(Strict):
 class Thinking(Strict):
     type: Literal["enabled", "disabled", "adaptive"]
     budget_tokens: Annotated[int, Field(ge=0)] | None = None
-    display: Literal["summarized"] = "summarized"
+    display: Literal["summarized", "omitted"] = "summarized"
 
 
 class ToolChoice(Strict):
@@ -133,6 +141,7 @@ def _parts(turn: Turn) -> Iterator[Json]:
             case role, {"type": "text", "text": str(text)}:
                 yield {"role": role, "content": text}
             case "assistant", {"type": "thinking", "thinking": str(text)}:
+                text = text or _thinking_in(block.get("signature"))
                 yield {"role": "assistant", "content": "", "reasoning_content": text}
             case "assistant", {
                 "type": "tool_use",
@@ -148,6 +157,15 @@ def _parts(turn: Turn) -> Iterator[Json]:
                 yield {"role": "tool", "tool_call_id": id_, "content": text}
             case _:
                 raise unsupported(f"a content block of the {turn.role}'s", block)
+
+
+def _thinking_in(signature: Any) -> str:
+    if not (isinstance(signature, str) and signature.startswith(SIGNATURE_PREFIX)):
+        return ""
+    try:
+        return base64.b64decode(signature.removeprefix(SIGNATURE_PREFIX), validate=True).decode()
+    except ValueError:
+        raise UsageError("the signature of a thinking block is damaged") from None
 
 
 def _tool(tool: Json) -> Json:
@@ -182,12 +200,15 @@ class MessageWriter:
 
     def change(self, change: Change) -> Iterator[Json]:
         block, place = change.block, {"index": change.block.index}
+        delta: Json = {"type": DELTA_TYPES[block.kind], FIELD_NAMES[block.kind]: change.text}
         if change.step == "open":
-            yield {"type": "content_block_start", **place, "content_block": _content(block)}
-        elif change.step == "add":
-            delta = {"type": DELTA_TYPES[block.kind], FIELD_NAMES[block.kind]: change.text}
+            yield {"type": "content_block_start", **place, "content_block": self._content(block)}
+        elif change.step == "add" and not self._is_omitted(block):
             yield {"type": "content_block_delta", **place, "delta": delta}
-        else:
+        elif change.step == "close":
+            if signature := self._signature(block):
+                delta = {"type": "signature_delta", "signature": signature}
+                yield {"type": "content_block_delta", **place, "delta": delta}
             yield {"type": "content_block_stop", **place}
 
     def end(self, result: Generation, stop_string: str | None) -> Iterator[Json]:
@@ -208,18 +229,27 @@ class MessageWriter:
             "cache_creation_input_tokens": 0,
             "output_tokens": len(result.token_ids),
         }
-        self.body |= ending | {"usage": usage, "content": list(map(_content, self._blocks.all))}
+        content = list(map(self._content, self._blocks.all))
+        self.body |= ending | {"usage": usage, "content": content}
         yield {"type": "message_delta", "delta": ending, "usage": usage}
         yield {"type": "message_stop"}
 
     def failure(self, error: Json, status: int) -> Json:
         return anthropic_error(error["message"], status)
 
+    def _content(self, block: Block) -> Json:
+        if block.kind == "call":
+            given = json.loads(block.text) if block.is_whole else {}
+            return {"type": "tool_use", "id": block.id, "name": block.name, "input": given}
+        if block.kind == "reasoning":
+            shown = "" if self._is_omitted(block) else block.text
+            return {"type": "thinking", "thinking": shown, "signature": self._signature(block)}
+        return {"type": "text", "text": block.text}
 
-def _content(block: Block) -> Json:
-    if block.kind == "call":
-        given = json.loads(block.text) if block.is_whole else {}
-        return {"type": "tool_use", "id": block.id, "name": block.name, "input": given}
-    if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": ""}
-    return {"type": "text", "text": block.text}
+    def _is_omitted(self, block: Block) -> bool:
+        return block.kind == "reasoning" and self._request.thinking.display == "omitted"
+
+    def _signature(self, block: Block) -> str:
+        if not (self._is_omitted(block) and block.text):
+            return ""
+        return SIGNATURE_PREFIX + base64.b64encode(block.text.encode()).decode()

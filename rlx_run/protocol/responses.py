@@ -35,8 +35,13 @@ ERROR_CODES: dict[type, str] = {
 NOT_A_FIELD = re.compile(r"body|query|str|int|(list|dict)\[.*")
 
 
-def error_body(cause: RlxError | str, status: int = 400, param: str | None = None) -> Json:
-    message, named = in_field_names(shortened(str(cause)), OPENAI_NAMES)
+def error_body(
+    cause: RlxError | str,
+    status: int = 400,
+    param: str | None = None,
+    names: Mapping[str, str] = OPENAI_NAMES,
+) -> Json:
+    message, named = in_field_names(shortened(str(cause)), names)
     kind = ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     code = ERROR_CODES.get(type(cause))
     param = param or next(iter(named), None)

@@ -11,7 +11,7 @@ from pydantic import Field
 from rlx_run.errors import UsageError, log
 from rlx_run.protocol.blocks import Block, Blocks, Change
 from rlx_run.protocol.requests import ChatRequest, Effort, Items, JsonSchema, Strict
-from rlx_run.protocol.responses import Json, translated
+from rlx_run.protocol.responses import OPENAI_NAMES, Json, translated
 from rlx_run.protocol.turns import function_tool, joined_turns, text_of, unsupported
 from rlx_run.runner.results import Generation
 
@@ -29,6 +29,11 @@ ECHOED = {
     "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id",
     "reasoning", "store", "temperature", "text", "tool_choice", "tools", "top_p", "truncation",
 }  # fmt: skip
+RESPONSES_NAMES = OPENAI_NAMES | {
+    "--max-tokens": "max_output_tokens",
+    "--schema": "text.format",
+    **dict.fromkeys(("--think", "--think-budget"), "reasoning.effort"),
+}
 
 
 class Format(JsonSchema):

@@ -14,9 +14,16 @@ from rlx_run.protocol.messages_api import CountRequest, MessagesRequest, Message
 from rlx_run.protocol.requests import ChatRequest, Choice
 from rlx_run.protocol.responses import Json, error_body
 from rlx_run.protocol.responses_api import ResponsesRequest, ResponseWriter
-from rlx_run.server.replies import JsonReply, event, event_stream, status_of
+from rlx_run.server.replies import (
+    JsonReply,
+    event,
+    event_stream,
+    field_names,
+    status_of,
+    warning_headers,
+)
 from rlx_run.server.response_store import ResponseStore
-from rlx_run.server.service import Running, Service, warning_headers
+from rlx_run.server.service import Running, Service
 
 Writer = MessageWriter | ResponseWriter
 
@@ -64,12 +71,12 @@ def routes(service: Service) -> APIRouter:
         return await _answer(running, blocks, writer, request.stream)
 
     @router.post("/messages/count_tokens", tags=["Anthropic"])
-    async def count_tokens(request: CountRequest) -> Response:
+    async def count_tokens(request: CountRequest, http: Request) -> Response:
         """Of the prompt, with its template and tools."""
         runner.require("generate")
         with service.admitted() as warnings:
             count = await run_in_threadpool(lambda: len(choices(request.as_chat())[0].prompt.ids))
-        return JsonReply({"input_tokens": count}, headers=warning_headers(warnings))
+        return JsonReply({"input_tokens": count}, headers=warning_headers(http.scope, warnings))
 
     return router
 
@@ -99,7 +106,8 @@ async def _answer(
             async for one in events():
                 yield event(to_json(one), one["type"])
         except RlxError as error:  # too late for a status
-            one = writer.failure(error_body(error)["error"], status_of(error))
+            body = error_body(error, names=field_names(running.scope))
+            one = writer.failure(body["error"], status_of(error))
             yield event(to_json(one), one["type"])
 
     if is_streamed:

@@ -10,8 +10,8 @@ from rlx_run.checkpoint.blocks import Floats
 from rlx_run.errors import UsageError
 from rlx_run.protocol.embeddings import EmbeddingRequest, RerankRequest
 from rlx_run.server.guard import CLIENT_GONE
-from rlx_run.server.replies import JsonReply
-from rlx_run.server.service import Service, warning_headers
+from rlx_run.server.replies import JsonReply, warning_headers
+from rlx_run.server.service import Service
 
 FLAGS = {"embed": "--embedding-weights", "rerank": "--rerank-weights"}
 
@@ -36,10 +36,8 @@ def routes(service: Service) -> APIRouter:
                 if await http.is_disconnected():
                     return Response(status_code=CLIENT_GONE)
                 done.append(rows)
-            result, headers = (
-                runner.embedder.joined(framed, done, options),
-                warning_headers(warnings),
-            )
+            result = runner.embedder.joined(framed, done, options)
+            headers = warning_headers(http.scope, warnings)
             return await run_in_threadpool(  # a large body takes a while to write
                 lambda: JsonReply(request.response(runner.name, result), headers=headers)
             )

@@ -10,8 +10,13 @@ from starlette.types import Scope
 
 from rlx_run.errors import ModelError, RlxError, SchemaNotMetError
 from rlx_run.files import to_json
-from rlx_run.protocol.messages_api import anthropic_error
-from rlx_run.protocol.responses import Json, error_body
+from rlx_run.options import in_field_names
+from rlx_run.protocol.messages_api import MESSAGES_NAMES, anthropic_error
+from rlx_run.protocol.responses import OPENAI_NAMES, Json, error_body
+from rlx_run.protocol.responses_api import RESPONSES_NAMES
+
+MAX_WARNINGS_LENGTH = 1000
+NAMES_BY_ROUTE = {"/v1/messages": MESSAGES_NAMES, "/v1/responses": RESPONSES_NAMES}
 
 
 class JsonReply(JSONResponse):
@@ -22,7 +27,19 @@ class JsonReply(JSONResponse):
 def error_reply(
     scope: Scope, cause: RlxError | str, status: int, headers: Mapping[str, str] | None = None
 ) -> JsonReply:
-    return JsonReply(in_shape_for(scope, error_body(cause, status), status), status, headers)
+    body = error_body(cause, status, names=field_names(scope))
+    return JsonReply(in_shape_for(scope, body, status), status, headers)
+
+
+def warning_headers(scope: Scope, warnings: list[str]) -> dict[str, str]:
+    named = (in_field_names(warning, field_names(scope))[0] for warning in warnings)
+    text = "; ".join(dict.fromkeys(named)).encode("unicode_escape").decode()
+    return {"Rlx-Warning": text[:MAX_WARNINGS_LENGTH].strip()} if text else {}
+
+
+def field_names(scope: Scope) -> Mapping[str, str]:
+    """What a route's requests call each flag."""
+    return NAMES_BY_ROUTE.get(scope["path"].removesuffix("/count_tokens"), OPENAI_NAMES)
 
 
 def in_shape_for(scope: Scope, body: Json, status: int) -> Json:

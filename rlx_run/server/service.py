@@ -13,18 +13,18 @@ from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from rlx_run.engine.request import Token
 from rlx_run.errors import UsageError, log
-from rlx_run.options import TemplateOptions, Use, in_field_names
+from rlx_run.options import TemplateOptions, Use
 from rlx_run.protocol.requests import Choice
-from rlx_run.protocol.responses import OPENAI_NAMES
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.results import Generation, Stream
 from rlx_run.server.metrics import Metrics
+from rlx_run.server.replies import warning_headers
 
 RETRY_AFTER_S = 2
-MAX_WARNINGS_LENGTH = 1000
 Body = TypeVar("Body", bound=BaseModel)
 Event = tuple[int, Token | Generation]  # of the choice with this index
 _warnings = ContextVar[list[str] | None]("warnings", default=None)
@@ -44,7 +44,8 @@ log.addHandler(_ToTheClient(logging.WARNING))
 class Running:
     """The choices of one request."""
 
-    def __init__(self, on_first_token: Callable[[], None]) -> None:
+    def __init__(self, scope: Scope, on_first_token: Callable[[], None]) -> None:
+        self.scope = scope
         self.choices: list[Choice] = []
         self.streams: list[Stream] = []
         self.warnings: list[str] = []
@@ -85,13 +86,7 @@ class Running:
 
     @property
     def headers(self) -> dict[str, str]:
-        return warning_headers(self.warnings)
-
-
-def warning_headers(warnings: list[str]) -> dict[str, str]:
-    named = (in_field_names(warning, OPENAI_NAMES)[0] for warning in warnings)
-    text = "; ".join(dict.fromkeys(named)).encode("unicode_escape").decode()
-    return {"Rlx-Warning": text[:MAX_WARNINGS_LENGTH].strip()} if text else {}
+        return warning_headers(self.scope, self.warnings)
 
 
 class Service:
@@ -121,7 +116,9 @@ class Service:
         self.runner.require("generate")
         self._check_room(count)
         arrived_at, first_token_s = time.perf_counter(), self.metrics.first_token_s
-        running = Running(lambda: first_token_s.observe(time.perf_counter() - arrived_at))
+        running = Running(
+            http.scope, lambda: first_token_s.observe(time.perf_counter() - arrived_at)
+        )
         self._choices += count
         _warnings.set(running.warnings)
         try:
