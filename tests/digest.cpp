@@ -81,7 +81,8 @@ class Layer {
         const size_t row_bytes = WIDTH / format_.block_weights * format_.block_bytes;
         const size_t size = round_up(rows, WIDE_TILE_ROWS) * row_bytes;
         std::vector<uint16_t> file(rows * row_bytes / 2);
-        const bool wide_exponent = format_.block_weights == 1 && std::strcmp(format_.name, "F16");
+        const bool wide_exponent =
+            format_.block_weights == 1 && std::strncmp(format_.name, "F16", 3);
         for (uint16_t& bits : file) bits = (random_() & 0x8fff) | (wide_exponent ? 0x3000 : 0x2000);
         const Matrix matrix(program_.tier(), format_.name, rows, WIDTH, memory(size), size);
         require(matrix.fill(pool_, 0, rows, (uint8_t*)file.data(), 2 * file.size()), "bad weights");

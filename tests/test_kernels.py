@@ -77,6 +77,17 @@ def test_matmul(tier, type_name, tokens):
     assert (error < 2e-6 * (np.abs(x) @ np.abs(weights).T)).all()
 
 
+@pytest.mark.parametrize("tokens", [1, 5, 13, 30])
+@pytest.mark.parametrize("rows", [1, 8, 16, 17, 33])
+def test_a_matrix_of_few_rows_gives_the_bits_of_a_taller_one(tier, rows, tokens):
+    rng = np.random.default_rng(0)
+    tall = random_matrix(rng, "w", "F16", 70, 96)
+    short, x = tall.part("short", range(rows)), rows_of(rng.standard_normal((tokens, 96)))
+    expected = run(ops.Linear(x, tall), tokens)[:, :rows]
+    assert np.array_equal(run(ops.Linear(x, short), tokens), expected)
+    assert np.array_equal(run(ops.Embed(short), rows), true_weights(tall)[:rows])
+
+
 @pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
 @pytest.mark.parametrize("type_name", SCALES)
 def test_extreme_codes_do_not_saturate(tier, type_name, byte):

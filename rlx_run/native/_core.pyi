@@ -5,6 +5,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 ROW_PADDING: int
+SHORT_TILE_ROWS: int
 PAGE_TOKENS: int
 MOST_TENTATIVE: int
 HADAMARD_RUN: int

@@ -28,7 +28,7 @@ struct Cut {
 
 Cut cut(const Tier& tier, const Matrix& one, const Matrix& other, int run, int tokens,
         int threads) {
-    const int tile = std::max({one.format->tile_rows, other.format->tile_rows, run});
+    const int tile = std::max({TILE_ROWS, one.format->tile_rows, other.format->tile_rows, run});
     if (one.columns <= NARROW_COLUMNS && !one.format->quantize)
         return {std::min(tokens, NARROW_TOKENS), int(round_up(NARROW_ROWS, tile))};
     if (!batches(tier, one, tokens) && !batches(tier, other, tokens)) return {tokens, tile};
@@ -170,11 +170,12 @@ void Program::multiply(const Matmul& m, int number, Worker& worker) {
     const auto sums_of = [&](const Factors& p, size_t sums_at, size_t scratch_at, bool fresh) {
         const FormatKernels& format = *p.weight.format;
         const bool at_once = batches(tier_, p.weight, count);
-        const int step = at_once ? height : format.tile_rows;
+        const int filled = std::min(height, p.weight.padded_rows() - top);
+        const int step = at_once ? filled : format.tile_rows;
         const Rows x{reinterpret_cast<uint8_t*>(row(p.x, first)), rows(p.x).stride};
-        const uint8_t* tiles = p.weight.tiles(top, height, memory + m.staging_at);
+        const uint8_t* tiles = p.weight.tiles(top, filled, memory + m.staging_at);
         check(tiles);
-        for (int at = 0; at < height && tiles; at += step) {
+        for (int at = 0; at < filled && tiles; at += step) {
             const Rows sums{memory + sums_at + at * sizeof(float), height * sizeof(float)};
             (at_once ? format.multiply_batch : format.multiply)(
                 {tiles + at * p.weight.row_bytes(), p.weight.blocks(), x, count,

@@ -42,10 +42,11 @@ struct Matrix {
           tiled(tiled) {
         require(rows > 0 && columns > 0 && columns % format->block_weights == 0,
                 "bad matrix shape");
-        require(size >= row_bytes() * round_up(rows, tiled ? WIDE_TILE_ROWS : 1),
+        require(size >= row_bytes() * (tiled ? padded_rows() : rows),
                 "too little memory for a matrix");
     }
 
+    int padded_rows() const { return int(round_up(rows, format->tile_rows)); }
     size_t blocks() const { return columns / format->block_weights; }
     size_t row_bytes() const { return blocks() * format->block_bytes; }
     // The room that `tiles` needs for so many rows.

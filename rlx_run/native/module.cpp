@@ -62,6 +62,7 @@ bool run(Program& program, Pool& pool, const std::vector<SpanFields>& parts, Val
 
 void bind_program(nb::module_& m) {
     m.attr("ROW_PADDING") = WIDE_TILE_ROWS;
+    m.attr("SHORT_TILE_ROWS") = SHORT_TILE_ROWS;
     m.attr("PAGE_TOKENS") = PAGE_TOKENS;
     m.attr("MOST_TENTATIVE") = MOST_TENTATIVE;
     m.attr("HADAMARD_RUN") = HADAMARD_RUN;

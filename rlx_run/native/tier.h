@@ -9,10 +9,12 @@ namespace rlx {
 
 // Matrices are cut into tiles of this many rows, stored with the rows side by side in vector lanes.
 constexpr int TILE_ROWS = 32;
-// The tile of a format that gives each row a byte, and not a lane. Memory is padded to this.
+// The tile of a format that gives each row a byte, and not a lane.
 constexpr int WIDE_TILE_ROWS = 64;
 // The tokens that such a format multiplies at once.
 constexpr int TABLE_TOKENS = 4;
+// The tile for an F16 matrix of no more rows, such as an adapter's, which padding would double.
+constexpr int SHORT_TILE_ROWS = 16;
 // A page of keys is one F16 tile, so attention runs on the kernel that multiplies float weights.
 constexpr int PAGE_TOKENS = TILE_ROWS;
 // The most queries in one attention task. They share each key and value that it reads.

@@ -3,14 +3,19 @@
 from collections.abc import Collection, Mapping
 
 from rlx_run.backends.memory import allocate
+from rlx_run.checkpoint.blocks import F16
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.native import core
 from rlx_run.progress import Progress
 
 
 def tiled_bytes(tensor: Tensor) -> int:
-    height = tensor.height
-    return tensor.nbytes // height * (height + -height % core.ROW_PADDING)
+    height, padding = tensor.height, core.SHORT_TILE_ROWS if _is_short(tensor) else core.ROW_PADDING
+    return tensor.nbytes // height * (height + -height % padding)
+
+
+def _is_short(tensor: Tensor) -> bool:
+    return tensor.type == F16 and tensor.height <= core.SHORT_TILE_ROWS
 
 
 def pack(
@@ -35,7 +40,8 @@ def pack(
         stack = memory[used : (used := used + tiled_bytes(source))].reshape(
             source.rows // height, -1
         )
-        matrices[tensor] = [core.Matrix(tier, type_name, height, columns, tiles) for tiles in stack]
+        layout = "F16_SHORT" if _is_short(source) else type_name
+        matrices[tensor] = [core.Matrix(tier, layout, height, columns, tiles) for tiles in stack]
         for first, slab in source.slabs():
             if not matrices[tensor][first // height].fill(pool, first % height, slab):
                 raise tensor.not_finite()

@@ -34,6 +34,7 @@ INLINE I32 byte_at(I32 word, int index) { return (word >> 8 * index) & splat(0xf
 template <int Weights, int Bytes, int MaxCode, int Bias>
 struct Quantized {
     static constexpr int WEIGHTS = Weights, BYTES = Bytes, MAX_CODE = MaxCode, BIAS = Bias;
+    static constexpr int HEIGHT = TILE_ROWS;
     // Its F16 fields, and any other 16-bit one. The rest is 4-byte words.
     static constexpr int HALVES_AT = 0, HALVES = 1, SHORTS_AT = Bytes;
     static constexpr int GROUP = 32;  // weights in one integer dot product
@@ -53,12 +54,16 @@ struct Quantized {
 // A float format's block is one weight.
 template <int Bytes, uint32_t Exponent>
 struct Floats {
-    static constexpr int WEIGHTS = 1, BYTES = Bytes;
+    static constexpr int WEIGHTS = 1, BYTES = Bytes, HEIGHT = TILE_ROWS;
     static constexpr uint32_t EXPONENT = Exponent;
 };
 
 struct Half : Floats<2, 0x7c00> {
     static INLINE F32 value(Block block) { return block.half(0); }
+};
+
+struct ShortHalf : Half {
+    static constexpr int HEIGHT = SHORT_TILE_ROWS;
 };
 
 struct BrainFloat : Floats<2, 0x7f80> {

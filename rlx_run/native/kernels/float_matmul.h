@@ -11,8 +11,9 @@ namespace {
 template <class F, int T>
 void multiply_float_run(const uint8_t* tile, size_t columns, FloatRows x, FloatRows out, bool add,
                         const uint8_t* upcoming) {
-    constexpr int R = vectors_for(FLOAT_BLOCKING, T), COLUMN_BYTES = F::BYTES * TILE_ROWS;
-    ROLLED_FOR (size_t row = 0; row < TILE_ROWS; row += R * LANES) {
+    constexpr int MOST = vectors_for(FLOAT_BLOCKING, T), COLUMN_BYTES = F::BYTES * F::HEIGHT;
+    constexpr int R = MOST * LANES < F::HEIGHT ? MOST : F::HEIGHT / LANES;
+    ROLLED_FOR (size_t row = 0; row < F::HEIGHT; row += R * LANES) {
         F32 sums[R][T];
         UNROLLED_FOR (int t = 0; t < T; ++t) {
             UNROLLED_FOR (int r = 0; r < R; ++r)

@@ -33,7 +33,6 @@ template <class F>
 constexpr FormatKernels format(const char* name) {
     FormatKernels kernels{};
     kernels.name = name, kernels.block_weights = F::WEIGHTS, kernels.block_bytes = F::BYTES;
-    kernels.tile_rows = TILE_ROWS;
     if constexpr (F::WEIGHTS > 1) {
         kernels.activation_bytes = F::WEIGHTS / F::GROUP * sizeof(Activations<F>);
         kernels.quantize = quantize<F>;
@@ -43,6 +42,7 @@ constexpr FormatKernels format(const char* name) {
         kernels.repack = repack_one_bit, kernels.read_row = read_one_bit_row;
         kernels.multiply = multiply_one_bit, kernels.multiply_batch = multiply_one_bit_batch;
     } else {
+        kernels.tile_rows = F::HEIGHT;
         kernels.repack = repack<F>, kernels.read_row = read_row<F>;
         if constexpr (F::WEIGHTS == 1) {
             kernels.multiply = multiply_floats<F>;
@@ -67,7 +67,7 @@ constexpr FormatKernels FORMATS[] = {
     format<Q8_0>("Q8_0"),           format<Q3_K>("Q3_K"),
     format<Q4_K>("Q4_K"),           format<Q5_K>("Q5_K"),
     format<Q6_K>("Q6_K"),           format<IQ4_XS>("IQ4_XS"),
-    format<PTQ1_0>("PTQ1_0"),
+    format<PTQ1_0>("PTQ1_0"),       format<ShortHalf>("F16_SHORT"),
 #ifndef ONLY_COMMON
     format<Q4_1>("Q4_1"),           format<Q5_0>("Q5_0"),
     format<Q5_1>("Q5_1"),           format<Q2_K>("Q2_K"),

@@ -39,11 +39,11 @@ bool repack(const uint8_t* rows, int count, size_t blocks, uint8_t* tile) {
             exponent = offset - F::HALVES_AT < 2 * F::HALVES ? Half::EXPONENT : 0;
             half = exponent || offset == F::SHORTS_AT;
         }
-        uint8_t* const field = tile + at * TILE_ROWS;
+        uint8_t* const field = tile + at * F::HEIGHT;
         // Asks for the next tile's rows: the processor cannot foresee this pattern of reads.
-        prefetch_range(rows + (stride + at) * TILE_ROWS, 4 * TILE_ROWS);
-        finite &= half ? transpose<uint16_t>(rows + at, stride, count, field, exponent)
-                       : transpose<uint32_t>(rows + at, stride, count, field, exponent);
+        prefetch_range(rows + (stride + at) * F::HEIGHT, 4 * F::HEIGHT);
+        finite &= half ? transpose<uint16_t, F::HEIGHT>(rows + at, stride, count, field, exponent)
+                       : transpose<uint32_t, F::HEIGHT>(rows + at, stride, count, field, exponent);
         if constexpr (requires { F::FIFTHS_AT; }) {
             for (int row = 0; row < TILE_ROWS && offset == F::FIFTHS_AT; row += LANES)
                 store_words(field + 4 * row, F::regrouped(load_words(field + 4 * row)));
@@ -62,7 +62,7 @@ void read_row(const uint8_t* tile, int row, size_t blocks, float* out) {
         return lanes[lane];
     };
     for (size_t index = 0; index < blocks; ++index, out += F::WEIGHTS) {
-        const Block block = Block::at(tile, row - lane).moved(index * F::BYTES);
+        const Block block = Block::at(tile + index * F::BYTES * F::HEIGHT, row - lane);
         if constexpr (F::WEIGHTS == 1) {
             *out = pick(F::value(block));
         } else {
