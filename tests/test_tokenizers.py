@@ -4,13 +4,16 @@ import json
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 from folders import write_folder
-from support import BONSAI, LLAMA2, LLAMA32, QWEN2, ROOT, SHARED, edit_json, needs_shared
+from support import BONSAI, LLAMA2, LLAMA32, QWEN2, ROOT, SHARED, edit_json, needs_shared, rewrite
 
 from rlx_run import RlxError
+from rlx_run.checkpoint.base import string_table
+from rlx_run.checkpoint.gguf_reader import read_gguf
 from rlx_run.checkpoint.locate import open_checkpoint
-from rlx_run.checkpoint.vocabulary import PRE_TOKENIZERS
+from rlx_run.checkpoint.vocabulary import PRE_TOKENIZERS, TokenType
 from rlx_run.options import SourceOptions
 from rlx_run.text.loading import load_tokenizer
 
@@ -62,13 +65,22 @@ def test_published_cases(tmp_path, shaped_model, name, source):
         assert tokenizer.decode(ids) == text
 
 
-def test_phi3s_markers_take_the_white_space_after_them():
-    if not (path := SHARED / "vocab" / "ggml-vocab-phi-3.gguf").exists():
-        pytest.skip("needs ../shared")
-    tokenizer = tokenizer_of(path)
-    for text, ids in published_cases("phi-3"):
-        assert tokenizer.encode(text) == ids, text
-    # As llama.cpp gives them.
+@needs_shared
+def test_phi3s_markers_take_the_white_space_after_them(tmp_path):
+    """Phi-3's vocabulary is Llama 2's, followed by these markers."""
+    names = ["endoftext", "assistant", *"1234", "system", "end", *"56", "user"]
+    markers = [f"<|{name}|>" for name in names]
+    llama2 = SHARED / "vocab/ggml-vocab-llama-spm.gguf"
+    tokens, scores, types = (f"tokenizer.ggml.{key}" for key in ("tokens", "scores", "token_type"))
+    old = read_gguf(llama2).metadata
+    keys = {
+        "general.architecture": "phi3",
+        tokens: string_table([*map(bytes.decode, old[tokens]), *markers]),
+        scores: np.pad(old[scores], (0, len(markers))),
+        types: np.pad(old[types], (0, len(markers)), constant_values=TokenType.CONTROL),
+    }
+    tokenizer = tokenizer_of(rewrite(llama2, tmp_path / "m.gguf", keys))
+    # As llama.cpp gives them with Phi-3's own file.
     assert tokenizer.encode("<|user|>\nHello<|end|>\n<|assistant|>\n", special=True) == [
         32010, 15043, 32007, 32001,
     ]  # fmt: skip
