@@ -200,10 +200,10 @@ class MessageWriter:
 
     def change(self, change: Change) -> Iterator[Json]:
         block, place = change.block, {"index": change.block.index}
-        delta: Json = {"type": DELTA_TYPES[block.kind], FIELD_NAMES[block.kind]: change.text}
         if change.step == "open":
             yield {"type": "content_block_start", **place, "content_block": self._content(block)}
         elif change.step == "add" and not self._is_omitted(block):
+            delta = {"type": DELTA_TYPES[block.kind], FIELD_NAMES[block.kind]: change.text}
             yield {"type": "content_block_delta", **place, "delta": delta}
         elif change.step == "close":
             if signature := self._signature(block):

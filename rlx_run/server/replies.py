@@ -16,7 +16,6 @@ from rlx_run.protocol.responses import OPENAI_NAMES, Json, error_body
 from rlx_run.protocol.responses_api import RESPONSES_NAMES
 
 MAX_WARNINGS_LENGTH = 1000
-NAMES_BY_ROUTE = {"/v1/messages": MESSAGES_NAMES, "/v1/responses": RESPONSES_NAMES}
 
 
 class JsonReply(JSONResponse):
@@ -39,13 +38,19 @@ def warning_headers(scope: Scope, warnings: list[str]) -> dict[str, str]:
 
 def field_names(scope: Scope) -> Mapping[str, str]:
     """What a route's requests call each flag."""
-    return NAMES_BY_ROUTE.get(scope["path"].removesuffix("/count_tokens"), OPENAI_NAMES)
+    if _is_anthropic(scope):
+        return MESSAGES_NAMES
+    return RESPONSES_NAMES if scope["path"] == "/v1/responses" else OPENAI_NAMES
 
 
 def in_shape_for(scope: Scope, body: Json, status: int) -> Json:
     """An error's body, as the clients of that route expect it."""
-    is_anthropic = scope["path"].startswith("/v1/messages")
-    return anthropic_error(body["error"]["message"], status) if is_anthropic else body
+    return anthropic_error(body["error"]["message"], status) if _is_anthropic(scope) else body
+
+
+def _is_anthropic(scope: Scope) -> bool:
+    path: str = scope["path"]
+    return path.startswith("/v1/messages")
 
 
 def status_of(error: RlxError) -> int:

@@ -2,7 +2,6 @@
 
 import { chatChunks, markdownHtml, modelName } from "./client.js";
 import * as storage from "./storage.js";
-import { hasText, nameOf } from "./storage.js";
 import { Transcript } from "./transcript.js";
 
 const SAMPLING = ["temperature", "top_p", "top_k", "repeat_penalty", "max_tokens", "seed"];
@@ -25,12 +24,12 @@ function followingTheEnd(change) {
 }
 
 function noteOf(reply) {
-  const isRunning = running && nameOf(reply) === nameOf(running.reply);
+  const isRunning = running && storage.nameOf(reply) === storage.nameOf(running.reply);
   const state = !reply.isUnfinished ? "" : isRunning ? !reply.note && "…" : "unfinished";
   const dropped = reply.dropped && `the context was full, so the first ${reply.dropped} messages were left out`;
   const number = 1 + reply.others.filter((other) => other.startedAt < reply.startedAt).length;
   const place = reply.others.length && `reply ${number} of ${1 + reply.others.length}`;
-  const isEmpty = !isRunning && !hasText(reply) && "with no reply, this question is left out of later prompts";
+  const isEmpty = !isRunning && !storage.hasText(reply) && "with no reply, this question is left out of later prompts";
   return [reply.note, state, place, dropped, isEmpty].filter(Boolean).join(" · ");
 }
 
@@ -64,7 +63,7 @@ function report(problem, again) {
 
 // Turns that an earlier reply left out stay out, so that the server can reuse its cache.
 function request(earlier, question) {
-  const answered = earlier.filter(([, reply]) => hasText(reply));
+  const answered = earlier.filter(([, reply]) => storage.hasText(reply));
   const skipped = answered.at(-1)?.[1].dropped ?? 0;
   const turns = [...answered.flat().slice(skipped), question].map(({ role, content }) => ({ role, content }));
   const system = settings.system.trim() ? [{ role: "system", content: settings.system }] : [];
