@@ -80,6 +80,8 @@ def test_phi3s_markers_take_the_white_space_after_them(tmp_path):
         types: np.pad(old[types], (0, len(markers)), constant_values=TokenType.CONTROL),
     }
     tokenizer = tokenizer_of(rewrite(llama2, tmp_path / "m.gguf", keys))
+    for text, ids in published_cases("llama-spm"):
+        assert tokenizer.encode(text) == ids, text
     # As llama.cpp gives them with Phi-3's own file.
     assert tokenizer.encode("<|user|>\nHello<|end|>\n<|assistant|>\n", special=True) == [
         32010, 15043, 32007, 32001,
