@@ -7,6 +7,8 @@ import json
 import math
 import os
 import re
+import shutil
+import stat
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
@@ -115,10 +117,24 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return value
 
 
+def line_end(path: Path) -> str:
+    """The one that a file uses, or this system's if it has none."""
+    with suppress(OSError), path.open(encoding="latin-1", newline="") as file:
+        if found := re.search(r"\r\n?|\n", file.readline(MAX_TEXT_BYTES)):
+            return found[0]
+    return os.linesep
+
+
 @contextmanager
 def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[Path]:
-    """Yields a file to write, which then takes the place of `path` or, on failure, vanishes."""
+    """Yields a file to write, which then takes the place of `path` or, on failure, vanishes.
+
+    `mode` is for a new file. One that exists keeps its permissions.
+    """
     with accessing(path, "write"), ExitStack() as cleanup:
+        if (exists := path.exists()) and not path.is_file():
+            raise RlxError(f"cannot write {path}: it is not a regular file")
+        mode = 0o600 if exists else mode
         path = Path(os.path.realpath(path))  # a link stays one
         hidden = path.with_name(f".{os.urandom(8).hex()}{PARTIAL}")
         cleanup.callback(hidden.unlink, missing_ok=True)
@@ -131,6 +147,8 @@ def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[P
             draft = Path(f"/proc/self/fd/{unnamed}")
         if draft == hidden:
             hidden.touch(mode)
+        if exists:
+            _copy_permissions(path, draft)
         yield draft
         if durable:
             with draft.open("ab") as file:
@@ -138,3 +156,14 @@ def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[P
         if draft != hidden:
             os.link(draft.name, hidden, src_dir_fd=handles)
         hidden.replace(path)
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    status = old.stat()
+    for owner in (-1, status.st_uid):  # only root may give a file away
+        with suppress(AttributeError, OSError):
+            os.chown(new, owner, status.st_gid)
+    with suppress(OSError):  # some file systems have no permissions
+        shutil.copystat(old, new)  # with any access control list
+        if new.stat().st_gid != status.st_gid:
+            new.chmod(status.st_mode & ~stat.S_IRWXG)

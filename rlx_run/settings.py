@@ -1,5 +1,6 @@
 """The user's settings file, with its aliases, and the order in which values override each other."""
 
+import io
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from rlx_run import command_options, options
 from rlx_run.errors import RlxError, UsageError, log
-from rlx_run.files import accessing, expanded, read_text, replacing, to_json
+from rlx_run.files import accessing, decode_text, expanded, line_end, read_text, replacing, to_json
 from rlx_run.option_types import FLAG, LORAS
 from rlx_run.options import CONSTRAINTS, NEED_A_TEMPLATE, Declaration, Options, did_you_mean
 
@@ -135,18 +136,27 @@ class Settings:
             )
 
     def add_alias(self, name: str, weights: str) -> None:
-        """Appends it, so that the file's comments and layout stay."""
+        """Appends it to the file as that is now, whose every byte stays."""
+        from filelock import FileLock
+
         self.check_new_alias(name, weights)
-        if self.path is None or self.alias(name):
-            return
-        key = name if re.fullmatch(r"[\w-]+", name, re.ASCII) else to_json(name)
-        text = f"{self._text}\n\n[models.{key}]\nweights = {to_json(weights)}\n".lstrip("\n")
-        Settings(self.path, text)  # an inline table of models cannot be extended
+        assert self.path
+        file = Path(os.path.realpath(self.path))
         with accessing(self.path, "write"):
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            mode = self.path.stat().st_mode if self.path.exists() else 0o600  # it may hold a key
-        with replacing(self.path, mode) as draft:
-            draft.write_text(text, encoding="utf-8")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(file.with_name(f".{file.name}.lock")):
+                old = file.read_bytes() if file.exists() else b""
+                now = Settings(self.path, decode_text(io.BytesIO(old), self.path))
+                now.check_new_alias(name, weights)
+                if now.alias(name):
+                    return
+                key = name if re.fullmatch(r"[\w-]+", name, re.ASCII) else to_json(name)
+                table = f"[models.{key}]\nweights = {to_json(weights)}\n"
+                Settings(self.path, f"{now._text}\n{table}")  # an inline table cannot be extended
+                if old:
+                    table = ("\n" if old.endswith((b"\n", b"\r")) else "\n\n") + table
+                with replacing(file, 0o600) as draft:  # it may come to hold a key
+                    draft.write_bytes(old + table.replace("\n", line_end(file)).encode())
 
     def _parse(self) -> dict[str, Any]:
         import tomllib

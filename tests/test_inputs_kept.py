@@ -1,6 +1,7 @@
 """No command writes over a file that it reads, and a file that changes crashes nothing."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,9 @@ import pytest
 from random_models import write_model
 from served import serving
 from support import BONSAI, LLAMA2, posix_only
+
+from rlx_run import RlxError
+from rlx_run.files import replacing
 
 
 @pytest.mark.parametrize(
@@ -77,3 +81,26 @@ except rlx_run.RlxError as error:
 """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert ("was changed while in use" if fails else "True") in printed
+
+
+@posix_only
+@pytest.mark.parametrize("mode", [0o600, 0o666])
+def test_a_file_that_is_written_again_keeps_its_permissions(cli, tmp_path, mode):
+    (link := tmp_path / "link.gguf").symlink_to(file := tmp_path / "m.gguf")
+    file.touch()
+    file.chmod(mode)
+    if os.geteuid() == 0:
+        os.chown(file, 1234, 5678)
+    old = file.stat()
+    assert cli("convert", BONSAI, "-o", link, "--overwrite").status == 0
+    new = file.stat()
+    assert (new.st_mode, new.st_uid, new.st_gid) == (old.st_mode, old.st_uid, old.st_gid)
+    assert (link.is_symlink(), file.read_bytes()[:4]) == (True, b"GGUF")
+
+
+@posix_only
+def test_only_a_regular_file_is_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(RlxError, match="not a regular file"), replacing(pipe):
+        pass
+    assert pipe.is_fifo()

@@ -1,12 +1,14 @@
 """The settings file, aliases and `config`."""
 
+import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import BONSAI, LLAMA2, outcome
+from support import BONSAI, LLAMA2, outcome, posix_only
 
 from rlx_run import RlxError, load
-from rlx_run.settings import default_path
+from rlx_run.settings import Settings, default_path
 
 TINY = f"[models.tiny]\nweights = '{BONSAI}'\n"
 
@@ -132,6 +134,24 @@ def test_pull_adds_an_alias_and_keeps_the_rest_of_the_file(cli, settings, monkey
     cli("pull", LLAMA2, "--alias", "a]\nb").refused(2, "one word")
     monkeypatch.chdir(path.parent)
     assert cli("pull", "one").out == f"{BONSAI}\n"
+
+
+@posix_only
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_an_alias_is_added_to_the_file_as_it_is_by_then(tmp_path, end):
+    (link := tmp_path / "link.toml").symlink_to(file := tmp_path / "real.toml")
+    file.write_text("threads = 1\n")
+    file.chmod(0o664)
+    stale = [Settings.read(link) for _ in range(9)]
+    file.write_bytes(edited := f"\ufeffthreads = 2{end}# An edit".encode())
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda n: stale[n].add_alias(f"m{n}", f"o/{n}"), range(8)))
+    with pytest.raises(RlxError, match="already"):
+        stale[8].add_alias("m0", "o/other")
+    assert sorted(Settings.read(link).aliases) == [f"m{n}" for n in range(8)]
+    assert (data := file.read_bytes()).startswith(edited)
+    assert set(re.findall(r"\r?\n", data.decode())) == {end}
+    assert (link.is_symlink(), file.stat().st_mode & 0o777) == (True, 0o664)
 
 
 def test_config_says_where_each_value_came_from(cli, settings, monkeypatch):
