@@ -5,16 +5,31 @@ import json
 import re
 import shutil
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import numpy as np
 import pytest
-from support import BONSAI, LLAMA2, QWEN2, run_process
+from folders import CONFIGS, write_folder
+from support import (
+    BONSAI,
+    LLAMA2,
+    LLAMA32,
+    QWEN2,
+    QWEN35,
+    edit_json,
+    posix_only,
+    rewrite,
+    run_process,
+)
 
 from rlx_run import HubUnreachableError, RlxError
 from rlx_run.checkpoint import hub as client
-from rlx_run.checkpoint.hub import choose_files
+from rlx_run.checkpoint import stand_in
+from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.progress import silent
+from rlx_run.runner.preflight import check_runnable
 
 COMMIT = "c" * 40
 REPOSITORIES = {
@@ -25,9 +40,11 @@ REPOSITORIES = {
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.server.requests.append(f"{self.command} {self.path}")
+        self.server.requests.append(
+            f"{'PART' if 'Range' in self.headers else self.command} {self.path}"
+        )
         match = re.match(r"(/api/models)?/(acme/\w+)/?(\w*)/?\w*/?([^?]*)", self.path)
-        files = REPOSITORIES.get(match[2]) if match else None
+        files = self.server.repositories.get(match[2]) if match else None
         if self.server.status != 200 or files is None:
             return self.answer(
                 self.server.status if files else 404, b"", "RepoNotFound" * (not files)
@@ -37,7 +54,13 @@ class Hub(BaseHTTPRequestHandler):
         if match[3] == "resolve" and self.server.gated:
             return self.answer(401, b"", "GatedRepo")
         if match[3] == "resolve":
-            return self.answer(200, files[match[4]].read_bytes(), cut=self.server.cuts)
+            data = files[match[4]].read_bytes()
+            span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+            if span and self.server.has_ranges:
+                part = data[int(span[1]) : int(span[2]) + 1]
+                where = f"bytes {span[1]}-{int(span[1]) + len(part) - 1}/{len(data)}"
+                return self.answer(206, part, more={"Content-Range": where})
+            return self.answer(200, data, cut=self.server.cuts)
         listing = [
             {
                 "type": "file",
@@ -53,14 +76,15 @@ class Hub(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET  # noqa: N815
 
-    def answer(self, status, body, error="", cut=False):
+    def answer(self, status, body, error="", cut=False, more=None):
         self.send_response(status)
         headers = {"Content-Length": len(body), "ETag": digest(body), "X-Repo-Commit": COMMIT}
-        for name, value in (headers | {"X-Error-Code": error}).items():
+        for name, value in (headers | {"X-Error-Code": error} | (more or {})).items():
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body[: len(body) // 2] if cut else body)
+            with suppress(ConnectionError):  # a client that wanted only the header
+                self.wfile.write(body[: len(body) // 2] if cut else body)
 
     def log_message(self, *arguments):
         pass
@@ -74,7 +98,9 @@ def digest(data):
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.requests, server.status, server.gated, server.cuts = [], 200, False, False
-        env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
+        server.repositories, server.has_ranges = dict(REPOSITORIES), True
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        env = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path)}
         env |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
         server.run = lambda *a, **more: run_process(*a, env=env | more, text=True)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -105,7 +131,7 @@ def test_the_default_file_does_not_depend_on_what_is_cached(hub):
     assert hub.run("pull", "-w", "acme/gguf", HF_HUB_OFFLINE="1").returncode == 1
 
 
-def test_list_and_remove(hub):
+def test_list_and_remove(hub, tmp_path):
     def listed():
         return {one["name"]: one["bytes"] for one in json.loads(hub.run("list", "--json").stdout)}
 
@@ -126,6 +152,111 @@ def test_list_and_remove(hub):
     assert listed() == sizes
     assert hub.run("remove", "small", "-y").returncode == 0
     assert listed() == {"acme/folder": sizes["acme/folder"], "small": 0}
+    assert hub.run("remove", "acme/folder", "-y").returncode == 0
+    assert not list(tmp_path.glob("hub/models--*"))
+
+
+@posix_only
+@pytest.mark.parametrize("no_links", ["0", "1"])
+def test_remove_deletes_only_the_downloads_that_are_named(hub, tmp_path, no_links):
+    def run(*arguments):
+        return hub.run(*arguments, HF_HUB_DISABLE_SYMLINKS=no_links)
+
+    hub.repositories["acme/gguf"] = {"m-Q4_0.gguf": BONSAI, "m-Q8_0.gguf": LLAMA2}
+    named = Path(run("pull", "acme/gguf", "--alias", "small").stdout.strip())
+    other_type = Path(run("pull", "acme/gguf:Q8_0").stdout.strip())
+    older = shutil.copytree(named.parent, named.parent.with_name("d" * 40), symlinks=True)
+    (older / other_type.name).unlink()
+    converted = Path(shutil.copy(LLAMA32, named.with_name("mine-Q5_0.gguf")))
+
+    assert run("remove", "small", "-y").returncode == 0
+    assert (named.exists(), other_type.exists()) == (False, True)
+    assert "not downloaded" in run("remove", "small", "-y").stderr
+    assert "not downloaded" in run("remove", "acme/gguf:Q5_0", "-y").stderr
+
+    named.symlink_to(outside := Path(shutil.copy(BONSAI, tmp_path / "moved.gguf")))
+    assert run("remove", "acme/gguf", "-y").returncode == 0
+    assert list(named.parent.iterdir()) == [converted]
+    assert outside.read_bytes() == (older / named.name).read_bytes() == BONSAI.read_bytes()
+    blobs = [blob.name for blob in named.parents[2].glob("blobs/*")]
+    assert digest(LLAMA2.read_bytes()) not in blobs
+
+
+def test_the_index_names_the_shards(hub, tmp_path):
+    shard = "model.safetensors-00001-of-00001.safetensors"
+    (index := tmp_path / "index").write_text(json.dumps({"weight_map": {"lm_head.weight": shard}}))
+    files = {file.name: file for file in QWEN35.iterdir()}
+    files |= {shard: files.pop("model.safetensors"), "model.safetensors.index.json": index}
+    copies = ("consolidated.safetensors", "model-00001-of-00001.safetensors")
+    hub.repositories["acme/qwen"] = files | dict.fromkeys(copies, LLAMA2)
+    request = ("--prompt-ids", "1,2,3", "-n", 4, "--temperature", 0)
+    result = hub.run("run", "acme/qwen", *request)
+    assert result.stdout == hub.run("run", QWEN35, *request).stdout != "", result.stderr
+    assert downloads(hub) == set(files)
+    (entry,) = json.loads(hub.run("list", "--json").stdout)
+    assert entry["bytes"] == sum(file.stat().st_size for file in files.values())
+
+
+@pytest.mark.parametrize("command", [["pull"], ["run", "-p", "hi"]])
+def test_a_model_that_cannot_run_is_not_downloaded(hub, tmp_path, command):
+    folder = shutil.copytree(QWEN2, tmp_path / "odd")
+    edit_json(folder / "config.json", model_type="mamba")
+    hub.repositories["acme/odd"] = {file.name: file for file in folder.iterdir()}
+    result = hub.run(*command, "-w", "acme/odd")
+    assert re.fullmatch("error: acme/odd has .*mamba.* not downloaded\n", result.stderr)
+    assert (result.returncode, "model.safetensors" in downloads(hub)) == (1, False)
+    if command[0] == "run":  # which can be told what the repository has wrong
+        config = QWEN2 / "config.json"
+        assert hub.run(*command, "-n", 1, "-w", "acme/odd", "--config", config).returncode == 0
+
+
+@pytest.fixture
+def check(hub, monkeypatch):
+    """Checks a file or a folder from its headers, which take several requests."""
+    monkeypatch.setattr(stand_in, "HEADER_SIZES", [64 << n for n in range(16)])
+    monkeypatch.setattr(client.constants, "HF_HUB_OFFLINE", False)
+
+    def check(path):
+        files = {file.name: file for file in (path.iterdir() if path.is_dir() else [path])}
+        hub.repositories["acme/m"] = dict(files)
+        weights = [name for name in files if name.endswith((".gguf", ".safetensors"))]
+        urls = {name: f"{hub.url}/acme/m/resolve/main/{name}" for name in weights}
+        small = {name: file for name, file in files.items() if name not in weights}
+        entry = "" if path.is_dir() else path.name
+        stand_in.check_stand_in("acme/m", urls, small, lambda at: check_runnable(at / entry))
+
+    return check
+
+
+@pytest.mark.parametrize("model", [LLAMA2, LLAMA32, BONSAI, QWEN2, QWEN35, *CONFIGS])
+def test_a_model_that_runs_passes_the_check(check, tmp_path, model):
+    check(model if isinstance(model, Path) else write_folder(tmp_path / "m", model))
+
+
+@pytest.mark.parametrize("has_ranges", [True, False])
+@pytest.mark.parametrize(
+    ("keys", "tensors", "words"),
+    [
+        ({"general.architecture": "mamba"}, {}, "architecture mamba"),
+        ({"tokenizer.ggml.model": "rwkv"}, {}, "rwkv"),
+        ({}, {"blk.0.ffn_down.weight": None}, "lacks the tensor blk.0.ffn_down"),
+        ({}, {"odd.weight": Tensor.of_floats("", np.ones(32, np.float32))}, "odd.weight"),
+    ],
+)
+def test_a_header_tells_what_cannot_run(hub, check, tmp_path, keys, tensors, words, has_ranges):
+    if tensors and not stand_in._makes_holes(tmp_path):
+        pytest.skip("needs sparse files")
+    hub.has_ranges = has_ranges
+    with pytest.raises(RlxError, match=f"^acme/m.m.gguf .*{words}"):
+        check(rewrite(LLAMA32, tmp_path / "m.gguf", keys, tensors))
+
+
+def test_without_sparse_files_the_settings_are_still_checked(check, tmp_path, monkeypatch):
+    monkeypatch.setattr(stand_in, "_makes_holes", lambda folder: False)
+    check(LLAMA32)
+    check(QWEN2)
+    with pytest.raises(RlxError, match="mamba"):
+        check(rewrite(LLAMA32, tmp_path / "m.gguf", {"general.architecture": "mamba"}))
 
 
 def test_a_revision_is_asked_for_and_then_needs_no_network(hub):
@@ -168,34 +299,6 @@ def test_failures(hub):
 
 
 @pytest.mark.parametrize(
-    ("selector", "expected"),
-    [("Q2_0", "B-Q2_0.gguf"), ("q2_0_g64", "B-Q2_0_g64.gguf"), ("B-PQ2_0.gguf", "B-PQ2_0.gguf")],
-)
-def test_a_type_names_one_file(selector, expected):
-    listing = ["B-Q2_0.gguf", "B-Q2_0_g64.gguf", "B-PQ2_0.gguf", "B-mmproj-Q2_0.gguf"]
-    assert choose_files("o/n", listing, selector) == [expected]
-
-
-def test_an_ambiguous_repository_lists_the_choices():
-    with pytest.raises(RlxError, match=r"a-Q8_0\.gguf, b-Q8_0\.gguf"):
-        choose_files("o/n", ["a-Q8_0.gguf", "b-Q8_0.gguf"], None)
-
-
-def test_the_parts_of_a_split_file_and_a_llama2c_tokenizer_come_along():
-    parts = [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
-    assert choose_files("o/n", [*parts, "m-Q4_0.gguf"], "Q8_0") == parts
-    small = ["s/stories.bin", "s/tok512.bin"]
-    assert choose_files("o/n", [*small, "tokenizer.bin", "big.bin"], small[0]) == small
-
-
-def test_a_whole_file_is_taken_before_its_parts():
-    parts = [f"split/m-Q4_K_M-0000{n}-of-00002.gguf" for n in (1, 2)]
-    for selector in (None, "q4_k_m"):
-        assert choose_files("o/n", [*parts, "m-Q4_K_M.gguf"], selector) == ["m-Q4_K_M.gguf"]
-    assert choose_files("o/n", [*parts, "m-Q4_K_M.gguf"], parts[0]) == parts
-
-
-@pytest.mark.parametrize(
     ("name", "cached", "missing"),
     [
         ("gguf", ["m-F16.gguf"], "m-Q4_K_M.gguf"),
@@ -209,7 +312,9 @@ def test_some_files_in_the_cache_are_not_taken_for_all(hub, tmp_path, name, cach
     for file in cached:
         shutil.copy(REPOSITORIES[f"acme/{name}"][file], snapshot / file)
     offline = hub.run("pull", "-w", f"acme/{name}", HF_HUB_OFFLINE="1")
-    assert (offline.returncode, "may lack files" in offline.stderr) == (0, True)
+    assert (offline.returncode, f"name {snapshot}" in offline.stderr) == (1, True)
+    if name == "gguf":  # a type says which file is meant
+        assert hub.run("pull", "acme/gguf:F16", HF_HUB_OFFLINE="1").returncode == 0
     assert (hub.run("pull", "-w", f"acme/{name}").returncode, downloads(hub)) == (0, {missing})
 
 
@@ -231,18 +336,3 @@ def test_a_failed_xet_download(monkeypatch, why, kind):
     with pytest.raises(RlxError, match=re.escape(why)) as refusal:
         client.fetch("acme/xet", None, None, silent)
     assert refusal.type is kind
-
-
-@pytest.mark.parametrize(
-    ("endings", "selector", "expected"),
-    [
-        ("Q1_0 dspark-Q4_1 dspark-bf16 mmproj-Q8_0 mmproj-BF16", None, "Q1_0"),
-        ("PTQ1_0 PQ2_0 Q2_0 PQ2_0-MTP-Q8_0 DFlash2-Q8_0", None, "Q2_0"),
-        ("PTQ1_0 PQ2_0 F16 mmproj-Q8_0", None, "PQ2_0"),
-        ("PTQ1_0 PTQ1_0-mtp Q2_0 Q2_0-mtp", "ptq1_0", "PTQ1_0"),
-        ("PTQ1_0 PTQ1_0-mtp Q2_0 Q2_0-mtp", "Q2_0-mtp", "Q2_0-mtp"),
-    ],
-)
-def test_a_bonsai_repository_gives_its_language_model(endings, selector, expected):
-    listing = [f"Bonsai-27B-{ending}.gguf" for ending in endings.split()]
-    assert choose_files("o/n", listing, selector) == [f"Bonsai-27B-{expected}.gguf"]

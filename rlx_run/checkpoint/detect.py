@@ -8,6 +8,7 @@ from rlx_run.checkpoint.safetensors_reader import INDEX
 from rlx_run.errors import RlxError
 from rlx_run.files import accessing
 
+SINGLE_FILE = "model.safetensors"
 SUFFIXES = {"safetensors": ".safetensors", "gguf": ".gguf", "llama2c": ".bin"}
 # What people have in place of weights.
 IMPOSTORS = {
@@ -16,6 +17,13 @@ IMPOSTORS = {
     rb"PK\x03\x04|\x80[\x02-\x05]": "a zip or pickle file; use the GGUF or safetensors weights",
     rb"lmgg|fmgg|tjgg": "in the old GGML format; use a GGUF",
 }
+COMPANIONS = re.compile(
+    r"""mmproj                                 # a vision encoder
+    | dspark | dflash | eagle3 | (^|/)mtp[-/]  # drafters
+    | ^(?!.*(q\d|f16)).*imatrix                # a quantizer's statistics, whose name has no type
+    | (^|/)(tok(enizer|\d+)\.bin$ | training_args | \._)""",
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 def first_bytes(file: Path) -> bytes:
@@ -43,7 +51,7 @@ def format_of(file: Path) -> str:
 
 def weights_in(folder: Path, only: str | None) -> Path:
     if only in (None, "safetensors"):
-        for name in (INDEX, "model.safetensors"):
+        for name in (SINGLE_FILE, INDEX):  # in the order of Transformers
             if (folder / name).is_file():
                 return folder / name
     with accessing(folder):
@@ -60,9 +68,6 @@ def weights_in(folder: Path, only: str | None) -> Path:
 
 
 def names_a_model(name: str) -> bool:
-    """Not a vision encoder, a drafter, a tokenizer, or a later part of a split GGUF."""
+    """Not a file that is published beside one, or a later part of a split GGUF."""
     part = gguf_reader.PART_NAME.fullmatch(name)
-    is_other = re.search(
-        r"mmproj|dspark|dflash|^tok(enizer|\d+)\.bin$|^training_args|^\._", name, re.I
-    )
-    return not is_other and not (part and int(part["number"]) > 1)
+    return not COMPANIONS.search(name) and not (part and int(part["number"]) > 1)

@@ -3,46 +3,40 @@
 import glob
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
-from rlx_run.checkpoint import hf_pooling, peft
-from rlx_run.checkpoint.detect import names_a_model
+from rlx_run.checkpoint import peft
 from rlx_run.checkpoint.gguf_reader import PART_NAME
-from rlx_run.checkpoint.hf_settings import OLDER_FILES, SETTINGS_FILES
-from rlx_run.checkpoint.hf_tokenizer import TOKENIZER_FILES
-from rlx_run.checkpoint.safetensors_reader import INDEX
+from rlx_run.checkpoint.hub_files import NoChoiceError, choose_files
+from rlx_run.checkpoint.stand_in import TIMEOUT_S, check_stand_in
 from rlx_run.errors import HubUnreachableError, RlxError, log
-from rlx_run.progress import Progress
+from rlx_run.progress import Progress, silent
 
-# Among several GGUFs, with no :TYPE given, the first of these that the repository has.
-DEFAULT_TYPES = ("Q4_K_M", "Q4_0", "Q8_0", "Q1_0", "Q2_0", "PQ2_0", "PTQ1_0", "BF16", "F16")
-TIMEOUT_S = 30
-SIDE_FILES = ("config.json", INDEX, *TOKENIZER_FILES, *SETTINGS_FILES)
-SIDE_FILES += (*hf_pooling.FILES, hf_pooling.USUAL_POOLING_FILE)
-
-
-class NoChoiceError(RlxError):
-    """No file of a listing answers the request."""
-
-
+Check = Callable[[Path], None] | None
 NOT_CACHED = (
     errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError, errors.HFValidationError,
     errors.CacheNotFound, NoChoiceError, OSError,
 )  # fmt: skip
 
 
-def fetch(repo: str, revision: str | None, selector: str | None, progress: Progress) -> Path:
+def fetch(
+    repo: str, revision: str | None, selector: str | None, progress: Progress, check: Check = None
+) -> Path:
     """The local GGUF, or folder of safetensors. The network is used only for what is absent."""
+
+    def cached(name: str) -> Path:
+        return _snapshot(repo, revision, [name], local_files_only=True) / name
+
     wanted = selector
     with suppress(*NOT_CACHED):
         listing = [file.path for file in hub.get_cached_repo_tree(repo, revision=revision)]
-        files = choose_files(repo, listing, selector)
+        files = choose_files(repo, listing, selector, cached)
         wanted = files[0]
         return _entry_point(_snapshot(repo, revision, files, local_files_only=True), files)
     # Other clients fill the cache file by file, and leave no word of what else the hub has.
@@ -50,22 +44,44 @@ def fetch(repo: str, revision: str | None, selector: str | None, progress: Progr
     if found and found.name == selector and not PART_NAME.fullmatch(found.name):
         return found
     try:
-        return _download(repo, commit, selector, progress)
+        return _download(repo, commit, selector, progress, check)
     except RlxError as error:
-        if not found:
+        if not found or not (constants.HF_HUB_OFFLINE or isinstance(error, HubUnreachableError)):
             raise
-        log.warning("using %s, though the cache may lack files of it: %s", found, error)
-        return found
+        if selector and found.is_file():  # its reader notices a missing part
+            return found
+        raise type(error)(
+            f"{error}. The cache may lack files that change the model's output; "
+            f"to run what it has, name {found}"
+        ) from None
 
 
-def _download(repo: str, revision: str | None, selector: str | None, progress: Progress) -> Path:
+def _download(
+    repo: str, revision: str | None, selector: str | None, progress: Progress, check: Check
+) -> Path:
+    def small_files(*names: str) -> Path:
+        """By commit, so that a model that is refused does not become the cache's `main`."""
+        return _snapshot(repo, info.sha, list(names), tqdm_class=_progress_bar(silent))
+
     try:
         if constants.HF_HUB_OFFLINE:
             raise RlxError(
                 f"{repo} is not in the cache whole, and HF_HUB_OFFLINE forbids downloading it"
             )
-        listing = hub.model_info(repo, revision=revision, timeout=TIMEOUT_S).siblings or []
-        files = choose_files(repo, (file.rfilename for file in listing), selector)
+        info = hub.model_info(repo, revision=revision, timeout=TIMEOUT_S)
+        listing = [file.rfilename for file in info.siblings or []]
+        files = choose_files(repo, listing, selector, lambda name: small_files(name) / name)
+        weights = [n for n in files if n.lower().endswith((".gguf", ".safetensors"))] or files[:1]
+        is_cached = all(hub.try_to_load_from_cache(repo, n, revision=revision) for n in weights)
+        if check and not is_cached and files[0] != peft.WEIGHTS:
+            small = [name for name in files if name not in weights]
+            folder = small_files(*small) if small else Path()
+            check_stand_in(
+                repo,
+                {name: hub.hf_hub_url(repo, name, revision=info.sha) for name in weights},
+                {name: folder / name for name in small},
+                lambda stand_in: check(_entry_point(stand_in, files)),
+            )
         log.info("downloading from %s: %s", repo, ", ".join(files))
         folder = _snapshot(repo, revision, files, tqdm_class=_progress_bar(progress))
         return _entry_point(folder, files)
@@ -88,54 +104,6 @@ def _download(repo: str, revision: str | None, selector: str | None, progress: P
         if re.search(r"\(os error (13|28|30|122)\)", str(error)):  # a disk that takes no more
             raise RlxError(f"cannot download {repo}: {error}") from None
         raise _unreachable(repo, f"the download failed: {error}") from None
-
-
-def choose_files(repo: str, listing: Iterable[str], selector: str | None) -> list[str]:
-    """The files that are needed, the weights first."""
-    names = sorted(listing)
-    shards = [name for name in names if re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", name)]
-    older = () if TOKENIZER_FILES[1] in names else OLDER_FILES
-    side = [name for name in (*SIDE_FILES, *older) if name in names]
-    if shards and selector in (None, *shards):
-        return shards + side
-    if peft.WEIGHTS in names and peft.CONFIG in names and selector in (None, peft.WEIGHTS):
-        return [peft.WEIGHTS, peft.CONFIG]
-    if selector in names and selector.endswith(".bin"):  # llama2.c, unless it proves a pickle
-        folder = re.escape(selector.removesuffix(PurePosixPath(selector).name))
-        return [selector, *(n for n in names if re.fullmatch(rf"{folder}tok(enizer|\d+)\.bin", n))]
-    ggufs = [name for name in names if name.lower().endswith(".gguf") and names_a_model(name)]
-    if selector is None or not PART_NAME.fullmatch(selector):  # parts beside the whole are its copy
-        present = set(map(_base_name, ggufs))
-        ggufs = [name for name in ggufs if _whole_of(name) not in present]
-    if selector not in ggufs and "mtp" not in (selector or "").lower():
-        # These add a draft block, whose type ends their names.
-        ggufs = [name for name in ggufs if not re.search(r"\d-mtp\b", name, re.I)] or ggufs
-    for wanted in [selector] if selector else DEFAULT_TYPES:
-        pattern = rf"(.*[-./])?{re.escape(wanted)}(-00001-of-\d+)?(\.gguf)?"
-        if matches := [name for name in ggufs if re.fullmatch(pattern, name, re.I)]:
-            ggufs = matches
-            break
-    if len(ggufs) == 1 and (matches or not selector):
-        if part := PART_NAME.fullmatch(ggufs[0]):
-            return [f"{part['stem']}-{n + 1:05}{part['rest']}" for n in range(int(part["count"]))]
-        return ggufs
-    if not ggufs:
-        raise NoChoiceError(
-            f"{repo} has no GGUF for :{selector}; leave that out, and use --quantize"
-            if shards
-            else f"{repo} has no GGUF or safetensors weights"
-        )
-    offered = ", ".join(PurePosixPath(name).name for name in ggufs)
-    raise NoChoiceError(f"choose one file of {repo}, by adding :TYPE or :FILE from: {offered}")
-
-
-def _base_name(name: str) -> str:
-    return PurePosixPath(name).name.lower()
-
-
-def _whole_of(name: str) -> str | None:
-    part = PART_NAME.fullmatch(_base_name(name))
-    return f"{part['stem']}.gguf" if part else None
 
 
 def _among_cached_files(

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -32,8 +33,13 @@ PROMPT_SETTINGS = (
 )
 
 
-def locate(name: str, progress: Progress = silent) -> Path:
-    """The local file or folder for a name, downloaded first if it is one of the hub's."""
+def locate(
+    name: str, progress: Progress = silent, check: Callable[[Path], None] | None = None
+) -> Path:
+    """The local file or folder for a name, downloaded first if it is one of the hub's.
+
+    Before weights are downloaded, `check` is given a stand-in for them, which it may refuse.
+    """
     path = expanded(name)
     with accessing(path):
         if path.exists():
@@ -46,11 +52,15 @@ def locate(name: str, progress: Progress = silent) -> Path:
             raise RlxError(f"no such file or folder: {name}{hint if is_a_word else ''}")
     from rlx_run.checkpoint import hub
 
-    return hub.fetch(match[1], match[2], match[3], progress)
+    return hub.fetch(match[1], match[2], match[3], progress, check)
 
 
-def open_checkpoint(options: SourceOptions, progress: Progress = silent) -> Checkpoint:
-    path = locate(options.required_weights(), progress)
+def open_checkpoint(
+    options: SourceOptions,
+    progress: Progress = silent,
+    check: Callable[[Path, SourceOptions], None] | None = None,
+) -> Checkpoint:
+    path = locate(options.required_weights(), progress, check and (lambda at: check(at, options)))
     file = weights_in(path, options.format) if path.is_dir() else path
     config = None
     if isinstance(options.config, str | os.PathLike):

@@ -15,6 +15,10 @@ from rlx_run.files import accessing
 from rlx_run.native import core
 
 
+class TruncatedError(RlxError):
+    """A file ends before something that it should hold."""
+
+
 class _Mapping(mmap.mmap):
     guard: core.TruncationGuard  # lives as long as any view of the memory
 
@@ -48,7 +52,7 @@ class MappedFile:
         return RlxError(f"{self.path} is damaged: {why}")
 
     def truncated(self, what: str) -> RlxError:
-        return RlxError(
+        return TruncatedError(
             f"{self.path} is truncated or damaged: {what} runs past its {len(self.bytes)} bytes; "
             "download it again"
         )

@@ -23,6 +23,7 @@ def pull(
     """
     from rlx_run.checkpoint.detect import format_of, weights_in
     from rlx_run.checkpoint.locate import locate
+    from rlx_run.runner.preflight import check_runnable
 
     name, settings = source.required_weights(), invocation.settings
     is_local = os.path.exists(name)  # noqa: PTH110 - never raises
@@ -31,7 +32,7 @@ def pull(
         saved_name = typed.value  # so that the new alias has that one's flags too
     if options.alias:
         settings.check_new_alias(options.alias, saved_name)
-    path = locate(name, terminal.progress)
+    path = locate(name, terminal.progress, check_runnable)
     if options.alias:
         format_of(weights_in(path, None) if path.is_dir() else path)  # refuses what is no model
         settings.add_alias(options.alias, saved_name)
@@ -83,7 +84,8 @@ def remove(
 
     if "weights" not in invocation.given:  # a default model is not deleted by accident
         raise UsageError("no model was named; `rlx-run list` shows those that can be removed")
-    removal = Removal(name := source.required_weights())
+    is_alias = bool(invocation.settings.alias(invocation.given["weights"].value))
+    removal = Removal(name := source.required_weights(), is_one_model=is_alias)
     what = f"{name} ({terminal.size(removal.bytes)})"
     if not options.yes:
         if sys.stdin is None or not sys.stdin.isatty():
