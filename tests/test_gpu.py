@@ -2,6 +2,7 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -27,6 +28,7 @@ wgpu = pytest.importorskip("wgpu", reason="needs the gpu extra")
 
 from rlx_run.backends.gpu.backend import GpuBackend  # noqa: E402
 from rlx_run.backends.gpu.device import Device  # noqa: E402
+from rlx_run.backends.gpu.lowering import refuse_unknown  # noqa: E402
 from rlx_run.backends.gpu.weights import FLOATS_IN  # noqa: E402
 
 RUN = ["run", "-w", BONSAI, "-p", "x", "-n", 2, "--json"]
@@ -225,10 +227,29 @@ def test_windows_and_adapters_match_the_reference(tmp_path, shape):
     assert np.abs(gpu.decode(7) - reference.decode(7)).max() < 0.01
 
 
-@pytest.mark.parametrize(("name", "lacking"), [("qwen3moe", "Experts"), ("phi3", "partial Rope")])
+@pytest.mark.parametrize(("name", "lacking"), [("qwen3moe", "Experts"), ("phi3", "unrotated")])
 def test_an_operation_without_a_shader_is_refused_by_name(cli, tmp_path, name, lacking):
     path = write_model(tmp_path / "m.gguf", "Q1_0", SMALL[name])
     cli("run", "-w", path, "-p", "x", "--device", "gpu").refused(1, lacking)
+
+
+def test_a_field_that_no_shader_follows_is_refused_by_name():
+    @dataclass(frozen=True, eq=False)
+    class Shifted(ops.Add):
+        shift: float = 1.0
+
+    x, ones = rows_of(np.ones((1, 32))), Tensor.of_floats("ones", np.ones(32, np.float32))
+    for op, lacking in {
+        ops.Norm(x, ones, 1e-6, bias=ones): "Norm with bias",
+        ops.Embed(x.table, by="position"): "Embed with by=position",
+        ops.Gate(x, x, "cdf"): "Gate with activation=cdf",
+        ops.Linear(x, x.table, gate=x.table, activation="cdf"): "Linear with activation=cdf",
+        ops.Attention(x, x, x, 32, "q8"): "Attention with kv_type=q8",
+        ops.Attention(x, x, x, 32, is_causal=False): "Attention with is_causal=False",
+        Shifted(x, x): "Shifted",
+    }.items():
+        with pytest.raises(RlxError, match=f"needs: {lacking}$"):
+            refuse_unknown([x, op])
 
 
 def test_a_missing_extra(cli, monkeypatch):

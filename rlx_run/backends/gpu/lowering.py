@@ -6,8 +6,8 @@ and down. Decoding at a long context splits attention over positions, and a seve
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +23,19 @@ MOST_MATRICES = 3  # in one dispatch, which may bind no more than eight buffers 
 FEW_TOKENS = 8  # so many do not fill a GPU, unless workgroups share the work of each
 SPLITS = 16  # of one head's positions
 MIX_BYTES = 16  # in mix.wgsl, for each pair of values
-SHADED = (ops.Embed, ops.Norm, ops.Linear, ops.Rope, ops.Attention, ops.Wanted, ops.Gate, ops.Add)
+# The fields that shaders follow. Any other must be at its default.
+SHADED: dict[type, tuple[str, ...]] = {
+    ops.Embed: ("table", "scale"),
+    ops.Norm: ("x", "weight", "epsilon"),
+    ops.Linear: ("x", "weight", "bias", "gate", "residual", "activation", "cap"),
+    ops.Rope: ("x", "rotation"),
+    Rotation: ("turns", "magnitude", "interleaved"),
+    ops.Attention: ("queries", "keys", "values", "head_dim", "window", "scale"),
+    ops.Gate: ("x", "gate", "activation"),
+    ops.Add: ("x", "y"),
+    ops.Wanted: ("x",),
+}
+ACTIVATIONS = ("silu", "sigmoid", "gelu")
 
 
 @dataclass(eq=False)
@@ -53,17 +65,27 @@ class Dispatch:
 
 
 def refuse_unknown(program: list[ops.Op]) -> None:
-    names = {type(op).__name__ for op in program if not isinstance(op, SHADED)}
-    if any(isinstance(op, ops.Rope) and op.rotation.unrotated for op in program):
-        names.add("partial Rope")
-    if any(isinstance(op, ops.Attention) and op.kv_type != "f16" for op in program):
-        names.add("Attention with --kv-type q8")
-    if any(isinstance(op, ops.Attention) and not op.is_causal for op in program):
-        names |= {"Attention that is not causal", "LayerNorm"}
-    if names:
+    if names := {name for op in program for name in _unshaded(op)}:
         raise RlxError(
             f"the GPU lacks operations that this model needs: {', '.join(sorted(names))}"
         )
+
+
+def _unshaded(part: Any) -> Iterator[str]:
+    """What no shader follows, of an operation or its rotation."""
+    kind = type(part)
+    if kind not in SHADED:
+        yield kind.__name__
+        return
+    for field in fields(part):
+        value, is_followed = getattr(part, field.name), field.name in SHADED[kind]
+        if field.name == "activation":
+            is_followed &= value in ACTIVATIONS
+        if not is_followed and value != field.default:
+            shown = f"={value}" if isinstance(value, str | int | float) else ""
+            yield f"{kind.__name__} with {field.name}{shown}"
+        if isinstance(value, Rotation):
+            yield from _unshaded(value)
 
 
 class Lowering:
