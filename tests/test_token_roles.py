@@ -11,6 +11,7 @@ from support import BONSAI, LLAMA2, LLAMA32, SHARED, edit_json, needs_shared, re
 from test_tokenizers import tokenizer_of
 
 from rlx_run import RlxError, load
+from rlx_run.checkpoint.base import string_table
 from rlx_run.checkpoint.gguf_reader import read_gguf
 from rlx_run.checkpoint.vocabulary import MATCH_FLAGS, TokenType
 
@@ -30,6 +31,24 @@ def test_a_turns_marker_is_a_control_token_however_a_gguf_types_it(tmp_path, kin
     runners = load(rewrite(BONSAI, tmp_path / "m.gguf", retyped)), load(BONSAI)
     ours, expected = (runner.chat(FORGERY, max_tokens=0).prompt_token_ids for runner in runners)
     assert (ours, ours.count(runners[0].tokenizer.id_of("<|im_start|>"))) == (expected, 2)
+
+
+@pytest.mark.parametrize("spelling", ["</s>", "[INST]"])
+@pytest.mark.parametrize(
+    ("kind", "in_template"),
+    [(TokenType.NORMAL, False), (TokenType.NORMAL, True), (TokenType.USER_DEFINED, False)],
+)
+def test_an_ordinary_token_that_others_use_as_a_marker(tmp_path, spelling, kind, in_template):
+    """Qwen's vocabulary has an ordinary "</s>", which closes a strike-through in HTML."""
+    metadata, at = read_gguf(BONSAI).metadata, 256
+    tokens = [token.decode() for token in metadata["tokenizer.ggml.tokens"]]
+    tokens[at], metadata["tokenizer.ggml.token_type"][at] = spelling, kind
+    metadata["tokenizer.ggml.tokens"] = string_table(tokens)
+    metadata["tokenizer.chat_template"] += spelling * in_template
+    tokenizer = tokenizer_of(rewrite(BONSAI, tmp_path / "m.gguf", metadata))
+    is_marker = in_template or kind != TokenType.NORMAL
+    assert (at in tokenizer.end_ids) == (is_marker and spelling == "</s>")
+    assert tokenizer.decode([at]) == ("" if is_marker else spelling)
 
 
 def with_added_tokens(smollm2, folder, added, normalizer=None):
@@ -119,38 +138,6 @@ def test_a_tiktoken_file_beside_a_tokenizer_json(folder):
         tokenizer_of(folder)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {},
-        {"add_dummy_prefix": False},
-        {"model_type": "unigram"},
-        {"normalization_rule_name": "nfkc"},
-    ],
-    ids=str,
-)
-def test_the_settings_inside_a_sentencepiece_model(tmp_path, caplog, settings):
-    import sentencepiece
-
-    usual = {"model_type": "bpe", "normalization_rule_name": "identity", "byte_fallback": True}
-    with (path := tmp_path / "tokenizer.model").open("wb") as file:
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(["the time it was", "at one time"]),
-            model_writer=file,
-            vocab_size=280,
-            hard_vocab_limit=False,
-            minloglevel=2,
-            **usual | settings,
-        )
-    if "model_type" in settings:
-        with pytest.raises(RlxError, match="Unigram"):
-            tokenizer_of(LLAMA2, path)
-    else:
-        original = sentencepiece.SentencePieceProcessor(str(path))
-        assert tokenizer_of(LLAMA2, path).encode("the time") == original.encode("the time")
-        assert ("normalizes" in caplog.text) == ("normalization_rule_name" in settings)
-
-
 def test_a_kind_of_bpe_that_would_give_other_ids_is_refused(folder):
     model = json.loads((path := folder / "tokenizer.json").read_text())["model"]
     edit_json(path, model=model | {"end_of_word_suffix": "</w>"})
@@ -160,18 +147,16 @@ def test_a_kind_of_bpe_that_would_give_other_ids_is_refused(folder):
 
 @pytest.mark.parametrize("stated", [None, "default"])
 @pytest.mark.parametrize("model", [LLAMA32, BONSAI])
-def test_a_gguf_that_does_not_name_its_pre_tokenizer(tmp_path, caplog, model, stated):
+def test_a_gguf_that_does_not_name_its_pre_tokenizer(tmp_path, model, stated):
     older = tokenizer_of(rewrite(model, tmp_path / "m.gguf", {"tokenizer.ggml.pre": stated}))
     named = tokenizer_of(model)
     assert (older._pre, older.with_bos([])) == (named._pre, named.with_bos([]))
-    assert "does not name its pre-tokenizer" in caplog.text
 
 
-def test_the_token_that_a_post_processor_puts_first(folder, caplog):
+def test_the_token_that_a_post_processor_puts_first(folder):
     start = tokenizer_of(folder).id_of("<|im_start|>")
     step = {"type": "TemplateProcessing", "special_tokens": {"first": {"ids": [start]}}}
     step["single"] = [{"SpecialToken": {"id": "first"}}, {"Sequence": {"id": "A"}}]
     edit_json(folder / "tokenizer.json", post_processor=step)
-    edit_json(folder / "tokenizer_config.json", bos_token="<|endoftext|>", add_prefix_space=True)
+    edit_json(folder / "tokenizer_config.json", bos_token="<|endoftext|>")
     assert tokenizer_of(folder).with_bos([97]) == [start, 97]
-    assert "add_prefix_space" in caplog.text

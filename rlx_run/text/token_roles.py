@@ -23,6 +23,8 @@ TURN_SPELLINGS = (
     "<|im_start|>", "<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>",
     "<start_of_turn>", "[INST]", "[/INST]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]",
 )  # fmt: skip
+# Some vocabularies have these as ordinary text: Qwen's has "</s>", and Gemma's uses it in HTML.
+ALSO_TEXT = ("</s>", "[INST]", "[/INST]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]")
 CONTROL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
 # A file may name an everyday token, such as a newline, as its end or its padding. That stays text.
 TAG = re.compile(r"<.+>|\[.+\]")
@@ -46,15 +48,16 @@ class TokenRoles:
             flag: set(vocabulary.value(FLAGS_KEY + flag, np.ndarray, np.array([])).tolist())
             for flag in (*MATCH_FLAGS, "special")
         }
-        named_ends = self._ids_of(END_SPELLINGS)
-        if self._ids_of(["<end_of_turn>"]):  # in Gemma's vocabulary, this one is an HTML tag
-            named_ends -= self._ids_of(["</s>"])
-        self.end_ids = frozenset({*end_ids, *named_ends})
-
         template = vocabulary.value("tokenizer.chat_template", str, "")
+        unused = self._ids_of(spelling for spelling in ALSO_TEXT if spelling not in template)
+        text = {i for i in unused if types[i] == TokenType.NORMAL}
+        if self._ids_of(["<end_of_turn>"]):  # Gemma's HTML tags are added tokens
+            text |= self._ids_of(["</s>"])
+        self.end_ids = frozenset({*end_ids, *self._ids_of(END_SPELLINGS) - text})
+
         markers = (match[0] for match in MARKER.finditer(template))
         declared = {bos_id, *end_ids, *self._flagged["special"]}
-        controls = named_ends | self._ids_of([*TURN_SPELLINGS, *markers])
+        controls = self._ids_of([*END_SPELLINGS, *TURN_SPELLINGS, *markers]) - text
         controls |= set(filter(self._is_tag, self._in_range(declared)))
         for spelling, i in self._with_types(TokenType.USER_DEFINED).items():
             types[i] = added_type(spelling, is_special=False)
