@@ -160,7 +160,8 @@ def test_weights_that_were_low_bit_convert_without_loss(cli, tmp_path, type_name
     before, after = (read_gguf(path).read_tensors() for path in (original, packed))
     assert after["output.weight"].type.name == type_name
     assert all(np.array_equal(before[name].floats(), after[name].floats()) for name in before)
-    assert "nonsense" in cli("inspect", "-w", LLAMA2, "--quantize", type_name).err
+    floats = write_model(tmp_path / "floats.gguf", "F16")
+    cli("run", "-w", floats, "-p", "x", "--quantize", type_name).refused(1, "nonsense")
 
 
 def test_low_bit_rounding():

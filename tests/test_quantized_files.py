@@ -1,22 +1,69 @@
-"""Files that llama.cpp's own quantizer wrote run packed, and close to `--no-packed`."""
+"""Files that llama.cpp's own quantizer wrote run packed, and close to the weights they were."""
 
-import ctypes
 import difflib
 import inspect
+import shutil
+import subprocess
+from dataclasses import replace
 
+import numpy as np
 import pytest
-from random_models import Shape, write_model
+from random_models import SMALL, Shape, write_model
+from support import CROSS_ENCODER, log_softmax, rewrite
 
-pytestmark = pytest.mark.slow  # building llama.cpp takes minutes
+from rlx_run import load
+from rlx_run.checkpoint.gguf_reader import read_gguf
+from rlx_run.checkpoint.tensor import Tensor
+from rlx_run.model.architectures import ARCHITECTURES
+
+pytestmark = pytest.mark.skipif(
+    not shutil.which("llama-quantize"), reason="needs llama.cpp's llama-quantize on the PATH"
+)
 IN_32 = ["Q4_1", "Q5_0", "Q5_1"]
 IN_256 = ["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS", "TQ1_0", "TQ2_0"]
 
 
+def quantized(source, recipe):
+    path = source.with_name(f"{recipe}.gguf")
+    ran = subprocess.run(["llama-quantize", source, path, recipe, "1"], capture_output=True)
+    assert ran.returncode == 0, ran.stderr[-2000:]
+    return path
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_every_architecture(tmp_path, arch):
+    source = write_model(tmp_path / "m.gguf", "F16", replace(SMALL[arch], hadamard_block=0))
+    if arch == "bert":  # with one token type, as XLM-RoBERTa has
+        one = read_gguf(source).read_tensors()["token_types.weight"].floats()[:1]
+        changes = {"token_types.weight": Tensor.of_floats("", one)}
+        source = rewrite(source, tmp_path / "one.gguf", {}, changes)
+    path = quantized(source, "Q8_0")
+    assert read_gguf(path).read_tensors()["token_embd.weight"].type.name == "Q8_0"
+    if arch == "bert":
+        before, after = (load(file).embed(["some words"])[0] for file in (source, path))
+        assert before @ after > 0.999
+    else:
+        before, after = (log_softmax(load(file).prefill([5, 6, 7])) for file in (source, path))
+        assert np.exp(before) @ (before - after) < 0.03  # unrelated logits would give about 2
+    load(quantized(source, "Q4_K_M")).close()
+
+
+def test_a_reranker(cli, download, tmp_path):
+    """The quantizer writes its head, a matrix of one row, as a vector."""
+    source = tmp_path / "m.gguf"
+    assert cli("convert", download(CROSS_ENCODER), "-o", source).status == 0
+    path = quantized(source, "Q8_0")
+    assert read_gguf(path).shapes()["cls.output.weight"] == (384,)
+    documents = ["Paris is the capital of France.", "France has many large cities.", "Cats purr."]
+    before, after = (
+        [one["relevance_score"] for one in load(file).rerank("France's capital?", documents)]
+        for file in (source, path)
+    )
+    assert after == pytest.approx(before, abs=0.02)
+
+
 def mean_kl(cli, source, recipe, tmp_path):
-    llama_cpp = pytest.importorskip("llama_cpp", reason="needs the peers extra")
-    settings, path = llama_cpp.llama_model_quantize_default_params(), tmp_path / "quantized.gguf"
-    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{recipe}")
-    assert llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(settings)) == 0
+    path = quantized(source, recipe)
     (text := tmp_path / "text.txt").write_text(inspect.getdoc(difflib.SequenceMatcher)[:900])
     ran = cli("perplexity", "-w", path, "--input", text, "--kl", "--json")
     assert "no kernel" not in ran.err
@@ -25,12 +72,14 @@ def mean_kl(cli, source, recipe, tmp_path):
     return ran.json["mean_kl"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", IN_256)
 def test_a_model_256_wide(cli, tmp_path, recipe):
     source = write_model(tmp_path / "m.gguf", "F16", Shape("llama"))
     assert 0 < mean_kl(cli, source, recipe, tmp_path) < 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", IN_32)
 def test_smollm2(cli, smollm2, tmp_path, recipe):
     source = tmp_path / "m.gguf"

@@ -16,6 +16,8 @@ from rlx_run.checkpoint.gguf_reader import read_gguf
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
 
+GGUF_KEYS = ("adapter.type", "adapter.lora.alpha", "adapter.lora.task_name")  # the last is a label
+
 
 class Update(NamedTuple):
     a: Tensor  # [rank, in], but for the embedding [token, rank]
@@ -78,6 +80,9 @@ def _read_gguf(
         )
     if any(key.startswith("adapter.alora.") for key in metadata):
         raise RlxError(f"{file} is an activated LoRA (aLoRA), which is not supported")
+    for key in metadata:
+        if key.startswith("adapter.") and key not in GGUF_KEYS and str(metadata[key]):
+            raise RlxError(f"{file} has the setting {key:.100}, which is not supported")
     alpha = metadata.value("adapter.lora.alpha", float, 0.0)
     return checkpoint.read_tensors(), lambda name, rank: alpha / rank if alpha else 1.0
 

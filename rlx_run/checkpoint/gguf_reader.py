@@ -11,6 +11,7 @@ import numpy as np
 from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.base import Checkpoint, Metadata
 from rlx_run.checkpoint.blocks import BlockType, Bytes
+from rlx_run.checkpoint.gguf_dialects import use_usual_keys, usual_tensor_name
 from rlx_run.checkpoint.mapped import MappedFile
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
@@ -82,7 +83,7 @@ class Header:
         if dimensions > MAX_DIMENSIONS:
             raise self.file.damaged(f"tensor {name} has {dimensions} dimensions")
         shape = tuple(self.integer(8) for _ in range(dimensions))[::-1]
-        return Entry(name, shape, self.integer(4), self.integer(8))
+        return Entry(usual_tensor_name(name), shape, self.integer(4), self.integer(8))
 
 
 class Part(NamedTuple):
@@ -106,6 +107,7 @@ def read_gguf(path: Path) -> Checkpoint:
         raise first.file.damaged("its parts do not hold the number of tensors that it lists")
     kept = {key: value for key, value in first.metadata.items() if not key.startswith("split.")}
     metadata = Metadata(first.file.path, kept)
+    use_usual_keys(metadata, shapes)
     return Checkpoint(
         first.file.path,
         "gguf",

@@ -5,16 +5,16 @@ import numpy as np
 from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.blocks import BlockType
 from rlx_run.checkpoint.tensor import Tensor
-from rlx_run.errors import log
+from rlx_run.errors import RlxError, log
 
 # llama.cpp's `general.file_type` for each.
 FILE_TYPES = {"F16": 1, "BF16": 32, "Q8_0": 7, "Q4_0": 2, "Q1_0": 40, "Q2_0": 41}
 # The relative error within which weights count as having been 1-bit or ternary already.
 LOSSLESS = 0.01
 # A delta net's gates and the routers of experts are small, and rounding them does much harm.
-KEPT_AS_STORED = (".ssm_alpha.", ".ssm_beta.", ".ffn_gate_inp")
+KEPT_AS_STORED = (".ssm_alpha.", ".ssm_beta.", ".ssm_beta_alpha.", ".ffn_gate_inp")
 # Tables are only looked up. Rounding the values would cause half of the error in a vector.
-KEPT_IN_ENCODERS = ("token_", "position_", "cls.", ".attn_v.")
+KEPT_IN_ENCODERS = ("token_", "position_", "cls.", ".attn_v.", ".attn_qkv.")
 
 
 def requantize(tensors: dict[str, Tensor], type_name: str | None) -> dict[str, Tensor]:
@@ -38,8 +38,11 @@ def requantize(tensors: dict[str, Tensor], type_name: str | None) -> dict[str, T
     matrices = [(old, changed[name]) for name, old in tensors.items() if len(old.shape) > 1]
     rounded = [(old, new) for old, new in matrices if old is not new and new.type.weights > 1]
     if type_name in ("Q1_0", "Q2_0"):
-        if not all(_alike(old, new) for old, new in rounded):
-            log.warning("these weights were not trained for %s, and will write nonsense", type_name)
+        if harmed := next((old.name for old, new in rounded if not _alike(old, new)), None):
+            raise RlxError(
+                f"{harmed} was not trained for {type_name}, and would write nonsense in it; "
+                "use Q4_0 or Q8_0"
+            )
     elif any(old.type.weights > 1 for old, _ in rounded):
         log.warning("these weights are quantized already; quantizing them again loses quality")
     if type_name not in (None, "F16") and any(

@@ -77,7 +77,7 @@ _NAMED = {
     "qwen35": PreTokenizer((_QWEN35_WORDS,)),
     "tekken": PreTokenizer((_TEKKEN_WORDS,), True, adds_bos=True),
     "gpt-4o": PreTokenizer((_GPT4O_WORDS,)),
-    "gpt-2 olmo mpt": PreTokenizer((GPT2_WORDS,)),
+    "gpt-2 olmo mpt roberta-bpe": PreTokenizer((GPT2_WORDS,)),
     "smollm starcoder refact": PreTokenizer((DIGIT, GPT2_WORDS)),
     "default": PreTokenizer((r"[\p{P}\$\+<=>\^~\|]+", GPT2_WORDS, r"\p{N}+", "[0-9][0-9][0-9]")),
 }

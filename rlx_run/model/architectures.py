@@ -33,8 +33,23 @@ ARCHITECTURES = {
     "bert": Architecture(bert.BertConfig, bert.forward),
 }
 
-# GGUF settings that would change the logits, and the values with which they do not.
-_NEUTRAL_SETTINGS = {
+# A model's GGUF key must be in its config's KEYS, or in one of these two lists.
+# No value of these changes the result for a text. A name that ends in a dot covers a group.
+_HARMLESS_KEYS = (
+    # For images.
+    "vision.", "mm.", "image_token_id", "vision_start_token_id", "vision_end_token_id",
+    # They share RoPE's pairs among an image's axes, whose positions are all equal in a text.
+    "rope.dimension_sections", "rope.mrope_section", "mrope_sections", "rope.mrope_interleaved",
+    "mrope_interleaved",
+    # Converters copy these from any config. A model has only one kind of norm, and one head size.
+    "attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon", "attention.head_dim",
+    "use_parallel_residual",
+    # Descriptions. Ollama puts the architecture's name before the last two.
+    "classifier.output_labels", "rope.scaling.finetuned", "tensor_data_layout", "split.",
+    "quantize.",
+)  # fmt: skip
+# These would change the logits, except with the values given.
+_NEUTRAL_SETTINGS: dict[str, tuple[float, ...]] = {
     "attention.scale": (0,),
     "attention.clamp_kqv": (0,),
     "attention.max_alibi_bias": (0,),
@@ -42,6 +57,11 @@ _NEUTRAL_SETTINGS = {
     "final_logit_softcapping": (0,),
     "expert_gating_func": (0, 1),  # softmax
     "expert_group_count": (0, 1),
+    "expert_group_used_count": (0, 1),
+    "expert_shared_count": (0,),
+    "nextn_predict_layers": (0,),
+    "n_deepstack_layers": (0,),
+    "ssm.v_head_reordered": (True,),  # Ollama's word for llama.cpp's order
     "expert_weights_scale": (0, 1),
     "embedding_scale": (0, 1),
     "residual_scale": (0, 1),
@@ -66,11 +86,20 @@ def why_unsupported(checkpoint: Checkpoint) -> str | None:
     usual = own.config.IS_CAUSAL
     if metadata.value(f"{arch}.attention.causal", bool, usual) != usual:
         return f"attention that is {'not ' * usual}causal, which is not supported in {arch}"
-    for key, neutral in _NEUTRAL_SETTINGS.items():
-        value = None if key in own.config.OWN_KEYS else metadata.optional(f"{arch}.{key}", float)
-        if value not in (None, *neutral):
-            return f"{arch}.{key} set to {value:g}, which is not supported"
+    for name in (name for name in metadata if name.startswith(f"{arch}.")):
+        key = name.removeprefix(f"{arch}.")
+        if key in (*own.config.KEYS, "attention.causal") or _is_harmless(key):
+            continue
+        if (neutral := _NEUTRAL_SETTINGS.get(key)) is None:
+            return f"the setting {name:.100}, which is not supported and may change the results"
+        value = metadata.value(name, bool if neutral[0] is True else float)
+        if value not in neutral:
+            return f"{name} set to {value:g}, which is not supported"
     return None
+
+
+def _is_harmless(key: str) -> bool:
+    return key in _HARMLESS_KEYS or f"{key.partition('.')[0]}." in _HARMLESS_KEYS
 
 
 def build_program(

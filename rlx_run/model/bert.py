@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rlx_run.checkpoint.base import Checkpoint
-from rlx_run.errors import RlxError, log
-from rlx_run.model.config import LlamaBaseConfig, check_sizes
+from rlx_run.errors import RlxError
+from rlx_run.model.config import COMMON_KEYS, LlamaBaseConfig, check_sizes
 from rlx_run.model.layers import Layers
 from rlx_run.model.ops import Add, Attention, Embed, Gate, Op, Pooled
 
@@ -18,6 +18,7 @@ class BertConfig(LlamaBaseConfig):
 
     IS_CAUSAL = False
     _EPSILON_KEY = "attention.layer_norm_epsilon"
+    KEYS = (*COMMON_KEYS, _EPSILON_KEY)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,11 +40,11 @@ def forward(config: BertConfig, layers: Layers) -> Op:
     positions = take("position_embd.weight", config.positions, width)
     if layers.context > config.positions:
         raise RlxError(f"this model has {config.positions} positions, so --max-seq cannot be more")
-    layers.weights.as_matrix("token_types.weight")
     segments = take("token_types.weight", config.segments, width)
     x: Op = Add(layers.embed(), Embed(segments, by="segment"))
     x = layers.layer_norm(Add(x, Embed(positions, by="position")), "token_embd_norm")
     for block in (f"blk.{layer}" for layer in range(config.num_layers)):
+        layers.split(block, "attn_qkv", attn_q=width, attn_k=width, attn_v=width)
         q, k, v = (layers.linear(x, f"{block}.attn_{part}", width) for part in "qkv")
         h: Op = Attention(q, k, v, config.head_dim, layers.kv_type, is_causal=False)
         h = layers.linear(h, f"{block}.attn_output", width, residual=x)
@@ -55,8 +56,10 @@ def forward(config: BertConfig, layers: Layers) -> Op:
     if config.pooling.kind != "rank":
         layers.weights.skip(range(0), prefixes=("cls.",))
         return x
-    if "cls.weight" in layers.weights:
-        x = replace(layers.linear(x, "cls", width), cap=1.0)  # which is tanh
-    else:
-        log.warning("this file lacks the original's pooler (cls.weight), so its scores may differ")
+    if "cls.weight" not in layers.weights:
+        raise RlxError(
+            "this reranker lacks its pooler (cls.weight), which llama.cpp's converter drops; "
+            "use its Hugging Face folder, or make a GGUF from that with `rlx-run convert`"
+        )
+    x = replace(layers.linear(x, "cls", width), cap=1.0)  # which is tanh
     return layers.linear(x, "cls.output", 1)

@@ -21,6 +21,12 @@ _SIZES = (
     "num_layers", "hidden_size", "intermediate_size", "num_heads", "num_kv_heads", "head_dim",
     "vocab_size", "context_length",
 )  # fmt: skip
+# The GGUF keys that every architecture follows, each without its prefix.
+COMMON_KEYS = (
+    "block_count", "context_length", "embedding_length", "feed_forward_length", "vocab_size",
+    "attention.head_count", "attention.head_count_kv", "attention.key_length",
+    "attention.value_length", "pooling_type",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,14 @@ class LlamaBaseConfig:
 
     IS_CAUSAL: ClassVar[bool] = True
     _EPSILON_KEY: ClassVar[str] = "attention.layer_norm_rms_epsilon"
-    OWN_KEYS: ClassVar[tuple[str, ...]] = ()  # that it follows, though other architectures do not
+    # The GGUF keys that this architecture follows.
+    KEYS: ClassVar[tuple[str, ...]] = (
+        *COMMON_KEYS, _EPSILON_KEY, "attention.sliding_window", "attention.sliding_window_pattern",
+        "rope.dimension_count", "rope.freq_base", "rope.scale_linear", "rope.scaling.type",
+        "rope.scaling.factor", "rope.scaling.original_context_length", "rope.scaling.attn_factor",
+        "expert_count", "expert_used_count", "expert_feed_forward_length",
+        "expert_shared_feed_forward_length", "expert_weights_norm",
+    )  # fmt: skip
     _SLIDING_PERIOD: ClassVar[int] = 0  # each layer with this period sees all positions
     _HEAD_SIZED_KEYS: ClassVar[tuple[str, ...]] = ("attention.value_length", "rope.dimension_count")
 
@@ -116,7 +129,11 @@ class LlamaBaseConfig:
         arch, metadata, tensors = checkpoint.architecture, checkpoint.metadata, checkpoint.shapes()
 
         def size(key: str, default: int | None = None) -> int:
-            return metadata.value(f"{arch}.{key}", int, default)
+            if isinstance(metadata.get(key := f"{arch}.{key}"), np.ndarray):
+                raise RlxError(
+                    f"{metadata.source}: {key} differs between layers, which is not supported"
+                )
+            return metadata.value(key, int, default)
 
         hidden, heads = size("embedding_length"), size("attention.head_count")
         head_dim = size("attention.key_length", hidden // max(heads, 1))
@@ -126,11 +143,9 @@ class LlamaBaseConfig:
                     f"{metadata.source}: {key} is {size(key)} for heads of {head_dim}, "
                     "which is not supported"
                 )
-        context, layers, experts = (
-            size("context_length"),
-            size("block_count"),
-            _experts(metadata, arch),
-        )
+        context, layers = size("context_length"), size("block_count")
+        experts = _experts(metadata, arch, tensors)
+        inner = size("feed_forward_length", 0 if experts else None)
         window = max(0, size("attention.sliding_window", 0))
         if window >= context and not cls._SLIDING_PERIOD:
             window = 0  # this is how some files say that they have none
@@ -140,7 +155,7 @@ class LlamaBaseConfig:
             "arch": arch,
             "num_layers": layers,
             "hidden_size": hidden,
-            "intermediate_size": size("feed_forward_length", experts.size if experts else None),
+            "intermediate_size": inner or (experts.size if experts else 0),
             "num_heads": heads,
             "num_kv_heads": size("attention.head_count_kv", heads),
             "head_dim": head_dim,
@@ -198,10 +213,14 @@ def _sliding_layers(checkpoint: Checkpoint, usual_period: int) -> tuple[int, ...
     return marked_layers(checkpoint, metadata.value(f"{arch}.block_count", int), key, period)
 
 
-def _experts(metadata: Metadata, arch: str) -> ExpertsConfig | None:
+def _experts(
+    metadata: Metadata, arch: str, shapes: dict[str, tuple[int, ...]]
+) -> ExpertsConfig | None:
     if (count := metadata.value(f"{arch}.expert_count", int, 0)) <= 0:
         return None
     size = metadata.optional(f"{arch}.expert_feed_forward_length", int)
+    if not size and (down := shapes.get("blk.0.ffn_down_exps.weight")):  # Ollama may not state it
+        size = down[-1]
     return ExpertsConfig(
         count,
         used=metadata.value(f"{arch}.expert_used_count", int),

@@ -11,7 +11,6 @@ from rlx_run.model.layers import Layers
 from rlx_run.model.ops import Op
 from rlx_run.model.rope import RopeConfig
 
-OLLAMA_KEYS = ("rope.global.freq_base", "rope.local.freq_base", "mm.tokens_per_image")
 LAYERS_OF_27B = 62  # whose GGUF files do not state its unusual attention scale
 
 
@@ -21,7 +20,9 @@ class Gemma3Config(LlamaBaseConfig):
     attention_scale: float
     logit_cap: float = 0.0
 
-    OWN_KEYS = ("attention.scale", "final_logit_softcapping")
+    KEYS = (
+        *LlamaBaseConfig.KEYS, "rope.freq_base_swa", "attention.scale", "final_logit_softcapping",
+    )  # fmt: skip
     _SLIDING_PERIOD = 6
 
     def __post_init__(self) -> None:
@@ -36,15 +37,7 @@ class Gemma3Config(LlamaBaseConfig):
 
     @classmethod
     def _read(cls, checkpoint: Checkpoint) -> dict[str, Any]:
-        metadata = checkpoint.metadata
-        if f"gemma3.{cls._EPSILON_KEY}" not in metadata or any(
-            f"gemma3.{key}" in metadata for key in OLLAMA_KEYS
-        ):
-            raise RlxError(
-                f"{checkpoint.path} looks like Ollama's own Gemma 3, which leaves out "
-                "settings that the model needs; use a GGUF that llama.cpp made, or the safetensors"
-            )
-        fields = super()._read(checkpoint)
+        fields, metadata = super()._read(checkpoint), checkpoint.metadata
         metadata.value("gemma3.rope.freq_base", float)  # whose usual default would be wrong here
         metadata.value("gemma3.attention.sliding_window", int)  # which also decides a layer's RoPE
         size = fields["head_dim"]
@@ -60,6 +53,7 @@ class Gemma3Config(LlamaBaseConfig):
 
 
 def forward(config: Gemma3Config, layers: Layers) -> Op:
+    layers.weights.skip(range(0), prefixes=("v.", "mm."))  # for images
     far = layers.rotation(config.head_dim)
     near = RopeConfig(config.sliding_rope_base).rotation(config.head_dim)
     x = layers.embed(scale=math.sqrt(config.hidden_size))

@@ -1,6 +1,6 @@
 """Bonsai 2's matrices expect their inputs in a rotated basis, which its header describes."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 import numpy as np
 
@@ -47,6 +47,12 @@ class RotatedBasis:
         if x not in self._rotated:
             self._rotated[x] = self._hadamard(x, signs_last=False)
         return self._rotated[x]
+
+    def split(self, fused: str, parts: Iterable[str]) -> None:
+        """The parts of a rotated matrix are rotated too."""
+        if f"{fused}.weight" in self._names:
+            self._names.remove(f"{fused}.weight")
+            self._names |= {f"{part}.weight" for part in parts}
 
     def regrouped(self, name: str, x: Op, heads: int, key_heads: int) -> Op:
         """This matrix may read a delta net's value heads in the order of their key heads."""

@@ -55,6 +55,12 @@ class Layers:
         rotated = self.basis.input_of(weight, regrouped or x)
         return self._adapted(Linear(rotated, weight, bias, residual=residual), x, weight.name)
 
+    def split(self, block: str, fused: str, *stack: int, **heights: int) -> None:
+        """A file may join matrices that read the hidden state. Each layer's names tell."""
+        name, parts = f"{block}.{fused}", {f"{block}.{part}": n for part, n in heights.items()}
+        if self.weights.split(name, parts, self._config.hidden_size, *stack):
+            self.basis.split(name, parts)
+
     def rotation(self, dims: int, interleaved: bool = False) -> Rotation:
         """Of the first `dims` elements of each head."""
         rope, take = self._config.rope, self.weights.take
@@ -82,11 +88,13 @@ class Layers:
         """If it is `gated`, each query head is followed by a gate for that head's result."""
         config, block = self._config, f"blk.{layer}"
         heads, head_dim = config.num_heads, config.head_dim
+        queries, keys = (1 + gated) * heads * head_dim, config.num_kv_heads * head_dim
+        self.split(block, "attn_qkv", attn_q=queries, attn_k=keys, attn_v=keys)
         h = self.norm(x, f"{block}.attn_norm")
-        k: Op = self.linear(h, f"{block}.attn_k", config.num_kv_heads * head_dim)
-        v = self.linear(h, f"{block}.attn_v", config.num_kv_heads * head_dim)
+        k: Op = self.linear(h, f"{block}.attn_k", keys)
+        v = self.linear(h, f"{block}.attn_v", keys)
         x, h = self.needed(layer, x), self.needed(layer, h)
-        q: Op = self.linear(h, f"{block}.attn_q", (1 + gated) * heads * head_dim)
+        q: Op = self.linear(h, f"{block}.attn_q", queries)
         if gated:
             q, gate = (Heads(q, head_dim, tuple(range(first, 2 * heads, 2))) for first in (0, 1))
         if head_norms:
@@ -111,6 +119,8 @@ class Layers:
         """A model with experts has them in each layer that lacks the plain block."""
         block, experts = f"blk.{layer}", self._config.experts
         h = self.norm(x, f"{block}.{norm}")
+        if f"{block}.ffn_gate_up.weight" in self.weights:  # programs differ on which half is which
+            raise RlxError(f"the fused tensor {block}.ffn_gate_up.weight is not supported")
         if experts and f"{block}.ffn_up.weight" not in self.weights:
             return self._experts(x, h, layer, experts)
         h = self._gated(h, f"{block}.ffn_{{}}.weight", self._config.intermediate_size, activation)
@@ -132,17 +142,11 @@ class Layers:
 
     def _experts(self, x: Op, h: Op, layer: int, experts: ExpertsConfig) -> Op:
         block, count, size, width = f"blk.{layer}", experts.count, experts.size, x.width
-        if (
-            shared := experts.shared_size
-        ):  # an expert that every token uses, with a weight of its own
-            self.weights.as_matrix(f"{block}.ffn_gate_inp_shexp.weight")
+        if shared := experts.shared_size:  # every token uses this one, with a weight of its own
             weight = Heads(self.linear(h, f"{block}.ffn_gate_inp_shexp", 1), 1, (0,) * shared)
             inner = self._gated(h, f"{block}.ffn_{{}}_shexp.weight", shared, "silu")
             x = self._added(x, Gate(inner, weight, "sigmoid"), block, "ffn_down_shexp")
-        if f"{block}.ffn_gate_up_exps.weight" in self.weights:
-            self.weights.split(
-                layer, "ffn_gate_up_exps", width, (count,), ffn_gate_exps=size, ffn_up_exps=size
-            )
+        self.split(block, "ffn_gate_up_exps", count, ffn_gate_exps=size, ffn_up_exps=size)
         take = self.weights.take
         gate, up = (
             take(f"{block}.ffn_{n}_exps.weight", count, size, width) for n in ("gate", "up")

@@ -36,12 +36,10 @@ class Phi3Config(LlamaBaseConfig):
 
 def forward(config: Phi3Config, layers: Layers) -> Op:
     rotation = layers.rotation(config.rope_dims)
-    queries, keys = (heads * config.head_dim for heads in (config.num_heads, config.num_kv_heads))
-    width, inner = config.hidden_size, config.intermediate_size
+    inner = config.intermediate_size
     x = layers.embed()
     for layer in range(config.num_layers):
-        layers.weights.split(layer, "attn_qkv", width, attn_q=queries, attn_k=keys, attn_v=keys)
-        layers.weights.split(layer, "ffn_up", width, ffn_gate=inner, ffn_up=inner)
+        layers.split(f"blk.{layer}", "ffn_up", ffn_gate=inner, ffn_up=inner)
         x = layers.attention(x, layer, rotation)
         x = layers.feed_forward(x, layer)
     return layers.logits(x)

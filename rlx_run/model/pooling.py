@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from rlx_run.checkpoint.base import Checkpoint
 from rlx_run.checkpoint.hf_pooling import DEFAULT_PROMPT, NORMALIZES, POOLING_TYPES, PROMPTS
-from rlx_run.errors import RlxError, log
+from rlx_run.errors import RlxError
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,15 @@ class PoolingConfig:
         if (number := metadata.value(key, int, 0)) in (0, -1, 2**32 - 1):
             if is_causal:
                 return None
-            number = POOLING_TYPES["rank" if "cls.output.weight" in checkpoint.shapes() else "mean"]
-            if number == POOLING_TYPES["mean"]:
-                log.warning("%s does not say how to pool, so the mean is taken", checkpoint.path)
+            if "cls.output.weight" in checkpoint.shapes():
+                number = POOLING_TYPES["rank"]
+            elif checkpoint.format != "gguf" or (NORMALIZES in metadata and key not in metadata):
+                number = POOLING_TYPES["mean"]  # as sentence-transformers does for a plain folder
+            else:
+                raise RlxError(
+                    f"{checkpoint.path} does not say how to pool its tokens ({key}), "
+                    "and models differ in that; use the model's Hugging Face folder"
+                )
         kind = next((kind for kind, own in POOLING_TYPES.items() if own == number), str(number))
         if kind not in ("rank", *(["last"] if is_causal else ["mean", "first"])):
             raise RlxError(

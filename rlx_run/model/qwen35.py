@@ -30,6 +30,10 @@ class Qwen35Config(LlamaBaseConfig):
     convolution_taps: int
     draft_layers: int = 0  # after the others. They predict further tokens, and are not run
 
+    KEYS = (
+        *LlamaBaseConfig.KEYS, *SIZE_KEYS.values(), "nextn_predict_layers",
+        "full_attention_interval", "attention.recurrent_layers",
+    )  # fmt: skip
     _HEAD_SIZED_KEYS = ("attention.value_length",)
 
     def __post_init__(self) -> None:
@@ -81,6 +85,8 @@ def _delta_net(config: Qwen35Config, layers: Layers, x: Op, layer: int) -> Op:
     if (log_decay := take(f"{block}.ssm_a", heads)).floats().max() > 0:
         raise RlxError(f"tensor {log_decay.name} holds a value above 0; it is damaged")
 
+    layers.split(block, "attn_qkv_gate", attn_qkv=channels, attn_gate=config.values_size)
+    layers.split(block, "ssm_beta_alpha", ssm_beta=heads, ssm_alpha=heads)
     h = layers.norm(x, f"{block}.attn_norm")
     mixed: Op = DeltaNet(
         qkv=layers.linear(h, f"{block}.attn_qkv", channels),

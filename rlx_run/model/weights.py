@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from rlx_run.checkpoint.adapter import Adapter, Update
+from rlx_run.checkpoint.base import T
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
 
@@ -24,13 +25,16 @@ class Weights:
         return name in self._unused
 
     def optional(self, name: str, *shape: int) -> Tensor | None:
+        """llama.cpp drops leading dimensions of 1, so a matrix of one row may come as a vector."""
         tensor = self._unused.pop(name, None)
-        if tensor and tensor.shape != shape:
+        if tensor is None or tensor.shape == shape:
+            return tensor
+        if (1,) * (len(shape) - len(tensor.shape)) + tensor.shape != shape:
             raise RlxError(
                 f"{self._source}: tensor {name} has the shape {list(tensor.shape)}, "
                 f"but the config implies {list(shape)}"
             )
-        return tensor
+        return replace(tensor, shape=shape)
 
     def take(self, name: str, *shape: int) -> Tensor:
         tensor = self.optional(name, *shape)
@@ -45,33 +49,38 @@ class Weights:
         )
         return [update for adapter, update in found if update and adapter.strength]
 
-    def split(
-        self, layer: int, fused: str, columns: int, stack: tuple[int, ...] = (), **heights: int
-    ) -> None:
-        """Replaces a matrix, or a stack of them, with its runs of rows, under these names."""
-        whole = self.take(f"blk.{layer}.{fused}.weight", *stack, sum(heights.values()), columns)
-        firsts = itertools.accumulate(heights.values(), initial=0)
-        parts = {
-            f"blk.{layer}.{name}.weight": range(first, first + height)
-            for (name, height), first in zip(heights.items(), firsts, strict=False)
-        }
-        if twice := parts.keys() & self._unused.keys():
-            raise RlxError(f"{self._source} has both {whole.name} and its part {min(twice)}")
-        self._unused |= {name: whole.part(name, rows) for name, rows in parts.items()}
-        for adapter, rest in self._unused_updates:
-            update = self._take_update(adapter, rest, whole.name, whole.shape)
-            if apart := parts.keys() & rest.keys():
-                raise self._misfit(
-                    adapter, min(apart), f"in this model, that is part of {whole.name}"
-                )
-            if update:
-                for name, rows in parts.items():
-                    rest[name] = update._replace(b=update.b.part(f"{name}.lora_b", rows))
+    def split(self, fused: str, heights: dict[str, int], columns: int, *stack: int) -> bool:
+        """Replaces a fused matrix, or a stack of them, with these runs of its rows.
 
-    def as_matrix(self, name: str) -> None:
-        """Some programs write a matrix of one row as a vector."""
-        if (tensor := self._unused.get(name)) and len(tensor.shape) == 1:
-            self._unused[name] = replace(tensor, shape=(1, *tensor.shape))
+        Its bias and each adapter may be fused or not, whatever the matrix is. Returns whether the
+        matrix was.
+        """
+        total, weight = sum(heights.values()), f"{fused}.weight"
+        bounds = itertools.pairwise(itertools.accumulate(heights.values(), initial=0))
+        parts = {name: range(*run) for name, run in zip(heights, bounds, strict=True)}
+
+        def is_whole(height: int) -> bool:
+            return fused not in parts or height == total  # Phi-3 names it after one of its parts
+
+        for adapter, rest in self._unused_updates:
+            if weight in rest and is_whole(rest[weight].shape[0]):
+                update = self._take_update(adapter, rest, weight, (total, columns))
+                assert update
+                for name, rows in parts.items():
+                    part = update._replace(b=update.b.part(f"{name}.weight.lora_b", rows))
+                    _add_part(rest, f"{name}.weight", part, adapter.path, fused)
+        if (name := f"{fused}.bias") in self and is_whole(self._unused[name].shape[0]):
+            values = self.take(name, total).floats()
+            for name, rows in parts.items():
+                bias = Tensor.of_floats(f"{name}.bias", values[rows])
+                _add_part(self._unused, bias.name, bias, self._source, fused)
+        if weight not in self or not is_whole(self._unused[weight].height):
+            return False
+        whole = self.take(weight, *stack, total, columns)
+        for name, rows in parts.items():
+            matrix = whole.part(f"{name}.weight", rows)
+            _add_part(self._unused, matrix.name, matrix, self._source, fused)
+        return True
 
     def skip(self, layers: range, prefixes: tuple[str, ...]) -> None:
         """Sets aside the parts of a file that the next token's logits do not depend on."""
@@ -107,3 +116,8 @@ class Weights:
         return RlxError(
             f"the adapter {adapter.path} does not fit {self._source} at {name}: {reason}"
         )
+
+
+def _add_part(parts: dict[str, T], name: str, part: T, source: Path, fused: str) -> None:
+    if parts.setdefault(name, part) is not part:
+        raise RlxError(f"{source} has both {fused} and its part {name}")
