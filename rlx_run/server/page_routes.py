@@ -1,19 +1,23 @@
 """The chat page's files, and the Markdown that it shows."""
 
+import asyncio
 import mimetypes
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from html import escape
 from pathlib import Path
 from typing import Annotated, Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
+from markdown_it import MarkdownIt
 from pydantic import Field
 
 from rlx_run.protocol.requests import Strict
+from rlx_run.text import markdown
 
 PAGE = Path(__file__).with_name("page")
 HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
@@ -29,23 +33,33 @@ def add_to(app: FastAPI) -> None:
     mimetypes.add_type("text/javascript", ".js")
     mimetypes.add_type("text/css", ".css")
     app.mount("/page", StaticFiles(directory=PAGE))
+    one_at_a_time = asyncio.Lock()  # which bounds the memory, and leaves threads for the model
 
     @app.get("/", include_in_schema=False)
     async def chat_page() -> FileResponse:
         return FileResponse(PAGE / "index.html", headers=HEADERS)
 
     @app.post("/markdown", include_in_schema=False)
-    def markdown(request: Markdown) -> dict[str, str]:
-        return {"html": _parser().render(request.text)}
+    async def markdown_html(request: Markdown, http: Request) -> dict[str, str]:
+        hang_up = asyncio.ensure_future(http.receive())  # the only message that follows a body
+        try:
+            async with one_at_a_time:
+                return {"html": await run_in_threadpool(to_html, request.text, hang_up.done)}
+        finally:
+            hang_up.cancel()
+
+
+def to_html(text: str, is_abandoned: Callable[[], bool]) -> str:
+    parser = _parser()
+    if (tokens := markdown.parse(parser, text, is_abandoned)) is None:
+        return f'<p class="plain">{escape(text)}</p>'
+    return str(parser.renderer.render(tokens, parser.options, {}))
 
 
 @cache
-def _parser() -> Any:
-    """CommonMark, with tables. HTML stays text, images stay links, and links go only to the web."""
-    from markdown_it import MarkdownIt
-
-    parser = MarkdownIt("commonmark", {"html": False, "breaks": True})
-    parser.enable(["table", "strikethrough"]).disable("image")
+def _parser() -> MarkdownIt:
+    """Links go only to the web."""
+    parser = markdown.new_parser()
     parser.validateLink = lambda url: bool(re.match(r"https?://|mailto:", url, re.I))  # type: ignore[method-assign]
     for name in ("fence", "code_block"):
         parser.add_render_rule(name, _code)
