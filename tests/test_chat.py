@@ -7,13 +7,14 @@ import re
 import select
 import signal
 import subprocess
+import sys
 
 import pytest
 from rich.console import Console
 from support import BONSAI, COMMAND, LLAMA2, LLAMA32, posix_only, rewrite
 
 from rlx_run import Conversation, RlxError, load
-from rlx_run.cli import chat_screen
+from rlx_run.cli import chat_screen, terminal
 
 CHAT = ["chat", "-w", LLAMA32, "-n", 8, "--temperature", 0]
 
@@ -124,6 +125,77 @@ def test_a_reply_is_markdown_and_never_markup(monkeypatch):
     assert "b [red]x[/red] <div>y</div> \\x1b[2J" in shown
     assert not re.search("[\x1b#*`]", shown)
     assert re.search(r"Title.* a\s+b\s+1 one\s+2 two\s+__init__ *\nend", shown, re.S)
+
+
+def on_a_terminal(monkeypatch, texts):
+    """All that is written while the reply is drawn. Without colours, it only moves the cursor."""
+    screen = io.StringIO()
+    console = Console(
+        file=screen, width=80, height=24, force_terminal=True, color_system=None, _environ={}
+    )
+    monkeypatch.setattr(chat_screen, "Console", lambda: console)
+    chat_screen._show_markdown(iter(texts))
+    return re.sub(r"\r|\x1b\[(2K|1A|\?25[hl])", "", screen.getvalue())
+
+
+@pytest.mark.parametrize(
+    ("reply", "shown"),
+    [
+        ("<http://a.b/%1B%5D0;hello%07>", "http://a.b/%1B%5D0;hello%07"),
+        ("<http://a.b/%C2%9B2J>", "http://a.b/%C2%9B2J"),
+        ("[a](http://b/&#12;\x1b[2J)", "a (http://b/%0C"),
+        ("![a](http://b/%1B)", "!a (http://b/%1B)"),
+        ("a&#27;b&#x9b;c&#12;d&#13;e", "a\ufffdb\ufffdc\\x0cd\\re"),
+        ("|a&#12;b|\n|-|\n|<c:%1B><dd:%1B>|", "a\\x0cb"),
+        ("```\x1b\n\x1b[2J\n```", "\\x1b[2J"),
+        ("a\udcc2\udc9bb", "a\\udcc2\\udc9bb"),
+        ("see [1]\n\n[1]: http://a.b/source", "[1]: http://a.b/source"),
+        (">" * 30 + " deep", "deep"),
+    ],
+)
+def test_no_markdown_becomes_an_escape_code_or_vanishes(monkeypatch, reply, shown):
+    written = on_a_terminal(monkeypatch, [reply])
+    assert shown in written
+    assert written.replace("\n", "").isprintable()
+
+
+def test_bytes_that_are_not_utf8_cannot_drive_the_terminal(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", stdout := io.TextIOWrapper(io.BytesIO()))
+    monkeypatch.setattr(stdout, "isatty", lambda: True)
+    terminal.write("\udcc2\udc9b2J")  # as bytes, the control sequence introducer in UTF-8
+    assert stdout.buffer.getvalue() == rb"\udcc2\udc9b2J"
+
+
+@pytest.mark.parametrize(
+    ("start", "piece"),
+    [("", "w{} "), ("```\n", "w{}\n\n"), ("", "- w{}\n"), ("|a|\n|-|\n", "|w{}|\n")],
+    ids=["paragraph", "code", "list", "table"],
+)
+def test_a_long_block_is_drawn_in_a_small_share_of_the_time(monkeypatch, start, piece):
+    """On a made-up clock, where a token takes 10 ms and parsing a character takes 0.1 ms."""
+    clock, parse = {"tokens": 0.0, "parsing": 0.0}, chat_screen.markdown.parse
+
+    def tokens():
+        yield start
+        for number in range(600):
+            clock["tokens"] += 0.01
+            yield piece.format(number)
+
+    def slow_parse(parser, text):
+        clock["parsing"] += 1e-4 * len(text)
+        return parse(parser, text)
+
+    monkeypatch.setattr(chat_screen.markdown, "parse", slow_parse)
+    monkeypatch.setattr(chat_screen, "monotonic", lambda: sum(clock.values()))
+    monkeypatch.setattr(chat_screen, "thread_time", lambda: clock["parsing"])
+    written = on_a_terminal(monkeypatch, tokens())
+    assert clock["parsing"] < clock["tokens"] / 4
+    assert re.findall(r"w(\d+)", written)[-600:] == [str(number) for number in range(600)]
+
+
+def test_the_end_of_a_block_taller_than_the_screen_is_in_view(monkeypatch):
+    lines = "".join(f"line {number}\n" for number in range(100))
+    assert on_a_terminal(monkeypatch, [f"```\n{lines}"]).count("line 99") >= 2
 
 
 @posix_only

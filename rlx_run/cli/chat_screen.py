@@ -2,26 +2,31 @@
 
 import itertools
 import os
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from time import monotonic, thread_time
 
-from markdown_it import MarkdownIt
 from prompt_toolkit import PromptSession
 from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings
+from rich.cells import chop_cells
 from rich.console import Console
 from rich.live import Live
 from rich.markdown import Markdown
+from rich.text import Text
 
 from rlx_run.cli import terminal
 from rlx_run.engine.request import Token
 from rlx_run.files import accessing
+from rlx_run.text import markdown
 
-# HTML stays text, where rich would drop it.
-PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
+# Blocks are drawn one by one, so a link's definition would vanish and no link would get it.
+PARSER = markdown.new_parser().disable("reference")
+DRAWING_SHARE = 0.05  # of the time that a reply takes; the model needs the processor
+HEAD_START_S = 0.2  # for loading a language's highlighter
+MARGIN_ROWS = 4  # that Markdown adds around a block
 LOCAL_MODES = 3  # among a terminal's attributes
 
 
@@ -92,34 +97,50 @@ def _show_markdown(texts: Iterator[str]) -> None:
     """Only the last block is drawn again, since what has scrolled away cannot be."""
     console, pending = Console(), ""
     texts = itertools.chain([next(texts, "")], texts)  # a progress bar has the screen until then
-    with Live(
-        console=console, transient=True, refresh_per_second=15, redirect_stderr=False
-    ) as live:
+    started_at, drawing_s = monotonic(), 0.0
+    with Live(console=console, transient=True, auto_refresh=False, redirect_stderr=False) as live:
         try:
             for text in texts:
                 pending += terminal.harmless(text.replace("\r", ""))
-                if finished := _finished_blocks(pending):
-                    pending = pending.removeprefix(finished)
-                    live.update(rendered(pending))
+                if drawing_s > HEAD_START_S + DRAWING_SHARE * (monotonic() - started_at):
+                    continue
+                before = thread_time()
+                finished = _finished_blocks(pending)
+                pending = pending.removeprefix(finished)
+                live.update(_preview(pending, *console.size), refresh=True)
+                if finished:
                     console.print(rendered(finished), "")
-                live.update(rendered(pending))
+                drawing_s += thread_time() - before
         finally:
-            live.update("")  # or a block taller than the screen would be left there twice
+            live.update("", refresh=True)
             console.print(rendered(pending), "")
 
 
 def _finished_blocks(text: str) -> str:
-    lines = re.findall(r".*\n", text)
-    starts = [t.map[0] for t in PARSER.parse("".join(lines)) if t.level == 0 and t.map]
-    return "".join(lines[: starts[-1]]) if len(starts) > 1 else ""
+    whole_lines = text[: text.rfind("\n") + 1]
+    blocks = markdown.parse(PARSER, whole_lines) or ()
+    starts = [block.map[0] for block in blocks if block.level == 0 and block.map]
+    lines = whole_lines.split("\n")
+    return "".join(f"{line}\n" for line in lines[: starts[-1]]) if len(starts) > 1 else ""
 
 
-def rendered(text: str) -> Markdown:
-    markdown = Markdown("", hyperlinks=False)
-    markdown.parsed = PARSER.parse(text)
-    for inline in (child for block in markdown.parsed for child in block.children or ()):
+def _preview(text: str, width: int, height: int) -> Markdown | Text:
+    """Of a block that is taller than the screen, its newest rows, as they were written."""
+    lines = text.expandtabs().split("\n")[-height:]
+    rows = [row for line in lines for row in chop_cells(line, width) or [""]]
+    room = max(1, height - MARGIN_ROWS)
+    return rendered(text) if len(rows) <= room else Text("\n".join(rows[-room:]), no_wrap=True)
+
+
+def rendered(text: str) -> Markdown | Text:
+    if (blocks := markdown.parse(PARSER, text)) is None:
+        return Text(text)
+    for inline in (child for block in blocks for child in block.children or ()):
+        inline.content = terminal.harmless(inline.content)  # entities have been decoded
         if inline.type == "softbreak":  # as in a poem
             inline.type = "hardbreak"
         elif inline.markup in ("_", "__") and inline.nesting:  # as in __init__
             inline.type, inline.tag, inline.content = "text", "", inline.markup
-    return markdown
+    drawn = Markdown("", hyperlinks=False)
+    drawn.parsed = blocks
+    return drawn

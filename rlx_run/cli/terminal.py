@@ -21,12 +21,13 @@ READER_GONE = 141
 SECONDS_BEFORE_A_BAR = 0.3
 SECONDS_BETWEEN_LINES = 30
 MOST_WARNINGS = 1000
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# A lone surrogate is written as a raw byte, which may be a control character too.
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def harmless(text: str) -> str:
     """Text from a model or a file, with nothing left in it that a terminal would act on."""
-    return CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    return CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def write(text: str) -> None:
