@@ -7,7 +7,7 @@ import shutil
 import pytest
 from fastapi import FastAPI
 from served import serving, wait_for
-from support import LLAMA32
+from support import FIXTURES, LLAMA32
 
 from rlx_run.server import page_routes
 
@@ -73,7 +73,7 @@ class Scripted:
         if (!path.endsWith("completions")) return real(path, options);
         sent.push(JSON.parse(options.body));
         const stream = new ReadableStream({ start: (controller) => (window.reply = controller) });
-        options.signal.onabort = () => reply.error(new Error("aborted"));
+        options.signal.onabort = () => (reply.error(new Error("aborted")), (window.reply = null));
         return new Response(stream.pipeThrough(new TextEncoderStream()));
       };
     }"""
@@ -86,14 +86,26 @@ class Scripted:
     def sent(self):
         return [[m["content"] for m in body["messages"]] for body in self._page.evaluate("sent")]
 
+    def wait_for_request(self):
+        self._page.wait_for_function("() => window.reply")
+
     def write(self, text, field="content"):
         self._send([{"choices": [{"delta": {field: text}}]}], "")
 
     def end(self, *pieces):
         self._send([{"choices": [{"delta": {"content": x}}]} for x in pieces], "data: [DONE]\n\n")
+        self._wait_for_end()
+
+    def fail(self, message):
+        self._send([{"error": {"message": message}}], "")
+        self._wait_for_end()
+
+    def _wait_for_end(self):
+        self._page.evaluate("window.reply = null")
         expect(button(self._page, "Send")).to_be_enabled()
 
     def _send(self, chunks, last):
+        self.wait_for_request()
         text = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) + last
         self._page.evaluate("text => reply.enqueue(text)", text)
 
@@ -170,10 +182,11 @@ def test_a_wide_table_scrolls_and_keeps_its_words_whole(page):
     assert page.locator("table").evaluate("table => table.scrollWidth > 2 * table.clientWidth")
 
 
-def test_escape_stops_a_reply(page, server):
-    def endless(route):
-        route.continue_(post_data=route.request.post_data_json | {"ignore_eos": True})
+def endless(route):
+    route.continue_(post_data=route.request.post_data_json | {"ignore_eos": True})
 
+
+def test_escape_stops_a_reply(page, server):
     page.route("**/completions", endless)
     set_up(page, max_tokens=100_000, temperature=0)
     say(page, "x")
@@ -229,6 +242,7 @@ def test_the_reply_before_a_stopped_one_can_be_had_back(page):
     model.end("later")
     button(page, "Other reply").click()
     say(page, "z")
+    model.wait_for_request()
     assert model.sent == [["x", "whole", "y"], ["x", "hal", "y", "later", "z"]]
 
 
@@ -274,8 +288,9 @@ def test_a_wrong_key_and_a_full_context(browser):
         say(page, "a" * 90)
         expect(page.get_by_role("alert")).to_contain_text("refused the API key")
         set_up(page, key="right")
-        button(page, "Try again").click()
-        expect(page.locator("small")).to_contain_text("cut short")
+        expect(page.get_by_role("alert")).to_be_empty()
+        button(page, "Send").click()
+        expect(page.locator("small")).to_contain_text("cut short: it reached the most tokens")
         for dropped in (2, 4):
             say(page, "b" * 90)
             expect(page.locator("small").last).to_contain_text(
@@ -393,6 +408,165 @@ def test_released_chats_open_and_a_reload_keeps_the_draft_and_the_place(page):
     expect(page.locator("small")).to_have_text("9 tokens")
     expect(page.get_by_label("Message")).to_have_value("draft")
     expect(page.locator("#scroller")).to_have_js_property("scrollTop", 300)
+
+
+@pytest.mark.parametrize("release", ["without_ids", "with_ids"])
+def test_what_an_earlier_release_stored_opens_whole(page, server, release):
+    """Each file is the browser's storage after that release's page had these chats."""
+    stored = json.loads((FIXTURES / "page" / f"{release}.json").read_text(encoding="utf-8"))
+    page.evaluate("stored => { Object.assign(localStorage, stored) }", stored)
+    (page := page.context.new_page()).goto(server.url)
+    expect(page.locator("#chats option")).to_have_text(["second chat", "one"])
+    expect(texts(page)).to_have_text(["second chat", "žluťoučký 😀"])
+    expect(page.get_by_label("Message")).to_have_value("unsent" if release == "with_ids" else "")
+    page.get_by_label("Chat", exact=True).select_option(label="one")
+    expect(page.locator("strong")).to_have_text("bold")
+    expect(page.locator("details div").first).to_have_text("thought")
+    model = Scripted(page)
+    say(page, "three")
+    model.end("3")
+    assert model.sent == [["Be brief.", "one", "**bold**", "two", "again", "three"]]
+    assert page.evaluate("[sent[0].temperature, sent[0].seed]") == [0.25, 7]
+    page.reload()
+    expect(texts(page)).to_have_text(["one", "bold", "two", "again", "three", "3"])
+    if release == "with_ids":
+        button(page, "Other reply").click()
+        expect(texts(page).nth(3)).to_have_text("at first")
+
+
+def test_trying_again_asks_the_question_that_failed(page, server):
+    first = Scripted(page)
+    say(page, "mine")
+    first.write("half")
+    first.fail("broken")
+    (other := page.context.new_page()).goto(server.url)
+    second = Scripted(other)
+    say(other, "theirs")
+    second.end("their reply")
+    expect(texts(page)).to_have_count(4)
+    button(page, "Try again").click()
+    first.end("whole")
+    assert first.sent == [["mine"], ["mine"]]
+    expect(texts(page)).to_have_text(["mine", "whole", "theirs", "their reply"])
+
+
+def test_turns_that_were_left_out_return_when_there_is_room(page):
+    def sent_after(question):
+        with page.expect_request("**/completions") as sent:
+            say(page, question)
+        expect(page.locator("small").last).to_contain_text("tokens/s")
+        expect(button(page, "Send")).to_be_enabled()
+        return [message["content"][0] for message in sent.value.post_data_json["messages"][::2]]
+
+    with serving("-w", LLAMA32, "-c", 200, "-n", 4, "--temperature", 0) as small:
+        # The same address, as if the server were then started again with a longer context.
+        def from_small(route):
+            path, body = route.request.url.partition("/v1/")[2], route.request.post_data_buffer
+            answer = small.call(f"/v1/{path}", body)
+            route.fulfill(headers=dict(answer.headers), body=answer.text)
+
+        page.route("**/v1/**", from_small)
+        asked = [sent_after(question) for question in ("a" * 90, "b" * 90, "c")]
+        assert asked == [["a"], ["a", "b"], ["b", "c"]]
+        page.unroute_all()
+    assert sent_after("d") == ["a", "b", "c", "d"]
+    expect(page.locator("small").last).not_to_contain_text("left out")
+
+
+def test_a_reply_that_fills_the_context_says_so(browser):
+    with serving("-w", LLAMA32, "-c", 100) as served, browser.new_page() as page:
+        page.route("**/completions", endless)
+        page.goto(served.url)
+        say(page, "x")
+        expect(page.locator("small")).to_contain_text("cut short: the context is full")
+
+
+def test_a_chat_that_another_tab_is_writing_to_stays_deleted(page, server):
+    model = Scripted(page)
+    say(page, "secret")
+    model.write("half")
+    (other := page.context.new_page()).goto(server.url)
+    other.on("dialog", lambda dialog: dialog.accept())
+    button(other, "Delete").click()
+    expect(button(page, "Send")).to_be_enabled()
+    say(page, "next")
+    model.end("reply")
+    for tab in (page, other):
+        tab.reload()
+        expect(tab.locator("#chats option", has_text="next")).to_have_count(1)
+        assert "secret" not in tab.evaluate("JSON.stringify(localStorage)")
+
+
+def test_each_tab_s_draft_outlasts_what_other_tabs_do(page, server):
+    def new_tab():
+        (tab := page.context.new_page()).goto(server.url)
+        return tab
+
+    first = new_tab()
+    first.get_by_label("Message").fill("first")
+    second = new_tab()
+    expect(second.get_by_label("Message")).to_have_value("first")
+    second.get_by_label("Message").fill("second")
+    model = Scripted(page)
+    say(page, "sent")
+    model.end("reply")
+    first.close()
+    second.close()
+    drafts = [new_tab().get_by_label("Message").input_value() for _ in range(3)]
+    assert set(drafts) == {"first", "second"}
+
+
+def test_settings_that_two_tabs_change_at_once_are_both_kept(page, server):
+    (other := page.context.new_page()).goto(server.url)
+    button(other, "Settings").click()
+    set_up(page, system="Be brief.")
+    other.locator("[name=top_k]").fill("3")
+    button(other, "Done").click()
+    expect(page.locator("[name=top_k]")).to_have_value("3")
+    expect(page.locator("[name=system]")).to_have_value("Be brief.")
+
+
+def test_a_reply_is_followed_until_the_reader_scrolls_up_however_little(page):
+    def gap_after(word):
+        model.write(f"\n\n{word}")
+        expect(page.locator("p", has_text=word).last).to_have_text(word)
+        return view.evaluate("view => view.scrollHeight - view.scrollTop - view.clientHeight")
+
+    model, view = Scripted(page), page.locator("#scroller")
+    say(page, "x")
+    model.write("line\n\n" * 60)
+    assert gap_after("one") == 0
+    top = view.evaluate("view => (view.scrollTop -= 3)")
+    assert 3 < gap_after("two") < gap_after("three")
+    expect(view).to_have_js_property("scrollTop", top)
+    view.evaluate("view => (view.scrollTop = view.scrollHeight)")
+    assert gap_after("four") == 0
+
+
+def test_replies_can_be_read_while_the_server_hangs(page):
+    model, waiting = Scripted(page), []
+    say(page, "x")
+    model.write("**one**")
+    expect(page.locator("strong")).to_have_text("one")
+    page.route("**/markdown", lambda route: waiting.append(route))
+    model.end(" two")
+    expect(texts(page)).to_have_text(["x", "**one** two"])
+    page.reload()
+    expect(texts(page)).to_have_text(["x", "**one** two"])
+    waiting[-1].continue_()
+    expect(texts(page)).to_have_text(["x", "one two"])
+
+
+@pytest.mark.parametrize(
+    ("typed", "seed"), [(2**53 + 1, 2**53 + 1), (2**64 - 1, 2**64 - 1), ("007", 7), ("1e3", 1000)]
+)
+def test_a_seed_is_sent_with_all_its_digits(page, typed, seed):
+    set_up(page, seed=typed, temperature=".5", max_tokens=1)
+    page.reload()
+    with page.expect_response("**/completions") as answered:
+        say(page, "x")
+    body = json.loads(answered.value.request.post_data)
+    assert (answered.value.status, body["seed"], body["temperature"]) == (200, seed, 0.5)
 
 
 def test_scripts_have_their_type_whatever_the_system_says():

@@ -1,11 +1,12 @@
 // The page's controls.
 
-import { chatChunks, markdownHtml, modelName } from "./client.js";
+import { chatChunks, markdownHtml, modelInfo } from "./client.js";
 import * as storage from "./storage.js";
-import { Transcript } from "./transcript.js";
+import { PATIENCE_MS, Transcript } from "./transcript.js";
 
 const SAMPLING = ["temperature", "top_p", "top_k", "repeat_penalty", "max_tokens", "seed"];
 const SAVE_EVERY_MS = 250;
+const NEAR_END_PX = 60;
 const IME_KEY_CODE = 229; // Safari ends a composition before the Enter that confirms it
 
 const $ = (id) => document.getElementById(id);
@@ -14,13 +15,17 @@ let settings, chatKey, transcript, retry;
 let running; // the turn that is being answered, and its controller
 let isPressed = false;
 let isLeaving = false;
+let [isFollowing, lastTop] = [true, 0];
 
 // Follows a growing reply, unless the reader has scrolled up, is selecting text, or is pressing a button.
 function followingTheEnd(change) {
   const view = $("scroller");
-  const isAtEnd = view.scrollHeight - view.scrollTop - view.clientHeight < 60;
+  const gap = () => view.scrollHeight - view.scrollTop - view.clientHeight;
+  if (view.scrollTop !== lastTop) isFollowing = view.scrollTop > lastTop;
+  isFollowing = gap() < 1 || (isFollowing && gap() < NEAR_END_PX);
   change();
-  if (isAtEnd && !isPressed && getSelection().type !== "Range") view.scrollTop = view.scrollHeight;
+  if (isFollowing && gap() >= 1 && !isPressed && getSelection().type !== "Range") view.scrollTop = view.scrollHeight;
+  lastTop = view.scrollTop;
 }
 
 function noteOf(reply) {
@@ -62,13 +67,23 @@ function report(problem, again) {
 }
 
 // Turns that an earlier reply left out stay out, so that the server can reuse its cache.
-function request(earlier, question) {
+// They get another chance once anything that decided the room for them has changed.
+function request(earlier, question, model) {
   const answered = earlier.filter(([, reply]) => storage.hasText(reply));
-  const skipped = answered.at(-1)?.[1].dropped ?? 0;
+  const roomAfter = (turns) => {
+    const length = turns.reduce((sum, [, reply]) => sum + reply.content.length, 0);
+    return [model.id, model.max_model_len, settings.system.length, settings.max_tokens, length].join();
+  };
+  const last = answered.at(-1)?.[1];
+  const skipped = last?.room === roomAfter(answered.slice(0, -1)) ? last.dropped : 0;
   const turns = [...answered.flat().slice(skipped), question].map(({ role, content }) => ({ role, content }));
   const system = settings.system.trim() ? [{ role: "system", content: settings.system }] : [];
-  const sampling = SAMPLING.filter((name) => settings[name]).map((name) => [name, Number(settings[name])]);
-  return [{ messages: [...system, ...turns], ...Object.fromEntries(sampling) }, skipped];
+  return { messages: [...system, ...turns], skipped, room: roomAfter(answered) };
+}
+
+function whyCutShort({ out_of_memory: isOutOfMemory }, usage, model) {
+  if (isOutOfMemory) return "the server's memory is full";
+  return usage?.total_tokens >= model.max_model_len ? "the context is full" : "it reached the most tokens allowed";
 }
 
 function newReply(id) {
@@ -78,64 +93,70 @@ function newReply(id) {
 
 // Resolves to whether any of the reply came. It is saved as it grows.
 async function answer(earlier, question, reply, again) {
-  const [body, skipped] = request(earlier, question);
-  const controller = new AbortController();
+  const [key, controller] = [chatKey, new AbortController()];
   let savedAt;
-  const save = () => ((savedAt = Date.now()), storage.saveTurn(chatKey, question, reply));
+  const save = () => ((savedAt = Date.now()), storage.saveTurn(key, question, reply));
   running = { reply, controller, save };
   transcript.forgetFailures();
   report(""), save(), listChats(), show();
   $("scroller").scrollTop = $("scroller").scrollHeight;
   $("input").focus();
 
-  let [tokens, firstAt, ending, frame] = [0, 0, "", 0];
+  let [tokens, firstAt, frame, cut] = [0, 0, 0, null];
   try {
-    for await (const { choices: [choice], usage, dropped } of chatChunks(body, settings.key, controller.signal)) {
+    const model = await modelInfo(settings.key, controller.signal); // the server may have been restarted
+    $("model").textContent = model.id;
+    const { messages, skipped, room } = request(earlier, question, model);
+    const sampling = SAMPLING.filter((name) => settings[name]).map((name) => [name, settings[name]]);
+    for await (const { choices: [choice], usage, dropped } of chatChunks(messages, sampling, settings.key, controller.signal)) {
       const { content = "", reasoning_content: reasoning = "" } = choice?.delta ?? {};
       reply.dropped ??= skipped + dropped;
+      reply.room = room;
       reply.content += content;
       reply.reasoning += reasoning;
       tokens = usage?.completion_tokens ?? tokens + Boolean(content || reasoning);
       if (tokens) firstAt ||= performance.now();
-      if (choice?.finish_reason === "length") ending = " · cut short";
+      if (choice?.finish_reason === "length") cut = choice;
+      const ending = cut ? ` · cut short: ${whyCutShort(cut, usage, model)}` : "";
       const rate = (1000 * (tokens - 1)) / Math.max(1, performance.now() - firstAt);
       if (tokens) reply.note = `${tokens} token${tokens > 1 ? "s" : ""} · ${rate.toFixed(1)} tokens/s${ending}`;
       if (Date.now() - savedAt > SAVE_EVERY_MS) save();
       frame ||= requestAnimationFrame(() => ((frame = 0), show()));
     }
+    if (!tokens) throw new Error(cut ? "The context has no room for a reply. Shorten the message, or the system prompt." : "The model gave no reply.");
   } catch (error) {
     if (isLeaving) return true;
     reply.note += " · stopped";
-    if (!controller.signal.aborted) report(error.message, tokens ? regenerate : again);
+    if (!controller.signal.aborted) report(error.message, tokens ? () => regenerate(reply.id) : again);
   }
   [running, reply.isUnfinished] = [null, false];
   save();
   return tokens > 0;
 }
 
-// Each tab has a draft of its own. This copy is for a new tab, after the browser has been closed.
 function setDraft(text) {
   if ($("input").value !== text) $("input").value = text;
-  text ? storage.store(storage.DRAFT_KEY, text) : localStorage.removeItem(storage.DRAFT_KEY);
+  storage.saveDraft(text);
 }
 
 async function send() {
-  const content = $("input").value;
+  const [key, content] = [chatKey, $("input").value];
   if (running || !content.trim()) return;
   setDraft("");
   const reply = newReply(storage.newId());
-  if (!(await answer(storage.turnsOf(chatKey), { role: "user", content }, reply, send))) {
-    storage.removeTurn(chatKey, reply);
+  if (!(await answer(storage.turnsOf(key), { role: "user", content }, reply, send))) {
+    storage.removeTurn(key, reply);
     setDraft([content, $("input").value].filter(Boolean).join("\n"));
   }
   listChats(), show();
 }
 
-async function regenerate() {
-  if (running) return;
-  const earlier = storage.turnsOf(chatKey);
-  const [question, { id }] = earlier.pop();
-  await answer(earlier, question, newReply(id), regenerate);
+// The turn is named by its id, since another tab may have added turns after it.
+async function regenerate(id) {
+  const turns = storage.turnsOf(chatKey);
+  const at = turns.findIndex(([, reply]) => reply.id === id);
+  if (running || at < 0) return;
+  await answer(turns.slice(0, at), turns[at][0], newReply(id), () => regenerate(id));
   show();
 }
 
@@ -157,34 +178,45 @@ function loadSettings(values = storage.stored(storage.SETTINGS_KEY, {})) {
 }
 
 async function connect() {
+  const { key } = settings;
   try {
-    $("model").textContent = await modelName(settings.key);
+    $("model").textContent = (await modelInfo(key)).id;
     if (retry === connect) report("");
     transcript.forgetFailures();
     show();
   } catch (error) {
-    report(error.message, retry ?? connect);
+    if (key === settings.key) report(error.message, retry ?? connect);
   }
 }
 
-// Esc keeps the settings too, but only if they are valid.
+// Esc keeps the settings too, but only if they are valid. Only those that were changed here are
+// stored, since another tab may have changed others meanwhile.
 function closeSettings() {
-  if (!retry) report("");
+  report("");
   if ($("settings").checkValidity()) {
-    const { key, ...kept } = Object.fromEntries(new FormData($("settings")));
+    const { key, ...values } = Object.fromEntries(new FormData($("settings")));
+    const changed = Object.entries(values).filter(([name, value]) => value !== settings[name]);
+    const kept = { ...storage.stored(storage.SETTINGS_KEY, {}), ...Object.fromEntries(changed) };
     sessionStorage.setItem(storage.SETTINGS_KEY, key);
     storage.store(storage.SETTINGS_KEY, kept);
     loadSettings(kept);
   } else {
-    loadSettings(settings);
+    loadSettings();
     report("The settings were not changed, because one of the values was not valid.");
   }
   connect();
 }
 
+// Shows what other tabs have done.
+function refresh() {
+  if (!storage.isDeleted(chatKey)) return listChats(), show();
+  running?.controller.abort();
+  openChat();
+}
+
 function savePlace() {
   running?.save();
-  const place = { chatKey, draft: $("input").value, scrollTop: $("scroller").scrollTop };
+  const place = { chatKey, draft: $("input").value, ownsDraft: storage.draft.isOwn, scrollTop: $("scroller").scrollTop };
   storage.store(storage.PLACE_KEY, place, sessionStorage);
 }
 
@@ -202,13 +234,13 @@ document.onkeydown = (event) => {
   if (event.key === "Escape" && !event.isComposing && !$("dialog").open) running?.controller.abort();
 };
 $("stop").onclick = once(() => (running?.controller.abort(), $("input").focus()));
-$("regenerate").onclick = once(regenerate);
+$("regenerate").onclick = once(() => regenerate(storage.turnsOf(chatKey).at(-1)[1].id));
 $("retry").onclick = () => retry();
 $("new").onclick = () => (openChat(), $("input").focus());
 $("chats").onchange = () => openChat($("chats").value);
 $("delete").onclick = () => {
   if (!confirm("Delete this chat?")) return;
-  storage.removeChat(chatKey);
+  storage.deleteChat(chatKey);
   openChat(storage.chatKeys()[0]);
 };
 $("open-settings").onclick = () => $("dialog").showModal();
@@ -217,18 +249,21 @@ $("scroller").onpointerdown = () => (isPressed = true);
 for (const name of ["pointerup", "pointercancel"]) addEventListener(name, () => (isPressed = false));
 addEventListener("storage", (event) => {
   if (event.key === storage.SETTINGS_KEY && !$("dialog").open) loadSettings();
-  if (event.key !== storage.DRAFT_KEY) storage.mendAfter(event), listChats(), show();
+  storage.mendAfter(event);
+  if (event.key !== storage.DRAFTS_KEY) refresh();
 });
 addEventListener("storagefull", () => report("The browser could not keep this. Delete some chats to make room."));
 addEventListener("beforeunload", () => (isLeaving = true));
-addEventListener("pageshow", () => (isLeaving = false));
+addEventListener("pageshow", ({ persisted }) => ((isLeaving = false), persisted && refresh()));
 addEventListener("pagehide", savePlace);
 document.onvisibilitychange = savePlace; // a phone may close a hidden tab without a word
 
 const place = storage.stored(storage.PLACE_KEY, {}, sessionStorage);
 loadSettings();
-$("input").value = place.draft ?? storage.stored(storage.DRAFT_KEY, "");
-const drawn = openChat(place.chatKey ?? storage.chatKeys()[0]);
+if (place.draft === undefined) storage.borrowDraft();
+else Object.assign(storage.draft, { text: place.draft, isOwn: place.ownsDraft });
+$("input").value = storage.draft.text;
+const drawn = openChat(place.chatKey && !storage.isDeleted(place.chatKey) ? place.chatKey : storage.chatKeys()[0]);
 connect();
-await drawn;
+await Promise.race([drawn, new Promise((resume) => setTimeout(resume, PATIENCE_MS))]);
 $("scroller").scrollTop = place.scrollTop ?? $("scroller").scrollHeight;

@@ -15,17 +15,22 @@ async function call(path, key, options) {
   throw new Error(error?.message ?? `The server answered with status ${response.status}.`);
 }
 
-export async function modelName(key) {
-  return (await (await call("v1/models", key)).json()).data[0].id;
+export async function modelInfo(key, signal) {
+  return (await (await call("v1/models", key, { signal })).json()).data[0];
 }
 
 export async function markdownHtml(text, key) {
   return (await (await call("markdown", key, { method: "POST", body: JSON.stringify({ text }) })).json()).html;
 }
 
+// A seed has up to 64 bits, and a Number would keep only 53 of them.
+const jsonNumber = (text) => (/^\d+$/.test(text) ? BigInt(text) : JSON.stringify(Number(text)));
+
+// `sampling` holds pairs of a name and a number as it was typed.
 // The first chunk says how many of the oldest messages did not fit the context.
-export async function* chatChunks(request, key, signal) {
-  const body = JSON.stringify({ ...request, truncation: "auto", stream: true, stream_options: { include_usage: true } });
+export async function* chatChunks(messages, sampling, key, signal) {
+  const rest = JSON.stringify({ messages, truncation: "auto", stream: true, stream_options: { include_usage: true } });
+  const body = `{${sampling.map(([name, text]) => `"${name}":${jsonNumber(text)},`).join("")}${rest.slice(1)}`;
   const response = await call("v1/chat/completions", key, { method: "POST", body, signal });
   yield { choices: [], dropped: Number(/the first (\d+) messages/.exec(response.headers.get("Rlx-Warning"))?.[1] ?? 0) };
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();

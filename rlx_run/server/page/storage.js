@@ -2,12 +2,15 @@
 // A reply has the `id` of its turn, and holds that turn's other replies in `others`.
 
 const CHAT_PREFIX = "rlx-run.v1.chat.";
+const DELETED_PREFIX = "rlx-run.v1.deleted.";
 export const SETTINGS_KEY = "rlx-run.v1.settings";
 export const PLACE_KEY = "rlx-run.v1.place";
-export const DRAFT_KEY = "rlx-run.v1.draft";
+export const DRAFTS_KEY = "rlx-run.v1.draft";
 
 // For each chat, the replies that this tab has written or chosen, each with its question.
 const ownTurns = new Map();
+// This tab's unsent message. It is not its own while it is only a copy of a stored one.
+export const draft = { text: "", isOwn: false };
 
 export function stored(key, otherwise, storage = localStorage) {
   try {
@@ -27,11 +30,13 @@ export function store(key, value, storage = localStorage) {
 
 export const newChatKey = () => CHAT_PREFIX + Date.now();
 export const newId = () => crypto.getRandomValues(new Uint32Array(2)).join("-");
+const deletedKey = (key) => key.replace(CHAT_PREFIX, DELETED_PREFIX);
+export const isDeleted = (key) => deletedKey(key) in localStorage;
 
 // With those that this tab holds, and that found no room in the storage.
 export function chatKeys() {
   const keys = new Set([...Object.keys(localStorage), ...ownTurns.keys()]);
-  return [...keys].filter((key) => key.startsWith(CHAT_PREFIX)).sort().reverse();
+  return [...keys].filter((key) => key.startsWith(CHAT_PREFIX) && !isDeleted(key)).sort().reverse();
 }
 
 export const hasText = (reply) => reply.content || reply.reasoning;
@@ -79,21 +84,51 @@ export function saveTurn(key, question, reply) {
 export function removeTurn(key, reply) {
   ownTurns.get(key)?.delete(nameOf(reply));
   const rest = turnsOf(key).filter(([, { id }]) => id !== reply.id);
-  rest.length ? store(key, rest.flat()) : removeChat(key);
+  rest.length && !isDeleted(key) ? store(key, rest.flat()) : erase(key);
 }
 
-export function removeChat(key) {
-  ownTurns.delete(key);
-  localStorage.removeItem(key);
+// A mark stays, for the tabs that still hold turns of this chat and would store them again.
+export function deleteChat(key) {
+  erase(key);
+  store(deletedKey(key), true);
   for (const other of ownTurns.keys()) putBack(other); // there may be room now
 }
 
-// Two tabs that write at one moment can each miss the other's turn, so each then puts its own back.
+function erase(key) {
+  ownTurns.delete(key);
+  localStorage.removeItem(key);
+}
+
+// The unsent messages of all tabs, open or closed. The second release stored a single one.
+const drafts = () => [stored(DRAFTS_KEY, [])].flat();
+
+export function saveDraft(text) {
+  const others = drafts().filter((other) => other !== draft.text && other !== text);
+  Object.assign(draft, { text, isOwn: true });
+  store(DRAFTS_KEY, text ? [...others, text] : others);
+}
+
+// For a new tab: the latest draft. The next new tab gets the one before it.
+export function borrowDraft() {
+  const others = drafts();
+  draft.text = others.pop() ?? "";
+  if (others.length) store(DRAFTS_KEY, [draft.text, ...others]);
+}
+
+// Two tabs that write at one moment can each miss what the other wrote, so each then puts its own back.
 export function mendAfter({ key, newValue }) {
-  newValue === null ? ownTurns.delete(key) : putBack(key);
+  if (key === null) ownTurns.clear(); // the whole storage was cleared
+  else if (key === DRAFTS_KEY) putDraftBack();
+  else if (key.startsWith(DELETED_PREFIX)) erase(key.replace(DELETED_PREFIX, CHAT_PREFIX));
+  else if (key.startsWith(CHAT_PREFIX)) newValue === null ? ownTurns.delete(key) : putBack(key);
+}
+
+function putDraftBack() {
+  if (draft.isOwn && draft.text && !drafts().includes(draft.text)) saveDraft(draft.text);
 }
 
 // Storing what is there already tells no other tab, so this comes to an end.
 function putBack(key) {
-  if (ownTurns.has(key)) store(key, turnsOf(key).flat());
+  if (isDeleted(key)) erase(key);
+  else if (ownTurns.has(key)) store(key, turnsOf(key).flat());
 }

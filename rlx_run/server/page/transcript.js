@@ -1,6 +1,7 @@
 // Draws a chat. Nodes are changed in place, so that a selection or a pressed button outlasts a redraw.
 
 const RENDER_PAUSE_MS = 100;
+export const PATIENCE_MS = 1000; // after which a reply no longer waits for the server's HTML
 
 function element(tag, properties, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
@@ -70,14 +71,18 @@ export class Transcript {
     return (state.running ??= this.#catchUp(body, state).finally(() => (state.running = null)));
   }
 
-  // One request at a time. Without the server, the text is shown as it is.
+  // One request at a time. Without the server, or until it answers, the text is shown as it is.
   async #catchUp(body, state) {
+    const draw = (nodes) => this.around(() => morph(body, [...nodes]));
+    const drawPlain = () => draw([element("p", { className: "plain" }, state.wanted)]);
     while (state.shown !== state.wanted) {
       const text = state.wanted;
+      if (!state.shown || !text.startsWith(state.shown)) drawPlain();
+      const waiting = setInterval(drawPlain, PATIENCE_MS);
       const html = await this.toHtml(text).catch(() => null);
-      if (html === null) this.#unrendered.add(state);
-      const nodes = html === null ? [element("p", { className: "plain" }, text)] : element("template", { innerHTML: html }).content.childNodes;
-      this.around(() => morph(body, [...nodes]));
+      clearInterval(waiting);
+      if (html === null) this.#unrendered.add(state), drawPlain();
+      else draw(element("template", { innerHTML: html }).content.childNodes);
       state.shown = text;
       if (state.wanted !== text) await new Promise((resume) => setTimeout(resume, RENDER_PAUSE_MS));
     }
