@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from folders import CONFIGS, write_folder
+from random_models import SMALL, write_model
 from support import (
     BONSAI,
     LLAMA2,
@@ -23,6 +24,7 @@ from support import (
     rewrite,
     run_process,
 )
+from writers import Tiny
 
 from rlx_run import HubUnreachableError, RlxError
 from rlx_run.checkpoint import hub as client
@@ -231,6 +233,22 @@ def check(hub, monkeypatch):
 @pytest.mark.parametrize("model", [LLAMA2, LLAMA32, BONSAI, QWEN2, QWEN35, *CONFIGS])
 def test_a_model_that_runs_passes_the_check(check, tmp_path, model):
     check(model if isinstance(model, Path) else write_folder(tmp_path / "m", model))
+
+
+@pytest.mark.parametrize("arch", SMALL)
+def test_a_gguf_of_each_architecture_passes_the_check(check, tmp_path, arch):
+    check(write_model(tmp_path / "m.gguf", "Q8_0", SMALL[arch]))
+
+
+def test_split_and_llama2c_files_are_checked_and_downloaded(hub, tmp_path):
+    (folder := tmp_path / "files").mkdir()
+    Tiny().gguf(folder / "m.gguf", split_max_tensors=8)
+    Tiny().llama2c(folder / "stories.bin", 1)
+    hub.repositories["acme/m"] = files = {file.name: file for file in folder.iterdir()}
+    for name in ("acme/m", "acme/m:stories.bin"):
+        assert hub.run("pull", name, "--quiet").stderr == ""
+    previewed = {line.rsplit("/")[-1] for line in hub.requests if line.startswith("PART")}
+    assert downloads(hub) == set(files) >= previewed > {"stories.bin", "m-00003-of-00003.gguf"}
 
 
 @pytest.mark.parametrize("has_ranges", [True, False])
