@@ -206,6 +206,8 @@ class Settings:
                     (self._located("weights", one), strength)
                     for one, strength in LORAS.clean(value)
                 ]
+        if name == "tools" and isinstance(value, list):
+            return [self._located(name, one) for one in value]
         if self.path and isinstance(value, str) and value and name in ALWAYS_PATHS + MAYBE_PATHS:
             beside = self.path.parent / expanded(value)
             with suppress(OSError, ValueError):

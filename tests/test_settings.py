@@ -154,6 +154,12 @@ def test_an_alias_is_added_to_the_file_as_it_is_by_then(tmp_path, end):
     assert (link.is_symlink(), file.stat().st_mode & 0o777) == (True, 0o664)
 
 
+def test_each_file_of_tools_is_looked_for_beside_the_settings(settings):
+    path = settings("tools = ['a.json', 'absent.json']")
+    (beside := path.with_name("a.json")).touch()
+    assert Settings.read(path).top["tools"].value == [str(beside), "absent.json"]
+
+
 def test_config_says_where_each_value_came_from(cli, settings, monkeypatch):
     path = settings(f"threads = 3\nport = 1\n[serve]\napi_key = 'secret'\n{TINY}date = 2025-01-31")
     monkeypatch.setenv("RLX_MAX_SEQ", "64")

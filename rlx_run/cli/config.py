@@ -72,5 +72,5 @@ def _in_effect(command: Command, values: Layer) -> Layer:
 def _shown(name: str, value: Any) -> Any:
     import json
 
-    is_secret = name.endswith("api_key") and value is not None
+    is_secret = name.rpartition(".")[2] == "api_key" and bool(value)
     return "(hidden)" if is_secret else json.loads(json.dumps(value, default=str))  # TOML has dates
