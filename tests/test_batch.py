@@ -14,6 +14,8 @@ from rlx_run.runner.many import ROWS_AHEAD
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SAMPLED = ["-w", BONSAI, "-n", 6, "--temperature", 1]
+# A row that ends while it thinks would fail.
+SAMPLED += ["--logit-bias", f"{load(BONSAI).tokenizer.id_of('<think>')}=-100"]
 
 
 def lines(rows):
@@ -119,9 +121,13 @@ def test_the_last_word_names_the_first_cause(cli, data, cause):
 
 def test_a_cut_reply_in_openais_form_exits_4(piped):
     body = {"messages": HELLO, "max_tokens": 1, "response_format": {"type": "json_object"}}
-    assert piped([{"custom_id": "a", "body": body | {"logit_bias": {"123": 100}}}], status=4)[0][
-        "cut_short"
-    ]
+    [record] = piped([{"custom_id": "a", "body": body | {"logit_bias": {"123": 100}}}], status=4)
+    assert (record["cut_short"], record["error"]["code"]) == (True, "cut_short")
+
+
+def test_a_prompt_of_spaces_gets_no_answer_unless_it_is_raw(piped):
+    blank, raw = piped([{"prompt": " \n"}, {"prompt": " ", "raw": True}], status=1)
+    assert (blank["error"], "error" in raw) == ("the row has no text", False)
 
 
 def test_openais_lines_are_answered_in_its_shape(piped):

@@ -3,7 +3,6 @@
 import base64
 import json
 import math
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,7 +10,7 @@ import openai
 import pytest
 from random_models import SMALL, write_model
 from served import serving
-from support import BONSAI, CROSS_ENCODER
+from support import BONSAI, CROSS_ENCODER, posix_only
 
 from rlx_run import load
 from rlx_run.jobs import embed
@@ -58,23 +57,44 @@ def test_arguments(cli, model, vectors):
         ("in.txt", "\n \n".join(TEXTS), []),
         ("in.txt", "\r".join(TEXTS), []),
         ("piped", "".join(json.dumps({"text": text}) + "\n" for text in TEXTS), []),
-        ("in.csv", "text,n\n" + ",\n".join(f"{text},1\n" for text in TEXTS), []),
+        ("in.csv", "text,n\n" + "".join(f"{text},1\n" for text in TEXTS) + ",\n,\n", []),
         ("IN.CSV", "n;Body\n" + "".join(f"1;{text}\n" for text in TEXTS), ["--column", "body"]),
         ("in.jsonl", "".join(json.dumps({"text": text}) + "\n" for text in TEXTS), []),
     ],
-    ids=["crlf", "blank lines", "cr", "jsonl with no suffix", "empty rows", "csv", "jsonl"],
+    ids=["crlf", "blank lines", "cr", "jsonl with no suffix", "padding", "csv", "jsonl"],
 )
 def test_a_file_gives_the_vectors_of_its_texts(cli, model, vectors, tmp_path, name, content, flags):
     (tmp_path / name).write_bytes(content.encode())
     job = ["embed", model, "-i", tmp_path / name, *flags, "-o"]
-    assert ("blank lines" in cli(*job, tmp_path / "v.npy").err) == bool(
-        re.search("\n[ ,]\n", content)
-    )
+    assert ("blank lines" in cli(*job, tmp_path / "v.npy").err) == ("\n \n" in content)
     assert np.array_equal(np.load(tmp_path / "v.npy"), vectors)
     assert cli(*job, tmp_path / "v.jsonl").status == 0
     assert (written := (tmp_path / "v.jsonl").read_text()) == cli(*job, "-").out
     assert [json.loads(line)["embedding"] for line in written.splitlines()] == vectors.tolist()
     assert {path.name for path in tmp_path.iterdir()} == {name, "v.npy", "v.jsonl"}
+
+
+def test_a_tables_rows_keep_their_ids_and_their_places(cli, model):
+    ran = cli("embed", model, "--column", "text", "-o", "-", stdin=b"id,text\n1,cat\n,\n2,dog\n")
+    records = [*map(json.loads, ran.out.splitlines())]
+    assert [(one["id"], one["line"]) for one in records] == [("1", 2), ("", 3), ("2", 4)]
+    assert [one["embedding"] for one in records] == load(model).embed(["cat", "", "dog"]).tolist()
+    assert "empty on line 3" in ran.err
+
+
+@posix_only
+def test_unfinished_vectors_are_private_and_an_output_keeps_its_mode(
+    cli, model, lines, monkeypatch
+):
+    def spied(*arguments):
+        modes.extend(path.stat().st_mode & 0o777 for path in lines.parent.glob("*.partial*"))
+        return records(*arguments)
+
+    modes, records = [], embed.records
+    monkeypatch.setattr(embed, "records", spied)
+    (output := lines.with_name("v.npy")).touch(0o640)
+    assert cli("embed", model, "-i", lines, "-o", output, "--overwrite").status == 0
+    assert (modes, output.stat().st_mode & 0o777) == ([0o600, 0o600], 0o640)
 
 
 def test_a_bad_job_writes_nothing(cli, model, lines, tmp_path):

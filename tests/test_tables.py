@@ -4,11 +4,14 @@ import csv
 import io
 import json
 import random
+from functools import partial
 
 import pytest
-from support import BONSAI
+from support import BONSAI, edit_json, posix_only
 
-from rlx_run import load
+from rlx_run import RlxError, load
+from rlx_run.jobs.batch.inputs import reading
+from rlx_run.jobs.batch.template import Column
 
 LABEL = ["--template", "Spam? {text}", "--choice", "yes", "--choice", "no"]
 ROWS = [["id", "text"], ["007", "You won, é!"], ["=1+1", 'Say "hi"\nnow; {id}'], ["", " 3"]]
@@ -58,7 +61,7 @@ def labelled():
         (b"sep=;\r\n" + saved(delimiter=";"), ";"),
         (saved([["Text"], ["Made by us, today", ""], [], *ROWS]), ","),
         (saved([["Sales, 2025; north", ""], *ROWS], delimiter=";"), ";"),
-        (saved([[], ROWS[0], ["", ""], *ROWS[1:], [" "], []]), ","),
+        (saved([[], ROWS[0], [], *ROWS[1:], [" "], ["", ""], []]), ","),
         (saved([[*row, "", ""] for row in ROWS]), ","),
         (saved(quoting=csv.QUOTE_ALL).replace(b'","', b'", "'), ","),
         (saved(quoting=csv.QUOTE_ALL).replace(b'"id","text"', b"id, text"), ","),
@@ -93,18 +96,141 @@ def test_random_cells_survive_and_a_torn_file_resumes_from_any_byte(batch):
     batch(data, *flags).refused(1, "line 2", "not the record")
 
 
-@pytest.mark.parametrize("cell", ["Hello, world", "Text, as asked", "Text; call me", "text"])
+@pytest.mark.parametrize("cell", ["a, b; c|d\te", "Text, call, or email me", "Text; a", "text"])
 @pytest.mark.parametrize("title", ["", "My title\n\n"])
 def test_one_column_whose_commas_have_no_quotes(batch, cell, title):
-    ran = batch(f"{title}text\nHi\n{cell}\nBye\n".encode(), *LABEL, target="out.txt")
-    assert [row[0] for row in parsed(ran.data)] == ["text", "Hi", cell, "Bye"]
+    ran = batch(f"{title}text\nHi\n{cell}\nYes, no, bye\n".encode(), *LABEL, target="out.txt")
+    assert [row[0] for row in parsed(ran.data)] == ["text", "Hi", cell, "Yes, no, bye"]
     assert ("left out: My title" in ran.err) == bool(title)
 
 
-def test_what_a_table_cannot_show_is_a_warning(batch):
-    ran = batch(b'id\ttext\n1\t"a\n2\t5 inch"\n3\tb', *LABEL[:2], "-n", 1, target="out.txt")
-    assert "is its quote stray?" in ran.err
-    assert "stopped before its end on line 2 and 1 more" in ran.err
+def read(name, data):
+    with reading(io.BytesIO(data.encode()), name, Column(None)) as given:
+        return [row.given["prompt"] for row in given.rows()]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "texts"),
+    [
+        ("a.csv", 'text\nfirst\n""\n\n \n" "\nthird\n""\n', ["first", "", " ", "third", ""]),
+        ("a.csv", "id,text\n1,a\n,\n3,b\n,\n,\n", ["a", "", "b"]),
+        ("a.csv", "text\nText, call, or mail\na, b, c\n", ["Text, call, or mail", "a, b, c"]),
+        ("a.tsv", 'id\ttext\n1\t"a\n2\tb\n3\t5 inch"\n', ['"a', "b", '5 inch"']),
+        ("a.tsv", 'id\ttext\n1\t"Hi," I said\n2\t"b"\n', ['"Hi," I said', '"b"']),
+        ("a.tsv", 'text\tid\n"a\t1\nb"\t2\n"c\t3\n', ['"a', 'b"', '"c']),
+        ("a.tsv", 'text\n"a\nb\n', ['"a', "b"]),
+        ("a.tsv", 'id\ttext\n1\t"a\nb ""c"""\n2\td\n', ['a\nb "c"', "d"]),
+        ("a.tsv", "\ttext\n0\ta\n1\t\n2\tb\n", ["a", "", "b"]),  # with pandas' index
+    ],
+)
+def test_a_row_is_never_dropped_or_moved(name, data, texts):
+    assert read(name, data) == texts
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "words"),
+    [
+        ("a.csv", "review\nGood\nText, call, or email me\nYes, no, so\n", "no column 'text'"),
+        ("a.csv", ",kind\n0,text\n1,chat\n", "no column 'text'"),
+        ("a.csv", "id,kind\n1,mail\n\n2,text\n3,chat\n", "no column 'text'"),
+        ("a.csv", "Text\nid,text\n1,a\n", "either line 1 or line 2"),
+        ("a.tsv", 'text\n"a\nb"\n', "the quote on line 2"),
+        ("a.tsv", 'id\ttext\n1\t"if a:\n\tb"\n', "the quote on line 2"),
+        ("a.tsv", 'id\ttext\tx\n1\t"a\n2\tb"\n3\tc\td\n', "the quote on line 2"),
+    ],
+)
+def test_a_file_with_two_readings_is_refused(name, data, words):
+    with pytest.raises(RlxError, match=words):
+        read(name, data)
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("columns", [["text"], ["id", "text"], ["text", "a", "b"]])
+def test_what_the_csv_module_writes_is_read_back(delimiter, columns):
+    draw, pieces = random.Random(2), ["a", "Text", "x, y", ",", ";", "|", '"', "a\nb"]
+    for _ in range(50):
+        rows = [
+            ["".join(draw.choices(pieces, k=draw.randrange(4))) for _ in columns] for _ in "abc"
+        ]
+        rows = [["first"] * len(columns), [""] * len(columns), *rows, ["last"] * len(columns)]
+        data = saved([columns, *rows], delimiter=delimiter).decode()
+        assert read("a.csv", data) == [row[columns.index("text")] for row in rows], data
+
+
+def test_an_id_column_names_the_records_and_leaves_their_seeds(batch):
+    def records(header):
+        flags = [*LABEL[:2], "-n", 1, "--temp", 1, "--overwrite"]
+        ran = batch(header + b",text\n007,a\nx,b\n", *flags, target="out.jsonl")
+        return [(one["id"], one["seed"]) for one in map(json.loads, ran.data.splitlines())]
+
+    (two, first), (three, second) = records(b"other")
+    assert ((two, three), records(b"ID")) == ((2, 3), [("007", first), ("x", second)])
+
+
+def test_a_free_answer_at_the_limit_says_so(batch):
+    for _ in range(2):
+        ran = batch(b"text\na\nb", *LABEL[:2], "-n", 1, "--ignore-eos", "--resume")
+        assert (ran.status, "before its end on line 2 and 1 more" in ran.err) == (0, True)
+        assert "token limit" in parsed(ran.data)[1][-1]
+
+
+@pytest.mark.parametrize("target", ["out.csv", "out.jsonl"])
+@pytest.mark.parametrize("cause", ["still thinking", "memory is full"])
+def test_a_cut_row_with_no_usable_answer_fails(batch, tmp_path, target, cause):
+    (template := tmp_path / "t.jinja").write_text("{{ messages[0].content }}<think>")
+    flags = ["--kv-cache-size", "64KiB", "--ignore-eos"]
+    if cause == "still thinking":
+        flags = ["--chat-template", template, "-n", 3, "--logit-bias", "97=100"]
+    for _ in range(2):
+        ran = batch(b"text\na", *LABEL[:2], *flags, "--resume", target=target)
+        error = parsed(ran.data)[1][-1] if target == "out.csv" else json.loads(ran.data)["error"]
+        assert (ran.status, "1 of 1 rows failed" in ran.err, cause in error) == (4, True, True)
+
+
+def test_keys_and_values_of_json_lines_never_become_formulas(batch):
+    data = b'{"text": "=1+1", "=2+2": "@SUM(1)", "n": -1}'
+    for _ in range(2):
+        ran = batch(data, *LABEL, "--resume", source="in.jsonl")
+        header, row = parsed(ran.data)
+        assert (ran.status, header[1], row[:3]) == (0, "'=2+2", ["'=1+1", "'@SUM(1)", "-1"])
+
+
+@posix_only
+def test_the_note_is_private_and_an_output_keeps_its_mode(batch):
+    output = batch(saved(), *LABEL).file
+    note = output.with_name("out.csv.job")
+    assert note.stat().st_mode & 0o777 == 0o600
+    output.chmod(0o640), note.chmod(0o644)
+    assert batch(saved(), *LABEL, "--overwrite").status == 0
+    assert [path.stat().st_mode & 0o777 for path in (output, note)] == [0o640, 0o600]
+
+
+def as_released(ran, data):
+    """Makes a job look as if an earlier release had begun it, and had written `data`."""
+    edit_json(ran.file.with_name(f"{ran.file.name}.job"), **{"rlx-run batch": 1})
+    ran.file.write_bytes(data)
+
+
+def test_an_earlier_releases_rows_are_mended_when_they_resume(batch):
+    data = b'{"text": "=1"}\n{"text": ""}\n{"text": "b"}'
+    job = partial(batch, data, *LABEL, "--resume", source="in.jsonl")
+    header, first, _, third = (whole := job()).data.splitlines(keepends=True)
+    as_released(whole, header + first.lstrip(b"'") + b",yes,0.5,\n" + third[:3])
+    assert ("after 2 from before" in (ran := job()).err, ran.data) == (True, whole.data)
+
+    job = partial(batch, b"id,text\na,x\nb,y", *LABEL, "--resume", target="out.jsonl")
+    first = json.loads((whole := job()).data.splitlines()[0])
+    as_released(whole, json.dumps(first | {"id": 2}).encode() + b"\n")
+    assert json.loads(job().data.splitlines()[0]) == first
+
+
+def test_an_earlier_releases_job_is_refused_where_its_rows_would_be_mixed(batch):
+    job = partial(batch, b"text\na\nb", *LABEL, "--resume")
+    as_released(job(), old := b"text,answer,probability,error\na,yes,0.5,\n")
+    job().refused(1, "line 2 has since been corrected", "--overwrite")
+    ran = batch(b'text\na\n""\nb', *LABEL, "--resume")
+    ran.refused(1, "earlier release that found different rows")
+    assert ran.data == old
 
 
 def test_columns_of_one_name_all_reach_json(batch):
@@ -175,15 +301,17 @@ def test_a_row_that_fails_has_its_error_and_the_job_goes_on(batch):
     for _ in range(2):
         ran = batch(data, *LABEL, "-c", 64, "--resume")
         _, failed, blank = parsed(ran.data)
-        assert (ran.status, "line 2" in ran.err, "empty on line 3" in ran.err) == (1, True, True)
-        assert (failed[2:4], "context holds 64" in failed[4], blank[4]) == (["", ""], True, "")
+        assert (ran.status, "2 of 2 rows failed, the first at line 2" in ran.err) == (1, True)
+        assert (failed[2:4], "context holds 64" in failed[4]) == (["", ""], True)
+        assert blank == ["", "2", "", "", "the row has no text"]
     ran = batch(data, *LABEL, "-c", 64, "--overwrite", "--truncate", "tail")
-    assert (ran.status, "cut 1 of the prompts" in ran.err) == (0, True)
+    assert (ran.status, "cut 1 of the prompts" in ran.err) == (1, True)
 
 
 def test_json_lines_on_either_side(batch, cli, labelled):
     lines = "".join(json.dumps(dict(zip(ROWS[0], row, strict=True))) + "\n" for row in ROWS[1:])
-    assert parsed(batch(lines.encode(), *LABEL, source="in.jsonl").data) == labelled
+    written = batch(lines.encode(), *LABEL, source="in.jsonl").data
+    assert parsed(written.replace(b"'=", b"=")) == labelled
     records = map(json.loads, batch(saved(), *LABEL, target="out.jsonl").data.splitlines())
     assert [[*r["metadata"].values(), r["text"]] for r in records] == [r[:3] for r in labelled[1:]]
     pipe = ["batch", BONSAI, "-i", "-", "-o", "-", *LABEL]

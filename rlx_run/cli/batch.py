@@ -49,17 +49,16 @@ def batch(
         job, write = Job(defaults, framing), target or terminal.write
         tally = run_batch(model, job, options, stream, write, terminal.progress)
     log_rows(tally, started)
-    if tally.out_of_memory:
-        log.warning('%s records are "out_of_memory", and ended early', f"{tally.out_of_memory:,}")
+    if tally.at_the_limit.count:
+        log.warning(
+            "an answer stopped before its end on %s; raise --max-tokens", tally.at_the_limit
+        )
     if tally.truncated:
         log.warning("--truncate cut %s of the prompts", f"{tally.truncated:,}")
     if tally.failed:
-        raise RlxError(
+        kind = CutShortError if tally.cut_short == tally.failed else RlxError
+        raise kind(
             f"{tally.failed:,} of {tally.rows:,} rows failed, the first at {tally.first_error}"
-        )
-    if tally.cut_short:
-        raise CutShortError(
-            f'{tally.cut_short:,} of {tally.rows:,} records are "cut_short"; raise --max-tokens'
         )
 
 

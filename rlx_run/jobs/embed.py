@@ -8,8 +8,8 @@ import base64
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -19,12 +19,12 @@ import numpy as np
 from rlx_run.command_options import TextFileOptions
 from rlx_run.errors import RlxError, UsageError, log
 from rlx_run.files import PARTIAL, accessing, check_not_an_input, replacing, to_json
-from rlx_run.jobs.batch import identity, output
-from rlx_run.jobs.batch.inputs import Input, open_texts
-from rlx_run.jobs.batch.on_ray import records_on_ray
+from rlx_run.jobs.batch import output
+from rlx_run.jobs.batch.driver import Target, Work, run_rows
+from rlx_run.jobs.batch.inputs import noting_gaps, reading
 from rlx_run.jobs.batch.output_formats import JsonLines
 from rlx_run.jobs.batch.rows import Record, Row
-from rlx_run.jobs.batch.run import copy_of, noting_blanks, only_loading
+from rlx_run.jobs.batch.template import Column
 from rlx_run.options import EmbeddingOptions, ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.base import LlamaBaseRunner
@@ -37,8 +37,8 @@ def unfinished_file(target: Path) -> Path:
 
 def read_texts(stream: BinaryIO, name: str, column: str | None) -> tuple[list[str], list[str]]:
     """All at once, with what to call each in an error."""
-    with nullcontext(stream) if stream.seekable() else copy_of(stream) as seekable:
-        rows = list(_readable_rows(open_texts(seekable, name, column), name))
+    with reading(stream, name, Column(column)) as given:
+        rows = list(_readable_rows(given.rows(), name))
     return [row.given["prompt"] for row in rows], [f"line {row.line}" for row in rows]
 
 
@@ -48,50 +48,21 @@ def embed_file(
     options: TextFileOptions,
     name: str,
     stream: BinaryIO,
-    target: Path | Callable[[str], None],
+    target: Target,
     progress: Progress,
 ) -> output.Tally:
     """`target` is a .npy or JSON Lines file, or else takes each line as it comes."""
-    tally = output.Tally()
-    with ExitStack() as stack:
-        if not stream.seekable():
-            stream = stack.enter_context(copy_of(stream))
-        given = open_texts(stream, name, options.column)
+    with reading(stream, name, Column(options.column)) as given:
         source = ModelSource(model, progress)
-        width = source.width_for(task)
-        parts = {"set of options": _digest(task, model)}
-        parts["input"], total = identity.of_input(
-            _checked(_readable_rows(given, name), source, task)
-        )
-        parts["model"] = identity.of_model(source, model)
-        parts["tokenizer"] = identity.of_later_tokenizer_keys(source)
-        answer: Callable[[Iterable[Row]], Iterator[Record]]
-        if options.ray:
-            answer = partial(
-                records_on_ray, options.ray, model, parts["model"], partial(records, task)
-            )
-        else:
-            runner = LlamaBaseRunner(source, model, partial(only_loading, progress))
-            answer = partial(records, task, stack.enter_context(runner))
-
-        rows, write = given.rows(), target
-        if isinstance(target, Path):
-            check_not_an_input(target, "--output")
-            kept = unfinished_file(target)
-            write = stack.enter_context(
-                output.continuing(kept, JsonLines(), parts, options.resume, rows, tally)
-            )
-        assert not isinstance(write, Path)
-        tally.kept = tally.rows
-        progress("Rows", tally.rows, total)
-        for record in answer(rows):
-            write(to_json(record if isinstance(target, Path) else _readable(record, task)) + "\n")
-            tally.count(record)
-            progress("Rows", tally.rows, total)
-        if isinstance(target, Path):
-            _finish(target, task, (tally.rows, width))
-    if isinstance(target, Path):
-        output.remove(unfinished_file(target))
+        width, parts = source.width_for(task), {"set of options": _digest(task, model)}
+        checked = partial(_checked, source, task, name)
+        work = Work(partial(records, task), _Readable(task), parts, checked)
+        if not isinstance(target, Path):
+            return run_rows(work, given, source, model, options, target, progress)
+        check_not_an_input(target, "--output")
+        work = replace(work, form=JsonLines(), finish=partial(_finish, target, task, width))
+        tally = run_rows(work, given, source, model, options, unfinished_file(target), progress)
+    output.remove(unfinished_file(target))
     return tally
 
 
@@ -109,31 +80,34 @@ def records(
         yield record | {"values": base64.b64encode(values.astype("<f4").tobytes()).decode()}
 
 
-def _checked(rows: Iterable[Row], source: ModelSource, task: EmbeddingOptions) -> Iterator[Row]:
+def _checked(
+    source: ModelSource, task: EmbeddingOptions, name: str, rows: Iterator[Row]
+) -> Iterator[Row]:
     """A row that would fail does so before any is run."""
     frame = source.framer.for_options(task)
-    for row in rows:
+    for row in _readable_rows(rows, name):
         text = row.given["prompt"]
         may_be_too_long = (
             task.USE == "rerank" or len(text.encode(errors="replace")) > source.framer.limit // 2
         )
-        if may_be_too_long and not task.truncate:
+        if row.is_blank or (may_be_too_long and not task.truncate):
             frame(text, f"line {row.line}")
         yield row
 
 
-def _readable_rows(given: Input, name: str) -> Iterator[Row]:
-    after_a_gap, row = 0, None
-    for row in noting_blanks(given.rows(), "--column"):
+def _readable_rows(rows: Iterator[Row], name: str) -> Iterator[Row]:
+    """An array has no place for an error, so a row that cannot be read stops the job."""
+    blanks, row = output.Lines(), None
+    for row in noting_gaps(rows):
         if row.error:
             raise RlxError(f"line {row.line}: {row.error}")
-        if row.follows_a_gap or (not given.dialect and row.line > row.place + 1):
-            after_a_gap = after_a_gap or row.line
+        if row.is_blank:
+            blanks.add(row.line)
         yield row
     if row is None:  # as after a command that failed in a pipe
         raise UsageError(f"there is no text in {'stdin' if name == '-' else name}")
-    if after_a_gap:
-        log.warning("blank lines are skipped, so the rows move up from line %d on", after_a_gap)
+    if blanks.count:
+        log.warning("the text is empty on %s", blanks)
 
 
 def _digest(task: EmbeddingOptions, model: ModelOptions) -> str:
@@ -143,13 +117,19 @@ def _digest(task: EmbeddingOptions, model: ModelOptions) -> str:
     return hashlib.sha256(ascii(sorted(given)).encode()).hexdigest()
 
 
-def _readable(record: Record, task: EmbeddingOptions) -> Record:
-    values = np.frombuffer(base64.b64decode(record.pop("values")), "<f4").tolist()
-    is_score = task.USE == "rerank"
-    return record | ({"relevance_score": values[0]} if is_score else {"embedding": values})
+class _Readable(JsonLines):
+    """With numbers in place of the base64 in which an unfinished job keeps its values."""
+
+    def __init__(self, task: EmbeddingOptions) -> None:
+        self._is_score = task.USE == "rerank"
+
+    def text(self, row: Row | None, record: Record) -> str:
+        values = np.frombuffer(base64.b64decode(record.pop("values")), "<f4").tolist()
+        result = {"relevance_score": values[0]} if self._is_score else {"embedding": values}
+        return to_json(record | result) + "\n"
 
 
-def _finish(target: Path, task: EmbeddingOptions, shape: tuple[int, int]) -> None:
+def _finish(target: Path, task: EmbeddingOptions, width: int, tally: output.Tally) -> None:
     kept, is_npy = unfinished_file(target), target.suffix.lower() == ".npy"
     with (
         accessing(kept),
@@ -158,7 +138,7 @@ def _finish(target: Path, task: EmbeddingOptions, shape: tuple[int, int]) -> Non
         draft.open("wb") as file,
     ):
         if is_npy:
-            stated = shape[:1] if task.USE == "rerank" else shape
+            stated = (tally.rows,) if task.USE == "rerank" else (tally.rows, width)
             np.lib.format.write_array_header_1_0(
                 file, {"descr": "<f4", "fortran_order": False, "shape": stated}
             )
@@ -167,6 +147,6 @@ def _finish(target: Path, task: EmbeddingOptions, shape: tuple[int, int]) -> Non
                 data = base64.b64decode(record["values"], validate=True)
             except (KeyError, TypeError, ValueError):
                 data = b""
-            if len(data) != 4 * shape[1]:
+            if len(data) != 4 * width:
                 raise RlxError(f"line {number} of {kept} is damaged; cut the file there")
-            file.write(data if is_npy else (to_json(_readable(record, task)) + "\n").encode())
+            file.write(data if is_npy else _Readable(task).text(None, record).encode())

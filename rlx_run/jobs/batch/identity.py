@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rlx_run.checkpoint.hf_pooling import LOWERCASES
+from rlx_run.checkpoint.hf_pooling import DIMENSIONS, LOWERCASES
 from rlx_run.checkpoint.vocabulary import FLAGS_KEY
 from rlx_run.errors import RlxError
 from rlx_run.files import expanded, read_text
@@ -71,7 +71,7 @@ def of_model(source: ModelSource, options: ModelOptions) -> str:
             digest.update(np.ascontiguousarray(slab).data)
     digest.update(_tokenizer_keys(source, later=False))
     for key, value in sorted(source.checkpoint.metadata.items()):
-        if key.startswith((hadamard.PREFIX, LOWERCASES)):
+        if key.startswith((hadamard.PREFIX, LOWERCASES, DIMENSIONS)):
             digest.update(_spelled_key(key, value).encode())
     return digest.hexdigest()
 
@@ -113,14 +113,14 @@ def _spelled_key(key: str, value: Any) -> str:
     return ascii((key, list(value) if is_table else np.array(value).tolist()))
 
 
-def of_options(job: Job, model: ModelOptions) -> str:
+def of_options(job: Job, model: ModelOptions, **old_defaults: Any) -> str:
     options = vars(job.options) | vars(job.framing) | {"max_seq": model.max_seq}
-    options |= {"speculate": None, "seed": job.options.seed or 0}
+    options |= {"speculate": None, "cache_salt": None, "seed": job.options.seed or 0}
     if job.options.chat_template:
         options["chat_template"] = read_template(
             job.options.chat_template, bool(job.options.functions)
         )
     # An option at its default is left out, so that a release with more of them can resume.
-    defaults = vars(type(job.options)()) | vars(type(job.framing)())
+    defaults = vars(type(job.options)()) | vars(type(job.framing)()) | old_defaults
     changed = sorted(item for item in options.items() if item[1] != defaults.get(item[0]))
     return hashlib.sha256(ascii(changed).encode()).hexdigest()

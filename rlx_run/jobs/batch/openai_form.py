@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from rlx_run.errors import RlxError, UsageError
+from rlx_run.jobs.batch.cuts import why_unusable
 from rlx_run.jobs.batch.rows import Job, Record, Row
 from rlx_run.options import TemplateOptions
 from rlx_run.protocol.requests import (
@@ -59,11 +60,13 @@ def start(runner: LlamaBaseRunner, job: Job, row: Row) -> Callable[[], Record]:
         whole = response_to(runner, request, choices).whole(results)
         whole |= {"id": f"{whole['id'].partition('-')[0]}-{row.line}", "created": 0}  # repeatable
         response = {"status_code": 200, "request_id": f"req_{row.line}", "body": whole}
-        marks = {
-            "cut_short": any(result.is_cut_short for result in results),
-            "out_of_memory": any(result.out_of_memory for result in results),
-        }
-        return _record(row) | {"response": response} | {k: v for k, v in marks.items() if v}
+        record = _record(row) | {"response": response}
+        causes = (why_unusable(vars(result), result.is_cut_short) for result in results)
+        if why := next(filter(None, causes), None):
+            record |= {"error": {"code": "cut_short", "message": why}, "cut_short": True}
+        if any(result.out_of_memory for result in results):
+            record["out_of_memory"] = True
+        return record
 
     return finish
 

@@ -3,18 +3,34 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from rlx_run.errors import RlxError, log
-from rlx_run.files import accessing, check_not_an_input, read_json_object, replacing, to_json
+from rlx_run.errors import RlxError
+from rlx_run.files import accessing, read_json_object, replacing, to_json
 from rlx_run.jobs.batch.output_formats import OutputFormat
 from rlx_run.jobs.batch.rows import Record, Row
 
-NOTE_VERSION = 1
-LATER_PARTS = ("tokenizer",)  # which the first release did not write
+VERSION_KEY, NOTE_VERSION = "rlx-run batch", 2
+START_AGAIN = "choose another --output, or start again with --overwrite"
+PRIVATE = 0o600  # for the files beside an output, which hold a template or results
+
+
+@dataclass
+class Lines:
+    """Any number of the input's lines, as a message names them."""
+
+    first: int = 0
+    count: int = 0
+
+    def add(self, line: int) -> None:
+        self.first, self.count = self.first or line, self.count + 1
+
+    def __str__(self) -> str:
+        return f"line {self.first}" + (f" and {self.count - 1:,} more" if self.count > 1 else "")
 
 
 @dataclass
@@ -22,20 +38,21 @@ class Tally:
     rows: int = 0
     kept: int = 0  # of them, from an earlier run
     failed: int = 0
-    cut_short: int = 0
-    out_of_memory: int = 0
+    cut_short: int = 0  # of those that failed
     truncated: int = 0
+    at_the_limit: Lines = field(default_factory=Lines)
     first_error: str = ""
 
-    def count(self, record: Record) -> None:
+    def count(self, row: Row, record: Record) -> None:
         self.rows += 1
-        self.cut_short += "cut_short" in record
-        self.out_of_memory += "out_of_memory" in record
         self.truncated += bool(record.get("truncated_tokens"))
         if error := record.get("error"):
             self.failed += 1
+            self.cut_short += bool(record.get("cut_short"))
             message = error.get("message") if isinstance(error, dict) else error
-            self.first_error = self.first_error or f"line {record.get('line')}: {message}"
+            self.first_error = self.first_error or f"line {row.line}: {message}"
+        elif record.get("finish_reason") == "length":
+            self.at_the_limit.add(row.line)
 
 
 def check_free(path: Path, resume: bool, overwrite: bool) -> None:
@@ -52,22 +69,23 @@ def continuing(
     resume: bool,
     rows: Iterator[Row],
     tally: Tally,
+    is_private: bool,
 ) -> Iterator[Callable[[str], None]]:
     """Yields what adds a line. The rows that have their records are first taken, and counted."""
-    note = _note_of(path)
-    for target in (path, note):
-        check_not_an_input(target, "--output")
-    with accessing(path, "write"), path.open("a+b") as file:
-        _lock(file, path)
+    note = note_of(path)
+    opener = partial(os.open, mode=PRIVATE if is_private else 0o666)
+    with accessing(path, "write"), open(path, "a+b", opener=opener) as file:
+        lock(file, path)
+        if is_private:
+            _make_private(path)
         if resume and file.tell() > 0:
-            _check_same(note, job, path)
+            check_same(job, path)
             file.truncate(_count_whole(file, path, form, rows, tally))
         else:
-            if note.exists() and "rlx-run batch" not in read_json_object(note):
+            if note.exists() and VERSION_KEY not in read_json_object(note):
                 raise RlxError(f"{note} is in the way; move it, or choose another --output")
             file.truncate(0)
-            with replacing(note) as draft:
-                draft.write_text(to_json({"rlx-run batch": NOTE_VERSION, **job}, indent=2) + "\n")
+            write_note(job, path)
 
         def write(line: str) -> None:
             file.write(line.encode())
@@ -82,14 +100,25 @@ def continuing(
 def remove(path: Path) -> None:
     with accessing(path, "remove"):
         path.unlink()
-        _note_of(path).unlink(missing_ok=True)
+        note_of(path).unlink(missing_ok=True)
 
 
-def _note_of(path: Path) -> Path:
+def note_of(path: Path) -> Path:
     return path.with_name(f"{path.name}.job")
 
 
-def _lock(file: BinaryIO, path: Path) -> None:
+def write_note(job: dict[str, str], path: Path) -> None:
+    _make_private(note := note_of(path))
+    with replacing(note, PRIVATE) as draft:
+        draft.write_text(to_json({VERSION_KEY: NOTE_VERSION, **job}, indent=2) + "\n", "utf-8")
+
+
+def _make_private(path: Path) -> None:
+    with suppress(OSError):  # It may not exist yet, and some file systems have no modes.
+        path.chmod(PRIVATE)
+
+
+def lock(file: BinaryIO, path: Path) -> None:
     if sys.platform != "win32":
         import fcntl
 
@@ -99,24 +128,16 @@ def _lock(file: BinaryIO, path: Path) -> None:
             raise RlxError(f"another job is writing {path}") from None
 
 
-def _check_same(note: Path, job: dict[str, str], path: Path) -> None:
-    remedy = "choose another --output, or start again with --overwrite"
-    if not note.is_file():
-        raise RlxError(f"{path} cannot be resumed without {note.name}; {remedy}")
+def check_same(job: dict[str, str], path: Path) -> None:
+    if not (note := note_of(path)).is_file():
+        raise RlxError(f"{path} cannot be resumed without {note.name}; {START_AGAIN}")
     written = read_json_object(note)
-    earlier = {name: job[name] for name in LATER_PARTS} | written
-    if different := [name for name, digest in job.items() if earlier.get(name) != digest]:
+    if different := [name for name, digest in job.items() if written.get(name) != digest]:
         named = {
             "model": "model (its weights, --lora, --quantize, --packed, --kv-type or --device)"
         }
         parts = " and ".join(named.get(name, name) for name in different)
-        raise RlxError(f"{path} was begun with a different {parts}; {remedy}")
-    if earlier != written:
-        log.warning(
-            "%s was begun by a release that got some results wrong, --choice among them; if "
-            "docs/upgrading.md lists any that it holds, start again with --overwrite",
-            path,
-        )
+        raise RlxError(f"{path} was begun with a different {parts}; {START_AGAIN}")
 
 
 def _count_whole(
@@ -138,6 +159,6 @@ def _count_whole(
                 f"line {line} of {path} is not the record of the input's next row; "
                 "cut the file there"
             )
-        tally.count(record)
+        tally.count(row, record)
         size, line = size + len(written), line + written.count(b"\n")
     return size

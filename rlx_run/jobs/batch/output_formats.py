@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, Protocol
 from rlx_run.errors import UsageError, log
 from rlx_run.files import to_json
 from rlx_run.jobs.batch.csv_input import Dialect
+from rlx_run.jobs.batch.cuts import AT_THE_LIMIT, UNUSABLE
 from rlx_run.jobs.batch.inputs import (
     JSON_SUFFIXES,
     TABLE_SUFFIXES,
@@ -26,11 +27,6 @@ from rlx_run.text.schema import as_data
 from rlx_run.text.schema_branches import top_level_properties
 
 NUMBER = re.compile(r"\s*[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?\s*")
-# The `error` column stands for these fields of a record.
-NOTICES = {
-    "cut_short": "the answer was cut short; raise --max-tokens",
-    "out_of_memory": "the answer was cut short; the memory is full",
-}
 
 
 class OutputFormat(Protocol):
@@ -64,35 +60,39 @@ class JsonLines:
 
 
 class Csv:
-    def __init__(
-        self, columns: Sequence[str], dialect: Dialect, options: GenerationOptions
-    ) -> None:
+    def __init__(self, source: Input, dialect: Dialect, options: GenerationOptions) -> None:
         if flags := options.changed("tools", "logprob_tokens", "logprobs", "prompt_logprobs"):
             raise UsageError(f"a CSV file has no column for {flags[0]}; write a .jsonl --output")
-        self._dialect, self._has_probability = dialect, bool(options.choice)
+        self._dialect, self.has_probability = dialect, bool(options.choice)
+        self._is_from_csv, columns = source.dialect is not None, source.columns
         self._properties = top_level_properties(as_data(options.schema)) if options.schema else []
-        details = ["probability"] if self._has_probability else self._properties
+        details = ["probability"] if self.has_probability else self._properties
         wanted = ["answer", "error", *details]
         answer, error, *details = added = unique_names([*columns, *wanted])[len(columns) :]
         for name, free in zip(wanted, added, strict=True):
             if free != name:
                 log.warning("there is a column %s already, so the new one is %s", name, free)
-        names = [*columns, answer, *map(_as_text, details), error]
-        self.header = "\ufeff" * dialect.has_bom + self._line(names)
+        names = [*self.carried(columns), answer, *map(_as_text, details), error]
+        self.header = "\ufeff" * dialect.has_bom + self.line(names)
+
+    def carried(self, cells: Sequence[str]) -> list[str]:
+        """The input's own cells. Those of a CSV file are already as their author wants them."""
+        return list(cells if self._is_from_csv else map(_as_text, cells))
 
     def text(self, row: Row, record: Record) -> str:
         answer = record.get("text", "")
-        notices = (notice for field, notice in NOTICES.items() if field in record)
-        error = record.get("error") or next(notices, "")
+        is_cut = record.get("finish_reason") == "length"
+        error = record.get("error") or (AT_THE_LIMIT if is_cut else "")
         values: list[Any] = [answer]
-        if self._has_probability:
+        if self.has_probability:
             shares = record.get("choice_probabilities") or {}
             stripped = {label.strip(): share for label, share in shares.items()}
             values.append(shares.get(answer, stripped.get(answer.strip())))
         if self._properties:
             parsed = None if error else json.loads(answer)
             values += map((parsed if isinstance(parsed, dict) else {}).get, self._properties)
-        return self._line([*row.cells, *(_as_text(cell_text(v)) for v in (*values, error))])
+        added = [_as_text(cell_text(value)) for value in (*values, error)]
+        return self.line(self.carried(row.cells) + added)
 
     def written(self, file: BinaryIO) -> Iterator[tuple[bytes, str | None]]:
         lines, quotes = [], 0
@@ -105,16 +105,20 @@ class Csv:
             yield b"".join(lines), None
 
     def record_of(self, content: str, row: Row) -> Record | None:
-        if not content.startswith(self._line([*row.cells, ""]).removesuffix(self._dialect.newline)):
+        start = self.line([*self.carried(row.cells), ""]).removesuffix(self._dialect.newline)
+        if not content.startswith(start) or not (cells := self.cells_of(content)):
             return None
-        try:
-            error = next(csv.reader([content], delimiter=self._dialect.delimiter))[-1]
-        except csv.Error:
-            return None
-        fields = {field: True for field, notice in NOTICES.items() if error == notice}
-        return fields or {"error": error, "line": row.line}
+        if (error := cells[-1]) == AT_THE_LIMIT:
+            return {"finish_reason": "length"}
+        return {"error": error, "cut_short": error in UNUSABLE}
 
-    def _line(self, cells: Iterable[str]) -> str:
+    def cells_of(self, content: str) -> list[str]:
+        try:
+            return next(csv.reader([content], delimiter=self._dialect.delimiter))
+        except csv.Error:
+            return []
+
+    def line(self, cells: Iterable[str]) -> str:
         line = io.StringIO()
         csv.writer(line, delimiter=self._dialect.delimiter).writerow(cells)
         text = line.getvalue().removesuffix("\r\n") + self._dialect.newline
@@ -124,12 +128,12 @@ class Csv:
 def format_for(name: str, source: Input, options: GenerationOptions) -> OutputFormat:
     """By the output's suffix, or else like the input."""
     suffix = Path(name).suffix.lower()
+    if suffix in WORKBOOK_SUFFIXES:
+        raise UsageError(f"batch writes no {suffix} file; a spreadsheet opens a .csv --output")
     if not source.columns:
         if suffix in TABLE_SUFFIXES:
             log.warning("%s will hold JSON Lines; for CSV, add --template '{prompt}'", name)
         return JsonLines()
-    if suffix in WORKBOOK_SUFFIXES:
-        raise UsageError(f"batch writes no {suffix} file; a spreadsheet opens a .csv --output")
     if suffix in JSON_SUFFIXES or not (source.dialect or suffix in TABLE_SUFFIXES):
         return JsonLines()
     dialect = source.dialect or Dialect()
@@ -137,7 +141,7 @@ def format_for(name: str, source: Input, options: GenerationOptions) -> OutputFo
         dialect = replace(dialect, delimiter="\t")
     elif suffix == ".csv" and dialect.delimiter != ";":
         dialect = replace(dialect, delimiter=",")
-    return Csv(source.columns, dialect, options)
+    return Csv(source, dialect, options)
 
 
 def _as_text(cell: str) -> str:

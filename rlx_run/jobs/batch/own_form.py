@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from rlx_run.errors import RlxError, UsageError
-from rlx_run.jobs.batch.rows import INPUTS, Job, Record, Row
+from rlx_run.jobs.batch.cuts import why_unusable
+from rlx_run.jobs.batch.rows import INPUTS, NO_TEXT, Job, Record, Row
 from rlx_run.options import CONSTRAINTS, FIELD_NAMES, GenerationOptions, in_field_names
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.many import seeded
@@ -19,6 +20,8 @@ FRAMING = ("system", "raw")
 def start(runner: LlamaBaseRunner, job: Job, row: Row) -> Callable[[], Record]:
     given, options = row.given, _options(job, row)
     framing = replace(job.framing, **{key: given[key] for key in FRAMING if key in given})
+    if row.is_blank and (row.used or not framing.raw):
+        raise RlxError(NO_TEXT)
     system = framing.system
     match [(key, given[key]) for key in INPUTS if key in given]:
         case [("prompt", str(text))]:
@@ -43,7 +46,8 @@ def start(runner: LlamaBaseRunner, job: Job, row: Row) -> Callable[[], Record]:
 
     def finish() -> Record:
         result = stream.result()
-        return _record(row, result.to_dict() | ({"cut_short": True} if result.is_cut_short else {}))
+        why = why_unusable(vars(result), result.is_cut_short)
+        return _record(row, result.to_dict() | ({"cut_short": True, "error": why} if why else {}))
 
     return finish
 

@@ -11,16 +11,18 @@ from rlx_run.options import GenerationOptions
 
 Record = dict[str, Any]
 INPUTS = ("prompt", "messages", "prompt_ids")
+NO_TEXT = "the row has no text"
 
 
 class Row(NamedTuple):
-    place: int  # among the lines that are not blank, from 0
+    place: int  # among the rows, from 0
     line: int
     given: dict[str, Any]  # less its nulls
     error: RlxError | None = None  # if it could not be read
     cells: tuple[str, ...] = ()  # of a table
     used: tuple[str, ...] = ()  # those that the template puts in the prompt
-    follows_a_gap: bool = False  # an empty row of a CSV file is above it
+    name: Any = None  # its cell in a table's `id` column
+    follows_a_gap: bool = False  # a blank line above it may have been meant as an empty text
 
     @property
     def is_openai(self) -> bool:
@@ -29,11 +31,14 @@ class Row(NamedTuple):
 
     @property
     def is_blank(self) -> bool:
-        return bool(self.used) and not any(map(str.strip, self.used))
+        texts = self.used or [self.given.get("prompt")]
+        return all(isinstance(text, str) and not text.strip() for text in texts)
 
     @property
     def id(self) -> Any:
-        return self.given.get("custom_id") if self.is_openai else self.given.get("id", self.line)
+        if self.is_openai:
+            return self.given.get("custom_id")
+        return self.given.get("id", self.line if self.name is None else self.name)
 
 
 @dataclass(frozen=True)

@@ -44,8 +44,8 @@ class Template:
 class Column(Template):
     """One cell, as --column names it."""
 
-    def __init__(self, name: str) -> None:
-        self.names = [name]
+    def __init__(self, name: str | None) -> None:
+        self.names, self.is_default = [name or "text"], name is None
 
     def places_in(self, columns: Sequence[str], file: str) -> dict[str, int]:
         if folded(name := self.names[0]) not in map(folded, columns):
