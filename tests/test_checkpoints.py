@@ -112,7 +112,6 @@ def test_files_that_are_no_model(cli, tmp_path, content, why):
     ("keys", "tensors", "why"),
     [
         ({"general.architecture": "mamba"}, {}, "the architecture mamba"),
-        ({"general.architecture": "gemma3"}, {}, "Gemma 3"),
         ({"general.architecture": "clip"}, {}, "mmproj"),
         ({"general.type": "adapter"}, {}, "LoRA"),
         ({"prism.hadamard.version": 1}, {}, "prism.hadamard"),
@@ -153,12 +152,12 @@ def test_a_nan_scale_or_weight_is_named(cli, tmp_path, model, mode):
     cli("run", "-w", path, "-p", "x", *mode).refused(1, tensor.name, "NaN")
 
 
-def shard(folder):
+def shard(folder, stem):
     """Splits the weights in two, as the safetensors library reads them."""
     single = folder / "model.safetensors"
     tensors, index = sorted(safetensors.deserialize(single.read_bytes())), {}
     for number in (1, 2):
-        name, header, data = f"model-0000{number}-of-00002.safetensors", {}, b""
+        name, header, data = f"{stem}-0000{number}-of-00002.safetensors", {}, b""
         for key, tensor in tensors[number - 1 :: 2]:
             offsets = [len(data), len(data := data + tensor.pop("data"))]
             header[key], index[key] = tensor | {"data_offsets": offsets}, name
@@ -169,10 +168,11 @@ def shard(folder):
     return folder / name
 
 
-def test_a_file_a_folder_and_shards_are_one_model(cli, folder):
+@pytest.mark.parametrize("stem", ["model", "model.safetensors"])  # the second is Qwen3.5's
+def test_a_file_a_folder_and_shards_are_one_model(cli, folder, stem):
     expected = logits(QWEN2)
     assert np.array_equal(logits(folder / "model.safetensors"), expected)
-    last = shard(folder)
+    last = shard(folder, stem)
     for weights in (folder, last, folder / "model.safetensors.index.json"):
         assert np.array_equal(logits(weights), expected)
     last.unlink()

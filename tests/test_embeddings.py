@@ -274,7 +274,11 @@ def test_each_kind_of_model_names_its_command(cli, download, tmp_path):
     ("file", "content", "cause"),
     [
         ("modules.json", {}, "a JSON list"),
-        ("modules.json", [{"type": t, "path": "1_Pooling"} for t in ("Pooling", "Dense")], "Dense"),
+        (
+            "modules.json",
+            [{"type": t, "path": ""} for t in ("Transformer", "Pooling", "Dense")],
+            "Dense",
+        ),
         ("1_Pooling/config.json", {"pooling_mode": "max"}, "pooling by max"),
         ("1_Pooling/config.json", {"pooling_mode_mean_tokens": True}, "kind mean"),
         ("1_Pooling/config.json", {"pooling_mode": "lasttoken", "include_prompt": False}, "prompt"),

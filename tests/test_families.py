@@ -170,7 +170,7 @@ def test_a_damaged_header_is_refused(cli, tmp_path, name, keys, cause):
 @pytest.mark.parametrize(
     ("name", "change", "cause"),
     [
-        ("gemma3", {"hidden_activation": "gelu"}, "the activation gelu"),
+        ("gemma3", {"hidden_activation": "gelu"}, "hidden_activation"),
         ("gemma3", {"use_bidirectional_attention": True}, "not causal"),
         ("gemma3", {"query_pre_attn_scalar": 0}, "query_pre_attn_scalar"),
         ("gemma3", {"layer_types": ["chunked_attention"] * 3}, "chunked_attention"),

@@ -233,6 +233,7 @@ def test_a_setting_that_is_listed_for_each_layer(cli, tmp_path):
         ("qwen2", {"use_parallel_residual": True, "split.count": 1, "quantize.imatrix.file": "x"}),
         ("qwen3moe", {"expert_shared_feed_forward_length": 0, "expert_gating_func": 1}),
         ("phi3", {"attention.sliding_window": 0, "rope.scaling.original_context_length": 4096}),
+        ("bert", {"classifier.activation": "tanh", "hidden_activation": "gelu"}),
         ("bert", {"attention.causal": False, "classifier.output_labels": string_table(["A"])}),
     ],
 )
@@ -249,6 +250,9 @@ def test_harmless_keys_that_converters_write(tmp_path, arch, keys):
         ("qwen3", "rope.freq_base_swa", 100.0),
         ("qwen35", "ssm.v_head_reordered", False),
         ("gemma3", "rope.scaling.beta_fast", 64.0),
+        ("qwen3", "rope.scaling.yarn_truncate", False),
+        ("llama", "hidden_activation", "gelu"),
+        ("bert", "classifier.activation", "gelu"),
         ("bert", "rope.freq_base", 1000.0),
         ("bert", "attention.sliding_window", 8),
         ("bert", "pooling_type", None),
@@ -277,7 +281,7 @@ def test_each_key_that_an_architecture_claims_is_read(tmp_path, arch):
 
 
 def test_a_reranker_without_its_pooler_is_refused(tmp_path):
-    """llama.cpp's converter drops a BERT's, and the scores would be wrong."""
+    """llama.cpp's converter used to drop a BERT's, and the scores would be wrong."""
     head = {"cls.output.weight": Tensor.of_floats("", np.ones(256, np.float32))}
     path = write_model(tmp_path / "m.gguf", "Q8_0", SMALL["bert"])
     with pytest.raises(RlxError, match="lacks its pooler"):

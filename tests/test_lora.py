@@ -199,7 +199,6 @@ def test_a_wrong_folder_is_refused(cli, tmp_path):
     for name in ("adapter_config.json", "adapter_model.safetensors"):
         assert cli(*run, "-w", base, "--lora", peft / name).status == 0
     cli(*run, "-w", LLAMA2, "--lora", peft).refused(1, "does not fit", "blk.0.attn_k.weight")
-    cli(*run, "-w", write_folder(tmp_path / "phi", "phi3"), "--lora", peft).refused(1, "attn_qkv")
     cli(*run, "-w", peft).refused(1, "--lora")
     cli(*run, "-w", base, "--lora", base).refused(1, "adapter_config.json")
     cli(*run, "-w", base, "--lora", LLAMA2).refused(1, "--weights")

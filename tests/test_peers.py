@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from peers import assert_near, digest, llama_cpp_top5, top5, transformers_logits
+from released import content_digest
 from support import ROOT, log_softmax, top5_distance
 
 from rlx_run import load
@@ -73,14 +74,14 @@ def test_llama_cpp_runs_a_converted_smollm2(
         theirs = import_module("llama_cpp").Llama(str(path), verbose=False)
         reply = theirs.create_chat_completion(MESSAGES, temperature=0, max_tokens=20)
         return {
-            "file": digest(path.read_bytes()),
+            "file": content_digest(path),
             "ids": theirs.tokenize(ours.tokenizer.decode(prompt, True).encode(), special=True),
             "text": reply["choices"][0]["message"]["content"],
             "tops": llama_cpp_top5(path, prompt, [len(prompt)]),
         }
 
     expected = answer_of(ask)
-    assert digest(path.read_bytes()) == expected["file"], "llama.cpp has not seen this file"
+    assert content_digest(path) == expected["file"], "llama.cpp has not seen this file"
     assert ("Paris" in result["text"], "Paris" in expected["text"]) == (True, True)
     assert prompt == expected["ids"]
     assert_near([ours.prefill(prompt)], expected["tops"], tolerance)

@@ -214,13 +214,14 @@ def test_deepseeks_turn_tokens_cannot_be_spelled_by_a_message(folder):
     )
 
 
-def test_smollm2_equals_transformers(smollm2, caplog):
+def test_smollm2_equals_transformers(smollm2):
     transformers = pytest.importorskip("transformers", reason="needs the text-peers extra")
     theirs = transformers.PreTrainedTokenizerFast(tokenizer_file=str(smollm2 / "tokenizer.json"))
     ours = tokenizer_of(smollm2)
-    for text in [*random_texts(3000), "a\x04b"]:
+    for text in random_texts(3000):
         assert ours.encode(text) == theirs.encode(text), text
-    assert "no token for the byte 0x04" in caplog.text
+    with pytest.raises(RlxError, match=r"no token for the character U\+0004"):
+        ours.encode("a\x04b")  # which Transformers would drop
 
 
 @pytest.mark.parametrize("model", [LLAMA2, LLAMA32, BONSAI, QWEN2])

@@ -7,6 +7,10 @@ from rlx_run.checkpoint.base import Metadata
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
 
+KEYS = """
+    hidden_act=gelu position_embedding_type=absolute layer_norm_eps type_vocab_size
+    directionality pooler_* output_past sentence_transformers sbert_ce_default_activation_function
+"""
 GGUF_NAMES = {
     "embeddings.word_embeddings": "token_embd",
     "embeddings.position_embeddings": "position_embd",
@@ -38,13 +42,6 @@ def gguf_name(name: str) -> str:
 
 
 def keys(settings: Metadata) -> dict[str, Any]:
-    for key, usual in (
-        ("hidden_act", "gelu"),
-        ("position_embedding_type", "absolute"),
-        ("is_decoder", False),
-    ):
-        if (value := settings.value(key, type(usual), usual)) != usual:
-            raise RlxError(f"{settings.source} sets {key} to {value!r:.40}, which is not supported")
     positions = settings.value("max_position_embeddings", int, 512)
     return {
         "block_count": settings.value("num_hidden_layers", int),

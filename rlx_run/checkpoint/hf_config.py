@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from rlx_run.checkpoint import hf_bert, hf_experts, hf_gemma3, hf_qwen35
+from rlx_run.checkpoint.allowed import check_keys
 from rlx_run.checkpoint.base import Metadata
 from rlx_run.checkpoint.hf_rope import HfRope
+from rlx_run.checkpoint.hf_settings import DECODING_ADVICE
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
 from rlx_run.files import read_json_object
@@ -28,11 +30,46 @@ _TYPES_OF = {
 MODEL_TYPES = {name: arch for arch, names in _TYPES_OF.items() for name in names}
 # Transformers' values for the keys that a config leaves out, where they are not Llama's.
 DEFAULTS: dict[str, dict[str, Any]] = {
-    "mixtral": {"rope_theta": 1e6, "rms_norm_eps": 1e-5},
+    "mistral": {"max_position_embeddings": 131072, "sliding_window": 4096},
+    "ministral": {"max_position_embeddings": 131072, "sliding_window": 4096},
+    "mixtral": {"max_position_embeddings": 131072, "rope_theta": 1e6, "rms_norm_eps": 1e-5},
+    "qwen2": {"max_position_embeddings": 32768, "sliding_window": 4096},
+    "qwen3": {"max_position_embeddings": 32768, "sliding_window": 4096, "head_dim": 128},
+    "qwen3moe": {"max_position_embeddings": 32768, "sliding_window": 4096},
     "qwen35": hf_qwen35.DEFAULTS,
     "qwen35moe": hf_qwen35.DEFAULTS | {"num_key_value_heads": 2},
     "gemma3": hf_gemma3.DEFAULTS,
     "phi3": {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096},
+}
+# What a config may say. First come the keys that are followed, then those that change no logit.
+COMMON_KEYS = f"""
+    model_type architectures vocab_size hidden_size intermediate_size num_hidden_layers
+    num_attention_heads max_position_embeddings tie_word_embeddings *_token_id
+    initializer_* *drop* *gradient_checkpointing *_loss* *_lr num_labels id2label label2id
+    problem_type finetuning_task task_specific_params custom_pipelines tokenizer_* processor_class
+    *_token *padding_side *max_length max_seq* seq_len* chunk_size_feed_forward return_dict
+    torchscript use_bfloat16 *fp16 *bf16 *flash_att* keys_to_ignore_at_inference {DECODING_ADVICE}
+"""
+# The tensors show whether there are biases, and norms of queries and keys.
+DECODER_KEYS = """
+    hidden_act=silu|swish num_key_value_heads head_dim rms_norm_eps is_causal rope_theta
+    rope_scaling rope_parameters partial_rotary_factor original_max_position_embeddings
+    layer_types=full_attention|sliding_attention sliding_window use_sliding_window max_window_layers
+    attention_bias qkv_bias mlp_bias use_qk_norm no_rope_layers=1 pretraining_tp
+"""
+LLAMA_KEYS = "is_llama_config"
+QWEN_KEYS = "dual_chunk_attention_config"  # vLLM's way past the stated context
+PHI3_KEYS = "full_attn_mod=1 interpolate_factor=1"
+OWN_KEYS = {
+    "llama": LLAMA_KEYS,
+    "qwen2": QWEN_KEYS,
+    "qwen3": QWEN_KEYS,
+    "qwen3moe": QWEN_KEYS,
+    "qwen35": hf_qwen35.KEYS,
+    "qwen35moe": hf_qwen35.KEYS,
+    "gemma3": hf_gemma3.KEYS,
+    "phi3": PHI3_KEYS,
+    "bert": hf_bert.KEYS,
 }
 MAX_HEAD_DIM = 1024
 MOST_LAYERS = 4096
@@ -73,11 +110,13 @@ class HfConfig:
         return size
 
     def metadata(self) -> Metadata:
-        arch = self.architecture
-        keys = {}
+        """Refuses a config that asks for more than these keys can say."""
+        if (arch := self.architecture) not in _TYPES_OF:
+            return Metadata(self.settings.source, {"general.architecture": arch})
+        self._check()
         if arch == "bert":
             keys = hf_bert.keys(self.settings)
-        elif arch in _TYPES_OF:
+        else:
             keys = self._model_keys() | self._window_keys()
         if self.settings["model_type"] in hf_experts.MODEL_TYPES:
             keys |= hf_experts.keys(self.settings)
@@ -91,16 +130,17 @@ class HfConfig:
     def rope_tensors(self) -> dict[str, Tensor]:
         return HfRope(self.settings, self.head_dim).tensors()
 
-    def _model_keys(self) -> dict[str, Any]:
-        settings, is_gemma = self.settings, self.architecture == "gemma3"
-        known = ("gelu_pytorch_tanh",) if is_gemma else ("silu", "swish")
-        activation = settings.value(
-            "hidden_activation" if is_gemma else "hidden_act", str, known[0]
-        )
-        if activation not in known:
-            raise self._refusal(f"the activation {activation}")
+    def _check(self) -> None:
+        settings, arch = self.settings, self.architecture
         if settings.get("quantization_config") or settings.get("quantization"):
             raise self._refusal("quantized safetensors (GPTQ, AWQ, MLX and the like)")
+        lists = [COMMON_KEYS, "" if arch == "bert" else DECODER_KEYS, OWN_KEYS[arch]]
+        if settings["model_type"] in hf_experts.MODEL_TYPES:
+            lists.append(hf_experts.KEYS)
+        check_keys(settings.source, settings, " ".join(lists))
+
+    def _model_keys(self) -> dict[str, Any]:
+        settings = self.settings
         is_dense = "intermediate_size" in settings or "moe_intermediate_size" not in settings
         return {
             "block_count": self._positive("num_hidden_layers"),
@@ -125,8 +165,6 @@ class HfConfig:
         pattern: Any = None  # for which all layers slide
         if settings.get("layer_types"):
             kinds = settings.value("layer_types", list)
-            if odd := [k for k in kinds if k not in ("sliding_attention", "full_attention")]:
-                raise self._refusal(f"the layer type {odd[0]!r:.40}")
             pattern = np.array([kind == "sliding_attention" for kind in kinds])
         elif self.architecture == "gemma3":
             pattern = self._positive("sliding_window_pattern")

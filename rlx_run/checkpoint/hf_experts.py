@@ -5,6 +5,12 @@ from typing import Any
 from rlx_run.checkpoint.base import Metadata
 
 MODEL_TYPES = ("mixtral", "qwen3_moe", "qwen3_5_moe", "qwen3_5_moe_text")
+# The tensors show which layers are dense. The router's other settings serve for training.
+KEYS = """
+    num_experts num_local_experts num_experts_per_tok norm_topk_prob moe_intermediate_size
+    shared_expert_intermediate_size decoder_sparse_step mlp_only_layers
+    router_aux_loss_coef router_jitter_noise output_router_logits
+"""
 
 
 def keys(settings: Metadata) -> dict[str, Any]:

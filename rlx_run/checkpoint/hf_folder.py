@@ -1,6 +1,5 @@
 """A Hugging Face model: safetensors weights, with the config and tokenizer beside them."""
 
-import re
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -23,26 +22,27 @@ from rlx_run.checkpoint.hf_tokenizer import (
     read_encoder_tokenizer,
     read_hf_tokenizer,
 )
-from rlx_run.checkpoint.safetensors_reader import INDEX, read_safetensors, shards_of
+from rlx_run.checkpoint.safetensors_reader import read_safetensors, with_other_shards
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError, log
 
 
 def read_hf_folder(path: Path, file: Path, override: HfConfig | None) -> Checkpoint:
     """`path` is what the user named: `file` itself, or its folder."""
-    folder, index = file.parent, file.with_name(INDEX)
+    folder = file.parent
     if override is None and not (folder / "config.json").is_file():
         if (folder / "adapter_config.json").is_file():
             raise RlxError(f"{path} is a LoRA adapter; pass it to --lora, with its base model")
         raise RlxError(f"there is no config.json beside {file}; name one with --config")
     config = override or HfConfig.read(folder / "config.json")
-    is_shard = file == index or (index.is_file() and re.search(r"-\d+-of-\d+\.", file.name))
     metadata = config.metadata()
     metadata |= (pooling := hf_pooling.keys(folder, config.architecture))
+    if pooling and "AutoModel" in config.settings.section("auto_map"):
+        raise RlxError(f"{path} embeds with code of its own (auto_map), which is not supported")
 
     @cache
     def read_tensors() -> dict[str, Tensor]:
-        files = shards_of(index) if is_shard else [file]
+        files = with_other_shards(file)
         for shard in files:
             format_of(shard)
         if config.architecture == "bert":

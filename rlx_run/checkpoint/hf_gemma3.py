@@ -5,11 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from rlx_run.checkpoint.allowed import check_keys
 from rlx_run.checkpoint.base import Metadata
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
 
 MODEL_TYPES = ("gemma3", "gemma3_text")
+KEYS = """
+    hidden_activation=gelu_pytorch_tanh hidden_act=gelu_pytorch_tanh|gelu query_pre_attn_scalar
+    rope_local_base_freq sliding_window_pattern attn_logit_softcapping final_logit_softcapping
+    use_bidirectional_attention text_config vision_config mm_tokens_per_image *_token_index
+"""
 # The published configs leave out whatever has these values.
 DEFAULTS = {
     "vocab_size": 262208,
@@ -33,8 +39,7 @@ NORMS = {".ffn_norm.": ".post_attention_norm.", ".pre_ffw_norm.": ".ffn_norm."}
 
 def keys(settings: Metadata) -> dict[str, Any]:
     near = settings.section("rope_parameters").section("sliding_attention")
-    if near.value("rope_type", str, "default") != "default":
-        raise RlxError(f"{settings.source} scales RoPE in sliding layers, which is not supported")
+    check_keys(settings.source, near, "rope_type=default type=default rope_theta")
     if (scalar := settings.value("query_pre_attn_scalar", float)) <= 0:
         raise RlxError(f"{settings.source}: query_pre_attn_scalar should be positive")
     near_base = settings.value("rope_local_base_freq", float)

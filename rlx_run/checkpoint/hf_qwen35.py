@@ -12,8 +12,12 @@ from rlx_run.checkpoint.base import Metadata
 from rlx_run.checkpoint.blocks import Bytes
 from rlx_run.checkpoint.rope_math import fixed_precision
 from rlx_run.checkpoint.tensor import Tensor
-from rlx_run.errors import RlxError
 
+KEYS = """
+    layer_types=full_attention|linear_attention full_attention_interval attn_output_gate=true
+    output_gate_type=swish|silu linear_conv_kernel_dim linear_key_head_dim linear_value_head_dim
+    linear_num_key_heads linear_num_value_heads text_config vision_config language_model_only mtp_*
+"""
 DEFAULTS = {
     "head_dim": 256,
     "partial_rotary_factor": 0.25,
@@ -25,19 +29,16 @@ DEFAULTS = {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
 }
-LAYER_TYPES = {"full_attention": False, "linear_attention": True}  # whether each is recurrent
 # llama.cpp needs the key. It shares pairs among an image's axes, and changes nothing for text.
 ROPE_SECTIONS = np.array([11, 11, 10, 0], np.int32)
 NOT_RUN = ("model.visual.", "mtp.")  # the parts for images, and for drafts
 
 
 def delta_net_keys(settings: Metadata) -> dict[str, Any]:
-    kinds = settings.optional("layer_types", list)
-    if unknown := [kind for kind in kinds or () if str(kind) not in LAYER_TYPES]:
-        raise RlxError(f"{settings.source}: the layer type {unknown[0]!r:.40} is not supported")
+    recurrent = [kind == "linear_attention" for kind in settings.value("layer_types", list, [])]
     value_heads = settings.value("linear_num_value_heads", int)
     return {
-        "attention.recurrent_layers": np.array([LAYER_TYPES[k] for k in kinds]) if kinds else None,
+        "attention.recurrent_layers": np.array(recurrent) if recurrent else None,
         "full_attention_interval": settings.value("full_attention_interval", int, 4),
         "rope.dimension_sections": ROPE_SECTIONS,
         "ssm.conv_kernel": settings.value("linear_conv_kernel_dim", int),

@@ -5,15 +5,25 @@ from typing import Any
 
 import numpy as np
 
+from rlx_run.checkpoint.allowed import check_keys
 from rlx_run.checkpoint.base import Metadata
 from rlx_run.checkpoint.rope_math import fixed_precision, llama3_divisors
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
 
-# GGUF cannot say these, so other values are refused.
-YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
-YARN_UNSUPPORTED = ("attention_factor", "mscale", "mscale_all_dim")
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
+# Transformers does not read those on the second line, or not for text.
+KEYS = f"""
+    rope_type type rope_theta partial_rotary_factor factor {ORIGINAL_CONTEXT}
+    mrope_section mrope_interleaved finetuned attn_factor
+"""
+KEYS_OF_TYPE = {
+    "default": "",
+    "linear": "",
+    "llama3": "low_freq_factor high_freq_factor",
+    "longrope": "long_factor short_factor attention_factor",
+    "yarn": "beta_fast=32 beta_slow=1 truncate=true",
+}
 
 
 class HfRope:
@@ -22,10 +32,16 @@ class HfRope:
         newer = settings.section("rope_parameters")
         newer = newer.section("full_attention") or newer  # Gemma 3 has a section for each kind
         self._rope = rope = settings.section("rope_scaling") or newer
-        self._base = newer.value("rope_theta", float, settings.value("rope_theta", float, 10000.0))
+        base = newer.value("rope_theta", float, settings.value("rope_theta", float, 10000.0))
+        self._base = rope.value("rope_theta", float, base)
         self._type = rope.value("rope_type", str, rope.value("type", str, "default"))
         if settings["model_type"] == "phi3" and self._type in ("su", "yarn"):  # its earlier names
             self._type = "longrope"
+        if self._type not in KEYS_OF_TYPE:
+            raise self._refusal(f"the RoPE scaling {self._type!r:.40}")
+        check_keys(settings.source, rope, f"{KEYS} {KEYS_OF_TYPE[self._type]}")
+        if self._type in ("llama3", "longrope", "yarn") and settings.get(ORIGINAL_CONTEXT):
+            rope[ORIGINAL_CONTEXT] = settings[ORIGINAL_CONTEXT]
 
     def keys(self) -> dict[str, Any]:
         outer = self._settings.value("partial_rotary_factor", float, 1.0)
@@ -62,7 +78,7 @@ class HfRope:
 
     def _longrope_keys(self) -> dict[str, Any]:
         rope, settings = self._rope, self._settings
-        original = settings.optional(ORIGINAL_CONTEXT, int) or rope.value(ORIGINAL_CONTEXT, int)
+        original = rope.value(ORIGINAL_CONTEXT, int)
         if original < 2:
             raise self._refusal(f"an original context of {original}")
         stretch = settings.value("max_position_embeddings", float) / original
@@ -78,16 +94,13 @@ class HfRope:
         rope = self._rope
         if self._type in ("default", "llama3"):
             return {}
-        changed = [
-            key for key, usual in YARN_DEFAULTS.items() if rope.get(key) not in (None, usual)
-        ]
-        odd = changed + [key for key in YARN_UNSUPPORTED if rope.get(key) is not None]
-        if odd and self._type == "yarn":  # other kinds do not read them
-            raise self._refusal(f"the RoPE setting {odd[0]}")
+        original, factor = rope.optional(ORIGINAL_CONTEXT, int), rope.optional("factor", float)
+        if factor is None and original:
+            factor = self._settings.value("max_position_embeddings", int) / original
         return {
             "rope.scaling.type": self._type,
-            "rope.scaling.factor": rope.optional("factor", float),
-            "rope.scaling.original_context_length": rope.optional(ORIGINAL_CONTEXT, int),
+            "rope.scaling.factor": factor,
+            "rope.scaling.original_context_length": original,
         }
 
     def _refusal(self, what: str) -> RlxError:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rlx_run.checkpoint.allowed import check_keys
 from rlx_run.files import read_json_object, read_text
 
 TEMPLATE_FILES = {
@@ -22,12 +23,35 @@ SAMPLING_KEYS = (
     ("min_p", "min_p", "min_p"),
     ("repeat_penalty", "repetition_penalty", "penalty_repeat"),
 )
+# The caller chooses how to search and how much to write. Bans and biases of tokens are refused.
+DECODING_ADVICE = """
+    do_sample temperature top_* min_p typical_p *_cutoff *_penalty penalty_alpha *ngram_size
+    max_*tokens min_*tokens max_length min_length max_time num_beam* num_return_sequences
+    early_stopping output_* use_cache *cache_* renormalize_logits remove_invalid_values
+"""
+GENERATION_KEYS = f"""
+    bos_token_id eos_token_id pad_token_id unk_token_id decoder_start_token_id stop_strings
+    {DECODING_ADVICE} return_dict_in_generate *assistant* *_lookbehind prompt_lookup_num_tokens
+    *compile* low_memory prefill_chunk_size use_mtp chat_format max_window_size seed
+"""
+# After those that are followed come the ones for batches, decoding and parsing replies. The last
+# line has arguments that a trainer passed by mistake, which Transformers saves but never reads.
+TOKENIZER_KEYS = """
+    tokenizer_class *_token *_tokens added_tokens_decoder chat_template legacy add_prefix_space
+    fix_mistral_regex *max_*len* pad* trunc* stride model_input_names return_* trim_offsets
+    clean_up_tokenization_spaces errors use_default_system_prompt use_fast from_slow from_tiktoken
+    backend is_local local_files_only *processor* *_pixels pretokenize_regex response_* tool_parser*
+    vocab_size model model_type config device* token force_download load_in_* use_cache *thinking
+"""
 
 
 class Settings:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, more_tokenizer_keys: str = "") -> None:
+        self.folder = folder
         self.tokenizer, self.generation = map(self._read, SETTINGS_FILES[:2])
+        allowed = f"{TOKENIZER_KEYS} {more_tokenizer_keys}"
+        check_keys(folder / SETTINGS_FILES[0], self.tokenizer, allowed)
+        check_keys(folder / SETTINGS_FILES[1], self.generation, GENERATION_KEYS)
         self._is_older = "added_tokens_decoder" not in self.tokenizer
         if self._is_older:
             self.tokenizer = self._read(OLDER_FILES[1]) | {
@@ -44,6 +68,10 @@ class Settings:
             | {int(i): added for i, added in listed.items()}
         )
 
+    def is_class(self, *names: str) -> bool:
+        """Transformers' classes differ in which settings they read."""
+        return str(self.tokenizer.get("tokenizer_class")).startswith(names)
+
     def token(self, role: str) -> str | None:
         return _content(self.tokenizer.get(f"{role}_token"))
 
@@ -58,8 +86,8 @@ class Settings:
     def template_keys(self) -> dict[str, Any]:
         named = named_templates(self.tokenizer.get("chat_template"))
         for name, file in TEMPLATE_FILES.items():
-            if (self._folder / file).is_file():
-                named[name] = read_text(self._folder / file)
+            if (self.folder / file).is_file():
+                named[name] = read_text(self.folder / file)
         keys = {
             "tokenizer.chat_template": "default",
             "tokenizer.chat_template.tool_use": "tool_use",
@@ -67,14 +95,17 @@ class Settings:
         return {key: named[name] for key, name in keys.items() if named.get(name)}
 
     def sampling_keys(self) -> dict[str, Any]:
+        stated = self.generation
+        if stated.get("do_sample") is False:
+            stated = stated | {"temperature": 0}
         return {
             f"general.sampling.{key}": (np.int32 if key == "top_k" else float)(value)
             for _, name, key in SAMPLING_KEYS
-            if type(value := self.generation.get(name, -1)) in (int, float) and 0 <= value < 2**31
+            if type(value := stated.get(name, -1)) in (int, float) and 0 <= value < 2**31
         }
 
     def _read(self, name: str) -> dict[str, Any]:
-        return read_json_object(self._folder / name) if (self._folder / name).is_file() else {}
+        return read_json_object(self.folder / name) if (self.folder / name).is_file() else {}
 
 
 def named_templates(listed: Any) -> dict[str, Any]:

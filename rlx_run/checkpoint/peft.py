@@ -9,21 +9,28 @@ from pathlib import Path
 import numpy as np
 
 from rlx_run.checkpoint import hf_bert, hf_qwen35, hf_weights
+from rlx_run.checkpoint.allowed import check_keys
 from rlx_run.checkpoint.base import EMBEDDING, HEAD, Checkpoint, Metadata
 from rlx_run.checkpoint.safetensors_reader import gguf_name, read_safetensors
 from rlx_run.checkpoint.tensor import Tensor
-from rlx_run.errors import RlxError, log
+from rlx_run.errors import RlxError
 from rlx_run.files import read_json_object
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(embedding_)?([AB])(?:\.weight)?")
-IMAGE_PARTS = re.compile(r"\b(visual|vision_tower|multi_modal_projector)\.")
-# With any of these, an adapter does more than add B(Ax).
-VARIANTS = (
-    "use_dora", "use_qalora", "use_bdlora", "fan_in_fan_out", "layer_replication",
-    "alora_invocation_tokens", "arrow_config",
-)  # fmt: skip
-CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")  # ways to start the training
+IMAGE_PARTS = re.compile(
+    r"\b(visual|vision_tower|multi_modal_projector)\."
+)  # text never meets them
+# The tensors show the ranks and what is adapted, and the rest serves for training. Other keys ask
+# for more than B(Ax), and other ways to start the training change the base model's weights.
+KEYS = """
+    peft_type=lora lora_alpha alpha_pattern use_rslora
+    init_lora_weights=true|false|gaussian|eva|orthogonal|mica|nora
+    r rank_pattern target_modules exclude_modules layers_to_transform layers_pattern bias
+    modules_to_save fan_in_fan_out task_type inference_mode merge_weights lora_dropout lorap_*
+    eva_config corda_config loftq_config lora_ga_config astra_config velora_config runtime_config
+    megatron_core qalora_group_size
+"""
 MATCH_SECONDS = 1
 FLOAT_ROUNDING, QUANTIZED_ROUNDING = 0.02, 0.5  # the most that either changes a row
 
@@ -34,11 +41,9 @@ def read_peft(
     """Also returns a function that gives the scale for a matrix's name and rank."""
     config = _read_config(file)
     stored = read_safetensors([file], rename=str)
-    if for_images := [name for name in stored if IMAGE_PARTS.search(name)]:
-        log.warning("%s also adapts the model's image components, which are not run", file)
     tensors, modules = {}, {}
     rename = hf_bert.gguf_name if base.architecture == "bert" else gguf_name
-    for name in [name for name in stored if name not in for_images]:
+    for name in [name for name in stored if not IMAGE_PARTS.search(name)]:
         if name.endswith(".base_layer.weight"):  # PEFT saves it beside an adapted embedding or head
             module = name.removeprefix("base_model.model.").removesuffix(".base_layer.weight")
             _check_copy(file, stored[name], rename(f"{module}.weight"), base)
@@ -67,16 +72,7 @@ def _read_config(file: Path) -> Metadata:
             f"the adapter {path.parent} changes experts or their router (target_parameters), "
             "which is not supported; merge it into its base model"
         )
-    odd = [key for key in VARIANTS if config.get(key)]
-    if config.value("peft_type", str, "LORA").upper() != "LORA":
-        odd.append("peft_type")
-    if str(config.get("init_lora_weights")).lower().startswith(CHANGES_THE_BASE):
-        odd.append("init_lora_weights")
-    if odd:
-        raise RlxError(
-            f"{path} sets {odd[0]} to {config[odd[0]]!r:.40}, which is not supported; "
-            "merge the adapter into its base model"
-        )
+    check_keys(path, config, KEYS, "; merge the adapter into its base model")
     return config
 
 

@@ -58,12 +58,21 @@ TENSOR_NAME = re.compile(r"(?:model\.layers\.(\d+)\.)?(.+?)(\.(?:weight|bias|sca
 
 
 def shards_of(index: Path) -> list[Path]:
-    names = Metadata(index, read_json_object(index)).section("weight_map")
-    shards = sorted({index.with_name(Path(names.value(key, str)).name) for key in names})
-    for shard in shards:
+    for shard in (shards := _listed_in(index)):
         if not shard.is_file():
             raise RlxError(f"the shard {shard} is missing, though {index.name} lists it")
     return shards
+
+
+def with_other_shards(file: Path) -> list[Path]:
+    """Only the index tells which files belong together, since publishers name them freely."""
+    index = file.with_name(INDEX)
+    return shards_of(index) if index.is_file() and file in (index, *_listed_in(index)) else [file]
+
+
+def _listed_in(index: Path) -> list[Path]:
+    names = Metadata(index, read_json_object(index)).section("weight_map")
+    return sorted({index.with_name(Path(names.value(key, str)).name) for key in names})
 
 
 def gguf_name(name: str) -> str:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from rlx_run.checkpoint.adapter import Adapter
 from rlx_run.checkpoint.base import Checkpoint
+from rlx_run.checkpoint.hf_pooling import POOLING_TYPES
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model import bert, gemma3, llama, phi3, qwen35
 from rlx_run.model.config import LlamaBaseConfig
@@ -48,8 +49,8 @@ _HARMLESS_KEYS = (
     "classifier.output_labels", "rope.scaling.finetuned", "tensor_data_layout", "split.",
     "quantize.",
 )  # fmt: skip
-# These would change the logits, except with the values given.
-_NEUTRAL_SETTINGS: dict[str, tuple[float, ...]] = {
+# These would change the results, except with the values given. A few are for one architecture.
+_NEUTRAL_SETTINGS: dict[str, tuple[Any, ...]] = {
     "attention.scale": (0,),
     "attention.clamp_kqv": (0,),
     "attention.max_alibi_bias": (0,),
@@ -71,6 +72,10 @@ _NEUTRAL_SETTINGS: dict[str, tuple[float, ...]] = {
     "rope.scaling.yarn_attn_factor": (1,),
     "rope.scaling.yarn_ext_factor": (-1, 1),
     "rope.scaling.yarn_log_multiplier": (0,),
+    "rope.scaling.yarn_truncate": (True,),
+    "bert.hidden_activation": ("gelu",),
+    "bert.classifier.activation": ("tanh",),
+    "bert.classifier.pooling_type": (POOLING_TYPES["first"],),
 }
 
 
@@ -90,11 +95,11 @@ def why_unsupported(checkpoint: Checkpoint) -> str | None:
         key = name.removeprefix(f"{arch}.")
         if key in (*own.config.KEYS, "attention.causal") or _is_harmless(key):
             continue
-        if (neutral := _NEUTRAL_SETTINGS.get(key)) is None:
+        if (neutral := _NEUTRAL_SETTINGS.get(key, _NEUTRAL_SETTINGS.get(name))) is None:
             return f"the setting {name:.100}, which is not supported and may change the results"
-        value = metadata.value(name, bool if neutral[0] is True else float)
-        if value not in neutral:
-            return f"{name} set to {value:g}, which is not supported"
+        kind = float if type(neutral[0]) is int else type(neutral[0])
+        if (value := metadata.value(name, kind)) not in neutral:
+            return f"{name} set to {value!r:.40}, which is not supported"
     return None
 
 

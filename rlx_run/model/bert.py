@@ -58,7 +58,7 @@ def forward(config: BertConfig, layers: Layers) -> Op:
         return x
     if "cls.weight" not in layers.weights:
         raise RlxError(
-            "this reranker lacks its pooler (cls.weight), which llama.cpp's converter drops; "
+            "this reranker lacks its pooler (cls.weight), which older converters drop; "
             "use its Hugging Face folder, or make a GGUF from that with `rlx-run convert`"
         )
     x = replace(layers.linear(x, "cls", width), cap=1.0)  # which is tanh

@@ -14,7 +14,9 @@ from rlx_run.backends.choose import load_backend
 from rlx_run.backends.cpu.threads import ThreadPool
 from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.adapter import Adapter, read_adapter
+from rlx_run.checkpoint.adapter_files import with_files_of_adapters
 from rlx_run.checkpoint.base import Metadata
+from rlx_run.checkpoint.hf_pooling import DIMENSIONS
 from rlx_run.checkpoint.hf_settings import SAMPLING_KEYS
 from rlx_run.checkpoint.locate import locate, open_checkpoint
 from rlx_run.checkpoint.requantize import requantize
@@ -27,12 +29,13 @@ from rlx_run.model.ops import Op
 from rlx_run.native import standard_floats
 from rlx_run.options import USUAL_SAMPLING, EmbeddingOptions, ModelOptions, SourceOptions, Use
 from rlx_run.progress import Progress, silent
+from rlx_run.runner.preflight import check_runnable
 from rlx_run.text.framing import Framer
 from rlx_run.text.loading import ENCODER_KINDS, load_tokenizer
 from rlx_run.text.prompt import Prompt
 from rlx_run.text.tokenizer import Tokenizer
 
-# Embeddings have some spare rows. With more than this share of them, the tokenizer is suspect.
+# Embeddings have some spare rows. With more than this share, --tokenizer names the wrong one.
 MOST_SPARE_ROWS = 0.1
 # For each use: the kind of model, what that does, and what to run it with.
 USES = {
@@ -54,9 +57,11 @@ class ModelSource:
         if not isinstance(options.config, str | os.PathLike | LlamaBaseConfig | None):
             raise UsageError(f"config must be a path or a LlamaBaseConfig, not {options.config!r}")
         self._options, self._sampling_by_type = options, sampling_by_type
-        self._progress = progress
         self.opened_at = time.perf_counter()
-        self.checkpoint = open_checkpoint(options, progress)
+        checkpoint = open_checkpoint(options, progress, check_runnable)
+        self._loras = [(locate(name, progress), x) for name, x in getattr(options, "lora", ())]
+        in_use = [path for path, strength in self._loras if strength]
+        self.checkpoint = with_files_of_adapters(checkpoint, in_use, options.tokenizer is None)
         given = options.required_weights()
         is_local = os.path.exists(given)  # noqa: PTH110 - never raises
         self.name = Path(given).absolute().name if is_local else given
@@ -99,10 +104,7 @@ class ModelSource:
     def adapters(self) -> list[Adapter]:
         """Decoding reads all of an adapter for each token, so packing halves its size."""
         kind = blocks.F16 if getattr(self._options, "packed", True) else blocks.F32
-        return [
-            read_adapter(locate(name, self._progress), strength, self.checkpoint, kind)
-            for name, strength in getattr(self._options, "lora", ())
-        ]
+        return [read_adapter(path, x, self.checkpoint, kind) for path, x in self._loras]
 
     @property
     def use(self) -> Use:
@@ -118,7 +120,8 @@ class ModelSource:
         """Of its result for one text."""
         self.require(options.USE)
         size = self.config.hidden_size if options.USE == "embed" else 1
-        if (wanted := getattr(options, "dimensions", None) or size) > size:
+        usual = min(self.checkpoint.metadata.value(DIMENSIONS, int, size), size)
+        if (wanted := getattr(options, "dimensions", None) or usual) > size:
             raise UsageError(f"--dimensions is {wanted}, but this model's vectors have {size}")
         return wanted
 
@@ -148,13 +151,14 @@ class ModelSource:
                 "which is supported only for encoders"
             )
         tokenizer, rows = load_tokenizer(self.vocabulary), self.config.vocab_size
-        mismatch = f"the tokenizer has {len(tokenizer):,} tokens, and the model {rows:,}"
-        if len(tokenizer) > rows:
-            raise RlxError(f"{mismatch}; they do not belong together")
+        is_small = 0 < len(tokenizer) < rows * (1 - MOST_SPARE_ROWS)
+        if len(tokenizer) > rows or (is_small and self._options.tokenizer is not None):
+            raise RlxError(
+                f"the tokenizer has {len(tokenizer):,} tokens, and the model {rows:,}; "
+                "they do not belong together"
+            )
         if max(tokenizer.end_ids, default=0) >= rows:
             raise RlxError(f"the end token {max(tokenizer.end_ids)} is not among {rows:,} tokens")
-        if 0 < len(tokenizer) < rows * (1 - MOST_SPARE_ROWS):
-            log.warning("%s; they may not belong together", mismatch)
         return tokenizer
 
     @standard_floats()

@@ -8,8 +8,9 @@ from itertools import chain, islice
 import regex
 
 from rlx_run.checkpoint.base import Metadata
+from rlx_run.checkpoint.hf_tokenizer import PREFIX_SPACE_KEY
 from rlx_run.checkpoint.vocabulary import PRE_TOKENIZERS
-from rlx_run.errors import RlxError, log
+from rlx_run.errors import RlxError, UsageError
 from rlx_run.native import core
 from rlx_run.text.tokenizer import Tokenizer
 
@@ -39,30 +40,31 @@ class ByteBpeTokenizer(Tokenizer):
         self._pre = PRE_TOKENIZERS[name]
         super().__init__(vocabulary, self._pre.adds_bos)
         self._merges = vocabulary.value("tokenizer.ggml.merges", core.StringTable)
+        self.adds_space = vocabulary.value(PREFIX_SPACE_KEY, bool, False)
         self._composes = vocabulary.value("tokenizer.rlx.nfc", bool, False)
         self._whole_words_first = vocabulary.value(
             "tokenizer.rlx.ignore_merges", bool, self._pre.whole_words_first
         )
         self._missing = {byte for byte, letter in LETTERS.items() if self.id_of(letter) is None}
-        self._letters = {b: None if b in self._missing else x for b, x in LETTERS.items()}
 
     @cached_property
     def _splitters(self) -> list[regex.Pattern[str]]:
         return [regex.compile(f"({pattern})") for pattern in self._pre.patterns]
 
+    def _spaced(self, text: str, at_start: bool) -> str:
+        return text if text.startswith(" ") else super()._spaced(text, at_start)
+
     def _encode_plain(self, text: str) -> list[int]:
-        words: Iterator[str] = iter(
-            [unicodedata.normalize("NFC", text) if self._composes else text]
-        )
+        text = unicodedata.normalize("NFC", text) if self._composes else text
+        if not self._missing.isdisjoint(text.encode()):
+            odd = next(x for x in text if not self._missing.isdisjoint(x.encode()))
+            raise UsageError(f"this vocabulary has no token for the character U+{ord(odd):04X}")
+        words: Iterator[str] = iter([text])
         for splitter in self._splitters:
             words = filter(None, chain.from_iterable(map(splitter.splititer, words)))
-        if lost := self._missing.intersection(text.encode()):
-            log.warning(
-                "this vocabulary has no token for the byte %#04x; it is left out", min(lost)
-            )
         ids = []
         while some := list(islice(words, WORDS_AT_ONCE)):
-            spelled = [word.encode().decode("latin-1").translate(self._letters) for word in some]
+            spelled = [word.encode().decode("latin-1").translate(LETTERS) for word in some]
             ids += core.merge_pairs(spelled, self._tokens, self._merges, self._whole_words_first)
         if -1 in ids:
             raise self._damaged("one of its merges makes a token that it lacks")
@@ -80,13 +82,10 @@ def _pre_tokenizer_name(vocabulary: Metadata) -> str:
         return stated
     tokens = vocabulary.value("tokenizer.ggml.tokens", core.StringTable)
     known = [name for name, own in FAMILY_TOKENS.items() if min(map(tokens.find, own)) >= 0]
-    usual = BY_ARCHITECTURE.get(str(vocabulary.get("general.architecture")), "default")
-    name = next(iter(known), usual)
-    if name != stated:
-        log.warning(
-            "%s does not name its pre-tokenizer (tokenizer.ggml.pre), so %r is assumed; "
-            "to be sure of the ids, pass --tokenizer the model's tokenizer.json",
-            vocabulary.source,
-            name,
+    usual = BY_ARCHITECTURE.get(str(vocabulary.get("general.architecture")), stated)
+    if (name := next(iter(known), usual)) is None:
+        raise RlxError(
+            f"{vocabulary.source} does not name its pre-tokenizer (tokenizer.ggml.pre); "
+            "pass --tokenizer the model's tokenizer.json"
         )
     return name

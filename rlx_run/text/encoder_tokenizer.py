@@ -114,7 +114,8 @@ def _built(vocabulary: Metadata) -> tokenizers.Tokenizer:
         built = tokenizers.Tokenizer(models.WordPiece(ids, unk_token=unknown))
         # A file says only by its tokens whether its model tells capitals apart.
         is_uncased = vocabulary.value(f"{PREFIX}normalizer.lowercase", bool, "A" not in ids)
-        built.normalizer = normalizers.BertNormalizer(lowercase=is_uncased)
+        strips = vocabulary.optional(f"{PREFIX}normalizer.strip_accents", bool)
+        built.normalizer = normalizers.BertNormalizer(lowercase=is_uncased, strip_accents=strips)
         built.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
         first, last = token_id("cls", "bos", usual=101), token_id("seperator", usual=102)
         built.post_processor = processors.BertProcessing(
