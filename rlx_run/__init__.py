@@ -8,7 +8,7 @@ from rlx_run.errors import CutShortError, HubUnreachableError, RlxError, UsageEr
 if TYPE_CHECKING:
     from rlx_run.api import *  # noqa: F403
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [  # noqa: F405
     "AsyncStream",
     "BonsaiRunner",

@@ -5,7 +5,16 @@ from typing import Any
 from rlx_run import option_types as types
 from rlx_run.errors import UsageError
 from rlx_run.option_types import FLAG, TEXT, integer, path, repeatable, word
-from rlx_run.options import ModelOptions, Options, model, options_in, output, prompting, resources
+from rlx_run.options import (
+    ModelOptions,
+    Options,
+    SamplingOptions,
+    model,
+    options_in,
+    output,
+    prompting,
+    resources,
+)
 
 own = options_in("Options")
 
@@ -71,7 +80,10 @@ class ServerOptions(Options):
 
     host: str = own("127.0.0.1", word("ADDRESS"), "Listen on this address.")
     port: int = own(8080, integer(0, 65535), "Listen on this port; 0 takes a free one.")
-    api_key: str | None = own(None, word("KEY"), "Require this key of every client.")
+    api_key: tuple[str, ...] = own(
+        (), repeatable(word("KEY")), "Require a key. Repeat it to give each client its own."
+    )
+    no_api_key: bool = own(False, FLAG, "Listen beyond this machine without making up a key.")
     cors_origin: tuple[str, ...] = own(
         (), types.ORIGINS, "Let pages of this origin, or * for any, call the server. Repeatable."
     )
@@ -84,6 +96,10 @@ class ServerOptions(Options):
     alias: str | None = own(None, word("NAME"), "The name that clients see for the model.")
     embedding_weights: str | None = model(None, path("MODEL"), "Also serve this at /v1/embeddings.")
     rerank_weights: str | None = model(None, path("MODEL"), "Also serve this at /v1/rerank.")
+
+
+class RequestDefaults(SystemOptions, SamplingOptions):
+    """What `serve` gives to requests that omit it."""
 
 
 class JobOptions(Options):

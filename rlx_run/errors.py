@@ -48,7 +48,7 @@ class ModelLostError(ModelError):
 
 
 class CutShortError(RlxError):
-    """A reply that had to fit a schema or a grammar ran out of tokens first."""
+    """A reply ran out of memory, or out of tokens before it was of any use."""
 
     exit_status = 4
 

@@ -54,13 +54,14 @@ class GenerationKeywords(TypedDict, Generic[Parsed], total=False):
     presence_penalty: float | None
     frequency_penalty: float | None
     seed: int | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | str | None
     stop: str | Sequence[str] | None
     special: bool | None
     speculate: bool | None
-    logit_bias: Mapping[int, float] | Mapping[str, float] | str | None
     continue_final_message: bool | None
     truncate: str | None
     ignore_eos: bool | None
+    cache_salt: str | None
     logprobs: int | None
     prompt_logprobs: int | None
     logprob_tokens: bool | None

@@ -190,9 +190,15 @@ def _size(value: Any) -> int:
     return _checked(size, size > 0)
 
 
+def _are_names(value: Any) -> bool:
+    """Whether it is text or a path, or several, as a repeated flag gives them."""
+    items = value if isinstance(value, list | tuple) and value else [value]
+    return all(isinstance(item, str | os.PathLike) for item in items)
+
+
 def _biases(value: Any) -> dict[int, float]:
-    if isinstance(value, str):
-        value = dict(pair.split("=") for pair in value.split(","))
+    if _are_names(value):
+        value = dict(pair.split("=") for pair in ",".join(_listed(value)).split(","))
     biases = {int(token): float(bias) for token, bias in dict(value).items()}
     _checked(biases, all(token >= 0 and abs(bias) <= 100 for token, bias in biases.items()))
     return biases
@@ -233,10 +239,16 @@ def _grammar(value: Any) -> GrammarText:
     return _bounded(GrammarText(value if is_text else read_text(expanded(value))))
 
 
-def _tools(value: Any) -> tuple[dict[str, Any], ...]:
+def _tools_in(value: Any) -> list[Any]:
     tools = _json_or_its_file(value, "--tools")
     if isinstance(tools, dict):
         tools = tools["tools"] if list(tools) == ["tools"] else [tools]
+    return list(tools)
+
+
+def _tools(value: Any) -> tuple[dict[str, Any], ...]:
+    sources = value if isinstance(value, list | tuple) and _are_names(value) else [value]
+    tools = [tool for source in sources for tool in _tools_in(source)]
     taken = set()
     for tool in tools:
         function = dict(tool).get("function", tool)
@@ -306,7 +318,7 @@ CONFIG = OptionType(
 )
 SIZE = OptionType(str, "SIZE", "a size such as 500MB or 2GiB", _size, "int | str")
 BIASES = OptionType(
-    str,
+    list,
     "ID=X,...",
     "token ids, each with a number from -100 to 100",
     _biases,
@@ -329,7 +341,7 @@ GRAMMAR = OptionType(
     str, "FILE", "a GBNF or Lark grammar of at most 1 MiB", _grammar, "str | PathLike[str]"
 )
 TOOLS = OptionType(
-    str,
+    list,
     "FILE",
     'a list of functions, each with its own "name" and an object\'s "parameters"',
     _tools,

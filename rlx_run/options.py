@@ -232,7 +232,7 @@ class TemplateOptions(Options):
         None, integer(0), "End any reasoning after so many tokens."
     )
     describe_tools: bool = prompting(
-        False, FLAG, "If the chat template ignores tools, describe them in the system message."
+        True, FLAG, "If the chat template ignores tools, describe them in the system message."
     )
 
 
@@ -256,17 +256,17 @@ class SamplingOptions(Options):
         0.0, number(-100, 100), "Subtract X for each use in the reply."
     )
     seed: int | None = sampling(None, integer(0, 2**64 - 1), "The seed for sampling.")
+    logit_bias: dict[int, float] | None = sampling(
+        None, types.BIASES, "Add X to a token's logit; -100 all but bans it."
+    )
+    stop: tuple[str, ...] = reply((), types.STOPS, "End the reply before this text. Repeatable.")
 
 
 class ReplyOptions(SamplingOptions, TemplateOptions):
     """How tokens are chosen, and when a reply ends."""
 
-    stop: tuple[str, ...] = reply((), types.STOPS, "End the reply before this text. Repeatable.")
     special: bool = reply(False, FLAG, "Keep control tokens in the output.")
     speculate: bool = resources(True, FLAG, "Check several draft tokens in a step.")
-    logit_bias: dict[int, float] | None = sampling(
-        None, types.BIASES, "Add X to a token's logit; -100 all but bans it."
-    )
 
 
 class GenerationOptions(ReplyOptions):
@@ -279,6 +279,9 @@ class GenerationOptions(ReplyOptions):
         None, types.PARTS, "Cut this part of a prompt that is too long."
     )
     ignore_eos: bool = reply(False, FLAG, "Go on past end tokens, for timing.")
+    cache_salt: str | None = resources(
+        None, types.TEXT, "Share cached prompts only with requests that have the same salt."
+    )
     logprobs: int | None = output(
         None, integer(0, 1000), "Report each token's log-probability and the N likeliest."
     )
@@ -295,7 +298,7 @@ class GenerationOptions(ReplyOptions):
     grammar: str | None = structure(None, types.GRAMMAR, "Reply within this GBNF or Lark grammar.")
 
     tools: tuple[dict[str, Any], ...] = structure(
-        (), types.TOOLS, "Offer the tools that this JSON describes."
+        (), types.TOOLS, "Offer the tools that this JSON describes. Repeatable."
     )
     tool_choice: str = structure("auto", types.TOOL_CHOICE, "auto, none, required, or a tool.")
     parallel_tool_calls: bool = structure(True, FLAG, "Allow several calls in a reply.")

@@ -94,7 +94,7 @@ def download():
     def folder_of(name):
         try:
             return locate(name)
-        except rlx_run.RlxError as error:
+        except rlx_run.HubUnreachableError as error:
             pytest.skip(f"needs the network: {error}")
 
     return folder_of

@@ -12,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 from random_models import SMALL, write_adapter, write_model
 from support import BONSAI, FIXTURES, LLAMA2, LLAMA32, QWEN2, QWEN35, SMOLLM2, outcome
 
@@ -70,9 +71,41 @@ CASES["smollm2"] = (SMOLLM2, [], {"text": TEXT, "schema": BY_TEXT["schema"]})
 JOBS = {"gguf": BONSAI, "folder": QWEN2}
 JOB_FLAGS = ["--input", RELEASED / "rows.jsonl", "-n", 6, "--temperature", 1, "--system", "S"]
 
+# The outputs that 0.2 stored, and their commands. ENCODER stands for `write_encoder`'s file.
+SECOND = RELEASED / "0.2"
+TABLE = ["--input", SECOND / "rows.csv"]
+SECOND_JOBS = {
+    "folder.jsonl": ["batch", QWEN2, *JOB_FLAGS],
+    "labels.csv": [
+        "batch",
+        LLAMA32,
+        *TABLE,
+        "--template",
+        "{text}?",
+        "--choice",
+        "a",
+        "--choice",
+        "b c",
+    ],
+    "vectors.npy": ["embed", "ENCODER", "--input", SECOND / "texts.txt"],
+}
+
+
+def write_encoder(folder):
+    return write_model(folder / "encoder.gguf", "F16", SMALL["bert"])
+
 
 def digest(data):
     return hashlib.sha256(data).hexdigest()[:16]
+
+
+def content_digest(path):
+    """Of a GGUF's keys and tensors, in any order."""
+    checkpoint = read_gguf(path)
+    keys = [(k, list(v) if np.iterable(v) else str(v)) for k, v in checkpoint.metadata.items()]
+    tensors = sorted(checkpoint.read_tensors().items())
+    data = [str([(k, list(map(str, v))) for k, v in sorted(keys)]).encode()]
+    return digest(b"".join(data + [t.read(0, t.rows).tobytes() for _, t in tensors]))
 
 
 def digests(run, case, folder):
@@ -93,6 +126,7 @@ def digests(run, case, folder):
     lines = run(["batch", "-w", weights, "-i", "-", "-o", "-", "--logprobs", 3, *flags], rows)
     for record in map(json.loads, lines.splitlines()):
         assert record.get("logprobs"), record
+        record.pop("error", None)  # which a row that was cut short has now
         found[record["id"]] = digest(json.dumps(outcome(record)).encode())
     return found
 

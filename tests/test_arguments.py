@@ -48,7 +48,8 @@ def test_one_argument_beside_a_default_model(cli, monkeypatch, tmp_path):
     monkeypatch.setenv("RLX_WEIGHTS", str(BONSAI))
     assert ids("hello") == own != other == ids(LLAMA2, "-p", "hello") == ids(blob, "-p", "hello")
     cli("run", "mistyped.gguf", stdin=b"hi").refused(1, "no such file", "mistyped.gguf")
-    assert "taken as the prompt" in cli("run", "owner/name", *SHOW).err
+    cli("run", "owner/name", *SHOW).refused(2, "a model or a prompt")
+    cli("embed", BONSAI, LLAMA2).refused(2, "a file or a text")
 
 
 def test_short_flags_are_the_long_ones(cli, tmp_path):
@@ -89,9 +90,8 @@ def test_wrong_usage_gets_a_hint(cli, arguments, words):
     cli(*arguments).refused(2, *words)
 
 
-def test_a_near_miss_keeps_its_meaning_and_gets_a_hint(cli):
-    ran = cli("run", BONSAI, "hi", "--choice", "a,b")
-    assert (ran.out, "--choice a --choice b" in ran.err) == ("a,b\n", True)
+def test_a_near_miss_gets_a_hint(cli):
+    cli("run", BONSAI, "hi", "--choice", "a,b").refused(2, "--choice a --choice b")
     assert "warning" not in cli("run", BONSAI, "hi", "--choice", "a,b", "--choice", "c").err
     assert "--temp" in cli("run", BONSAI, "hi", "-t", "0.7").err
 

@@ -114,9 +114,11 @@ def test_what_a_cgroup_already_uses_is_not_free(tmp_path, listed, folder, names,
 def test_a_reply_that_the_memory_shortens_says_so(cli):
     request = ["-w", BONSAI, "--kv-cache-size", "64KiB", "--ignore-eos"]
     ran = cli("run", *request, "-p", "x", "--json")
-    assert (ran.json["finish_reason"], ran.json["out_of_memory"]) == ("length", True)
+    result = json.loads(ran.out)
+    assert (ran.status, result["finish_reason"], result["out_of_memory"]) == (4, "length", True)
     assert "the memory is full, at 64 tokens" in ran.err
     batch = cli("batch", *request, "-i", "-", "-o", "-", stdin=b'{"prompt": "x"}')
-    assert (json.loads(batch.out)["out_of_memory"], "out_of_memory" in batch.err) == (True, True)
+    assert (batch.status, json.loads(batch.out)["out_of_memory"]) == (4, True)
+    assert "the memory is full" in batch.err
     for other_limit in (["-n", 5], ["--max-seq", 64]):
         assert "out_of_memory" not in cli("run", *request, "-p", "x", "--json", *other_limit).json

@@ -151,6 +151,7 @@ def on_a_terminal(monkeypatch, texts):
         ("a\udcc2\udc9bb", "a\\udcc2\\udc9bb"),
         ("see [1]\n\n[1]: http://a.b/source", "[1]: http://a.b/source"),
         (">" * 30 + " deep", "deep"),
+        (f"|a|\n|-|\n|{'long' * 25}end|", "end"),
     ],
 )
 def test_no_markdown_becomes_an_escape_code_or_vanishes(monkeypatch, reply, shown):

@@ -37,13 +37,13 @@ def pages(tmp_path):
     return sorted(tmp_path.rglob("*.kv"), key=lambda path: -path.stat().st_mtime_ns)
 
 
-def test_a_later_run_reuses_every_shared_token(ask, monkeypatch):
+def test_a_later_run_reuses_whole_pages_and_whole_prompts(ask, monkeypatch):
     assert [
         ask(),
         ask(threads=1, prefill_chunk=7),
         ask([*PROMPT[:77], 256]),
         ask([*PROMPT[:9], 256]),
-    ] == [0, 149, 77, 9]
+    ] == [0, 149, 64, 0]
     monkeypatch.setenv("RLX_ISA", "portable")
     assert ask() == 149
 
@@ -86,7 +86,7 @@ def test_it_stays_within_its_size_and_keeps_the_start_of_a_prompt(ask, tmp_path)
     (foreign := tmp_path / "c/notes/mine.kv").parent.mkdir(parents=True)
     foreign.write_text("mine")
     assert [ask(size="100kB"), ask(size="100kB")] == [0, 96]
-    assert [ask([1] * 20, size="100kB"), ask(size="100kB")] == [0, 64]
+    assert [ask([1] * 32, size="100kB"), ask(size="100kB")] == [0, 32]
     assert sum(page.stat().st_size for page in pages(tmp_path)) <= 100_000
     assert foreign.exists()
 
@@ -150,7 +150,7 @@ def test_the_cache_command(cli, ask, tmp_path):
     (foreign := tmp_path / "c/mine.kv").write_text("mine")
     request = ["cache", "--cache-dir", tmp_path / "c"]
     (listed,) = cli(*request, "--json").json["models"]
-    assert (listed["model"], listed["pages"]) == (BONSAI.name, 5)
+    assert (listed["model"], listed["pages"]) == (BONSAI.name, 6)
     assert BONSAI.name in cli(*request).out
     assert cli(*request, "--clear", "--json").json["bytes"] == 0
     assert pages(tmp_path) == [foreign]

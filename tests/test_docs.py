@@ -67,7 +67,7 @@ def shell(script, folder, *flags):
     return subprocess.run(["bash", *flags, "-c", script], cwd=folder, env=env, **pipes)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", page.read_text()):
         text = (page.parent / name).read_text(errors="replace").lower().replace("'", "")

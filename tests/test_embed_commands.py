@@ -164,7 +164,7 @@ def test_openais_client_gets_the_same_bits(server, model, vectors):
 
     assert embedded(TEXTS) == embedded(TEXTS, encoding_format="float") == vectors.tolist()
     ids = load(model).tokenizer.encode(TEXTS[3])
-    assert embedded(TEXTS[3]) == embedded(ids) == embedded([[2, *ids, 3]]) == vectors[3:4].tolist()
+    assert embedded(TEXTS[3]) == embedded([[2, *ids, 3]]) == vectors[3:4].tolist()
     assert math.hypot(*embedded("x", dimensions=7)[0]) == pytest.approx(1)
     raw = server.call("/v1/embeddings", {"input": TEXTS[0], "encoding_format": "base64"}).json
     assert base64.b64decode(raw["data"][0]["embedding"]) == vectors[0].tobytes()
@@ -209,7 +209,7 @@ def test_the_rerank_route(server):
         ({"input": ["x"] * 2049}, "2,049"),
         ({"input": ["x", LONG]}, "index 1 has 602 tokens"),
         ({"input": ["a", None]}, "input.1"),
-        ({"input": [-1]}, "out of range"),
+        ({"input": [2, -1, 3]}, "out of range"),
         ({"input": [5], "model": "text-embedding-3-small"}, "check_embedding_ctx_length"),
         ({"input": "x", "dimensions": 999}, "dimensions is 999"),
         ({"input": "x", "prompt_name": "query"}, "prompt_name"),

@@ -141,7 +141,7 @@ def test_pages_are_shared_and_kept_on_disk(tmp_path):
     _, expected = ask(load(LLAMA32, device="reference", packed=False), IDS[:90])
     with load(LLAMA32, device="gpu", cache_dir=tmp_path) as runner:
         ask(runner, [*IDS[:70], 1])
-        assert ask(runner, IDS[:90]) == (70, pytest.approx(expected, abs=0.01))
+        assert ask(runner, IDS[:90]) == (64, pytest.approx(expected, abs=0.01))
     with load(LLAMA32, device="gpu", cache_dir=tmp_path) as runner:
         assert ask(runner, IDS[:90]) == (89, pytest.approx(expected, abs=0.01))
     assert ask(load(LLAMA32, cache_dir=tmp_path), IDS[:90])[0] == 0

@@ -190,7 +190,7 @@ def test_draft_blocks_and_vision_parts_are_skipped_and_nothing_else(model, tmp_p
         ({"ssm.conv_kernel": None}, "ssm.conv_kernel"),
         ({"rope.dimension_count": 34}, "34 of a head's 32"),
         ({"full_attention_interval": 0}, "which of its layers"),
-        ({"full_attention_interval": 2}, "blk.1.attn_k"),
+        ({"full_attention_interval": 2}, "blk.1.attn_qkv"),
         ({"attention.recurrent_layers": np.array([True])}, "which of its layers"),
         ({"block_count": 2**31 - 1}, "lacks the tensors"),
         ({"nextn_predict_layers": 5}, "num_layers is 0"),
@@ -245,6 +245,9 @@ def test_the_gpu_refuses_by_name_and_auto_takes_the_cpu(cli, model):
 
 def test_a_reply_that_never_leaves_its_reasoning_says_so(cli):
     request = ["bonsai", "-w", QWEN35, "-p", "x", "-n", 3]
-    assert "\nwarning: the model was still thinking" in cli(*request).err
-    assert "still thinking" not in cli(*request, "--no-think").err
-    assert "unless you pass --no-think" in cli(*request, "--choice", "a", "--choice", "b").err
+    ran = cli(*request)
+    assert (ran.status, "the model was still thinking" in ran.err) == (4, True)
+    assert cli(*request, "--no-think").status == 0
+    labels = ["--choice", "a", "--choice", "b"]
+    assert cli(*request, *labels).out in ("a\n", "b\n")
+    assert "unless you pass --no-think" in cli(*request, *labels, "--think").err

@@ -1,6 +1,9 @@
-"""Whatever is given reaches the model, or earns a warning."""
+"""Whatever is given reaches the model."""
 
+import itertools
 import json
+import random
+import re
 
 import pytest
 from support import BONSAI, LLAMA32, SHARED, needs_shared
@@ -21,18 +24,9 @@ def test_repeated_prompts_and_files_are_joined(cli, tmp_path):
     assert (ran.out, ran.err) == ("a\n\nb\n\nc\n\npiped\n\nd\n", "")
 
 
-@pytest.mark.parametrize(
-    ("flag", "first", "last", "rest"),
-    [
-        ("--messages", [USER], [USER | {"content": "kept"}], []),
-        ("--tools", TOOLS, [{"name": "kept"}], ["-p", "x", "--chat-template", "chatml"]),
-    ],
-)
-def test_a_second_file_replaces_the_first_with_a_warning(cli, tmp_path, flag, first, last, rest):
-    (tmp_path / "1").write_text(json.dumps(first))
-    (tmp_path / "2").write_text(json.dumps(last))
-    ran = cli(*SHOW, flag, tmp_path / "1", flag, tmp_path / "2", *rest)
-    assert ("kept" in ran.out, f"{flag} was given more than once" in ran.err) == (True, True)
+@pytest.mark.parametrize("flag", ["--messages", "--prompt-ids"])
+def test_a_second_input_does_not_replace_the_first(cli, flag):
+    cli(*SHOW, flag, "1", flag, "2").refused(2, flag, "more than once")
 
 
 def test_text_parts_do_not_run_together():
@@ -41,23 +35,74 @@ def test_text_parts_do_not_run_together():
 
 
 ONE_SYSTEM = (
-    "{{ (messages | selectattr('role', 'eq', 'system') | first).content | upper }}"
+    "{% for m in messages[:1] if m.role == 'system' %}{{ m.content | upper }}{% endfor %}"
     "{% for m in messages if m.role != 'system' %}{{ m.content | tojson }}{% endfor %}"
 )
+
+
+# The rules of Gemma's and Mistral's templates.
+ALTERNATES = (
+    "{% for m in messages %}{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}"
+    "{{ raise_exception('roles must alternate') }}{% endif %}{{ m.content }}{% endfor %}"
+)
+
+
+def random_history(rng):
+    """As OpenAI's API allows it, with a different word in each text and each call."""
+    words, messages = (f"W{number}W" for number in itertools.count()), []
+    for role in rng.choices(["system", "developer", "user", "user", "assistant", "call"], k=6):
+        if role != "call":
+            messages.append({"role": role, "content": next(words)})
+            continue
+        functions = [{"name": "f", "arguments": json.dumps({"a": next(words)})} for _ in "12"]
+        calls = [
+            {"id": f"c{n}", "function": f} for n, f in enumerate(functions[: rng.randint(1, 2)])
+        ]
+        said = rng.choice([None, next(words)])
+        messages.append({"role": "assistant", "content": said, "tool_calls": calls})
+        messages += [
+            {"role": "tool", "tool_call_id": c["id"], "content": next(words)} for c in calls
+        ]
+    return messages
+
+
+def check_histories(path):
+    rng = random.Random(0)
+    for _ in range(40):
+        messages, tools = random_history(rng), rng.choice([(), TOOLS])
+        text = prompt_for(messages, LLAMA32, chat_template=path, tools=tools).text
+        assert set(re.findall(r"W\d+W", json.dumps(messages))) <= set(re.findall(r"W\d+W", text))
+
+
+@pytest.mark.parametrize("source", [ONE_SYSTEM, ALTERNATES], ids=["one system", "alternates"])
+def test_any_history_reaches_the_model_whole(template, source):
+    check_histories(template(source))
+
+
+def test_a_conversation_is_changed_no_more_than_its_template_needs(template):
+    source = (
+        "{% for m in messages %}{% if m.role != 'system' or loop.first %}"
+        "{{ m.role }}:{{ m.content }},{% endif %}{% endfor %}"
+    )
+    system = {"role": "system", "content": "S"}
+    shown = prompt_for([system, system, USER, system, USER], chat_template=template(source)).text
+    assert shown == "system:S\nS,user:U,user:S,user:U,"
+
+
+def test_a_template_that_cannot_show_a_message_is_refused(template):
+    with pytest.raises(RlxError, match=r"leaves out the content of message 1 \(user\)"):
+        prompt_for([*OPEN, USER], chat_template=template("{{ messages[-1].content }}"))
 
 
 @pytest.mark.parametrize(
     ("more", "lost"),
     [
-        ({"role": "system", "content": "S"}, "the content of message 5 (system)"),
         (USER | {"name": "Ada"}, "the name of message 5"),
-        ({"role": "assistant", "tool_calls": [CALL]}, "the tool_calls of message 5"),
         (USER | {"audio": {"id": "a"}}, "the audio of message 5"),
-        ({"role": "tool", "content": '"', "name": "f", "tool_call_id": "c", "x": None}, None),
         ({"role": "assistant", "content": "A", "reasoning": "R", "annotations": []}, None),
     ],
 )
-def test_what_a_template_leaves_out_earns_a_warning(template, caplog, more, lost):
+def test_a_field_that_a_template_has_no_place_for_earns_a_warning(template, caplog, more, lost):
     prompt_for([*CONVERSATION, more, USER], chat_template=template(ONE_SYSTEM))
     assert lost in caplog.text if lost else caplog.text == ""
 
@@ -71,10 +116,10 @@ def test_other_spellings_of_a_message_reach_the_template(template):
     ]
     source = (
         "{% for m in messages %}{{ m.role }} {{ m.content }}{{ m.reasoning_content }}"
-        "{% for c in m.tool_calls %}{{ c.function.arguments.a }}{% endfor %},{% endfor %}"
+        "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments.a }}{% endfor %},{% endfor %}"
     )
-    text = prompt_for(replayed, chat_template=template(source)).text
-    assert text == "assistant No.,assistant R,assistant 1,tool T,"
+    text = prompt_for(replayed, chat_template=template(source), describe_tools=False).text
+    assert text == "assistant No.,assistant R,assistant f1,tool T,"
 
 
 def test_a_last_assistant_message_is_continued_or_earns_a_warning(cli):
@@ -94,7 +139,7 @@ def test_a_last_assistant_message_is_continued_or_earns_a_warning(cli):
 
 
 def test_a_message_that_cannot_be_continued(template):
-    with pytest.raises(RlxError, match="cannot be continued"):
+    with pytest.raises(RlxError, match="leaves out"):
         prompt_for(OPEN, chat_template=template("{{ messages[0] }}"), continue_final_message=True)
     with pytest.raises(UsageError, match="no tool call"):
         prompt_for([OPEN[1] | {"tool_calls": [CALL]}], continue_final_message=True)
@@ -114,12 +159,14 @@ class TestPublishedTemplates:
         ours = prompt_for(OPEN, LLAMA32, chat_template=path, continue_final_message=True)
         assert ours.text == expected
 
+    def test_any_history_reaches_the_model_whole(self, path):
+        check_histories(path)
+
     def test_past_calls_of_any_form_do_not_end_the_conversation(self, path, caplog):
         broken = {"function": {"name": "second", "arguments": '{"city": Oslo'}}
         turns = [USER, {"role": "assistant", "tool_calls": [CALL, broken]}]
         turns += [{"role": "tool", "content": text} for text in ("result 1", "result 2")]
-        options = {"tools": TOOLS, "describe_tools": "Phi" in path.stem}  # which knows no tools
-        text = prompt_for([*turns, USER], LLAMA32, chat_template=path, **options).text
+        text = prompt_for([*turns, USER], LLAMA32, chat_template=path, tools=TOOLS).text
         assert text.index("second") < text.index("Oslo") < text.index("result 2")
         assert text.rindex("weather") < text.index("result 1") < text.index("result 2")
         assert "leaves out" not in caplog.text

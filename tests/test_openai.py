@@ -59,7 +59,7 @@ def test_chat(client, chat):
     prompt = len(expected.prompt_token_ids)
     assert (reply.usage.total_tokens, reply.usage.prompt_tokens_details.cached_tokens) == (
         prompt + len(expected.token_ids),
-        prompt - 1,
+        prompt - 6,  # The reply's empty reasoning is not kept.
     )
     assert [model.id for model in client.models.list()] == [reply.model] == [BONSAI.name]
 
@@ -163,7 +163,6 @@ def test_a_tool_round_trip_through_the_stream_helper():
         ({"messages": []}, "at least one"),
         ({"messages": [{"role": "user", "content": "x" * 5000}]}, "but the context holds"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not text"),
-        ({"tools": [WEATHER]}, "does not describe tools"),
         ({"tool_choice": "required"}, "needs tools"),
         (
             {
@@ -248,7 +247,7 @@ def test_a_required_call_with_stop_strings_and_allowed_tools(chat):
     other = {"type": "function", "function": {"name": "other"}}
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [other]}}
     reply = chat(tools=[WEATHER, other], tool_choice=allowed, stop=["Observation:", "\n"])
-    assert [call.function.name for call in reply.choices[0].message.tool_calls] == ["other"]
+    assert {call.function.name for call in reply.choices[0].message.tool_calls} == {"other"}
     with pytest.raises(openai.BadRequestError, match="from among tools"):
         chat(tools=[WEATHER], tool_choice=allowed)
 

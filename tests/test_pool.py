@@ -8,7 +8,7 @@ import pytest
 from support import ROOT
 
 NATIVE = ROOT / "rlx_run/native"
-OPERATIONS = ["tiers/portable", "attention", "detect", "matmul", "program"]
+OPERATIONS = ["tiers/portable", *({path.stem for path in NATIVE.glob("*.cpp")} - {"module"})]
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("g++"), reason="needs Linux and g++"
 )
@@ -33,4 +33,4 @@ def test_each_task_runs_once_with_no_race(tmp_path):
 
 @pytest.mark.slow
 def test_a_layer_in_every_format_has_no_race(tmp_path):
-    assert "portable Q1_0" in run_sanitized(tmp_path, "digest", ["pool", *OPERATIONS])
+    assert "portable Q1_0" in run_sanitized(tmp_path, "digest", OPERATIONS)

@@ -19,11 +19,12 @@ def cold(prompt, **options):
 
 
 @pytest.mark.parametrize("shared", [0, 1, 31, 32, 33, 64, 99, 100])
-def test_exactly_the_shared_tokens_are_reused(shared):
+def test_whole_pages_and_whole_prompts_are_reused(shared):
     runner = load(BONSAI)
     assert runner.generate(TEXT[:100], max_tokens=1).cached_tokens == 0
     result = runner.generate(prompt := [*TEXT[:shared], 256, 5, 6], **OPTIONS)
-    assert (result.cached_tokens, outcome(result)) == (shared, cold(prompt))
+    expected = shared if shared == 100 else shared // 32 * 32
+    assert (result.cached_tokens, outcome(result)) == (expected, cold(prompt))
     again = runner.generate(TEXT[:100], **OPTIONS)
     assert (again.cached_tokens, outcome(again)) == (99, cold(TEXT[:100]))
 

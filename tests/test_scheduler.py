@@ -329,7 +329,7 @@ def test_each_conversation_needs_one_saved_state(chats_at_first):
             request = bench.add([*chat, 0])
             bench.run()
             reused.append(request.cached_tokens == len(chat) - 50)
-            chat += [1, *text(49, turn)]
+            chat += [0, *text(49, turn)]
     assert reused == [True] * 3
 
 
@@ -367,6 +367,6 @@ def test_where_a_prompt_resumes_past_its_window():
     chat = greedy(document + text(400, 1), 700)
     assert cached([*chat, 1, 2, 3]) == len(chat) - 1  # its next turn
     assert cached(chat[:2400]) == 2399  # the same prompt, though the reply has left it behind
-    assert cached([*document, 101, *text(50, 2)]) == 2000  # another question
+    assert cached([*document, 101, *text(50, 2)]) == 1984  # another question
     # An earlier parting is known only once it has happened.
-    assert [cached([*document[:777], 101 + n, *text(900, n)]) for n in range(3)] == [0, 777, 777]
+    assert [cached([*document[:777], 101 + n, *text(900, n)]) for n in range(3)] == [0, 768, 768]

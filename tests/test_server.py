@@ -9,14 +9,14 @@ import sys
 from urllib.parse import urlencode, urlsplit
 
 import pytest
+from random_models import SMALL, write_model
 from served import serving, wait_for
 from soak import beside_a_long_prompt, soak
 from starlette.exceptions import HTTPException
 from support import BONSAI, LLAMA2, LLAMA32, posix_only
 
 from rlx_run import load
-from rlx_run.command_options import ServerOptions
-from rlx_run.server import app, guard
+from rlx_run.server import guard
 
 GENERATE = "/api/llama2/generate?max_tokens=1"
 ENDLESS = {"prompt": "x", "max_tokens": 100_000, "ignore_eos": True, "temperature": 2}
@@ -62,6 +62,16 @@ def test_health_fails_once_the_model_is_lost(tmp_path):
         model.write_bytes(BONSAI.read_bytes())
         assert served.call("/v1/completions", {"prompt": "x"}).status == 500
         wait_for(lambda: served.call("/health").status == 503)
+
+
+@posix_only
+def test_health_fails_once_an_embedding_model_is_lost(tmp_path):
+    model = write_model(tmp_path / "m.gguf", "F16", SMALL["bert"])
+    with serving("-w", model) as served:
+        assert served.call("/v1/embeddings", {"input": "x"}).status == 200
+        model.write_bytes(BONSAI.read_bytes())
+        assert served.call("/v1/embeddings", {"input": "x"}).status == 500
+        assert served.call("/health").status == 503
 
 
 def test_tokenize_health_metrics_and_the_api_page(cli, server):
@@ -134,11 +144,8 @@ def test_a_key_an_origin_and_a_host_of_ones_own():
         assert server.call(GENERATE, Origin="https://other.example", **key).status == 403
 
 
-def test_a_port_in_use_and_a_wide_address(cli, server, caplog, monkeypatch):
+def test_a_port_in_use(cli, server):
     cli("serve", "-w", LLAMA2, "--port", urlsplit(server.url).port).refused(1, "cannot listen")
-    monkeypatch.setattr(app, "is_loopback", lambda host: False)
-    app.bind(ServerOptions(port=0)).close()
-    assert "--api-key" in caplog.text
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -11,6 +11,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
+from random_models import SMALL, write_model
 from served import running, serving, wait_for
 from support import BONSAI, LLAMA32
 from test_schemas import chained_grammar, chained_schema
@@ -69,6 +70,28 @@ def test_a_huge_body_is_refused_in_little_memory():
             assert (answer.status in (400, 413), len(answer.text) < 2500) == (True, True)
             assert word in answer.json["error"]["message"]
             assert status_of(server, "VmHWM") - before < 100_000, word
+
+
+def test_a_huge_text_to_embed_is_refused_or_cut_in_little_memory(tmp_path):
+    with serving("-w", write_model(tmp_path / "m.gguf", "F16", SMALL["bert"])) as server:
+        start = "a b, " * 200
+        cut = server.call("/v1/embeddings", {"input": start, "truncate": True}).json["data"]
+        before = status_of(server, "VmRSS")
+        for filler in ("a b ", "!!!!"):
+            body = {"input": start + filler * 1_000_000}
+            assert "this model takes" in server.call("/v1/embeddings", body).text
+            assert server.call("/v1/embeddings", body | {"truncate": True}).json["data"] == cut
+        assert status_of(server, "VmHWM") - before < 100_000
+
+
+def test_a_stored_response_keeps_only_what_the_model_reads():
+    padded = {"role": "user", "content": "Hi", "unknown": "x" * 3_000_000}
+    with serving("-w", BONSAI) as server:
+        previous = None
+        for _ in range(5):  # of which three would pass the limit for one conversation
+            body = {"input": [padded], "previous_response_id": previous, "max_output_tokens": 1}
+            previous = server.call("/v1/responses", body).json["id"]
+        assert server.call(f"/v1/responses/{previous}").status == 200
 
 
 def test_choices_count_against_the_limit_and_start_no_threads():

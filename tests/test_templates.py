@@ -125,9 +125,9 @@ def test_a_message_stays_text(content):
 
 
 def test_tojson_leaves_text_alone(template):
-    path = template("{{ messages[1] | tojson }}")
+    path = template("{{ messages[0] | tojson }}")
     expected = '{"role": "user", "content": "é < 5 & it\'s"}'
-    assert prompt_for(CONVERSATION, chat_template=path).text == expected
+    assert prompt_for(CONVERSATION[1:2], chat_template=path).text == expected
 
 
 @pytest.mark.parametrize(

@@ -274,7 +274,8 @@ def test_a_round_trip_on_the_command_line(cli, tmp_path):
     assert '{"c": 20}' in shown
     assert "weather" not in cli(*request, "-p", "x", "--tool-choice", "none", "--show-prompt").out
 
-    assert "does not describe tools" in cli(*request[:5], "-p", "x", "-n", 1).err
+    assert "weather" in cli(*request[:5], "-p", "x", "--show-prompt").out
+    cli(*request[:5], "-p", "x", "--no-describe-tools").refused(2, "ignores tools")
     assert cli(*request, "-p", "x", "--tool-choice", "required", "-n", 3).status == 4
     cli(*request, "-p", "x", "--tool-choice", "absent").refused(2, "absent")
     cli(*request, "-p", "x", "--raw").refused(2, "template")

@@ -39,14 +39,14 @@ def test_the_caches_change_no_bit(model, tmp_path):
     runner = load(model)
     results = [runner.generate(prompt, **OPTIONS) for prompt in prompts]
     assert [outcome(result) for result in results] == expected
-    assert [result.cached_tokens for result in results][:4] == [0, 699, 555, 700]
+    assert [result.cached_tokens for result in results][:4] == [0, 699, 544, 700]
 
     results = []
     for prompt in prompts:
         with load(model, cache_dir=tmp_path) as runner:
             results.append(runner.generate(prompt, **OPTIONS))
     assert [outcome(result) for result in results] == expected
-    assert [result.cached_tokens for result in results][:4] == [0, 699, 555, 700]
+    assert [result.cached_tokens for result in results][:4] == [0, 699, 544, 700]
 
     for file in sorted(tmp_path.rglob("*.kv"))[::3]:
         file.unlink()

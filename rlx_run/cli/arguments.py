@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection
 from contextlib import suppress
 
-from rlx_run.errors import RlxError, UsageError, log
+from rlx_run.errors import RlxError, UsageError
 from rlx_run.files import expanded
 from rlx_run.option_types import OptionType
 from rlx_run.options import did_you_mean
@@ -29,7 +29,7 @@ def values(
         hint = QUOTES if "prompt" in taken else "--help shows which flag takes it"
         raise UsageError(f"there is an extra argument, {extra[0]!r:.80}; {hint}")
     if words and "weights" not in flags:
-        _warn_of_misspelt_alias(words[0], settings)
+        _refuse_misspelt_alias(words[0], settings)
     names = taken[: len(words)]
     if len(words) == 1 and "prompt" in taken and _is_prompt(words[0], flags, has_model, settings):
         names = ["prompt"]
@@ -64,9 +64,11 @@ def _model_and_texts(words: list[str], flags: Layer, has_model: bool, settings: 
 
     found = Layer()
     if words and "weights" not in flags:
-        _warn_of_misspelt_alias(first := words[0], settings)
+        _refuse_misspelt_alias(first := words[0], settings)
         if HUB_NAME.fullmatch(first) or not _is_prompt(first, flags, has_model, settings):
             found["weights"], words = Value(first, "the argument", "argument"), words[1:]
+    if file := next(filter(os.path.isfile, words), None):
+        raise UsageError(f"{file} could be a file or a text; put --input or --text before it")
     if words and "text" in flags:
         raise UsageError("texts are given both by --text and as arguments; use one way")
     return found | ({"text": Value(words, "the arguments", "argument")} if words else {})
@@ -76,7 +78,7 @@ def _taken(options: Collection[str]) -> list[str]:
     return [name for name in ARGUMENTS if name in options]
 
 
-def _warn_of_misspelt_alias(word: str, settings: Settings) -> None:
+def _refuse_misspelt_alias(word: str, settings: Settings) -> None:
     """Beside a default model, it would become the prompt."""
     is_known = settings.alias(word) or os.path.exists(word)  # noqa: PTH110 - never raises
     if (
@@ -84,7 +86,7 @@ def _warn_of_misspelt_alias(word: str, settings: Settings) -> None:
         and not is_known
         and (hint := did_you_mean(word, settings.aliases))
     ):
-        log.warning("%s is not an alias%s", word, hint)
+        raise UsageError(f"{word} is not an alias{hint} If it is text, name the model first")
 
 
 def _is_prompt(word: str, flags: Layer, has_model: bool, settings: Settings) -> bool:
@@ -97,7 +99,7 @@ def _is_prompt(word: str, flags: Layer, has_model: bool, settings: Settings) -> 
     if HUB_NAME.fullmatch(word) and "weights" not in flags:
         if flags.keys() & {"prompt", "prompt_ids"}:
             return False
-        log.warning("%s is taken as the prompt; to run it as the model, pass --model", word)
+        raise UsageError(f"{word} could be a model or a prompt; put -m or -p before it")
     return True
 
 

@@ -12,9 +12,9 @@ from prompt_toolkit import PromptSession
 from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings
 from rich.cells import chop_cells
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.live import Live
-from rich.markdown import Markdown
+from rich.markdown import Markdown, TableDataElement
 from rich.text import Text
 
 from rlx_run.cli import terminal
@@ -132,6 +132,18 @@ def _preview(text: str, width: int, height: int) -> Markdown | Text:
     return rendered(text) if len(rows) <= room else Text("\n".join(rows[-room:]), no_wrap=True)
 
 
+class _WholeCell(TableDataElement):
+    """rich would cut a word that is wider than its column."""
+
+    def __init__(self, justify: JustifyMethod) -> None:
+        super().__init__(justify)
+        self.content.overflow = "fold"
+
+
+class _Markdown(Markdown):
+    elements = Markdown.elements | {"th_open": _WholeCell, "td_open": _WholeCell}
+
+
 def rendered(text: str) -> Markdown | Text:
     if (blocks := markdown.parse(PARSER, text)) is None:
         return Text(text)
@@ -141,6 +153,6 @@ def rendered(text: str) -> Markdown | Text:
             inline.type = "hardbreak"
         elif inline.markup in ("_", "__") and inline.nesting:  # as in __init__
             inline.type, inline.tag, inline.content = "text", "", inline.markup
-    drawn = Markdown("", hyperlinks=False)
+    drawn = _Markdown("", hyperlinks=False)
     drawn.parsed = blocks
     return drawn

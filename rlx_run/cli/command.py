@@ -17,15 +17,15 @@ from typer._click.shell_completion import CompletionItem
 from typer.core import TyperCommand, TyperOption
 
 from rlx_run.cli import arguments, help_page, hints, terminal
-from rlx_run.errors import RlxError, UsageError, log
+from rlx_run.errors import RlxError, UsageError
 from rlx_run.files import remembering_inputs
 from rlx_run.option_types import FLAG, path
 from rlx_run.options import Declaration, ModelOptions, Options, TemplateOptions, flag_name
 from rlx_run.settings import Layer, Settings, Value, cleaned
 
 FROM_ENVIRONMENT = (*ModelOptions.declarations(), "api_key")
-# Given twice, a flag keeps its last value. With these, that loses input, so there is a warning.
-HOLD_INPUT = ("messages", "tools", "prompt_ids", "input")
+# Given twice, a flag keeps its last value. With these, that would lose input, so it is an error.
+HOLD_INPUT = ("messages", "prompt_ids", "input")
 COMMON_FLAGS = {
     "settings": Declaration(None, path(), "Read the settings from this file.", (), "General"),
     "no_settings": Declaration(False, FLAG, "Ignore the settings file.", (), "General"),
@@ -48,7 +48,9 @@ class Flag(TyperOption):
 
     def __init__(self, name: str, declaration: Declaration) -> None:
         is_switch, flag = declaration.type is FLAG, flag_name(name)
-        if is_switch and name not in COMMON_FLAGS:  # so that a flag can undo any setting
+        if (
+            is_switch and name != "help" and not name.startswith("no_")
+        ):  # so that a flag can undo any setting
             flag += f"/{flag_name(f'no_{name}')}"
         super().__init__(
             param_decls=[name, flag, *declaration.other_flags],
@@ -136,7 +138,6 @@ class Command(TyperCommand):
             settings = _read_settings(ctx.params, commands)
             flags = _flag_values(ctx.params)
             with self._reporting(flags, settings):
-                _warn_of_repeats(ctx.params)
                 given = flags | self._arguments(ctx.args, flags, settings)
             with self._reporting(given, settings):  # an argument may name an alias that is quiet
                 if TemplateOptions.declarations().keys() <= self.declarations.keys():
@@ -159,7 +160,7 @@ class Command(TyperCommand):
     def _call(self, invocation: Invocation) -> None:
         values = invocation.values
         keywords = {name: cleaned(name, values[name], self.declarations[name]) for name in values}
-        hints.warn_of_near_misses(keywords)
+        hints.check_near_misses(keywords)
 
         def made(group: Any) -> object:
             if group is Invocation:
@@ -181,13 +182,10 @@ def _environment() -> Layer:
     }
 
 
-def _warn_of_repeats(params: Mapping[str, Any]) -> None:
-    for name in HOLD_INPUT:
-        if len(params.get(name) or ()) > 1:
-            log.warning("%s was given more than once; only the last is used", flag_name(name))
-
-
 def _flag_values(params: Mapping[str, Any]) -> Layer:
+    for name in HOLD_INPUT:
+        if len(set(params.get(name) or ())) > 1:
+            raise UsageError(f"{flag_name(name)} was given more than once; it takes one value")
     return {
         name: Value(value[-1] if name in HOLD_INPUT else value, flag_name(name))
         for name, value in params.items()

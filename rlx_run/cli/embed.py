@@ -1,6 +1,5 @@
 """`embed` and `rerank`."""
 
-import os
 import sys
 import time
 from pathlib import Path
@@ -72,8 +71,6 @@ def _in_memory(
     if clash := options.changed("resume", "overwrite", "ray"):
         raise UsageError(f"{clash[0]} needs --output")
     texts, names = list(options.text), list[str]()
-    if files := [text for text in texts if os.path.isfile(text)]:  # noqa: PTH113 - never raises
-        log.warning("%s is taken as a text; to read that file, pass it to --input", files[0])
     if not texts:
         from rlx_run.jobs.embed import read_texts
 

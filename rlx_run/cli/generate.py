@@ -7,7 +7,7 @@ from rlx_run.cli import terminal
 from rlx_run.cli.command import Invocation
 from rlx_run.cli.inputs import read_input, read_prompt, warn_of_unread_stdin
 from rlx_run.command_options import PromptOptions, StreamOptions
-from rlx_run.errors import RlxError, UsageError, log
+from rlx_run.errors import CutShortError, RlxError, UsageError, log
 from rlx_run.families import Family
 from rlx_run.files import parse_json
 from rlx_run.options import GenerationOptions, ModelOptions
@@ -65,11 +65,21 @@ def generate(
     if not warned:  # a slow writer may have caught up
         warn_of_unread_stdin()
     result.check_whole()
-    is_early = result.finish_reason == "length" and len(result.token_ids) < options.max_tokens
-    if is_early and not result.out_of_memory:  # of which the runner has warned
-        log.warning("the reply was cut short: the context is full, at %d tokens", runner.max_seq)
-    elif result.finish_reason == "length" and result.reasoning and not result.text:
-        log.warning("the model was still thinking; raise --max-tokens, or pass --no-think")
+    if result.out_of_memory:
+        raise CutShortError(
+            f"the reply was cut short: the memory is full, at {runner.max_length} tokens; "
+            "raise --kv-cache-size or --max-memory-gb, or free some"
+        )
+    if result.finish_reason == "length":
+        is_early = len(result.token_ids) < options.max_tokens
+        cause = f"the context is full, at {runner.max_seq} tokens"
+        if result.reasoning and not (result.text or output.json):
+            raise CutShortError(
+                "there is no answer, because the model was still thinking; "
+                f"{cause if is_early else 'raise --max-tokens'}, or pass --no-think"
+            )
+        if is_early:
+            log.warning("the reply was cut short: %s", cause)
     log.info(
         "%s",
         _summary(result, untemplated=bool(prompt.text and not prompt.is_chat and not given.raw)),

@@ -32,7 +32,6 @@ FLAGS = {
 }
 # An option, a value of it that is valid or not, and what was probably meant.
 NEAR_MISSES = (
-    ("choice", r"[^,|]+([,|][^,|]+)+", "is one label; give each its own: --choice a --choice b"),
     ("stop", r"(?s).*\\[nrt].*", "has a backslash, not a line break; in bash, write $'\\n'"),
     ("system", r"\d+", "looks like a seed, whose flag is --seed"),
     ("threads", r"\d*\.\d+", "looks like a temperature, whose flag is --temp"),
@@ -60,7 +59,12 @@ def refuse_foreign_flags(words: Sequence[str], flags: Sequence[TyperOption]) -> 
                 raise UsageError(f"there is no flag {name}; use {flag}")
 
 
-def warn_of_near_misses(keywords: Mapping[str, Any]) -> None:
+def check_near_misses(keywords: Mapping[str, Any]) -> None:
+    match keywords.get("choice"):
+        case str(label) | [str(label)] if re.fullmatch(r"[^,|]+([,|][^,|]+)+", label):
+            raise UsageError(
+                f"--choice {label:.80} is one label; give each its own: --choice a --choice b"
+            )
     for name, pattern, hint in NEAR_MISSES:
         match keywords.get(name):
             case str(value) | [str(value)] if len(value) < 200 and re.fullmatch(pattern, value):

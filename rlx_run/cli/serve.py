@@ -1,22 +1,23 @@
 """`serve`."""
 
 import os
+import secrets
 from contextlib import ExitStack
 from dataclasses import replace
 
 from rlx_run.cli import terminal
 from rlx_run.cli.command import Invocation
-from rlx_run.command_options import QuietOptions, ServerOptions
+from rlx_run.command_options import QuietOptions, RequestDefaults, ServerOptions
 from rlx_run.errors import UsageError
 from rlx_run.families import FAMILIES
-from rlx_run.options import GenerationOptions, ModelOptions, SamplingOptions, TemplateOptions, Use
+from rlx_run.options import GenerationOptions, ModelOptions, TemplateOptions, Use
 from rlx_run.settings import cleaned
 
 
 def serve(
     model: ModelOptions,
     template: TemplateOptions,
-    sampling: SamplingOptions,
+    defaults: RequestDefaults,
     options: ServerOptions,
     output: QuietOptions,
     invocation: Invocation,
@@ -41,6 +42,7 @@ def serve(
         raise UsageError("RLX_API_KEY is empty; give it a key, or unset it to serve without one")
     from rlx_run.runner.companions import load_together
     from rlx_run.server import app
+    from rlx_run.server.guard import is_loopback
     from rlx_run.text.prompt import chat_prompt
 
     builder = FAMILIES["run"].builder(**vars(model)).progress(terminal.progress)
@@ -55,7 +57,14 @@ def serve(
             stack.enter_context(runner)
         terminal.progress.enabled = False
         runners[source.use].name = options.alias or source.name
-        app.serve(listener, runners, template, options, sampling.picked(invocation.values))
+        if not (is_loopback(options.host) or options.api_key or options.no_api_key):
+            options = replace(options, api_key=(secrets.token_urlsafe(24),))
+            terminal.write_aside(  # even with --quiet, since nobody could call without it
+                f"clients must send the API key {options.api_key[0]} "
+                "(--api-key sets your own, and --no-api-key lets anyone in)\n",
+                style=None,
+            )
+        app.serve(listener, runners, template, options, defaults.picked(invocation.values))
 
 
 def _options_of(name: str, invocation: Invocation) -> ModelOptions:

@@ -12,10 +12,8 @@ import re
 import struct
 import time
 import zlib
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,7 +27,6 @@ from rlx_run.files import PARTIAL, accessing, replacing
 LAYOUT_VERSION = 1  # of a file, and of the page in it
 DEFAULT_SIZE = 2_000_000_000
 HEADER = struct.Struct(f"<I{PAGE_TOKENS}i")  # a checksum of the name and all that follows; tokens
-MOST_SIBLINGS = 256  # that are looked at for a page that matches in part
 ABANDONED_AFTER_S = 3600
 # Other processes' files are counted again each time that this share of the size has been written.
 RESCAN_SHARE = 1 / 8
@@ -39,6 +36,10 @@ class Stored(NamedTuple):
     used_at_ns: int
     size: int
     path: str
+
+
+def root_key(salt: str) -> bytes:
+    return hashlib.sha256(salt.encode(errors="surrogatepass")).digest() if salt else b""
 
 
 def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
@@ -55,11 +56,6 @@ def state_name(parent: bytes, tokens: Sequence[int]) -> str:
 
 def window_parent(parent: bytes) -> bytes:
     return page_key(parent, [-2])  # which no page has either
-
-
-def common_length(one: Sequence[int], other: Sequence[int]) -> int:
-    differences = (i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differences, min(len(one), len(other)))
 
 
 def own_folder(cache_dir: str) -> Path:
@@ -122,22 +118,19 @@ class CacheFolder:
         self._trim(self._size)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._siblings(name)
+        return name in self._names
 
     def read(
         self, parent: bytes, wanted: tuple[int, ...], more_than: int, in_window: bool = False
     ) -> tuple[int, Bytes] | None:
-        """The page that starts with the most of these tokens, and their number."""
-        if more_than == len(wanted):
-            return None
+        """The page that is named for the most of the first of these tokens, and their number."""
         size = self._window_page_bytes if in_window else self._page_bytes
-        found, name = len(wanted), page_name(window_parent(parent) if in_window else parent, wanted)
-        if not os.path.exists(self._folder / name):  # noqa: PTH110 - never raises
-            latest = islice(reversed(list(self._siblings(name))), MOST_SIBLINGS)
-            matches = [(common_length(self._tokens_in(one), wanted), one) for one in latest]
-            found, name = max(matches, default=(0, name))
-        content = self._checked(name, size, wanted[:found]) if found > more_than else None
-        return None if content is None else (found, content)
+        parent = window_parent(parent) if in_window else parent
+        for count in range(len(wanted), more_than, -1):
+            tokens = wanted[:count]
+            if (content := self._checked(page_name(parent, tokens), size, tokens)) is not None:
+                return count, content
+        return None
 
     def read_state(self, parent: bytes, tokens: tuple[int, ...]) -> Bytes | None:
         return self._checked(state_name(parent, tokens), self._state_bytes, tokens)
@@ -146,7 +139,7 @@ class CacheFolder:
         try:
             os.utime(self._folder / name, ns=(used_at_ns, used_at_ns))
         except OSError:
-            self._siblings(name).pop(name, None)
+            self._names.discard(name)
 
     def write(self, name: str, tokens: tuple[int, ...], content: Bytes, used_at_ns: int) -> None:
         if self._written > self._size * RESCAN_SHARE:
@@ -159,25 +152,23 @@ class CacheFolder:
         path = self._folder / name
         with replacing(path, 0o600, durable=False) as draft, draft.open("wb") as file:
             file.writelines([self._sum(name, header, content.data), header, content.data])
-        self._by_parent[name.partition("-")[0]][name] = tokens
+        self._names.add(name)
         self.touch(name, used_at_ns)
         heapq.heappush(self._by_age, Stored(used_at_ns, size, str(path)))
         self._bytes += size
         self._written += size
 
     def _scan(self) -> None:
-        files, own = list[Stored](), f"{self._folder}{os.sep}"
-        # Each page's name, with its tokens once they have been read.
-        by_parent = defaultdict[str, dict[str, tuple[int, ...]]](dict)
+        files, names, own = list[Stored](), set[str](), f"{self._folder}{os.sep}"
         for file in sorted(stored_files(self._root)):
             if file.path.endswith(PARTIAL):
                 if time.time() - file.used_at_ns / 1e9 > ABANDONED_AFTER_S:
                     remove(file)
                     continue
             elif (name := file.path.removeprefix(own)) != file.path:
-                by_parent[name.partition("-")[0]][name] = ()
+                names.add(name)
             files.append(file)
-        self._by_parent, self._by_age = by_parent, files  # a sorted list is a heap
+        self._names, self._by_age = names, files  # a sorted list is a heap
         self._bytes, self._written = sum(file.size for file in files), 0
 
     def _trim(self, size: int) -> None:
@@ -189,18 +180,9 @@ class CacheFolder:
                     heapq.heappush(self._by_age, file._replace(used_at_ns=used_at_ns))
                     continue
             if path.parent == self._folder:
-                self._siblings(path.name).pop(path.name, None)
+                self._names.discard(path.name)
             remove(file)
             self._bytes -= file.size
-
-    def _siblings(self, name: str) -> dict[str, tuple[int, ...]]:
-        return self._by_parent.get(name.partition("-")[0], {})
-
-    def _tokens_in(self, name: str) -> tuple[int, ...]:
-        if not (siblings := self._siblings(name)).get(name):
-            with suppress(OSError, struct.error), (self._folder / name).open("rb", 0) as file:
-                siblings[name] = HEADER.unpack(file.read(HEADER.size))[1:]
-        return siblings.get(name, ())
 
     def _checked(self, name: str, size: int, first_tokens: tuple[int, ...]) -> Bytes | None:
         """The content of a file. One that is damaged is removed."""
@@ -210,7 +192,7 @@ class CacheFolder:
             is_whole = len(data) == HEADER.size + size and data[:4] == self._sum(name, data[4:])
             if is_whole and HEADER.unpack_from(data)[1:][: len(first_tokens)] == first_tokens:
                 return np.frombuffer(data, np.uint8, offset=HEADER.size)
-            self._siblings(name).pop(name, None)
+            self._names.discard(name)
             path.unlink()
         return None
 

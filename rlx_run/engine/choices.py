@@ -92,7 +92,7 @@ class Branch(Task):
     def __init__(
         self, parent: Task, ids: list[int], nodes: list[Node], scorer: LabelScorer
     ) -> None:
-        super().__init__(parent.tokens + ids, parent.lease.cache_prompt)
+        super().__init__(parent.tokens + ids, parent.lease.renewed())
         self.parent, self._nodes, self._scorer = parent, deque(nodes), scorer
 
     @property

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from rlx_run.backends.base import Backend
@@ -41,7 +42,8 @@ class DiskCache:
         self._writer = ThreadPoolExecutor(1, "rlx-disk-cache")
         self._queued: deque[Future[None]] = deque()
         self._states_to_write: set[str] = set()
-        self._unsaved: dict[int, tuple[str, int, Entry]] = {}  # by the id of the page
+        # By the id of the page, and then by each name that it is to be saved under.
+        self._unsaved: dict[int, dict[str, tuple[int, Entry]]] = {}
 
     def note_use(self, chain: Sequence[Entry], in_window: Sequence[Entry] = ()) -> None:
         """A sequence's pages, from its first. Each is marked as used just before its parent, since
@@ -54,7 +56,7 @@ class DiskCache:
             if name in self._folder:
                 stored.append((name, used_at))
             else:
-                self._unsaved[id(entry.page)] = (name, used_at, entry)
+                self._unsaved.setdefault(id(entry.page), {})[name] = used_at, entry
         if stored:
             self._queue(lambda: self._touch(stored))
 
@@ -74,11 +76,11 @@ class DiskCache:
         for _ in range(1 + COPIED_AT_ONCE_BYTES // self._page_bytes):
             if not self._unsaved or self._is_behind():
                 break
-            self._save(*self._unsaved.pop(next(iter(self._unsaved))))
+            self._save(self._unsaved.pop(next(iter(self._unsaved))))
 
     def before_overwriting(self, page: Any) -> None:
         if (unsaved := self._unsaved.pop(id(page), None)) and not self._is_behind():
-            self._save(*unsaved)
+            self._save(unsaved)
 
     def wait(self) -> bool:
         """For what is queued. True if there are more pages for `save_some`."""
@@ -89,9 +91,10 @@ class DiskCache:
         for name, used_at in pages:
             self._folder.touch(name, used_at)
 
-    def _save(self, name: str, used_at: int, entry: Entry) -> None:
-        content = entry.page if entry.in_window else self._backend.read_page(entry.page).copy()
-        self._queue(lambda: self._write(name, entry.tokens, content, used_at))
+    def _save(self, unsaved: dict[str, tuple[int, Entry]]) -> None:
+        for name, (used_at, entry) in unsaved.items():
+            page = entry.page if entry.in_window else self._backend.read_page(entry.page).copy()
+            self._queue(partial(self._write, name, entry.tokens, page, used_at))
 
     def _write(self, name: str, tokens: tuple[int, ...], content: Bytes, used_at: int) -> None:
         try:

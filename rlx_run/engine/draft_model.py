@@ -6,13 +6,13 @@ Like every proposal, these never choose a token, and so change only the time tha
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
 
 from rlx_run.backends.base import Backend, Span
 from rlx_run.checkpoint.blocks import Floats
-from rlx_run.engine.cache_folder import common_length
 from rlx_run.engine.draft_policy import Chances, Costs
 from rlx_run.engine.prefix_cache import Lease, PrefixCache
 from rlx_run.engine.request import Request
@@ -78,16 +78,15 @@ class DraftModel:
         """None while it has a long prompt still to read, or lacks the memory."""
         tokens = request.tokens
         if not (follower := self._followers.get(request)):
-            lease = Lease(request.lease.cache_prompt)
-            if (found := self._cache.open(lease, tokens[:-1], len(tokens))) is None:
+            lease = request.lease.renewed()
+            if (found := self._cache.open(lease, tokens, len(tokens) - 1)) is None:
                 return None
             follower = self._followers[request] = Follower(lease, found)
         if len(tokens) == follower.computed:  # the last step has not been recorded
             return None
         if proposals := follower.proposals:
-            right = common_length(
-                [proposal.token for proposal in proposals], tokens[follower.computed :]
-            )
+            pairs = zip(proposals, tokens[follower.computed :], strict=False)
+            right = sum(takewhile(bool, (proposal.token == token for proposal, token in pairs)))
             for at, proposal in enumerate(
                 proposals[: min(right + 1, len(tokens) - follower.computed)]
             ):

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 from rlx_run.backends.kv_size import PAGE_TOKENS, Window
 from rlx_run.backends.memory import allocate
 from rlx_run.checkpoint.blocks import Bytes
-from rlx_run.engine.cache_folder import common_length
 from rlx_run.engine.disk_cache import DiskCache
 
 if TYPE_CHECKING:
@@ -27,26 +26,25 @@ class KeptWindows:
         self._window, self._disk = window, disk
         self.pages: OrderedDict[Node, Bytes] = OrderedDict()  # least recently used first
 
-    def resume(self, lease: "Lease", root: "Node", tokens: list[int], length: int) -> int:
-        """Gives the lease the last window that is whole within these tokens, and returns its end.
-
-        The lease holds their nodes already, and its prompt has `length` tokens.
-        """
-        parents, end, pages = [root, *lease.nodes], len(tokens), dict[int, Bytes]()
+    def resume(self, lease: "Lease", root: "Node", tokens: list[int], held: int) -> int:
+        """Gives the lease the last window that is whole within the first `held` tokens, whose
+        nodes it has already, and returns the end of that window."""
+        parents, end, pages = [root, *lease.nodes], held, dict[int, Bytes]()
         for at in reversed(range(self._window.pages_seen(end, end).stop)):
             if at < self._window.pages_seen(end, end).start:
                 break
-            wanted = tuple(tokens[at * PAGE_TOKENS : min((at + 1) * PAGE_TOKENS, end)])
-            found, page = self._best(parents[at], wanted)
-            if found < len(wanted):
+            wanted = min(PAGE_TOKENS, end - at * PAGE_TOKENS)
+            own = tuple(tokens[at * PAGE_TOKENS : (at + 1) * PAGE_TOKENS])
+            found, page = self._best(parents[at], own)
+            if found < wanted:
                 end, pages = at * PAGE_TOKENS + found, {}
             if page is not None:
-                pages[at] = page if found == PAGE_TOKENS else copy_of(page)
+                pages[at] = page if found == wanted == PAGE_TOKENS else copy_of(page)
         lease.sequence.window_pages = pages
         lease.offered = self._window.pages_seen(end, end).start
         lease.worth_keeping = (
-            self._window.pages_seen(len(tokens) - PAGE_TOKENS, len(tokens)),
-            self._window.pages_seen(length - LONGEST_QUESTION, length),
+            self._window.pages_seen(held - PAGE_TOKENS, held),
+            self._window.pages_seen(len(tokens) - LONGEST_QUESTION, len(tokens)),
         )
         return end
 
@@ -69,14 +67,11 @@ class KeptWindows:
 
     def _best(self, parent: "Node", wanted: tuple[int, ...]) -> tuple[int, Bytes | None]:
         """The page that starts with the most of these tokens, and their number."""
-        if (exact := parent.children.get(wanted)) and exact in self.pages:
-            return len(wanted), self.pages[exact]
-        kept = (node for node in parent.children.values() if node in self.pages)
-        matches = ((common_length(node.tokens, wanted), self.pages[node]) for node in kept)
-        found, page = max(matches, key=lambda match: match[0], default=(0, None))
+        kept = ((count, self.pages[n]) for count, n in parent.matches(wanted) if n in self.pages)
+        found, page = next(kept, (0, None))
         if self._disk and (stored := self._disk.load(parent.key, wanted, found, in_window=True)):
             return stored[0], copy_of(stored[1])
-        return found, page if found else None
+        return found, page
 
 
 def copy_of(page: Bytes) -> Bytes:

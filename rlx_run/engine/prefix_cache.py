@@ -3,19 +3,24 @@
 Pages form a tree: each holds the tokens that follow those of its parent. A full page is never
 written again, and so is shared as it is. Of any other, a sequence takes a copy.
 
+A hit shows in counts and in timing, so a stranger could guess a prompt one token at a time. A hit
+therefore ends only where a page, an earlier prompt or its reply ended. Each salt has its own tree.
+
 A model with recurrent layers can go on only from where a state was saved as well. One with a
 sliding window can go on only from where a window was kept. Both count against the same memory.
 """
 
 import math
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
 from rlx_run.backends.base import Backend, add_state
 from rlx_run.backends.kv_size import PAGE_TOKENS
 from rlx_run.backends.sequence import Sequence
-from rlx_run.engine.cache_folder import common_length, page_key
+from rlx_run.engine.cache_folder import page_key, root_key
 from rlx_run.engine.disk_cache import DiskCache, Entry
 from rlx_run.engine.kept_windows import KeptWindows, copy_of
 from rlx_run.engine.saved_states import Place, SavedStates
@@ -26,9 +31,25 @@ class Node:
     key: bytes
     tokens: tuple[int, ...]
     page: Any
-    siblings: dict[tuple[int, ...], "Node"]  # its parent's children
+    parent: "Node | None" = None
     children: dict[tuple[int, ...], "Node"] = field(default_factory=dict)
+    # The children in which a prompt ended, by their tokens up to that end.
+    endings: dict[tuple[int, ...], "Node"] = field(default_factory=dict)
     users: int = 0
+
+    def matches(self, tokens: tuple[int, ...]) -> Iterator[tuple[int, "Node"]]:
+        """The children that hold the first of these tokens, and how many. The longest is first."""
+        for count in range(len(tokens), 0, -1):
+            for listed in (self.children, self.endings):
+                if node := listed.get(tokens[:count]):
+                    yield count, node
+
+    def detach(self) -> None:
+        assert self.parent
+        del self.parent.children[self.tokens]
+        for count in range(1, len(self.tokens)):
+            if self.parent.endings.get(self.tokens[:count]) is self:
+                del self.parent.endings[self.tokens[:count]]
 
 
 @dataclass(eq=False)
@@ -36,6 +57,9 @@ class Lease:
     """The memory of one sequence. Its first pages are those of `nodes`, and the rest its own."""
 
     cache_prompt: bool  # whether memory is worth spending to keep other prompts meanwhile
+    salt: str = ""
+    prompt_end: int = 0  # a sequence that holds so many of its first tokens may reuse them all
+    root: Node | None = None
     sequence: Sequence = field(default_factory=Sequence)
     nodes: list[Node] = field(default_factory=list)
     expected: int | None = None  # tokens that the cache held when the sequence began to wait
@@ -52,6 +76,10 @@ class Lease:
     def pages(self) -> list[Any]:
         return self.sequence.pages
 
+    def renewed(self) -> "Lease":
+        """One on the same terms, with no memory."""
+        return Lease(self.cache_prompt, self.salt, self.prompt_end)
+
 
 class PrefixCache:
     def __init__(self, backend: Backend, disk: DiskCache | None) -> None:
@@ -66,22 +94,25 @@ class PrefixCache:
         self.saved, self.windows = SavedStates(disk), KeptWindows(self._window, disk)
         # Least recently used first. A parent is used whenever its child is, so the first is a leaf.
         self.idle: OrderedDict[Node, None] = OrderedDict()
-        self._root = Node(b"", (), None, {})
+        self._roots = WeakValueDictionary[
+            str, Node
+        ]()  # each lives while a page or a lease needs it
 
-    def peek(self, tokens: list[int]) -> int:
+    def peek(self, lease: Lease, tokens: list[int]) -> int:
         """How many of the first tokens are in full pages in memory."""
-        return len(self._full_pages(tokens)) * PAGE_TOKENS
+        return len(self._full_pages(lease, tokens)) * PAGE_TOKENS
 
-    def open(self, lease: Lease, reusable: list[int], length: int) -> int | None:
-        """Takes memory for `length` tokens, and returns how many of the first, `reusable`, it
-        holds already. None if there is too little."""
-        if not self._start(lease, self._full_pages(reusable), length):
+    def open(self, lease: Lease, tokens: list[int], reusable: int) -> int | None:
+        """Takes memory for the tokens, and returns how many of the first `reusable` it holds
+        already. None if there is too little."""
+        length = len(tokens)
+        if not self._start(lease, self._full_pages(lease, tokens[:reusable]), length):
             return None
-        found = self._find_pages(lease, reusable)
+        found = self._find_pages(lease, tokens, reusable)
         if self._state_pages:
-            found = self._find_state(lease, reusable[:found])
+            found = self._find_state(lease, tokens[:found])
         if self._window.tokens:
-            whole = self.windows.resume(lease, self._root, reusable[:found], length)
+            whole = self.windows.resume(lease, self._root(lease), tokens, found)
             found = whole if whole == found or not self._state_pages else 0
         self.grow(lease, length)
         return found
@@ -133,16 +164,16 @@ class PrefixCache:
 
     def close(self, lease: Lease, computed: list[int]) -> None:
         self.publish(lease, computed, len(computed))
-        if rest := self._next_tokens(lease, computed):
+        rest = self._next_tokens(lease, computed) if len(computed) >= lease.prompt_end else ()
+        if rest:
             self._share(lease, rest)
         filled = len(computed) // PAGE_TOKENS + bool(rest)
         self.windows.keep(lease, [at for at in sorted(lease.sequence.window_pages) if at < filled])
         if self._disk:
-            chain = list(zip([self._root, *lease.nodes], lease.nodes, strict=False))
-            kept = self.windows.pages
+            chain, kept = list(self._chain(lease)), self.windows.pages
             self._disk.note_use(
-                [Entry(p.key, n.tokens, n.page) for p, n in chain],
-                [Entry(p.key, n.tokens, kept[n], True) for p, n in reversed(chain) if n in kept],
+                [Entry(parent, tokens, node.page) for parent, tokens, node in chain],
+                [Entry(p, tokens, kept[n], True) for p, tokens, n in reversed(chain) if n in kept],
             )
         self.let_go(lease)
         self._trim()
@@ -158,8 +189,23 @@ class PrefixCache:
         self.window_pages_in_use -= lease.window_pages
         lease.sequence, lease.nodes, lease.window_pages = Sequence(), [], 0
 
-    def _full_pages(self, tokens: list[int]) -> list[Node]:
-        nodes = [self._root]
+    def _root(self, lease: Lease) -> Node:
+        lease.root = lease.root or self._roots.setdefault(
+            lease.salt, Node(root_key(lease.salt), (), None)
+        )
+        return lease.root
+
+    def _chain(self, lease: Lease) -> Iterator[tuple[bytes, tuple[int, ...], Node]]:
+        """Each page, with its parent's key and its tokens. The prompt's last page comes twice."""
+        last, count = divmod(lease.prompt_end, PAGE_TOKENS)
+        for at, node in enumerate(lease.nodes):
+            assert node.parent
+            yield node.parent.key, node.tokens, node
+            if at == last and 0 < count < len(node.tokens):
+                yield node.parent.key, node.tokens[:count], node
+
+    def _full_pages(self, lease: Lease, tokens: list[int]) -> list[Node]:
+        nodes = [self._root(lease)]
         for end in range(PAGE_TOKENS, len(tokens) + 1, PAGE_TOKENS):
             if (node := nodes[-1].children.get(tuple(tokens[end - PAGE_TOKENS : end]))) is None:
                 break
@@ -177,12 +223,13 @@ class PrefixCache:
         self.states_in_use += lease.sequence.state is not None
         return True
 
-    def _find_pages(self, lease: Lease, tokens: list[int]) -> int:
-        while wanted := self._next_tokens(lease, tokens):
-            if (found := self._copy_best(lease, wanted)) < PAGE_TOKENS:
-                return len(lease.nodes) * PAGE_TOKENS + found
+    def _find_pages(self, lease: Lease, tokens: list[int], reusable: int) -> int:
+        while (start := len(lease.nodes) * PAGE_TOKENS) < reusable:
+            wanted = self._next_tokens(lease, tokens)
+            if (found := min(self._copy_best(lease, wanted), reusable - start)) < PAGE_TOKENS:
+                return start + found
             self._share(lease, wanted)
-        return len(lease.nodes) * PAGE_TOKENS
+        return reusable
 
     def _find_state(self, lease: Lease, tokens: list[int]) -> int:
         """Restores the last state that was saved within these tokens, and returns its position."""
@@ -200,17 +247,14 @@ class PrefixCache:
 
     def _place(self, lease: Lease, tokens: list[int], position: int) -> Place:
         full = position // PAGE_TOKENS
-        page = lease.nodes[full - 1] if full else self._root
+        page = lease.nodes[full - 1] if full else self._root(lease)
         return Place(page.key, tuple(tokens[full * PAGE_TOKENS : position]))
 
     def _copy_best(self, lease: Lease, wanted: tuple[int, ...]) -> int:
         """Adds a page with as many of these tokens as any has, and returns their number."""
         parent = self._last(lease)
-        best = max(
-            parent.children.values(), key=lambda n: common_length(n.tokens, wanted), default=parent
-        )
-        found = common_length(best.tokens, wanted) if best is not parent else 0
-        content = self._backend.read_page(best.page) if found else None
+        found, best = next(parent.matches(wanted), (0, None))
+        content = self._backend.read_page(best.page) if best else None
         if self._disk and (stored := self._disk.load(parent.key, wanted, more_than=found)):
             found, content = stored
         self._add_page(lease)  # which may be the very page that is copied
@@ -222,8 +266,10 @@ class PrefixCache:
         """Turns the first of the lease's own pages into a node, unless there is one like it."""
         parent, at = self._last(lease), len(lease.nodes)
         if (node := parent.children.get(tokens)) is None:
-            node = Node(page_key(parent.key, tokens), tokens, lease.pages[at], parent.children)
+            node = Node(page_key(parent.key, tokens), tokens, lease.pages[at], parent)
             parent.children[tokens], self.idle[node] = node, None
+        if 0 < (count := lease.prompt_end - at * PAGE_TOKENS) < len(tokens):
+            parent.endings[tokens[:count]] = node
         self.in_use -= 1
         self._hold(lease, node)
 
@@ -252,7 +298,8 @@ class PrefixCache:
         if self._disk:
             self._disk.before_overwriting(oldest.page)
         self.windows.pages.pop(oldest, None)
-        return oldest.siblings.pop(oldest.tokens).page
+        oldest.detach()
+        return oldest.page
 
     def _trim(self) -> None:
         """Drops what is kept, until states, windows and pages fit together."""
@@ -294,7 +341,7 @@ class PrefixCache:
         return self._available() - len(self.idle) - others
 
     def _last(self, lease: Lease) -> Node:
-        return lease.nodes[-1] if lease.nodes else self._root
+        return lease.nodes[-1] if lease.nodes else self._root(lease)
 
     def _next_tokens(self, lease: Lease, tokens: list[int]) -> tuple[int, ...]:
         start = len(lease.nodes) * PAGE_TOKENS

@@ -11,13 +11,14 @@ import numpy as np
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.engine.choices import LabelScorer
 from rlx_run.engine.drafts import Drafter
+from rlx_run.engine.prefix_cache import Lease
 from rlx_run.engine.sampling import Sampler, TokenLogprob, token_logprob
 from rlx_run.engine.task import Task
 from rlx_run.errors import PromptTooLongError
 from rlx_run.options import GenerationOptions
 from rlx_run.text.constraint import Choices, Constraint
 from rlx_run.text.prompt import Prompt
-from rlx_run.text.reply import Reply, reply_start
+from rlx_run.text.reply import Reply, prompt_end
 from rlx_run.text.tools import Preview, ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -48,9 +49,10 @@ class Request(Task):
         cache_prompt: bool = True,
     ) -> None:
         """`max_seq` tokens fit the context, and `kv_tokens` the memory."""
-        super().__init__(list(prompt.ids), cache_prompt)
+        end = prompt_end(prompt)
+        super().__init__(list(prompt.ids), Lease(cache_prompt, options.cache_salt or "", end))
         self.prompt, self.options, self.constraint = prompt, options, constraint
-        self.reply_start = reply_start(prompt) if cache_prompt else 0
+        self.reply_start = min(end, len(prompt.ids) - 1) if cache_prompt else 0
         self.sampler = Sampler(options, prompt.ids)
         self._max_length = min(max_seq, kv_tokens)
         self._tokens_left = min(options.max_tokens, self._max_length - len(prompt.ids))

@@ -8,7 +8,7 @@ from itertools import islice
 from rlx_run.backends.base import Backend, Span
 from rlx_run.backends.kv_size import PAGE_TOKENS
 from rlx_run.engine.disk_cache import DiskCache
-from rlx_run.engine.prefix_cache import Lease, PrefixCache
+from rlx_run.engine.prefix_cache import PrefixCache
 from rlx_run.engine.task import Task
 from rlx_run.errors import RlxError
 
@@ -81,7 +81,7 @@ class Scheduler:
         if self._disk:
             self._disk.start_over()
         for task in self._tasks():
-            task.computed, task.lease = 0, Lease(task.lease.cache_prompt)
+            task.computed, task.lease = 0, task.lease.renewed()
 
     def _tasks(self) -> list[Task]:
         """Oldest first."""
@@ -125,8 +125,8 @@ class Scheduler:
     def _tokens_left(self, task: Task) -> int:
         """For one that waits, this is as the cache was when it came."""
         if not task.lease.pages and task.lease.expected is None:
-            parent = task.parent
-            task.lease.expected = len(parent.tokens) if parent else self.cache.peek(task.tokens)
+            parent, lease = task.parent, task.lease
+            lease.expected = len(parent.tokens) if parent else self.cache.peek(lease, task.tokens)
         return len(task.tokens) - (task.computed if task.lease.pages else task.lease.expected or 0)
 
     def _admit(self, task: Task) -> bool:
@@ -140,8 +140,7 @@ class Scheduler:
             if parent and parent.lease.pages:
                 found = self.cache.fork(task.lease, parent.lease, parent.computed, len(task.tokens))
             else:
-                reusable = task.tokens[: task.first_wanted]
-                found = self.cache.open(task.lease, reusable, len(task.tokens))
+                found = self.cache.open(task.lease, task.tokens, task.first_wanted)
         if found is not None and task.begin(found):
             self.totals.update(prompt_tokens=len(task.tokens), cached_tokens=found)
         return found is not None
@@ -192,7 +191,8 @@ def _will_serve(running: Task, waiting: Task) -> bool:
 
 def _are_alike(running: Task, waiting: Task, start: int, end: int) -> bool:
     is_due = end <= min(len((running.parent or running).tokens), waiting.first_wanted)
-    return is_due and running.tokens[start:end] == waiting.tokens[start:end]
+    may_share = is_due and running.lease.salt == waiting.lease.salt
+    return may_share and running.tokens[start:end] == waiting.tokens[start:end]
 
 
 def _place_to_save(task: Task, start: int, end: int, prompts: list[Task]) -> int | None:

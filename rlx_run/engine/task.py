@@ -14,10 +14,10 @@ class Task(ABC):
     error: Exception | None = None
     reply_start = 0  # how many of its first tokens the next turn of a conversation will repeat
 
-    def __init__(self, tokens: list[int], cache_prompt: bool) -> None:
+    def __init__(self, tokens: list[int], lease: Lease) -> None:
         self.tokens = tokens
         self.computed = 0  # how many of them the backend holds
-        self.lease = Lease(cache_prompt)
+        self.lease = lease
         self.branches: list[Task] = []  # that are running or waiting; it is paused meanwhile
         self.later_branches: Iterator[Task] | None = None  # made as there is room for them
 

@@ -34,11 +34,6 @@ class EmbeddingRequest(_Shared):
             [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
         )
         _check_count(texts, "input")
-        if not isinstance(texts[0], str) and self.model.startswith("text-embedding-"):
-            raise UsageError(
-                f"input has token ids for OpenAI's {self.model:.60}, which mean other words here; "
-                "send text. In LangChain, pass check_embedding_ctx_length=False"
-            )
         names = {"truncate", "prompt_name", "dimensions"}
         return texts, VectorOptions.from_keywords(self.model_dump(include=names))
 

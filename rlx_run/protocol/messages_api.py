@@ -12,8 +12,9 @@ from rlx_run.errors import ModelError, UsageError
 from rlx_run.protocol.blocks import Block, Blocks, Change
 from rlx_run.protocol.requests import THINK_BUDGETS, ChatRequest, Items, Strict
 from rlx_run.protocol.responses import OPENAI_NAMES, Json, translated
-from rlx_run.protocol.turns import function_tool, joined_turns, text_of, unsupported
+from rlx_run.protocol.turns import function_tool, text_of, unsupported
 from rlx_run.runner.results import Generation
+from rlx_run.text.fitting import joined_turns
 
 ERROR_TYPES = {
     401: "authentication_error",
@@ -82,7 +83,7 @@ class CountRequest(Strict):
 
     def as_chat(self, **more: Any) -> ChatRequest:
         system = [Turn(role="system", content=self.system)] if self.system else []
-        messages = joined_turns(part for turn in (*system, *self.messages) for part in _parts(turn))
+        messages = joined_turns([p for turn in (*system, *self.messages) for p in _parts(turn)])
         choice, output, budget = self.tool_choice, self.output_config, self.thinking.budget_tokens
         think = {"enabled": True, "disabled": False}.get(self.thinking.type)
         named = {"type": "function", "function": {"name": choice.name}}
@@ -109,6 +110,7 @@ class MessagesRequest(CountRequest):
     seed: int | None = None
     stop_sequences: Items[str] = []  # noqa: RUF012
     stream: bool = False
+    cache_salt: str | None = None
     # These change no result.
     metadata: Any = None
     service_tier: str = ""
@@ -126,7 +128,7 @@ class MessagesRequest(CountRequest):
 
     def as_chat(self, **more: Any) -> ChatRequest:
         same = self.model_dump(include={"max_tokens", "temperature", "top_p", "top_k", "seed"})
-        return super().as_chat(stop=self.stop_sequences, **same)
+        return super().as_chat(stop=self.stop_sequences or None, cache_salt=self.cache_salt, **same)
 
 
 def _parts(turn: Turn) -> Iterator[Json]:

@@ -12,7 +12,7 @@ from rlx_run.options import CHAT_REPLY_TOKENS, GenerationOptions, TemplateOption
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.text.messages import clean_messages
 from rlx_run.text.oldest_turns import fitted
-from rlx_run.text.prompt import NO_TOOLS, Prompt, chat_prompt, make_prompt
+from rlx_run.text.prompt import Prompt, chat_prompt, make_prompt
 from rlx_run.text.reply import may_reason
 
 MAX_CHOICES = 64  # `n`, times the number of prompts
@@ -22,7 +22,7 @@ COMPLETION_TOKENS = 16  # OpenAI's default
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "seed")
 PLAIN_OPTIONS = (
     *SAMPLING, "max_tokens", "repeat_penalty", "presence_penalty", "frequency_penalty",
-    "ignore_eos",
+    "ignore_eos", "cache_salt",
 )  # fmt: skip
 # What OpenAI's later API, llama.cpp and vLLM call our fields.
 OTHER_NAMES = {
@@ -116,7 +116,7 @@ class ResponseFormat(Strict):
 class Shared(PlainOptions):  # type: ignore[misc]
     model: str = Field("", description="Any name gets the one model that is being served.")
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    stop: str | Items[str] = []  # noqa: RUF012 - pydantic copies it
+    stop: str | Items[str] | None = None
     logit_bias: dict[Any, Any] | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -182,10 +182,11 @@ class TemplateSettings(Strict):
 
 class ChatRequest(Shared):
     messages: Items[dict[str, Any]]
+    system: str | None = Field(None, description="Used if the messages have no system message.")
     max_completion_tokens: int | None = Field(None, description="The same as max_tokens.")
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
-    tools: Items[dict[str, Any]] = []  # noqa: RUF012
+    tools: Items[dict[str, Any]] = []  # noqa: RUF012 - pydantic copies it
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     functions: Items[dict[str, Any]] = []  # noqa: RUF012
@@ -227,17 +228,16 @@ class ChatRequest(Shared):
             **self._tool_options(),
         )
         prompt = self._prompt(runner, options)
-        is_answering = self.messages[-1].get("role") in ("tool", "function")
-        if options.functions and not (prompt.tool_form or options.must_call or is_answering):
-            raise UsageError(NO_TOOLS)
         if think and not may_reason(prompt, options):
             raise UsageError("reasoning was asked for, but this model does not reason")
         return self._each([prompt], options)
 
     def _prompt(self, runner: LlamaBaseRunner, options: GenerationOptions) -> Prompt:
-        if self.truncation == "disabled":
-            return chat_prompt(runner.tokenizer, self.messages, options)
         messages = clean_messages(self.messages)
+        if self.system and all(message["role"] != "system" for message in messages):
+            messages.insert(0, {"role": "system", "content": self.system})
+        if self.truncation == "disabled":
+            return chat_prompt(runner.tokenizer, messages, options)
         system = list(takewhile(lambda message: message["role"] == "system", messages))
         start, prompt = fitted(
             lambda turns: chat_prompt(runner.tokenizer, system + turns, options),

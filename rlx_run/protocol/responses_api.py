@@ -12,8 +12,9 @@ from rlx_run.errors import UsageError, log
 from rlx_run.protocol.blocks import Block, Blocks, Change
 from rlx_run.protocol.requests import ChatRequest, Effort, Items, JsonSchema, Strict
 from rlx_run.protocol.responses import OPENAI_NAMES, Json, translated
-from rlx_run.protocol.turns import function_tool, joined_turns, text_of, unsupported
+from rlx_run.protocol.turns import function_tool, text_of, unsupported
 from rlx_run.runner.results import Generation
+from rlx_run.text.fitting import joined_turns
 
 KEY_BYTES = 16  # of the random part that the ids of a response and its items share
 ITEM_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -24,7 +25,9 @@ EVENT_NAMES = {
 }
 TEXT_KEYS = dict.fromkeys(("input_text", "output_text", "reasoning_text", "summary_text"), "text")
 TEXT_KEYS["refusal"] = "refusal"
-SAME_FIELDS = {"temperature", "top_p", "top_k", "seed", "parallel_tool_calls", "truncation"}
+SAME_FIELDS = {
+    "temperature", "top_p", "top_k", "seed", "parallel_tool_calls", "truncation", "cache_salt",
+}  # fmt: skip
 ECHOED = {
     "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id",
     "reasoning", "store", "temperature", "text", "tool_choice", "tools", "top_p", "truncation",
@@ -69,6 +72,7 @@ class ResponsesRequest(Strict):
     reasoning: Reasoning = Reasoning()
     truncation: Literal["auto", "disabled"] = "disabled"
     # These change no result.
+    cache_salt: str | None = None
     include: Items[Literal["reasoning.encrypted_content"]] = []  # noqa: RUF012
     background: Literal[False] = False
     top_logprobs: Literal[0] = 0
@@ -88,8 +92,8 @@ class ResponsesRequest(Strict):
             [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         )
 
-    def as_chat(self, items: list[Json]) -> ChatRequest:
-        """`items` are the whole conversation: its own, after those of any previous response."""
+    def as_chat(self, messages: list[Json]) -> ChatRequest:
+        """`messages` are the whole conversation: its own, after those of any previous response."""
         if self.reasoning.summary:
             log.warning("the reasoning comes whole, as reasoning_text, and with no summary")
         first = [{"role": "system", "content": self.instructions}] if self.instructions else []
@@ -103,7 +107,7 @@ class ResponsesRequest(Strict):
         return translated(
             self.model_dump(include=SAME_FIELDS)
             | {
-                "messages": joined_turns(map(_message, (*first, *items))),
+                "messages": joined_turns(first + messages),
                 "max_tokens": self.max_output_tokens,
                 "tools": list(map(_tool, self.tools)),
                 "tool_choice": choice,
@@ -118,6 +122,10 @@ class ResponsesRequest(Strict):
 
 def response_id_of(item_id: str) -> str:
     return f"resp_{item_id.partition('_')[2][: 2 * KEY_BYTES]}"
+
+
+def messages_of(items: list[Json]) -> list[Json]:
+    return joined_turns(list(map(_message, items)))
 
 
 def _message(item: Json) -> Json:

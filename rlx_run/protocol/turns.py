@@ -1,29 +1,10 @@
 """What the Responses and Messages APIs share, on their way to a chat completion."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from rlx_run.errors import UsageError
 from rlx_run.protocol.responses import Json
-
-
-def joined_turns(parts: Iterable[Json]) -> list[Json]:
-    """Makes one message of neighbours with one role. A tool's results stay apart."""
-    groups: list[list[Json]] = []
-    for part in parts:
-        if not groups or groups[-1][0]["role"] != part["role"] or part["role"] == "tool":
-            groups.append([])
-        groups[-1].append(part)
-    return list(map(_joined, groups))
-
-
-def _joined(parts: list[Json]) -> Json:
-    message = dict(parts[0])
-    for key in ("content", "reasoning_content"):
-        if texts := [part[key] for part in parts if part.get(key)]:
-            message[key] = "\n".join(texts)
-    calls = [call for part in parts for call in part.get("tool_calls", ())]
-    return message | ({"tool_calls": calls} if calls else {})
 
 
 def text_of(content: Any, keys: Mapping[str, str], what: str) -> str:

@@ -205,9 +205,14 @@ class LlamaBaseRunner:
         return self._embedder
 
     def with_recommended(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """The options, over the model's recommended sampling unless they give a temperature."""
+        """The options, over the model's recommended sampling unless they give a temperature.
+
+        A choice is the likeliest label, so it takes no recommendation either.
+        """
         given = {name: value for name, value in options.items() if value is not None}
-        return given if "temperature" in given else self._source.recommended | given
+        return (
+            given if given.keys() & {"temperature", "choice"} else self._source.recommended | given
+        )
 
     def stats(self) -> dict[str, int]:
         """Counts of requests and pages now, and of steps and tokens so far."""

@@ -8,7 +8,15 @@ from typing import Any, Unpack
 
 from rlx_run.engine.request import Token
 from rlx_run.errors import RlxError, log
-from rlx_run.files import expanded, parse_json, read_json_object, read_text, replacing, to_json
+from rlx_run.files import (
+    expanded,
+    line_end,
+    parse_json,
+    read_json_object,
+    read_text,
+    replacing,
+    to_json,
+)
 from rlx_run.keywords import GenerationKeywords
 from rlx_run.options import CHAT_REPLY_TOKENS, GenerationOptions
 from rlx_run.runner.base import LlamaBaseRunner
@@ -44,6 +52,7 @@ class Conversation:
         """Changes options for the replies to come. None restores a default."""
         given = self._given | options
         is_sampled = self._follows_model and given.get("temperature") != 0
+        is_sampled = is_sampled and not given.get("choice")
         defaults = self._runner.with_recommended({}) if is_sampled else {}
         keywords = (
             {"max_tokens": CHAT_REPLY_TOKENS} | defaults | self._runner.with_recommended(given)
@@ -98,7 +107,7 @@ class Conversation:
             raise RlxError(f"{path} exists, and is no saved chat; choose another name")
         saved = {"format": FORMAT, "version": VERSION, "messages": self._with_system(self.messages)}
         with replacing(path, 0o600) as draft:
-            draft.write_text(to_json(saved, indent=2) + "\n", encoding="utf-8")
+            draft.write_text(to_json(saved, indent=2) + "\n", "utf-8", newline=line_end(path))
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Takes a saved chat, or a plain list of messages, and any system message in it."""

@@ -11,7 +11,7 @@ from rlx_run.backends.budget import Budget
 from rlx_run.backends.kv_size import PAGE_TOKENS
 from rlx_run.backends.sequence import Sequence as TokenSequence
 from rlx_run.checkpoint.blocks import Floats
-from rlx_run.errors import UsageError, log
+from rlx_run.errors import ModelLostError, UsageError, log
 from rlx_run.native import softmax_weights
 from rlx_run.options import EmbeddingOptions
 from rlx_run.progress import Progress, silent
@@ -74,15 +74,15 @@ class Embedder:
 
     def steps(self, framed: Iterable[Framed], options: EmbeddingOptions) -> Iterator[Floats]:
         """The rows of each step. Between steps, other threads and models get their turns."""
-        width, batch, size = self._source.width_for(options), list[Framed](), 0
+        batch, size = list[Framed](), 0
         for one in framed:
             check_memory(len(one.ids), self._budget)
             batch.append(one)
             if (size := size + len(one.ids)) >= self._driver.engine.prefill_chunk:
-                yield self._run(batch, width)
+                yield self._run(batch, options)
                 batch, size = [], 0
         if batch:
-            yield self._run(batch, width)
+            yield self._run(batch, options)
 
     def joined(
         self, framed: list[Framed], steps: list[Floats], options: EmbeddingOptions
@@ -90,31 +90,37 @@ class Embedder:
         none = np.empty((0, self._source.width_for(options)), np.float32)
         return Embedded(np.concatenate([none, *steps]), sum(len(one.ids) for one in framed))
 
-    def _run(self, batch: list[Framed], width: int) -> Floats:
+    def _run(self, batch: list[Framed], options: EmbeddingOptions) -> Floats:
         with self._driver.turn() as engine:
             assert engine
             spans = [
                 Span(self._sequence(len(ids)), ids, 0, 1, second=second) for ids, second, _ in batch
             ]
-            if self._config.IS_CAUSAL:  # and so a long text can be read a chunk at a time
-                spans = [_last_chunk(engine.backend, span, engine.prefill_chunk) for span in spans]
-            rows = engine.backend.step(spans)
+            try:
+                if self._config.IS_CAUSAL:  # and so a long text can be read a chunk at a time
+                    spans = [_last_chunk(engine.backend, s, engine.prefill_chunk) for s in spans]
+                rows = engine.backend.step(spans)
+            except ModelLostError:
+                engine.is_lost = True
+                raise
+            engine.is_lost = False
             engine.totals.update(steps=1, prompt_tokens=sum(len(one.ids) for one in batch))
             self._spare_pages += (page for span in spans for page in span.sequence.pages)
             del self._spare_pages[MOST_SPARE_PAGES:]
-            return np.array([self._finished(row, width) for row in rows], np.float32)
+            return np.array([self._finished(row, options) for row in rows], np.float32)
 
     def _sequence(self, length: int) -> TokenSequence:
         count = min(math.ceil(length / PAGE_TOKENS), len(self._spare_pages))
         return TokenSequence([self._spare_pages.pop() for _ in range(count)])
 
-    def _finished(self, row: Floats, width: int) -> Any:
+    def _finished(self, row: Floats, options: EmbeddingOptions) -> Any:
         if self._pooling.kind == "rank":  # the sigmoid of one logit, or the softmax of yes and no
             weights, total = softmax_weights(np.append(row, np.float32(0))[:2])
             return weights[:1] / np.float32(total)
-        vector = row[:width].astype(np.float64)
+        vector = row[: getattr(options, "dimensions", None)].astype(np.float64)
         length = math.sqrt(math.fsum((vector * vector).tolist()))  # an exact sum has no order
-        return vector / length if self._pooling.normalizes and length else vector
+        scaled = vector / length if self._pooling.normalizes and length else vector
+        return scaled[: self._source.width_for(options)]  # a model's own cut follows the scaling
 
 
 def _last_chunk(backend: Backend, span: Span, chunk: int) -> Span:

@@ -8,7 +8,7 @@ from typing import Any, Generic, Self, cast
 
 from rlx_run.engine.request import FinishReason, Request, Token
 from rlx_run.engine.sampling import TokenLogprob
-from rlx_run.errors import CutShortError, RlxError, UsageError, log
+from rlx_run.errors import CutShortError, RlxError, UsageError
 from rlx_run.files import parse_json
 from rlx_run.keywords import Parsed
 from rlx_run.options import GenerationOptions
@@ -192,12 +192,6 @@ class Stream(Iterator[str], Generic[Parsed]):
         request, tokens = self._request, self._tokens
         if self._is_checked:
             return
-        if request.ran_out_of_memory:
-            log.warning(
-                "the reply was cut short: the memory is full, at %d tokens; "
-                "raise --kv-cache-size or --max-memory-gb, or free some",
-                len(request.tokens),
-            )
         is_whole = request.finish_reason in ("stop", "tool_calls")
         if isinstance(request.constraint, GrammarConstraint):
             calls = [call for token in tokens for call in token.tool_calls]

@@ -1,5 +1,6 @@
 """OpenAI's Responses API, and Anthropic's Messages API."""
 
+import json
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -13,7 +14,8 @@ from rlx_run.protocol.blocks import Blocks
 from rlx_run.protocol.messages_api import CountRequest, MessagesRequest, MessageWriter
 from rlx_run.protocol.requests import ChatRequest, Choice
 from rlx_run.protocol.responses import Json, error_body
-from rlx_run.protocol.responses_api import ResponsesRequest, ResponseWriter
+from rlx_run.protocol.responses_api import ResponsesRequest, ResponseWriter, messages_of
+from rlx_run.server.guard import API_KEY
 from rlx_run.server.replies import (
     JsonReply,
     event,
@@ -37,29 +39,37 @@ def routes(service: Service) -> APIRouter:
     @router.post("/responses", tags=["OpenAI"])
     async def create_response(request: ResponsesRequest, http: Request) -> Response:
         """Answers a list of items, after those of any previous response."""
-        items = store.resolved(request.items)
-        if request.previous_response_id is not None:
-            earlier, previous = store.find(request.previous_response_id)
-            items = earlier + previous["output"] + items
-        running = await service.start(http, lambda: choices(request.as_chat(items)))
+        key, messages = http.scope[API_KEY], list[Json]()
+
+        def prepare() -> list[Choice]:
+            if request.previous_response_id is not None:
+                previous = store.find(key, request.previous_response_id)
+                messages.extend(json.loads(previous.messages))
+                messages.extend(messages_of(json.loads(previous.output)))
+            messages.extend(messages_of(store.resolved(key, request.items)))
+            return choices(request.as_chat(messages))
+
+        running = await service.start(http, prepare)
         blocks = Blocks(running.choices[0].prompt.ids, request.stream)
         writer = ResponseWriter(runner.name, request, blocks)
 
         def keep() -> None:
             if request.store:
-                store.add(items, writer.body)
+                store.add(key, messages, writer.body)
 
         return await _answer(running, blocks, writer, request.stream, keep)
 
     @router.get("/responses/{response_id}", tags=["OpenAI"])
-    async def stored_response(response_id: str, stream: bool = False) -> Response:
+    async def stored_response(response_id: str, http: Request, stream: bool = False) -> Response:
         if stream:
             raise UsageError("a stored response cannot be streamed")
-        return JsonReply(store.find(response_id)[1])
+        return Response(
+            store.find(http.scope[API_KEY], response_id).body, media_type="application/json"
+        )
 
     @router.delete("/responses/{response_id}", tags=["OpenAI"])
-    async def delete_response(response_id: str) -> Json:
-        store.remove(response_id)
+    async def delete_response(response_id: str, http: Request) -> Json:
+        store.remove(http.scope[API_KEY], response_id)
         return {"id": response_id, "object": "response", "deleted": True}
 
     @router.post("/messages", tags=["Anthropic"])

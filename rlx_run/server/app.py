@@ -9,10 +9,10 @@ from types import FrameType
 from typing import Any
 
 import uvicorn
-from fastapi import Depends, FastAPI, Request
+from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.security import HTTPBearer
+from fastapi.responses import RedirectResponse
 from starlette.exceptions import HTTPException
 
 from rlx_run import __version__
@@ -30,7 +30,7 @@ from rlx_run.server import (
     page_routes,
     plain_routes,
 )
-from rlx_run.server.guard import Guard, is_loopback
+from rlx_run.server.guard import Guard
 from rlx_run.server.replies import JsonReply, error_reply, in_shape_for, status_of
 from rlx_run.server.service import Service
 
@@ -48,9 +48,8 @@ def make_app(
         title="rlx-run",
         version=__version__,
         default_response_class=JsonReply,
+        docs_url=None,  # its script would come from a CDN, and could read the page's chats
         redoc_url=None,
-        # The guard checks the key. This only lets the API page ask for one.
-        dependencies=[Depends(HTTPBearer(auto_error=False))] if options.api_key else [],
     )
     service = Service(runners, template, options.max_requests, defaults)
     app.include_router(openai_routes.routes(service))
@@ -62,6 +61,10 @@ def make_app(
     if options.cors_origin:
         everything = {key: ["*"] for key in ("allow_methods", "allow_headers", "expose_headers")}
         app.add_middleware(CORSMiddleware, allow_origins=options.cors_origin, **everything)  # type: ignore[arg-type]
+
+    @app.get("/docs", include_in_schema=False)
+    async def docs() -> RedirectResponse:
+        return RedirectResponse("openapi.json")
 
     @app.exception_handler(RlxError)
     async def refused(http: Request, error: RlxError) -> JsonReply:
@@ -97,8 +100,6 @@ def bind(options: ServerOptions) -> socket.socket:
     except (OSError, UnicodeError) as error:
         why = getattr(error, "strerror", None) or error
         raise RlxError(f"cannot listen on {options.host}, port {options.port}: {why}") from None
-    if not is_loopback(options.host) and not options.api_key:
-        log.warning("anyone who reaches this machine can use the server; set --api-key")
     return listener
 
 

@@ -18,6 +18,7 @@ MAX_BODY_BYTES = 4 << 20
 MAX_BRACKETS = 250_000  # each list or object takes thirty times its bytes once it is parsed
 MAX_BODY_SECONDS = 30  # or an upload that stalls would keep the server from stopping
 CLIENT_GONE = 499
+API_KEY = "rlx_run.api_key"  # where a request's scope has the key that it came with
 # These need no key, and a link on any site may lead to them.
 PUBLIC = re.compile(r"/|/page/[\w.]+|/health|/docs|/openapi\.json")
 
@@ -71,14 +72,17 @@ class Guard:
             await send(message)
 
         try:
-            self._check(Headers(scope=scope), bool(PUBLIC.fullmatch(scope["path"])))
+            headers, is_public = Headers(scope=scope), bool(PUBLIC.fullmatch(scope["path"]))
+            self._check_origin(headers, is_public)
+            scope[API_KEY] = "" if is_public else self._key_in(headers)
+            _check_size(int(headers.get("content-length", 0)))
         except HTTPException as refusal:
             reply = error_reply(scope, refusal.detail, refusal.status_code, refusal.headers)
             return await reply(scope, receive, send_counted)
         MutableHeaders(scope=scope)["content-type"] = "application/json"  # curl -d says otherwise
         return await self.app(scope, body.receive_within_limits, send_counted)
 
-    def _check(self, headers: Headers, is_public: bool) -> None:
+    def _check_origin(self, headers: Headers, is_public: bool) -> None:
         options, host = self.options, headers.get("host", "").lower()
         name = re.sub(r":\d+$", "", host)
         # A site can point its own name at loopback, and would then be of the same origin.
@@ -94,15 +98,19 @@ class Guard:
             is_foreign = not is_own and not {origin.lower(), "*"} & {*options.cors_origin}
         if is_foreign:
             raise HTTPException(403, "pages of other origins are refused; see --cors-origin")
-        if options.api_key and not is_public:
-            scheme, _, bearer = headers.get("authorization", "").partition(" ")
-            keys = [bearer * (scheme.lower() == "bearer"), headers.get("x-api-key", "")]
-            given = (key.strip().encode("latin-1") for key in keys)
-            if not any(hmac.compare_digest(key, options.api_key.encode()) for key in given):
-                raise HTTPException(
-                    401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"}
-                )
-        _check_size(int(headers.get("content-length", 0)))
+
+    def _key_in(self, headers: Headers) -> str:
+        """Empty if the server has none."""
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        sent = [bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        for key in self.options.api_key:
+            if any(
+                hmac.compare_digest(one.strip().encode("latin-1"), key.encode()) for one in sent
+            ):
+                return key
+        if not self.options.api_key:
+            return ""
+        raise HTTPException(401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"})
 
 
 def _check_size(size: int) -> None:

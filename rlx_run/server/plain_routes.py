@@ -14,13 +14,15 @@ from rlx_run.server.replies import JsonReply, event, event_stream
 from rlx_run.server.service import Running, Service
 from rlx_run.text.prompt import make_prompt, user_prompt
 
+USUAL_SYSTEM = "You are a helpful assistant."
+
 
 class GenerateQuery(PlainOptions):  # type: ignore[misc]
     prompt: str = "Once upon a time"
 
 
 class ChatQuery(GenerateQuery):
-    system_prompt: str = "You are a helpful assistant."
+    system: str | None = Field(None, alias="system_prompt")
 
 
 class TokenizeRequest(Strict):
@@ -50,10 +52,9 @@ def routes(service: Service) -> APIRouter:
             template = dict(vars(service.template))
             if not tokenizer.chat_template and not service.template.chat_template:
                 template["chat_template"] = "llama2"
-            options = options_of(
-                runner, service.with_defaults(query), GenerationOptions.max_tokens, **template
-            )
-            system = query.system_prompt or None
+            asked = service.with_defaults(query)
+            options = options_of(runner, asked, GenerationOptions.max_tokens, **template)
+            system = USUAL_SYSTEM if asked.system is None else asked.system or None
             return [Choice(user_prompt(tokenizer, query.prompt, options, system), options)]
 
         return _event_stream(await service.start(http, prepare), echo="")

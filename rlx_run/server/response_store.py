@@ -1,10 +1,13 @@
 """The latest responses, kept in memory for `previous_response_id`."""
 
 import json
+import threading
 from collections import OrderedDict
+from typing import NamedTuple
 
 from starlette.exceptions import HTTPException
 
+from rlx_run.files import to_json
 from rlx_run.protocol.responses import Json
 from rlx_run.protocol.responses_api import response_id_of
 
@@ -12,28 +15,46 @@ MOST_RESPONSES, MOST_BYTES = 1000, 128 << 20
 MOST_BYTES_EACH = 8 << 20  # or a chain of them could outgrow the limit on a request's body
 
 
+class Stored(NamedTuple):
+    """Each part is JSON, so that its size is known, and is parsed only where it is needed."""
+
+    messages: bytes  # the whole conversation before it, with only what the model reads
+    output: bytes
+    body: bytes
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self))
+
+
 class ResponseStore:
-    """Each is kept as JSON, with the whole conversation before it, so that its size is known."""
+    """A response is found only with the API key that made it. Any thread may call."""
 
     def __init__(self) -> None:
-        self._kept: OrderedDict[str, str] = OrderedDict()  # least recently used first
-        self._bytes = 0
+        self._kept: OrderedDict[tuple[str, str], Stored] = OrderedDict()  # least recent first
+        self._bytes, self._lock = 0, threading.RLock()
 
-    def add(self, items: list[Json], response: Json) -> None:
-        if len(text := json.dumps([items, response])) <= MOST_BYTES_EACH:
-            self._kept[response["id"]] = text
-            self._bytes += len(text)
-        while len(self._kept) > MOST_RESPONSES or self._bytes > MOST_BYTES:
-            self.remove(next(iter(self._kept)))
+    def add(self, key: str, messages: list[Json], body: Json) -> None:
+        stored = Stored(*(to_json(part).encode() for part in (messages, body["output"], body)))
+        with self._lock:
+            if stored.size <= MOST_BYTES_EACH:
+                self._kept[key, body["id"]] = stored
+                self._bytes += stored.size
+            while len(self._kept) > MOST_RESPONSES or self._bytes > MOST_BYTES:
+                self.remove(*next(iter(self._kept)))
 
-    def find(self, response_id: str) -> tuple[list[Json], Json]:
-        """The items before it, and the response."""
-        self._check(response_id)
-        self._kept.move_to_end(response_id)
-        items, response = json.loads(self._kept[response_id])
-        return items, response
+    def find(self, key: str, response_id: str) -> Stored:
+        with self._lock:
+            if (key, response_id) not in self._kept:
+                raise HTTPException(
+                    404,
+                    f"the response {response_id!r:.60} is not stored; the server keeps only the "
+                    "latest ones, until it stops. Send the whole conversation as input",
+                )
+            self._kept.move_to_end((key, response_id))
+            return self._kept[key, response_id]
 
-    def resolved(self, items: list[Json]) -> list[Json]:
+    def resolved(self, key: str, items: list[Json]) -> list[Json]:
         """With each reference replaced by the item of a stored response that it names."""
         known: dict[str, Json] = {}
         size = 0
@@ -41,7 +62,7 @@ class ResponseStore:
         def resolve(item_id: str) -> Json:
             nonlocal size
             if item_id not in known:
-                output = self.find(response_id_of(item_id))[1]["output"]
+                output = json.loads(self.find(key, response_id_of(item_id)).output)
                 known.update({one["id"]: one for one in output})
             if item_id not in known:
                 raise HTTPException(404, f"the item {item_id!r:.60} is not stored")
@@ -54,14 +75,7 @@ class ResponseStore:
             for item in items
         ]
 
-    def remove(self, response_id: str) -> None:
-        self._check(response_id)
-        self._bytes -= len(self._kept.pop(response_id))
-
-    def _check(self, response_id: str) -> None:
-        if response_id not in self._kept:
-            raise HTTPException(
-                404,
-                f"the response {response_id!r:.60} is not stored; the server keeps only the latest "
-                "ones, until it stops. Send the whole conversation as input",
-            )
+    def remove(self, key: str, response_id: str) -> None:
+        with self._lock:
+            self._bytes -= self.find(key, response_id).size
+            del self._kept[key, response_id]

@@ -1,12 +1,14 @@
 """Between the event loop and the runner: admits requests, and relays their tokens."""
 
 import asyncio
+import hashlib
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -21,10 +23,12 @@ from rlx_run.options import TemplateOptions, Use
 from rlx_run.protocol.requests import Choice
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.results import Generation, Stream
+from rlx_run.server.guard import API_KEY
 from rlx_run.server.metrics import Metrics
 from rlx_run.server.replies import warning_headers
 
 RETRY_AFTER_S = 2
+CONSTRAINING = {"choice", "regex", "grammar"}
 Body = TypeVar("Body", bound=BaseModel)
 Event = tuple[int, Token | Generation]  # of the choice with this index
 _warnings = ContextVar[list[str] | None]("warnings", default=None)
@@ -135,8 +139,15 @@ class Service:
         return running
 
     def with_defaults(self, request: Body) -> Body:
+        """Fills the fields that it omits. A constraint takes only those that cannot upset it."""
+        defaults, given = dict(self._defaults), request.model_dump(include=CONSTRAINING)
+        if given.get("choice"):
+            kept = defaults.keys() & {"max_tokens", "seed", "system"}
+            defaults = {name: defaults[name] for name in kept}
+        if any(given.values()):
+            defaults.pop("stop", None)
         omitted = {
-            name: value for name, value in self._defaults.items() if getattr(request, name) is None
+            name: value for name, value in defaults.items() if getattr(request, name, 0) is None
         }
         return request.model_copy(update=omitted)
 
@@ -161,7 +172,7 @@ class Service:
             raise HTTPException(429, "the queue is full", {"Retry-After": str(RETRY_AFTER_S)})
 
     def _submit(self, running: Running, prepare: Callable[[], list[Choice]]) -> None:
-        running.choices = prepare()
+        running.choices = [_salted(choice, running.scope) for choice in prepare()]
         with ExitStack() as on_failure:
             for choice in running.choices:
                 running.streams.append(on_failure.enter_context(self.runner.submit(*choice)))
@@ -196,3 +207,10 @@ class Service:
             self._choices -= count
             for stream in running.streams:
                 stream.close()
+
+
+def _salted(choice: Choice, scope: Scope) -> Choice:
+    """Clients share cached prompts only if their keys, addresses and salts are all the same."""
+    address = scope["client"][0] if scope.get("client") else ""
+    salt = hashlib.sha256(ascii((scope[API_KEY], address, choice.options.cache_salt)).encode())
+    return Choice(choice.prompt, replace(choice.options, cache_salt=salt.hexdigest()))

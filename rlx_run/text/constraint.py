@@ -17,8 +17,8 @@ from rlx_run.errors import RlxError, SchemaNotMetError, log
 from rlx_run.files import finite
 from rlx_run.options import GenerationOptions
 from rlx_run.text.call_forms import CLOSE, OPEN
-from rlx_run.text.prompt import Prompt
-from rlx_run.text.reply import THINK_TAGS, may_reason, opens_reasoning
+from rlx_run.text.prompt import THINK_TAGS, Prompt
+from rlx_run.text.reply import may_reason, opens_reasoning
 from rlx_run.text.tokenizer import Tokenizer
 from rlx_run.text.tools import ToolCall
 
@@ -131,8 +131,7 @@ class GrammarConstraint(Constraint):
         allowed[self._end_ids] = bits[size]
         if self._is_json:
             self._forbid_overflow(allowed)
-        if self._options.describe_tools:  # without the flag, arithmetic 1 keeps its masks
-            self._forbid_lone_space(allowed)
+        self._forbid_lone_space(allowed)
         self._check_matcher(bool(allowed.any()))
         return allowed
 

@@ -17,6 +17,12 @@ from rlx_run.text.tokenizer import Tokenizer
 from rlx_run.text.truncation import keeping
 
 RERANK_TEMPLATE = "tokenizer.chat_template.rerank"
+SHORTEST_END = 8192  # characters
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    length: int  # of the whole text, in tokens; an estimate if `ids` lacks its middle
 
 
 class Framed(NamedTuple):
@@ -61,28 +67,39 @@ class Framer:
     def _text(
         self, prompt: str, options: EmbeddingOptions, text: str | list[int], what: str
     ) -> Framed:
-        """Ids may come with or without those that go around them."""
         before, after = self._around
         if isinstance(text, str):
-            ids = self._encode(prompt + text, what)
+            ids, count = self._encode(prompt + text, what)
         else:
-            ids = text[len(before) :] if text[: len(before)] == before else text
-            ids = ids[: -len(after)] if after and ids[-len(after) :] == after else ids
-            ids = self._encode(prompt, what) + ids
-        if excess := self._excess(len(ids), options, what):
-            spared = min(len(self._encode(prompt, what)), self._room - 1)
+            ids = self._encode(prompt, what).ids + self._unframed(text, what)
+            count = len(ids)
+        if excess := self._excess(count, options, what):
+            spared = min(self._encode(prompt, what).length, self._room - 1)
             ids = ids[:spared] + keeping(ids[spared:], str(options.truncate), self._room - spared)
         if not (ids := before + ids + after):
             raise UsageError(f"{what} is empty, and this model adds no token to it")
         return Framed(ids, truncated=excess)
 
-    def _pair(
-        self, query: list[int], options: EmbeddingOptions, document: str, what: str
-    ) -> Framed:
+    def _unframed(self, ids: list[int], what: str) -> list[int]:
+        """Only the tokens around a text show that its ids are of this model's vocabulary."""
+        before, after = self._around
+        inner = ids[len(before) : len(ids) - len(after)]
+        if not (before or after) or before + inner + after != ids:
+            raise UsageError(
+                f"{what} is a list of token ids that lack this model's start and end tokens, so "
+                "they may mean other words here; send text. In LangChain, pass "
+                "check_embedding_ctx_length=False"
+            )
+        return inner
+
+    def _pair(self, query: Encoded, options: EmbeddingOptions, document: str, what: str) -> Framed:
         """As in Transformers, the longer of the two is cut first."""
-        texts = [query, self._encode(document, what)]
-        if excess := self._excess(sum(map(len, texts)), options, f"{what}, with the query,"):
-            shorter, part = int(len(texts[1]) < len(query)), str(options.truncate)
+        encoded = self._encode(document, what)
+        texts = [query.ids, encoded.ids]
+        if excess := self._excess(
+            query.length + encoded.length, options, f"{what}, with the query,"
+        ):
+            shorter, part = int(encoded.length < query.length), str(options.truncate)
             texts[shorter] = keeping(texts[shorter], part, self._room // 2)
             rest = self._room - len(texts[shorter])
             texts[1 - shorter] = keeping(texts[1 - shorter], part, rest)
@@ -90,9 +107,22 @@ class Framer:
         first = before + texts[0] + between
         return Framed(first + texts[1] + after, len(first) * self._has_segments, excess)
 
-    def _encode(self, text: str, what: str) -> list[int]:
+    def _encode(self, text: str, what: str) -> Encoded:
+        """Of a huge text, only the ends can be kept, and so only they are encoded."""
+
+        def encode(part: str) -> list[int]:
+            return self._tokenizer.encode(part.lower() if self._lowercases else part)
+
+        size = SHORTEST_END
         try:
-            return self._tokenizer.encode(text.lower() if self._lowercases else text)
+            while 4 * size < len(text):
+                ends = encode(text[:size]), encode(text[-size:])
+                if min(map(len, ends)) > 2 * self._room + 100:  # far from the tokens at the cuts
+                    ids = ends[0] + ends[1]
+                    return Encoded(ids, len(ids) * len(text) // (2 * size))
+                size *= 4
+            ids = encode(text)
+            return Encoded(ids, len(ids))
         except RlxError as error:
             raise type(error)(f"{what}: {error}") from None
 

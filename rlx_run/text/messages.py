@@ -26,24 +26,6 @@ def clean_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
     return [_clean(message, f"message {number}") for number, message in enumerate(messages, 1)]
 
 
-def one_call_a_turn(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For templates that take no other calls: each alone, with an object, and then its result."""
-    turns: list[dict[str, Any]] = []
-    later_calls: list[dict[str, Any]] = []  # of the last turn that had any, in reverse
-    for message in messages:
-        is_result = message["role"] in ("tool", "ipython")
-        if not is_result:
-            turns += reversed(later_calls)
-            later_calls = []
-        elif later_calls and turns[-1]["role"] == message["role"]:
-            turns.append(later_calls.pop())
-        calls = [[_with_an_object(call)] for call in message.get("tool_calls", ())]
-        turns.append(message | {"tool_calls": calls[0]} if calls else message)
-        empty = {"role": message["role"], "content": ""}
-        later_calls += [empty | {"tool_calls": one} for one in reversed(calls[1:])]
-    return turns + later_calls[::-1]
-
-
 def with_short_ids(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Mistral's templates refuse the id of a call unless it has nine characters."""
 
@@ -57,12 +39,6 @@ def with_short_ids(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return message | {"tool_calls": calls} if calls else message
 
     return list(map(changed, messages))
-
-
-def _with_an_object(call: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(arguments := call["function"]["arguments"], Mapping):
-        return call
-    return call | {"function": call["function"] | {"arguments": {"arguments": arguments}}}
 
 
 def _clean(message: Message, where: str) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from rlx_run.errors import RlxError, log
+from rlx_run.errors import RlxError
 
 Messages = list[dict[str, Any]]
 MARKER_START = "8675309"  # digits pass through upper, trim and tojson
@@ -13,7 +13,10 @@ UNSPOKEN = {"role", "id", "tool_call_id", "reasoning_content", "reasoning", "thi
 UNSPOKEN |= {"cache_control", "parsed"}  # a hint to a host; OpenAI's client's copy of the content
 
 
-def warn_of_omissions(messages: Messages, source: str, render: Callable[[Messages], str]) -> None:
+def omissions(
+    messages: Messages, source: str, render: Callable[[Messages], str]
+) -> list[tuple[str, str]]:
+    """The key of each field that the model would not see, and where it is, in words."""
     places: dict[str, tuple[str, int]] = {}
 
     def marker(key: str, number: int) -> str:
@@ -34,8 +37,9 @@ def warn_of_omissions(messages: Messages, source: str, render: Callable[[Message
     try:
         found = set(re.findall(MARKER_START + r"\d{6}", render(probe)))
     except RlxError:  # it looks into what the markers have replaced
-        return
-    if lost := list(dict.fromkeys(place for made, place in places.items() if made not in found)):
-        (key, number), more = lost[0], f", and {len(lost) - 1} more" * (len(lost) > 1)
-        where = f"the {key!s:.40} of message {number} ({messages[number - 1]['role']})"
-        log.warning("the chat template leaves out %s%s; the model does not see it", where, more)
+        return []
+    lost = dict.fromkeys(place for made, place in places.items() if made not in found)
+    return [
+        (key, f"the {key!s:.40} of message {number} ({messages[number - 1]['role']})")
+        for key, number in lost
+    ]

@@ -12,8 +12,9 @@ from rlx_run.options import NEED_A_TEMPLATE, GenerationOptions
 from rlx_run.text.call_forms import FORMS, MISTRAL_OPEN, Form, form_taught_by
 from rlx_run.text.control_guard import guarded, unguarded
 from rlx_run.text.described_tools import own_form, with_tools_as_text
-from rlx_run.text.messages import Message, clean_messages, one_call_a_turn, with_short_ids
-from rlx_run.text.omissions import Messages, warn_of_omissions
+from rlx_run.text.fitting import render_whole
+from rlx_run.text.messages import Message, clean_messages, with_short_ids
+from rlx_run.text.omissions import Messages
 from rlx_run.text.tokenizer import Tokenizer
 from rlx_run.text.truncation import truncated
 
@@ -22,7 +23,7 @@ PromptInput = str | Sequence[int] | Sequence[Message]
 EXACTLY_COUNTED_CHARACTERS = 200_000
 SLICE_CHARACTERS = 16_384
 CONTINUE_HERE = "\ufdd1 "  # a noncharacter, and a space that shows whether the template trims
-NO_TOOLS = "this chat template does not describe tools to the model; --describe-tools does"
+THINK_TAGS = ("<think>", "</think>")
 
 
 @dataclass(frozen=True)
@@ -120,36 +121,41 @@ def chat_prompt(
     from rlx_run.text import template
 
     source, cleaned = _template_source(tokenizer, options), clean_messages(messages)
+    cleaned = _with_its_end_marked(cleaned, options)
     tool_form, tools = form_taught_by(source), options.tools if options.functions else ()
     if options.describe_tools and not tool_form:
         tool_form = own_form(tokenizer)
         cleaned, tools = with_tools_as_text(cleaned, tools, tool_form, options.must_call), ()
     elif tool_form and FORMS[tool_form].opening == MISTRAL_OPEN:
         cleaned = with_short_ids(cleaned)
-    if options.functions and not tool_form:
-        log.warning("%s", NO_TOOLS)
+    if options.functions and not (tool_form or options.must_call):
+        raise UsageError("this chat template ignores tools; leave out --no-describe-tools")
+    think = options.think
+    if think is None and options.choice and options.think_budget is None:
+        think = False
     settings = {
         "add_generation_prompt": not options.continue_final_message,
         "tools": guarded(tools, tokenizer.control_ids) if tools else None,
         **tokenizer.named_tokens(),
-        **({} if options.think is None else {"enable_thinking": options.think}),
+        **({} if think is None else {"enable_thinking": think}),
     }
 
     def render(turns: Messages) -> str:
+        turns = guarded(turns, tokenizer.control_ids)
         return template.render(source, options.date, messages=turns, **settings)
 
-    turns = guarded(_with_its_end_marked(cleaned, options), tokenizer.control_ids)
-    try:
-        rendered = render(turns)
-    except RlxError:
-        if (simpler := one_call_a_turn(turns)) == turns:
-            raise
-        rendered = render(turns := simpler)
+    def calls_as_text(turns: Messages) -> Messages:
+        return with_tools_as_text(turns, (), tool_form or own_form(tokenizer), False)
+
+    turns = cleaned
     if "messages" not in source:
+        render(turns)  # a template that is broken says so first
         raise RlxError("the chat template never reads `messages`, and so would lose the prompt")
-    warn_of_omissions(turns, source, render)
+    rendered = render_whole(turns, render, source, calls_as_text)
     if options.continue_final_message:
         rendered = _up_to_the_mark(rendered, turns)
+    elif think is False and rendered.rstrip().endswith(THINK_TAGS[0]):  # it always opens one
+        rendered = f"{rendered.rstrip()}\n\n{THINK_TAGS[1]}\n\n"
     parts = [unguarded(p) if isinstance(p, str) else p for p in tokenizer.split(rendered, True)]
     return Prompt(tokenizer, unguarded(rendered), parts, True, tool_form)
 
@@ -170,7 +176,10 @@ def _template_source(tokenizer: Tokenizer, options: GenerationOptions) -> str:
             "this model has no chat template, which messages and --system need; name one with "
             f"--chat-template (a file, {', '.join(template.BUILT_IN)})"
         )
-    for name, variable in (("think", "enable_thinking"), ("date", "strftime_now|date_string")):
+    for name, variable in (
+        ("think", "enable_thinking|<think>"),
+        ("date", "strftime_now|date_string"),
+    ):
         if (flags := options.changed(name)) and not re.search(variable, source):
             log.warning("%s has no effect on this chat template", flags[0])
     return source

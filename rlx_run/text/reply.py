@@ -7,11 +7,10 @@ from typing import NamedTuple
 from rlx_run.errors import log
 from rlx_run.options import GenerationOptions
 from rlx_run.text.call_forms import CLOSE, FORMS, MISTRAL_OPEN, MISTRAL_TAGS, OPEN
-from rlx_run.text.prompt import Prompt
+from rlx_run.text.prompt import THINK_TAGS, Prompt
 from rlx_run.text.token_roles import spelled_in
 from rlx_run.text.tools import CallFinder, Preview, ToolCall
 
-THINK_TAGS = ("<think>", "</think>")
 STAND_INS = range(0xD800, 0xE000)  # surrogates, which no decoded text has
 
 
@@ -27,8 +26,9 @@ def opens_reasoning(prompt: Prompt) -> bool:
     return (prompt.text or "").rstrip().endswith(THINK_TAGS[0])
 
 
-def reply_start(prompt: Prompt) -> int:
-    """Templates drop the reasoning of earlier turns, with any tags that they wrote for it."""
+def prompt_end(prompt: Prompt) -> int:
+    """How many of its tokens the next turn will repeat. Templates drop the reasoning of earlier
+    turns, with any tags that they wrote for it."""
     ids, tokenizer = prompt.ids, prompt.tokenizer
     think = tokenizer.id_of(THINK_TAGS[0])
     for at in reversed(range(len(ids) if prompt.is_chat and think in ids else 0)):
@@ -36,7 +36,7 @@ def reply_start(prompt: Prompt) -> int:
             return at
         if tokenizer.is_control(ids[at]):  # which began the reply's turn
             break
-    return len(ids) - 1
+    return len(ids)
 
 
 def may_reason(prompt: Prompt, options: GenerationOptions) -> bool:
