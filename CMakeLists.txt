@@ -74,6 +74,6 @@ if(SKBUILD)
   target_link_libraries(_core PRIVATE kernels)
   install(TARGETS _core LIBRARY DESTINATION ${NATIVE})
 else()  # The kernels without Python, which a cross compiler can build.
-  add_executable(digest tests/digest.cpp)
+  add_executable(digest tests/native/digest.cpp)
   target_link_libraries(digest PRIVATE kernels)
 endif()

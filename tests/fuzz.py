@@ -20,10 +20,9 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-import fuzz_cases
 import jsonschema
 import referencing
-from support import BONSAI, QWEN35
+from support import BONSAI, QWEN35, fuzz_cases
 
 from rlx_run import RlxError, load
 from rlx_run.command_options import ServerOptions

@@ -3,7 +3,7 @@
 from typing import Any
 from urllib.parse import unquote
 
-from rlx_run.text.schema import Node
+from rlx_run.text.schema_rewrites import Node
 
 MOST_WORK = 200_000  # parts and properties handled; alternatives multiply
 JSON_TYPES = {

@@ -14,8 +14,8 @@ from llguidance import LLMatcher, LLTokenizer
 
 from rlx_run.errors import SchemaNotMetError
 from rlx_run.text.grammar_compiler import compiled
-from rlx_run.text.schema import Node, prepared, subschemas
-from rlx_run.text.schema_rewrites import FREE_FORMATS, INTEGER_FORMATS
+from rlx_run.text.schema import prepared, subschemas
+from rlx_run.text.schema_rewrites import FREE_FORMATS, INTEGER_FORMATS, Node
 
 MAX_SECONDS = 2  # references can branch, and patterns backtrack, without end
 MAX_PATTERN_LENGTH, MAX_PATTERN_REPEATS = 4096, 1_000_000

@@ -14,9 +14,9 @@ from typing import Any
 
 from rlx_run.errors import log
 from rlx_run.files import finite
-from rlx_run.text.schema import CONSTRAINING, Node
+from rlx_run.text.schema import CONSTRAINING
 from rlx_run.text.schema_branches import JSON_TYPES, branches, has_type_of, literals
-from rlx_run.text.schema_rewrites import FREE_FORMATS
+from rlx_run.text.schema_rewrites import FREE_FORMATS, Node
 
 START = re.compile(r"\s*+<function=([^>\n]*+)>")
 PARAMETER = re.compile(

@@ -9,8 +9,9 @@ import math
 from typing import Any
 
 from rlx_run.text.lark import ANYTHING, literal
-from rlx_run.text.schema import Node, as_data, prepared, subschemas
+from rlx_run.text.schema import as_data, prepared, subschemas
 from rlx_run.text.schema_branches import branches, literals
+from rlx_run.text.schema_rewrites import Node
 from rlx_run.text.xml_calls import takes_raw_text
 
 AFTER_VALUE = "\n</parameter>\n"

@@ -1,0 +1,81 @@
+"""Paths and helpers that tests share."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from rlx_run.checkpoint.gguf_reader import read_gguf
+from rlx_run.checkpoint.gguf_writer import write_gguf
+from rlx_run.native import core
+
+ROOT = Path(__file__).parents[2]
+FIXTURES = ROOT / "fixtures"
+SHARED = ROOT.parent / "shared"
+LLAMA2, LLAMA32, BONSAI = (FIXTURES / f"tiny-{n}.gguf" for n in ("llama2", "llama32", "bonsai"))
+QWEN2, QWEN35 = FIXTURES / "tiny-qwen2", FIXTURES / "tiny-qwen35"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM, CROSS_ENCODER = (
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "cross-encoder/ms-marco-MiniLM-L6-v2",
+)
+TIERS = core.usable_tiers()
+COMMAND = [sys.executable, "-m", "rlx_run"]
+
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs ../shared")
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX processes")
+
+
+def rewrite(source, path, keys=None, tensors=None):
+    """A copy of a GGUF with keys and tensors added, changed, or (given None) removed."""
+    checkpoint = read_gguf(source)
+    metadata = {k: v for k, v in (checkpoint.metadata | (keys or {})).items() if v is not None}
+    merged = checkpoint.read_tensors() | (tensors or {})
+    write_gguf(path, metadata, [replace(t, name=name) for name, t in merged.items() if t])
+    return path
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def run_process(*arguments, env=None, **settings):
+    if "input" not in settings:
+        settings.setdefault("stdin", subprocess.DEVNULL)
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        capture_output=True,
+        env=os.environ | (env or {}),
+        timeout=120,
+        check=False,
+        **settings,
+    )
+
+
+def environment_with_the_command(folder):
+    """In it, a shell finds `rlx-run`."""
+    (program := folder / "rlx-run").write_text(f'#!/bin/sh\nexec {shlex.join(COMMAND)} "$@"')
+    program.chmod(0o700)
+    return os.environ | {"PATH": f"{folder}:{os.environ['PATH']}"}
+
+
+def outcome(result):
+    """What must be the same on every run."""
+    fields = result if isinstance(result, dict) else result.to_dict()
+    return {k: v for k, v in fields.items() if k not in ("timings", "backend", "cached_tokens")}
+
+
+def log_softmax(logits):
+    shifted = np.asarray(logits, np.float64) - np.max(logits, axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+def top5_distance(logits, expected):
+    top = np.argsort(expected)[-5:]
+    return np.abs(log_softmax(logits) - log_softmax(expected))[top].max()

@@ -1,0 +1,24 @@
+"""Conversations, and the prompts that they make."""
+
+from rlx_run import load
+from rlx_run.options import GenerationOptions
+from rlx_run.text.prompt import chat_prompt
+from support import BONSAI, LLAMA2, LLAMA32
+
+TOKENIZERS = {model: load(model).tokenizer for model in (BONSAI, LLAMA2, LLAMA32)}
+TURNS = [("system", "S"), ("user", "é < 5 & it's"), ("assistant", "A"), ("user", "U")]
+CONVERSATION = [{"role": role, "content": content} for role, content in TURNS]
+
+
+def prompt_for(messages, model=BONSAI, **options):
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    return chat_prompt(TOKENIZERS[model], messages, GenerationOptions(**options))
+
+
+WEATHER = {"name": "weather", "description": "é < 5 & it's", "parameters": {"type": "object"}}
+TOOLS = [{"type": "function", "function": WEATHER}]
+CALL = {
+    "type": "function",
+    "function": {"name": "weather", "arguments": {"z": "é", "a": [1.5, None]}},
+}
