@@ -13,10 +13,10 @@ import numpy as np
 
 from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.base import string_table
-from rlx_run.checkpoint.gguf_writer import write_gguf
+from rlx_run.checkpoint.gguf.writer import write_gguf
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.checkpoint.vocabulary import TokenType
-from rlx_run.text.byte_bpe import LETTERS
+from rlx_run.text.tokenizer.byte_bpe import LETTERS
 
 
 @dataclass(frozen=True)

@@ -25,11 +25,11 @@ import referencing
 from support import BONSAI, QWEN35, fuzz_cases
 
 from rlx_run import RlxError, load
-from rlx_run.command_options import ServerOptions
-from rlx_run.options import GenerationOptions, TemplateOptions
+from rlx_run.options.base import GenerationOptions, TemplateOptions
+from rlx_run.options.commands import ServerOptions
 from rlx_run.server.app import make_app
-from rlx_run.text.prompt import chat_prompt
-from rlx_run.text.xml_calls import leading_call
+from rlx_run.text.chat.prompt import chat_prompt
+from rlx_run.text.tools.xml_calls import leading_call
 
 SECONDS_A_CASE, BYTES, CASES_A_CHILD = 20, 2 << 30, 2000
 KINDS = ("schema", "grammar", "template", "body", "tool")

@@ -2,9 +2,9 @@
 
 from support import ROOT
 
-from rlx_run.options import GenerationOptions, ModelOptions
+from rlx_run.options.base import GenerationOptions, ModelOptions
 
-TARGET = ROOT / "rlx_run" / "keywords.py"
+TARGET = ROOT / "rlx_run/options/keywords.py"
 HEADER = '''"""The types of the library's keyword arguments, for editors and type checkers.
 
 `python tests/keywords.py` writes this file from options.py. Do not edit it.

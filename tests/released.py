@@ -17,7 +17,7 @@ from random_models import SMALL, write_adapter, write_model
 from support import BONSAI, FIXTURES, LLAMA2, LLAMA32, QWEN2, QWEN35, SMOLLM2, outcome
 
 from rlx_run.checkpoint import blocks
-from rlx_run.checkpoint.gguf_reader import read_gguf
+from rlx_run.checkpoint.gguf.reader import read_gguf
 from rlx_run.model.architectures import ARCHITECTURES
 
 RELEASED = FIXTURES / "released"

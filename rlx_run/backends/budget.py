@@ -9,7 +9,7 @@ from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError, log
 from rlx_run.machine import usable_memory
 from rlx_run.model import ops
-from rlx_run.options import ModelOptions
+from rlx_run.options.base import ModelOptions
 
 BASE_BYTES = 100_000_000  # Python, its libraries, the tokenizer and the logits
 ROW_BYTES = 16  # of activations, for each token of a step and each column of the widest matrix

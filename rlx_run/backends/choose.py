@@ -6,7 +6,7 @@ from rlx_run.backends.base import Backend
 from rlx_run.backends.cpu.threads import ThreadPool
 from rlx_run.errors import RlxError, log
 from rlx_run.model.ops import Op
-from rlx_run.options import ModelOptions
+from rlx_run.options.base import ModelOptions
 from rlx_run.progress import Progress
 
 
@@ -31,7 +31,7 @@ def load_backend(
         from rlx_run.backends.gpu.backend import GpuBackend
         from rlx_run.backends.gpu.device import Device
         from rlx_run.backends.gpu.lowering import refuse_unknown
-        from rlx_run.backends.gpu.trial import refuse_if_slower
+        from rlx_run.backends.gpu.speed_check import refuse_if_slower
 
         refuse_unknown(program)
         if (gpu := Device()).is_software:

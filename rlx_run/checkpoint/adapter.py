@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlx_run.checkpoint import blocks, peft
+from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.base import EMBEDDING, Checkpoint
 from rlx_run.checkpoint.blocks import BlockType, Bytes
 from rlx_run.checkpoint.detect import format_of, weights_in
-from rlx_run.checkpoint.gguf_reader import read_gguf
+from rlx_run.checkpoint.gguf.reader import read_gguf
+from rlx_run.checkpoint.hf import peft
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
 

@@ -3,8 +3,9 @@
 import re
 from pathlib import Path
 
-from rlx_run.checkpoint import gguf_reader, llama2c
-from rlx_run.checkpoint.safetensors_reader import INDEX
+from rlx_run.checkpoint import llama2c
+from rlx_run.checkpoint.gguf.reader import MAGIC, PART_NAME
+from rlx_run.checkpoint.hf.safetensors import INDEX
 from rlx_run.errors import RlxError
 from rlx_run.files import accessing
 
@@ -36,7 +37,7 @@ def first_bytes(file: Path) -> bytes:
 
 def format_of(file: Path) -> str:
     start = first_bytes(file)
-    if start.startswith(gguf_reader.MAGIC):
+    if start.startswith(MAGIC):
         return "gguf"
     if start[4:9] == b"\0\0\0\0{" or file.name == INDEX:
         return "safetensors"
@@ -69,5 +70,5 @@ def weights_in(folder: Path, only: str | None) -> Path:
 
 def names_a_model(name: str) -> bool:
     """Not a file that is published beside one, or a later part of a split GGUF."""
-    part = gguf_reader.PART_NAME.fullmatch(name)
+    part = PART_NAME.fullmatch(name)
     return not COMPANIONS.search(name) and not (part and int(part["number"]) > 1)

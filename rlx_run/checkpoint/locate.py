@@ -7,12 +7,13 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from rlx_run.checkpoint import gguf_reader, llama2c
+from rlx_run.checkpoint import llama2c
 from rlx_run.checkpoint.base import Checkpoint, Metadata
 from rlx_run.checkpoint.detect import first_bytes, format_of, weights_in
-from rlx_run.checkpoint.hf_config import HfConfig
-from rlx_run.checkpoint.hf_folder import read_hf_folder
-from rlx_run.checkpoint.hf_tokenizer import (
+from rlx_run.checkpoint.gguf.reader import MAGIC, read_gguf
+from rlx_run.checkpoint.hf.config import HfConfig
+from rlx_run.checkpoint.hf.folder import read_hf_folder
+from rlx_run.checkpoint.hf.tokenizer import (
     find_tokenizer,
     read_encoder_tokenizer,
     read_hf_tokenizer,
@@ -20,7 +21,7 @@ from rlx_run.checkpoint.hf_tokenizer import (
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
 from rlx_run.files import accessing, expanded
-from rlx_run.options import SourceOptions
+from rlx_run.options.base import SourceOptions
 from rlx_run.progress import Progress, silent
 
 WEIGHT_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pt", ".pth")
@@ -50,9 +51,9 @@ def locate(
             hint = "; `rlx-run list` shows your models, and one on the hub is owner/name"
             is_a_word = re.fullmatch(r"\w[\w.:-]*", name) and not looks_local
             raise RlxError(f"no such file or folder: {name}{hint if is_a_word else ''}")
-    from rlx_run.checkpoint import hub
+    from rlx_run.checkpoint.hub.fetch import fetch
 
-    return hub.fetch(match[1], match[2], match[3], progress, check)
+    return fetch(match[1], match[2], match[3], progress, check)
 
 
 def open_checkpoint(
@@ -69,7 +70,7 @@ def open_checkpoint(
     if (kind := options.format or format_of(file)) == "safetensors":
         checkpoint = read_hf_folder(path, file, config)
     else:
-        checkpoint = (gguf_reader.read_gguf if kind == "gguf" else llama2c.read_llama2c)(file)
+        checkpoint = (read_gguf if kind == "gguf" else llama2c.read_llama2c)(file)
         checkpoint = _reconfigured(checkpoint, config) if config else checkpoint
     if options.tokenizer is not None:
         with accessing(options.tokenizer):
@@ -108,8 +109,8 @@ def _read_tokenizer(path: Path, is_encoder: bool) -> Metadata:
     if file is None:
         raise RlxError(f"{path} holds no tokenizer.json or tokenizer.model")
     start = first_bytes(file)
-    if start.startswith(gguf_reader.MAGIC):
-        return gguf_reader.read_gguf(file).metadata
+    if start.startswith(MAGIC):
+        return read_gguf(file).metadata
     if start[1:4] == bytes(3):  # the length of its longest token
         return llama2c.read_tokenizer_bin(file)
     return read_hf_tokenizer(file, Metadata(file))

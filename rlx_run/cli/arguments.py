@@ -6,9 +6,9 @@ from contextlib import suppress
 
 from rlx_run.errors import RlxError, UsageError
 from rlx_run.files import expanded
-from rlx_run.option_types import OptionType
-from rlx_run.options import did_you_mean
-from rlx_run.settings import ALIAS_NAME, Layer, Settings, Value
+from rlx_run.options.base import did_you_mean
+from rlx_run.options.settings import ALIAS_NAME, Layer, Settings, Value
+from rlx_run.options.types import OptionType
 
 ARGUMENTS = {"weights": "[MODEL]", "prompt": "[PROMPT]", "text": "[TEXT]..."}
 QUOTES = "put quotes around text that has spaces"

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from rlx_run.cli import terminal
 from rlx_run.cli.inputs import STDIN
-from rlx_run.command_options import BatchOptions, FramingOptions, QuietOptions
 from rlx_run.errors import CutShortError, RlxError, UsageError, log
 from rlx_run.files import accessing
-from rlx_run.options import GenerationOptions, ModelOptions
+from rlx_run.options.base import GenerationOptions, ModelOptions
+from rlx_run.options.commands import BatchOptions, FramingOptions, QuietOptions
 
 if TYPE_CHECKING:
-    from rlx_run.jobs.batch.output import Tally
+    from rlx_run.jobs.rows.output import Tally
 
 
 def batch(
@@ -37,9 +37,9 @@ def batch(
     model.required_weights()
     if options.input is None or options.output is None:
         raise UsageError("batch needs --input and --output; either may be - for a pipe")
-    from rlx_run.jobs.batch.output import check_free
-    from rlx_run.jobs.batch.rows import Job
     from rlx_run.jobs.batch.run import run_batch
+    from rlx_run.jobs.rows.output import check_free
+    from rlx_run.jobs.rows.row import Job
 
     started = time.perf_counter()
     target = None if options.output == STDIN else Path(options.output)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from rlx_run.cli import terminal
-from rlx_run.command_options import CacheOptions, ReportOptions
 from rlx_run.errors import UsageError, log
+from rlx_run.options.commands import CacheOptions, ReportOptions
 
 
 def cache(options: CacheOptions, output: ReportOptions) -> None:
@@ -16,7 +16,7 @@ def cache(options: CacheOptions, output: ReportOptions) -> None:
     rlx-run cache --cache-dir ~/prompts
     rlx-run cache --cache-dir ~/prompts --clear
     """
-    from rlx_run.engine.cache_folder import own_folder, remove, stored_files
+    from rlx_run.engine.cache.folder import own_folder, remove, stored_files
 
     if options.cache_dir is None:
         raise UsageError("no cache was named; pass --cache-dir, or set RLX_CACHE_DIR")

@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING
 
 from rlx_run.cli import terminal
 from rlx_run.cli.command import Invocation
-from rlx_run.command_options import ChatOptions, QuietOptions
 from rlx_run.errors import RlxError, log
 from rlx_run.families import FAMILIES
 from rlx_run.files import check_not_an_input, read_lines, to_json
-from rlx_run.options import (
+from rlx_run.options.base import (
     CHAT_REPLY_TOKENS,
     USUAL_SAMPLING,
     ModelOptions,
     ReplyOptions,
     did_you_mean,
 )
+from rlx_run.options.commands import ChatOptions, QuietOptions
 
 if TYPE_CHECKING:
     from rlx_run.engine.request import Token

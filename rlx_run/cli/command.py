@@ -19,9 +19,9 @@ from typer.core import TyperCommand, TyperOption
 from rlx_run.cli import arguments, help_page, hints, terminal
 from rlx_run.errors import RlxError, UsageError
 from rlx_run.files import remembering_inputs
-from rlx_run.option_types import FLAG, path
-from rlx_run.options import Declaration, ModelOptions, Options, TemplateOptions, flag_name
-from rlx_run.settings import Layer, Settings, Value, cleaned
+from rlx_run.options.base import Declaration, ModelOptions, Options, TemplateOptions, flag_name
+from rlx_run.options.settings import Layer, Settings, Value, cleaned
+from rlx_run.options.types import FLAG, path
 
 FROM_ENVIRONMENT = (*ModelOptions.declarations(), "api_key")
 # Given twice, a flag keeps its last value. With these, that would lose input, so it is an error.
@@ -206,7 +206,7 @@ def _read_settings(params: Mapping[str, Any], commands: Mapping[str, Command]) -
 
 def _model_completions(start: str) -> list[CompletionItem]:
     """With none, the shell completes the names of files."""
-    from rlx_run.checkpoint.downloads import downloads, scan_cache
+    from rlx_run.checkpoint.hub.downloads import downloads, scan_cache
 
     try:
         names = [*Settings.read().aliases, *(download.name for download in downloads(scan_cache()))]

@@ -4,11 +4,11 @@ from typing import Any
 
 from rlx_run.cli import terminal
 from rlx_run.cli.command import Command, Invocation
-from rlx_run.command_options import ConfigOptions, ReportOptions
 from rlx_run.errors import UsageError
 from rlx_run.files import to_json
-from rlx_run.options import WeightsOptions, checked, did_you_mean
-from rlx_run.settings import Layer, Value
+from rlx_run.options.base import WeightsOptions, checked, did_you_mean
+from rlx_run.options.commands import ConfigOptions, ReportOptions
+from rlx_run.options.settings import Layer, Value
 
 DEFAULT = "the default"
 

@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 from rlx_run.cli import terminal
-from rlx_run.command_options import ConvertOptions, QuietOptions
 from rlx_run.errors import UsageError, log
-from rlx_run.options import WeightTypeOptions
+from rlx_run.options.base import WeightTypeOptions
+from rlx_run.options.commands import ConvertOptions, QuietOptions
 
 
 def convert(source: WeightTypeOptions, target: ConvertOptions, reporting: QuietOptions) -> None:

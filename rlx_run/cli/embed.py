@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from rlx_run.cli import terminal
 from rlx_run.cli.batch import job_files, log_rows
 from rlx_run.cli.inputs import STDIN
-from rlx_run.command_options import ReportOptions, TextFileOptions, TopOptions
 from rlx_run.errors import RlxError, UsageError, log
 from rlx_run.families import FAMILIES
 from rlx_run.files import to_json
-from rlx_run.options import EmbeddingOptions, ModelOptions, RerankOptions, VectorOptions
+from rlx_run.options.base import EmbeddingOptions, ModelOptions, RerankOptions, VectorOptions
+from rlx_run.options.commands import ReportOptions, TextFileOptions, TopOptions
 
 if TYPE_CHECKING:
     from rlx_run.runner.embedder import Embedded
@@ -87,8 +87,8 @@ def _to_file(
     options: TextFileOptions,
     output: ReportOptions,
 ) -> None:
-    from rlx_run.jobs.batch.output import check_free
     from rlx_run.jobs.embed import embed_file, unfinished_file
+    from rlx_run.jobs.rows.output import check_free
 
     model.required_weights()
     if options.text or output.json:

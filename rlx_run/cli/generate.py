@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from rlx_run.cli import terminal
 from rlx_run.cli.command import Invocation
 from rlx_run.cli.inputs import read_input, read_prompt, warn_of_unread_stdin
-from rlx_run.command_options import PromptOptions, StreamOptions
 from rlx_run.errors import CutShortError, RlxError, UsageError, log
 from rlx_run.families import Family
 from rlx_run.files import parse_json
-from rlx_run.options import GenerationOptions, ModelOptions
+from rlx_run.options.base import GenerationOptions, ModelOptions
+from rlx_run.options.commands import PromptOptions, StreamOptions
 
 if TYPE_CHECKING:
     from rlx_run.runner.results import Generation, Stream
@@ -36,7 +36,7 @@ def generate(
     ) and not output.json:
         raise UsageError(f"{flags[0]} needs --json, which is where they are printed")
     from rlx_run.runner.source import check_prompt
-    from rlx_run.text.prompt import user_prompt
+    from rlx_run.text.chat.prompt import user_prompt
 
     content = _read(given, invocation)
     builder = family.builder(**vars(model))
@@ -100,7 +100,7 @@ def _read(given: PromptOptions, invocation: Invocation) -> Any:
 
 def _read_messages(name: str) -> list[dict[str, Any]]:
     from rlx_run.runner.conversation import messages_in
-    from rlx_run.text.messages import clean_messages
+    from rlx_run.text.chat.messages import clean_messages
 
     return clean_messages(messages_in(parse_json(read_input(name), name), name))
 

@@ -7,8 +7,8 @@ from typing import Any
 from typer.core import TyperOption
 
 from rlx_run.errors import UsageError, log
-from rlx_run.options import flag_name
-from rlx_run.settings import Layer
+from rlx_run.options.base import flag_name
+from rlx_run.options.settings import Layer
 
 COMMANDS = {
     "ls": "list", "models": "list", "rm": "remove", "delete": "remove", "show": "inspect",

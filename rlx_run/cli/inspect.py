@@ -3,8 +3,8 @@
 from typing import Any
 
 from rlx_run.cli import terminal
-from rlx_run.command_options import ReportOptions
-from rlx_run.options import ModelOptions
+from rlx_run.options.base import ModelOptions
+from rlx_run.options.commands import ReportOptions
 
 SHOWN_IF_SET = ("experts", "sliding_window", "sliding_layers", "pooling")
 

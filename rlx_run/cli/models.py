@@ -7,9 +7,9 @@ from typing import Any
 
 from rlx_run.cli import terminal
 from rlx_run.cli.command import Invocation
-from rlx_run.command_options import PullOptions, QuietOptions, RemoveOptions, ReportOptions
 from rlx_run.errors import RlxError, UsageError, log
-from rlx_run.options import WeightsOptions
+from rlx_run.options.base import WeightsOptions
+from rlx_run.options.commands import PullOptions, QuietOptions, RemoveOptions, ReportOptions
 
 
 def pull(
@@ -46,7 +46,7 @@ def list_models(output: ReportOptions, invocation: Invocation) -> None:
     rlx-run list
     rlx-run list --json
     """
-    from rlx_run.checkpoint.downloads import downloads, scan_cache, size_on_disk
+    from rlx_run.checkpoint.hub.downloads import downloads, scan_cache, size_on_disk
 
     cache = scan_cache()
     entries: list[dict[str, Any]] = [
@@ -80,7 +80,7 @@ def remove(
 
     # Your own files and your aliases are never deleted.
     """
-    from rlx_run.checkpoint.downloads import Removal
+    from rlx_run.checkpoint.hub.downloads import Removal
 
     if "weights" not in invocation.given:  # a default model is not deleted by accident
         raise UsageError("no model was named; `rlx-run list` shows those that can be removed")

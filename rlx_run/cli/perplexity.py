@@ -2,9 +2,9 @@
 
 from rlx_run.cli import terminal
 from rlx_run.cli.inputs import read_input
-from rlx_run.command_options import PerplexityOptions, ReportOptions
 from rlx_run.errors import UsageError
-from rlx_run.options import ModelOptions
+from rlx_run.options.base import ModelOptions
+from rlx_run.options.commands import PerplexityOptions, ReportOptions
 
 
 def perplexity(model: ModelOptions, options: PerplexityOptions, output: ReportOptions) -> None:

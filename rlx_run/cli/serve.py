@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from rlx_run.cli import terminal
 from rlx_run.cli.command import Invocation
-from rlx_run.command_options import QuietOptions, RequestDefaults, ServerOptions
 from rlx_run.errors import UsageError
 from rlx_run.families import FAMILIES
-from rlx_run.options import GenerationOptions, ModelOptions, TemplateOptions, Use
-from rlx_run.settings import cleaned
+from rlx_run.options.base import GenerationOptions, ModelOptions, TemplateOptions, Use
+from rlx_run.options.commands import QuietOptions, RequestDefaults, ServerOptions
+from rlx_run.options.settings import cleaned
 
 
 def serve(
@@ -43,7 +43,7 @@ def serve(
     from rlx_run.runner.companions import load_together
     from rlx_run.server import app
     from rlx_run.server.guard import is_loopback
-    from rlx_run.text.prompt import chat_prompt
+    from rlx_run.text.chat.prompt import chat_prompt
 
     builder = FAMILIES["run"].builder(**vars(model)).progress(terminal.progress)
     with app.bind(options) as listener, ExitStack() as stack:

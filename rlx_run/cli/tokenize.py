@@ -3,9 +3,9 @@
 from rlx_run.cli import terminal
 from rlx_run.cli.command import Invocation
 from rlx_run.cli.inputs import read_prompt, warn_of_unread_stdin
-from rlx_run.command_options import RawOptions, ReportOptions, TextOptions
 from rlx_run.errors import log
-from rlx_run.options import SourceOptions
+from rlx_run.options.base import SourceOptions
+from rlx_run.options.commands import RawOptions, ReportOptions, TextOptions
 
 
 def tokenize(
@@ -21,7 +21,7 @@ def tokenize(
     rlx-run tokenize model.gguf -f essay.txt --json
     """
     from rlx_run.checkpoint.locate import open_checkpoint
-    from rlx_run.text.loading import load_tokenizer
+    from rlx_run.text.tokenizer.loading import load_tokenizer
 
     tokenizer = load_tokenizer(open_checkpoint(source, terminal.progress).read_vocabulary())
     ids = tokenizer.encode(read_prompt(given, invocation), special=framing.raw)

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 from rlx_run.backends.kv_size import PAGE_TOKENS, Window
 from rlx_run.backends.memory import allocate
 from rlx_run.checkpoint.blocks import Bytes
-from rlx_run.engine.disk_cache import DiskCache
+from rlx_run.engine.cache.disk import DiskCache
 
 if TYPE_CHECKING:
-    from rlx_run.engine.prefix_cache import Lease, Node
+    from rlx_run.engine.cache.prefixes import Lease, Node
 
 # A prompt that differs from an earlier one only in so many of its last tokens can resume at once.
 LONGEST_QUESTION = 512

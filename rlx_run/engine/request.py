@@ -9,17 +9,17 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from rlx_run.checkpoint.blocks import Floats
+from rlx_run.engine.cache.prefixes import Lease
 from rlx_run.engine.choices import LabelScorer
-from rlx_run.engine.drafts import Drafter
-from rlx_run.engine.prefix_cache import Lease
+from rlx_run.engine.drafts.ngrams import Drafter
 from rlx_run.engine.sampling import Sampler, TokenLogprob, token_logprob
 from rlx_run.engine.task import Task
 from rlx_run.errors import PromptTooLongError
-from rlx_run.options import GenerationOptions
-from rlx_run.text.constraint import Choices, Constraint
-from rlx_run.text.prompt import Prompt
+from rlx_run.options.base import GenerationOptions
+from rlx_run.text.chat.prompt import Prompt
+from rlx_run.text.grammar.constraint import Choices, Constraint
 from rlx_run.text.reply import Reply, prompt_end
-from rlx_run.text.tools import Preview, ToolCall
+from rlx_run.text.tools.finder import Preview, ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 

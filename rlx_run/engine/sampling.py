@@ -13,7 +13,7 @@ import numpy as np
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.errors import log
 from rlx_run.native import chosen_tier, core, softmax_weights
-from rlx_run.options import GenerationOptions
+from rlx_run.options.base import GenerationOptions
 
 
 @dataclass(frozen=True)

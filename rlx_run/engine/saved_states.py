@@ -4,7 +4,7 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 from rlx_run.checkpoint.blocks import Bytes
-from rlx_run.engine.disk_cache import DiskCache
+from rlx_run.engine.cache.disk import DiskCache
 
 MOST_REPLIES_REMEMBERED = 4096
 

@@ -7,8 +7,8 @@ from itertools import islice
 
 from rlx_run.backends.base import Backend, Span
 from rlx_run.backends.kv_size import PAGE_TOKENS
-from rlx_run.engine.disk_cache import DiskCache
-from rlx_run.engine.prefix_cache import PrefixCache
+from rlx_run.engine.cache.disk import DiskCache
+from rlx_run.engine.cache.prefixes import PrefixCache
 from rlx_run.engine.task import Task
 from rlx_run.errors import RlxError
 

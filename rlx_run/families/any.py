@@ -3,10 +3,10 @@
 from typing import Any, Unpack
 
 from rlx_run.families.builder import PathLike, RunnerBuilder
-from rlx_run.keywords import ModelKeywords
-from rlx_run.options import ModelOptions
+from rlx_run.options.base import ModelOptions
+from rlx_run.options.keywords import ModelKeywords
+from rlx_run.options.settings import Settings, Value, cleaned
 from rlx_run.runner.base import LlamaBaseRunner
-from rlx_run.settings import Settings, Value, cleaned
 
 
 class LlamaBaseRunnerBuilder(RunnerBuilder[LlamaBaseRunner]):

@@ -15,12 +15,12 @@ from rlx_run.backends.cpu.bandwidth import read_bandwidth
 from rlx_run.backends.kv_size import PAGE_TOKENS
 from rlx_run.backends.sequence import Sequence
 from rlx_run.backends.widening import runnable
-from rlx_run.command_options import BenchOptions
 from rlx_run.errors import RlxError, log
 from rlx_run.machine import usable_cores
 from rlx_run.model.ops import Attention, DeltaNet, shares_read
 from rlx_run.native import chosen_tier, core
-from rlx_run.options import ModelOptions
+from rlx_run.options.base import ModelOptions
+from rlx_run.options.commands import BenchOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.source import ModelSource, check_memory
 

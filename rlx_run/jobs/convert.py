@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from rlx_run.checkpoint.gguf_writer import write_gguf
+from rlx_run.checkpoint.gguf.writer import write_gguf
 from rlx_run.checkpoint.requantize import FILE_TYPES
 from rlx_run.errors import RlxError, UsageError, log
 from rlx_run.files import accessing, check_not_an_input
-from rlx_run.options import WeightTypeOptions
+from rlx_run.options.base import WeightTypeOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.source import ModelSource
 

@@ -10,7 +10,7 @@ from rlx_run.checkpoint.adapter import Adapter
 from rlx_run.errors import RlxError, log
 from rlx_run.families import commands_for
 from rlx_run.model.ops import kv_bytes, state_bytes
-from rlx_run.options import ModelOptions
+from rlx_run.options.base import ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.source import ModelSource
 

@@ -16,16 +16,16 @@ from typing import BinaryIO
 
 import numpy as np
 
-from rlx_run.command_options import TextFileOptions
 from rlx_run.errors import RlxError, UsageError, log
 from rlx_run.files import PARTIAL, accessing, check_not_an_input, replacing, to_json
-from rlx_run.jobs.batch import output
-from rlx_run.jobs.batch.driver import Target, Work, run_rows
-from rlx_run.jobs.batch.inputs import noting_gaps, reading
-from rlx_run.jobs.batch.output_formats import JsonLines
-from rlx_run.jobs.batch.rows import Record, Row
-from rlx_run.jobs.batch.template import Column
-from rlx_run.options import EmbeddingOptions, ModelOptions
+from rlx_run.jobs.rows import output
+from rlx_run.jobs.rows.driver import Target, Work, run_rows
+from rlx_run.jobs.rows.inputs import noting_gaps, reading
+from rlx_run.jobs.rows.output_formats import JsonLines
+from rlx_run.jobs.rows.row import Record, Row
+from rlx_run.jobs.rows.row_template import Column
+from rlx_run.options.base import EmbeddingOptions, ModelOptions
+from rlx_run.options.commands import TextFileOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.source import ModelSource

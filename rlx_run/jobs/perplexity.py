@@ -12,11 +12,11 @@ from rlx_run.backends.base import Backend, Span, prefill
 from rlx_run.backends.sequence import Sequence
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.checkpoint.rope_math import fixed_precision
-from rlx_run.command_options import PerplexityOptions
 from rlx_run.engine.sampling import log_normalizer
 from rlx_run.errors import RlxError, UsageError, log
 from rlx_run.native import softmax_weights
-from rlx_run.options import ModelOptions
+from rlx_run.options.base import ModelOptions
+from rlx_run.options.commands import PerplexityOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.source import ModelSource, check_memory
 

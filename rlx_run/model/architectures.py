@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from rlx_run.checkpoint.adapter import Adapter
 from rlx_run.checkpoint.base import Checkpoint
-from rlx_run.checkpoint.hf_pooling import POOLING_TYPES
+from rlx_run.checkpoint.hf.pooling import POOLING_TYPES
 from rlx_run.checkpoint.tensor import Tensor
-from rlx_run.model import bert, gemma3, llama, phi3, qwen35
+from rlx_run.model.archs import bert, gemma3, llama, phi3, qwen35
 from rlx_run.model.config import LlamaBaseConfig
 from rlx_run.model.hadamard import RotatedBasis
 from rlx_run.model.layers import Layers

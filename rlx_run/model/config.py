@@ -9,9 +9,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from rlx_run.checkpoint.base import Checkpoint, Metadata
-from rlx_run.checkpoint.gguf_reader import read_gguf
-from rlx_run.checkpoint.hf_config import MAX_HEAD_DIM
-from rlx_run.checkpoint.hf_pooling import MOST_TOKENS
+from rlx_run.checkpoint.gguf.reader import read_gguf
+from rlx_run.checkpoint.hf.config import MAX_HEAD_DIM
+from rlx_run.checkpoint.hf.pooling import MOST_TOKENS
 from rlx_run.errors import RlxError
 from rlx_run.model.pooling import PoolingConfig
 from rlx_run.model.rope import SCALINGS, RopeConfig

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, Field
 
 from rlx_run.errors import UsageError
-from rlx_run.options import RerankOptions, VectorOptions
-from rlx_run.protocol.requests import Items, Strict
+from rlx_run.options.base import RerankOptions, VectorOptions
+from rlx_run.protocol.openai_requests import Items, Strict
 from rlx_run.runner.embedder import Embedded
 
 MAX_TEXTS = 2048  # as at OpenAI

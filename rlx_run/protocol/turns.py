@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlx_run.errors import UsageError
-from rlx_run.protocol.responses import Json
+from rlx_run.protocol.openai_chat import Json
 
 
 def text_of(content: Any, keys: Mapping[str, str], what: str) -> str:

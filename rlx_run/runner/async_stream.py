@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import Generic, Self
 
 from rlx_run.engine.request import Token
-from rlx_run.keywords import Parsed
+from rlx_run.options.keywords import Parsed
 from rlx_run.runner.results import Generation, Stream
 
 

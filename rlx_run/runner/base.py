@@ -10,15 +10,15 @@ from rlx_run.backends.base import Backend, Span, prefill
 from rlx_run.backends.cpu.threads import ThreadPool
 from rlx_run.backends.sequence import Sequence as TokenSequence
 from rlx_run.checkpoint.blocks import Floats
-from rlx_run.engine.cache_folder import CacheFolder
-from rlx_run.engine.disk_cache import DiskCache
+from rlx_run.engine.cache.disk import DiskCache
+from rlx_run.engine.cache.folder import CacheFolder
 from rlx_run.engine.engine import Engine
 from rlx_run.engine.request import Request
 from rlx_run.engine.sampling import TokenLogprob
 from rlx_run.errors import RlxError, UsageError, log
-from rlx_run.keywords import GenerationKeywords, Parsed
 from rlx_run.native import ARITHMETIC_VERSION, standard_floats
-from rlx_run.options import GenerationOptions, ModelOptions, RerankOptions, VectorOptions
+from rlx_run.options.base import GenerationOptions, ModelOptions, RerankOptions, VectorOptions
+from rlx_run.options.keywords import GenerationKeywords, Parsed
 from rlx_run.progress import Progress
 from rlx_run.runner.async_stream import AsyncStream
 from rlx_run.runner.driver import Driver
@@ -26,9 +26,9 @@ from rlx_run.runner.embedder import Embedder, Ranked, texts_of
 from rlx_run.runner.many import ahead, seeded
 from rlx_run.runner.results import Generation, Stream
 from rlx_run.runner.source import ModelSource, check_ids, check_memory, check_prompt
-from rlx_run.text.constraint import Guide
-from rlx_run.text.messages import Message, clean_messages
-from rlx_run.text.prompt import Prompt, PromptInput, make_prompt, token_ids
+from rlx_run.text.chat.messages import Message, clean_messages
+from rlx_run.text.chat.prompt import Prompt, PromptInput, make_prompt, token_ids
+from rlx_run.text.grammar.constraint import Guide
 
 
 class LlamaBaseRunner:

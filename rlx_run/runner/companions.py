@@ -2,7 +2,7 @@
 
 from rlx_run.backends.cpu.threads import ThreadPool
 from rlx_run.errors import UsageError
-from rlx_run.options import ModelOptions, Use
+from rlx_run.options.base import ModelOptions, Use
 from rlx_run.progress import Progress
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.drafting import less_memory

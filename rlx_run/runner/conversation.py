@@ -17,13 +17,13 @@ from rlx_run.files import (
     replacing,
     to_json,
 )
-from rlx_run.keywords import GenerationKeywords
-from rlx_run.options import CHAT_REPLY_TOKENS, GenerationOptions
+from rlx_run.options.base import CHAT_REPLY_TOKENS, GenerationOptions
+from rlx_run.options.keywords import GenerationKeywords
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.results import Generation
-from rlx_run.text.messages import clean_messages
-from rlx_run.text.oldest_turns import fitted
-from rlx_run.text.prompt import Prompt, make_prompt
+from rlx_run.text.chat.messages import clean_messages
+from rlx_run.text.chat.oldest_turns import fitted
+from rlx_run.text.chat.prompt import Prompt, make_prompt
 
 FORMAT, VERSION = "rlx-run chat", 1
 

@@ -7,11 +7,11 @@ from rlx_run.backends.budget import USUAL_CONTEXT
 from rlx_run.backends.cpu.backend import CpuBackend
 from rlx_run.backends.cpu.threads import ThreadPool
 from rlx_run.backends.kv_size import PAGE_TOKENS, KvSize, Window
-from rlx_run.engine.draft_model import DraftModel
+from rlx_run.engine.drafts.model import DraftModel
 from rlx_run.errors import RlxError, log
 from rlx_run.model import ops
 from rlx_run.native import standard_floats
-from rlx_run.options import ModelOptions
+from rlx_run.options.base import ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.source import ModelSource
 

@@ -13,7 +13,7 @@ from rlx_run.backends.sequence import Sequence as TokenSequence
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.errors import ModelLostError, UsageError, log
 from rlx_run.native import softmax_weights
-from rlx_run.options import EmbeddingOptions
+from rlx_run.options.base import EmbeddingOptions
 from rlx_run.progress import Progress, silent
 from rlx_run.runner.driver import Driver
 from rlx_run.runner.source import ModelSource, check_ids, check_memory

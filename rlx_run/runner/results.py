@@ -10,12 +10,12 @@ from rlx_run.engine.request import FinishReason, Request, Token
 from rlx_run.engine.sampling import TokenLogprob
 from rlx_run.errors import CutShortError, RlxError, UsageError
 from rlx_run.files import parse_json
-from rlx_run.keywords import Parsed
-from rlx_run.options import GenerationOptions
+from rlx_run.options.base import GenerationOptions
+from rlx_run.options.keywords import Parsed
 from rlx_run.progress import Progress
 from rlx_run.runner.driver import Driver
-from rlx_run.text.constraint import GrammarConstraint
-from rlx_run.text.tools import ToolCall
+from rlx_run.text.grammar.constraint import GrammarConstraint
+from rlx_run.text.tools.finder import ToolCall
 
 # These are in the JSON only when they say something, so that older golden files still match.
 OPTIONAL_FIELDS = (

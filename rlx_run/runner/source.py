@@ -14,10 +14,10 @@ from rlx_run.backends.choose import load_backend
 from rlx_run.backends.cpu.threads import ThreadPool
 from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.adapter import Adapter, read_adapter
-from rlx_run.checkpoint.adapter_files import with_files_of_adapters
 from rlx_run.checkpoint.base import Metadata
-from rlx_run.checkpoint.hf_pooling import DIMENSIONS
-from rlx_run.checkpoint.hf_settings import SAMPLING_KEYS
+from rlx_run.checkpoint.hf.adapter_files import with_files_of_adapters
+from rlx_run.checkpoint.hf.pooling import DIMENSIONS
+from rlx_run.checkpoint.hf.settings import SAMPLING_KEYS
 from rlx_run.checkpoint.locate import locate, open_checkpoint
 from rlx_run.checkpoint.requantize import requantize
 from rlx_run.checkpoint.stacks import with_stacked_experts
@@ -27,13 +27,13 @@ from rlx_run.model.architectures import ARCHITECTURES, build_program
 from rlx_run.model.config import LlamaBaseConfig
 from rlx_run.model.ops import Op
 from rlx_run.native import standard_floats
-from rlx_run.options import USUAL_SAMPLING, EmbeddingOptions, ModelOptions, SourceOptions, Use
+from rlx_run.options.base import USUAL_SAMPLING, EmbeddingOptions, ModelOptions, SourceOptions, Use
 from rlx_run.progress import Progress, silent
 from rlx_run.runner.preflight import check_runnable
+from rlx_run.text.chat.prompt import Prompt
 from rlx_run.text.framing import Framer
-from rlx_run.text.loading import ENCODER_KINDS, load_tokenizer
-from rlx_run.text.prompt import Prompt
-from rlx_run.text.tokenizer import Tokenizer
+from rlx_run.text.tokenizer.base import Tokenizer
+from rlx_run.text.tokenizer.loading import ENCODER_KINDS, load_tokenizer
 
 # Embeddings have some spare rows. With more than this share, --tokenizer names the wrong one.
 MOST_SPARE_ROWS = 0.1

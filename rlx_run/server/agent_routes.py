@@ -10,11 +10,11 @@ from fastapi.concurrency import run_in_threadpool
 from rlx_run.engine.request import Token
 from rlx_run.errors import RlxError, UsageError
 from rlx_run.files import to_json
-from rlx_run.protocol.blocks import Blocks
-from rlx_run.protocol.messages_api import CountRequest, MessagesRequest, MessageWriter
-from rlx_run.protocol.requests import ChatRequest, Choice
-from rlx_run.protocol.responses import Json, error_body
-from rlx_run.protocol.responses_api import ResponsesRequest, ResponseWriter, messages_of
+from rlx_run.protocol.anthropic import CountRequest, MessagesRequest, MessageWriter
+from rlx_run.protocol.openai_chat import Json, error_body
+from rlx_run.protocol.openai_requests import ChatRequest, Choice
+from rlx_run.protocol.openai_responses import ResponsesRequest, ResponseWriter, messages_of
+from rlx_run.protocol.reply_blocks import Blocks
 from rlx_run.server.guard import API_KEY
 from rlx_run.server.replies import (
     JsonReply,

@@ -16,11 +16,11 @@ from fastapi.responses import RedirectResponse
 from starlette.exceptions import HTTPException
 
 from rlx_run import __version__
-from rlx_run.command_options import ServerOptions
 from rlx_run.errors import RlxError, log
 from rlx_run.files import accessing
-from rlx_run.options import TemplateOptions, Use
-from rlx_run.protocol.responses import invalid_body
+from rlx_run.options.base import TemplateOptions, Use
+from rlx_run.options.commands import ServerOptions
+from rlx_run.protocol.openai_chat import invalid_body
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.server import (
     agent_routes,

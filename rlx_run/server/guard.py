@@ -11,7 +11,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rlx_run.command_options import ServerOptions
+from rlx_run.options.commands import ServerOptions
 from rlx_run.server.replies import error_reply
 
 MAX_BODY_BYTES = 4 << 20

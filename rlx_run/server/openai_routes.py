@@ -9,8 +9,8 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from rlx_run.files import to_json
-from rlx_run.protocol.requests import ChatRequest, CompletionRequest
-from rlx_run.protocol.responses import response_to
+from rlx_run.protocol.openai_chat import response_to
+from rlx_run.protocol.openai_requests import ChatRequest, CompletionRequest
 from rlx_run.server.replies import JsonReply, event, event_stream
 from rlx_run.server.service import Service
 

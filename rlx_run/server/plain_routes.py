@@ -8,11 +8,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import AliasChoices, Field
 
 from rlx_run.engine.request import Token
-from rlx_run.options import GenerationOptions
-from rlx_run.protocol.requests import Choice, PlainOptions, Strict, options_of
+from rlx_run.options.base import GenerationOptions
+from rlx_run.protocol.openai_requests import Choice, PlainOptions, Strict, options_of
 from rlx_run.server.replies import JsonReply, event, event_stream
 from rlx_run.server.service import Running, Service
-from rlx_run.text.prompt import make_prompt, user_prompt
+from rlx_run.text.chat.prompt import make_prompt, user_prompt
 
 USUAL_SYSTEM = "You are a helpful assistant."
 

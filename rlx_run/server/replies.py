@@ -10,10 +10,10 @@ from starlette.types import Scope
 
 from rlx_run.errors import ModelError, RlxError, SchemaNotMetError
 from rlx_run.files import to_json
-from rlx_run.options import in_field_names
-from rlx_run.protocol.messages_api import MESSAGES_NAMES, anthropic_error
-from rlx_run.protocol.responses import OPENAI_NAMES, Json, error_body
-from rlx_run.protocol.responses_api import RESPONSES_NAMES
+from rlx_run.options.base import in_field_names
+from rlx_run.protocol.anthropic import MESSAGES_NAMES, anthropic_error
+from rlx_run.protocol.openai_chat import OPENAI_NAMES, Json, error_body
+from rlx_run.protocol.openai_responses import RESPONSES_NAMES
 
 MAX_WARNINGS_LENGTH = 1000
 

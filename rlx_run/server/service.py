@@ -19,8 +19,8 @@ from starlette.types import Scope
 
 from rlx_run.engine.request import Token
 from rlx_run.errors import UsageError, log
-from rlx_run.options import TemplateOptions, Use
-from rlx_run.protocol.requests import Choice
+from rlx_run.options.base import TemplateOptions, Use
+from rlx_run.protocol.openai_requests import Choice
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.results import Generation, Stream
 from rlx_run.server.guard import API_KEY

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlx_run.checkpoint.base import Metadata
-from rlx_run.checkpoint.hf_pooling import LOWERCASES
+from rlx_run.checkpoint.hf.pooling import LOWERCASES
 from rlx_run.checkpoint.vocabulary import ENDING_KEY
 from rlx_run.errors import PromptTooLongError, RlxError, UsageError
 from rlx_run.model.pooling import PoolingConfig
-from rlx_run.options import EmbeddingOptions, RerankOptions
-from rlx_run.text.tokenizer import Tokenizer
-from rlx_run.text.truncation import keeping
+from rlx_run.options.base import EmbeddingOptions, RerankOptions
+from rlx_run.text.chat.truncation import keeping
+from rlx_run.text.tokenizer.base import Tokenizer
 
 RERANK_TEMPLATE = "tokenizer.chat_template.rerank"
 SHORTEST_END = 8192  # characters

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rlx_run.errors import log
-from rlx_run.options import GenerationOptions
-from rlx_run.text.call_forms import CLOSE, FORMS, MISTRAL_OPEN, MISTRAL_TAGS, OPEN
-from rlx_run.text.prompt import THINK_TAGS, Prompt
-from rlx_run.text.token_roles import spelled_in
-from rlx_run.text.tools import CallFinder, Preview, ToolCall
+from rlx_run.options.base import GenerationOptions
+from rlx_run.text.chat.prompt import THINK_TAGS, Prompt
+from rlx_run.text.tokenizer.roles import spelled_in
+from rlx_run.text.tools.finder import CallFinder, Preview, ToolCall
+from rlx_run.text.tools.formats import CLOSE, FORMS, MISTRAL_OPEN, MISTRAL_TAGS, OPEN
 
 STAND_INS = range(0xD800, 0xE000)  # surrogates, which no decoded text has
 

@@ -12,7 +12,7 @@ from support import BONSAI, outcome, rewrite
 from rlx_run import RlxError, load
 from rlx_run.backends import budget
 from rlx_run.checkpoint import blocks
-from rlx_run.checkpoint.gguf_reader import read_gguf
+from rlx_run.checkpoint.gguf.reader import read_gguf
 from rlx_run.machine import usable_memory
 
 PROMPT = list(range(100, 170))

@@ -20,7 +20,7 @@ from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model import ops
 from rlx_run.model.rope import Rotation
-from rlx_run.options import ModelOptions
+from rlx_run.options.base import ModelOptions
 from rlx_run.progress import silent
 from rlx_run.runner.source import ModelSource
 
@@ -209,7 +209,7 @@ def test_auto_takes_only_hardware_and_gpu_says_when_it_is_software(cli, device):
 def test_auto_takes_the_faster_device(monkeypatch, caplog, device, bandwidth, expected):
     monkeypatch.setattr(device, "is_software", False)
     monkeypatch.setattr("rlx_run.backends.gpu.device.Device", lambda: device)
-    monkeypatch.setattr("rlx_run.backends.gpu.trial.read_bandwidth", lambda *_: bandwidth)
+    monkeypatch.setattr("rlx_run.backends.gpu.speed_check.read_bandwidth", lambda *_: bandwidth)
     with caplog.at_level("INFO", "rlx_run"), load(BONSAI, device="auto") as runner:
         assert runner.backend.startswith(expected)
         assert len(runner.generate(IDS[:3], max_tokens=2, ignore_eos=True).token_ids) == 2

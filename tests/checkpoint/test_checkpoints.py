@@ -23,7 +23,7 @@ from support import (
 
 from rlx_run import LlamaBaseConfig, load
 from rlx_run.checkpoint import blocks
-from rlx_run.checkpoint.gguf_reader import read_gguf
+from rlx_run.checkpoint.gguf.reader import read_gguf
 from rlx_run.checkpoint.tensor import Tensor
 
 PROMPT = list(range(40, 90))

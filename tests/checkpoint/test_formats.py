@@ -14,7 +14,7 @@ from support.writers import PIECES, Tiny, floats, in_int8, jq4, jq8
 
 from rlx_run import Llama2Runner, RlxError, load
 from rlx_run.checkpoint import blocks
-from rlx_run.checkpoint.gguf_reader import read_gguf
+from rlx_run.checkpoint.gguf.reader import read_gguf
 from rlx_run.checkpoint.tensor import Tensor
 
 PROMPT = list(range(200, 260))

@@ -11,7 +11,7 @@ from support.texts import random_texts
 
 from rlx_run import LlamaBaseConfig, RlxError, load
 from rlx_run.checkpoint.base import Metadata, string_table
-from rlx_run.checkpoint.gguf_reader import read_gguf
+from rlx_run.checkpoint.gguf.reader import read_gguf
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model.architectures import ARCHITECTURES
 

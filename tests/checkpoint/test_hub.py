@@ -27,8 +27,8 @@ from support.folders import CONFIGS, write_folder
 from support.writers import Tiny
 
 from rlx_run import HubUnreachableError, RlxError
-from rlx_run.checkpoint import hub as client
-from rlx_run.checkpoint import stand_in
+from rlx_run.checkpoint.hub import fetch as client
+from rlx_run.checkpoint.hub import stand_in
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.progress import silent
 from rlx_run.runner.preflight import check_runnable

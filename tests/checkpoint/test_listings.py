@@ -6,7 +6,7 @@ import pytest
 
 from rlx_run import RlxError
 from rlx_run.checkpoint.detect import weights_in
-from rlx_run.checkpoint.hub_files import choose_files
+from rlx_run.checkpoint.hub.files import choose_files
 
 INDEX = "model.safetensors.index.json"
 # Braces stand for a file of each of these types, and `*N` for the N parts of a split file.

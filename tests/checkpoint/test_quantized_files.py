@@ -12,7 +12,7 @@ from random_models import SMALL, Shape, write_model
 from support import CROSS_ENCODER, log_softmax, rewrite
 
 from rlx_run import load
-from rlx_run.checkpoint.gguf_reader import read_gguf
+from rlx_run.checkpoint.gguf.reader import read_gguf
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model.architectures import ARCHITECTURES
 

@@ -11,7 +11,7 @@ import pytest
 from support import BONSAI, COMMAND, LLAMA2, outcome, posix_only
 
 from rlx_run import RlxError, load
-from rlx_run.engine import cache_folder
+from rlx_run.engine.cache import folder as cache_folder
 from rlx_run.model import layers, ops
 
 PROMPT = random.Random(0).choices(range(256), k=150)

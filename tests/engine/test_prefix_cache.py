@@ -7,7 +7,7 @@ import pytest
 from support import BONSAI, outcome
 
 from rlx_run import RlxError, load
-from rlx_run.engine.prefix_cache import PrefixCache
+from rlx_run.engine.cache.prefixes import PrefixCache
 
 PAGE_BYTES = 32 * 1024  # of the fixture
 TEXT = random.Random(0).choices(range(256), k=400)

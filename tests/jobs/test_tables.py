@@ -10,8 +10,8 @@ import pytest
 from support import BONSAI, edit_json, posix_only
 
 from rlx_run import RlxError, load
-from rlx_run.jobs.batch.inputs import reading
-from rlx_run.jobs.batch.template import Column
+from rlx_run.jobs.rows.inputs import reading
+from rlx_run.jobs.rows.row_template import Column
 
 LABEL = ["--template", "Spam? {text}", "--choice", "yes", "--choice", "no"]
 ROWS = [["id", "text"], ["007", "You won, é!"], ["=1+1", 'Say "hi"\nnow; {id}'], ["", " 3"]]

@@ -13,11 +13,11 @@ from support import BONSAI, CROSS_ENCODER, MINILM, QWEN2, TIERS, edit_json, rewr
 from support.vectors import LONG, TEXTS, ask_sentence_transformers, ids_of, packed, unpacked
 
 from rlx_run import RlxError, load
-from rlx_run.checkpoint.gguf_reader import read_gguf
-from rlx_run.checkpoint.safetensors_reader import read_safetensors
+from rlx_run.checkpoint.gguf.reader import read_gguf
+from rlx_run.checkpoint.hf.safetensors import read_safetensors
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.checkpoint.vocabulary import JSON_KEY
-from rlx_run.options import RerankOptions
+from rlx_run.options.base import RerankOptions
 
 E5, MULTILINGUAL = (
     "intfloat/e5-small-v2",

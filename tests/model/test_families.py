@@ -14,7 +14,7 @@ from support.folders import CONFIGS, VOCABULARY, write_folder
 from support.peers import assert_near, llama_cpp_top5, transformers_logits
 
 from rlx_run import load
-from rlx_run.checkpoint.gguf_reader import read_gguf
+from rlx_run.checkpoint.gguf.reader import read_gguf
 from rlx_run.checkpoint.tensor import Tensor
 
 IDS = np.random.default_rng(0).integers(0, 100_000, 700).tolist()

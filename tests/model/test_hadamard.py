@@ -7,7 +7,7 @@ from support import FIXTURES, QWEN35, rewrite
 
 from rlx_run import load
 from rlx_run.checkpoint.base import string_table
-from rlx_run.checkpoint.gguf_reader import read_gguf
+from rlx_run.checkpoint.gguf.reader import read_gguf
 from rlx_run.checkpoint.tensor import Tensor
 
 EXPECTED = np.load(FIXTURES / "expected_logits.npz")

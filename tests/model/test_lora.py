@@ -13,9 +13,9 @@ from support.peers import assert_near, llama_cpp_top5, top5, transformers_logits
 
 import rlx_run
 from rlx_run import load
-from rlx_run.checkpoint.gguf_reader import read_gguf
+from rlx_run.checkpoint.gguf.reader import read_gguf
 from rlx_run.checkpoint.tensor import Tensor
-from rlx_run.options import ModelOptions
+from rlx_run.options.base import ModelOptions
 
 IDS = np.random.default_rng(0).integers(0, VOCABULARY, 70).tolist()
 OPTIONS = {"max_tokens": 5, "ignore_eos": True, "logprobs": 3}

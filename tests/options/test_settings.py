@@ -8,7 +8,7 @@ import pytest
 from support import BONSAI, LLAMA2, outcome, posix_only
 
 from rlx_run import RlxError, load
-from rlx_run.settings import Settings, default_path
+from rlx_run.options.settings import Settings, default_path
 
 TINY = f"[models.tiny]\nweights = '{BONSAI}'\n"
 

@@ -13,11 +13,11 @@ from served import serving, wait_for
 from support import BONSAI
 
 from rlx_run import load
-from rlx_run.command_options import ServerOptions
 from rlx_run.engine.sampling import Sampler
 from rlx_run.errors import UsageError
-from rlx_run.options import TemplateOptions
-from rlx_run.protocol.messages_api import MessagesRequest
+from rlx_run.options.base import TemplateOptions
+from rlx_run.options.commands import ServerOptions
+from rlx_run.protocol.anthropic import MessagesRequest
 from rlx_run.server import app, response_store
 
 SCHEMA = {

@@ -21,7 +21,7 @@ from rlx_run import (
     UsageError,
     load,
 )
-from rlx_run.options import ModelOptions
+from rlx_run.options.base import ModelOptions
 from rlx_run.text.reply import Reply
 
 PROMPT = [5, 6, 7, 8]

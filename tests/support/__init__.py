@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rlx_run.checkpoint.gguf_reader import read_gguf
-from rlx_run.checkpoint.gguf_writer import write_gguf
+from rlx_run.checkpoint.gguf.reader import read_gguf
+from rlx_run.checkpoint.gguf.writer import write_gguf
 from rlx_run.native import core
 
 ROOT = Path(__file__).parents[2]

@@ -1,8 +1,8 @@
 """Conversations, and the prompts that they make."""
 
 from rlx_run import load
-from rlx_run.options import GenerationOptions
-from rlx_run.text.prompt import chat_prompt
+from rlx_run.options.base import GenerationOptions
+from rlx_run.text.chat.prompt import chat_prompt
 from support import BONSAI, LLAMA2, LLAMA32
 
 TOKENIZERS = {model: load(model).tokenizer for model in (BONSAI, LLAMA2, LLAMA32)}

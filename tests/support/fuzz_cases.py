@@ -3,9 +3,9 @@
 import json
 import re
 
-from rlx_run.protocol.requests import OTHER_NAMES, ChatRequest, CompletionRequest
-from rlx_run.text.jinja_syntax import JINJA2_FILTERS, TEXT_METHODS
-from rlx_run.text.schema import KNOWN
+from rlx_run.protocol.openai_requests import OTHER_NAMES, ChatRequest, CompletionRequest
+from rlx_run.text.chat.jinja_syntax import JINJA2_FILTERS, TEXT_METHODS
+from rlx_run.text.grammar.schema import KNOWN
 
 ODD = [None, True, False, 0, -1, 1, 2, 0.5, 1e308, -1e308, 10**30, 2**63, 10**400, [], {}, [[]]]
 ODD += ["", " ", "a", "1", "\0", "\ud800", "é😀", "<|im_end|>", "\ufdd0", "#", "{", "../x", "~no/x"]

@@ -3,8 +3,8 @@
 import random
 
 from rlx_run.checkpoint.locate import open_checkpoint
-from rlx_run.options import SourceOptions
-from rlx_run.text.loading import load_tokenizer
+from rlx_run.options.base import SourceOptions
+from rlx_run.text.tokenizer.loading import load_tokenizer
 
 ALPHABET = [
     *"aeT'sd 0129.,-\n\r\t\x1c\x85\xa0é\u0301ß中²٣😀\u2028\u3000",

@@ -8,7 +8,7 @@ from functools import cached_property
 import gguf
 import numpy as np
 
-from rlx_run.text.sentence_piece import SPACE
+from rlx_run.text.tokenizer.sentence_piece import SPACE
 
 PIECES = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
 PIECES += [" ", *"abcdefghij", " a", "ab", " ab"]

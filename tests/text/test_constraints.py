@@ -13,8 +13,8 @@ from schemas import varied_schema
 from support import BONSAI, LLAMA2, LLAMA32, outcome
 
 from rlx_run import CutShortError, RlxError, UsageError, load
-from rlx_run.options import GenerationOptions
-from rlx_run.text.grammar import grammar_for
+from rlx_run.options.base import GenerationOptions
+from rlx_run.text.reply_grammar import grammar_for
 
 RUNNERS = {model.stem: load(model) for model in (BONSAI, LLAMA2, LLAMA32)}
 RUNNER = RUNNERS[BONSAI.stem]

@@ -9,7 +9,7 @@ from support import BONSAI, edit_json, rewrite
 from support.chats import TOOLS
 
 from rlx_run import RlxError, load
-from rlx_run.text.template import render
+from rlx_run.text.chat.template import render
 
 HELLO = [{"role": "user", "content": "Hello"}]
 METHOD_ARGUMENTS = {

@@ -6,8 +6,8 @@ import pytest
 from support import BONSAI, LLAMA2
 
 from rlx_run import load
-from rlx_run.options import GenerationOptions
-from rlx_run.text.prompt import Prompt
+from rlx_run.options.base import GenerationOptions
+from rlx_run.text.chat.prompt import Prompt
 from rlx_run.text.reply import Reply, StopStrings
 
 BYTES, PIECES = load(BONSAI).tokenizer, load(LLAMA2).tokenizer

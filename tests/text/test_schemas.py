@@ -17,8 +17,8 @@ from support.requests import chained_grammar, chained_schema
 
 from rlx_run import RlxError, load
 from rlx_run.engine.sampling import Sampler
-from rlx_run.options import GenerationOptions
-from rlx_run.text.grammar import grammar_for
+from rlx_run.options.base import GenerationOptions
+from rlx_run.text.reply_grammar import grammar_for
 
 RUNNER = load(BONSAI)
 CLOSING = {"temperature": 1, "logit_bias": dict.fromkeys(b'"]},@', 4)}
@@ -134,7 +134,7 @@ def test_a_small_schema_that_never_compiles_is_refused():
 
 
 def test_a_pattern_that_backtracks_without_end_is_given_up(wanting, monkeypatch):
-    monkeypatch.setattr("rlx_run.text.schema_check.MAX_SECONDS", 0.1)
+    monkeypatch.setattr("rlx_run.text.grammar.schema_check.MAX_SECONDS", 0.1)
     with pytest.raises(RlxError, match="could not be checked"):
         wanting(f'"{"a" * 60}"', schema={"type": "string", "not": {"pattern": "^(a|aa)+(?=b|c)"}})
 

@@ -7,7 +7,7 @@ from support import BONSAI, LLAMA2, LLAMA32, SHARED, needs_shared
 from support.chats import CALL, CONVERSATION, TOKENIZERS, TOOLS, TURNS, WEATHER, prompt_for
 
 from rlx_run import RlxError
-from rlx_run.text.control_guard import GUARD
+from rlx_run.text.chat.control_guard import GUARD
 
 ROUND_TRIP = [
     *CONVERSATION,

@@ -11,7 +11,7 @@ from support.texts import random_texts, tokenizer_of
 
 from rlx_run import RlxError
 from rlx_run.checkpoint.base import string_table
-from rlx_run.checkpoint.gguf_reader import read_gguf
+from rlx_run.checkpoint.gguf.reader import read_gguf
 from rlx_run.checkpoint.vocabulary import PRE_TOKENIZERS, TokenType
 
 

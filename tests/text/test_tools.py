@@ -14,8 +14,8 @@ from support.requests import CITY, WEATHER
 from rlx_run import load
 from rlx_run.checkpoint.base import string_table
 from rlx_run.engine.sampling import Sampler
-from rlx_run.text.call_forms import FORMS as FORM_SPELLINGS
-from rlx_run.text.tools import CallFinder
+from rlx_run.text.tools.finder import CallFinder
+from rlx_run.text.tools.formats import FORMS as FORM_SPELLINGS
 
 OTHER = {"type": "function", "function": {"name": "other", "parameters": varied_schema(3)}}
 QUESTION = [{"role": "user", "content": "Is it warm?"}]

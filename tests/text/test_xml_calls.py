@@ -9,9 +9,9 @@ from support import QWEN35, SHARED, needs_shared
 
 from rlx_run import RlxError, load
 from rlx_run.engine.sampling import Sampler
-from rlx_run.options import GenerationOptions
-from rlx_run.text.prompt import chat_prompt
-from rlx_run.text.tools import CallFinder
+from rlx_run.options.base import GenerationOptions
+from rlx_run.text.chat.prompt import chat_prompt
+from rlx_run.text.tools.finder import CallFinder
 
 QUESTION = [{"role": "user", "content": "Go"}]
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}

@@ -6,17 +6,17 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from rlx_run.errors import RlxError, UsageError
-from rlx_run.jobs.batch.cuts import why_unusable
-from rlx_run.jobs.batch.rows import Job, Record, Row
-from rlx_run.options import TemplateOptions
-from rlx_run.protocol.requests import (
+from rlx_run.jobs.rows.cuts import why_unusable
+from rlx_run.jobs.rows.row import Job, Record, Row
+from rlx_run.options.base import TemplateOptions
+from rlx_run.protocol.openai_chat import error_body, invalid_body, response_to
+from rlx_run.protocol.openai_requests import (
     OTHER_NAMES,
     PLAIN_OPTIONS,
     ChatRequest,
     CompletionRequest,
     Strict,
 )
-from rlx_run.protocol.responses import error_body, invalid_body, response_to
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.many import row_seed
 

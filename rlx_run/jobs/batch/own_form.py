@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from rlx_run.errors import RlxError, UsageError
-from rlx_run.jobs.batch.cuts import why_unusable
-from rlx_run.jobs.batch.rows import INPUTS, NO_TEXT, Job, Record, Row
-from rlx_run.options import CONSTRAINTS, FIELD_NAMES, GenerationOptions, in_field_names
+from rlx_run.jobs.rows.cuts import why_unusable
+from rlx_run.jobs.rows.row import INPUTS, NO_TEXT, Job, Record, Row
+from rlx_run.options.base import CONSTRAINTS, FIELD_NAMES, GenerationOptions, in_field_names
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.many import seeded
-from rlx_run.text.control_guard import guarded
-from rlx_run.text.messages import clean_messages
-from rlx_run.text.prompt import token_ids, user_prompt
+from rlx_run.text.chat.control_guard import guarded
+from rlx_run.text.chat.messages import clean_messages
+from rlx_run.text.chat.prompt import token_ids, user_prompt
 
 FRAMING = ("system", "raw")
 

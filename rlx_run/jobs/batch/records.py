@@ -6,7 +6,7 @@ from types import ModuleType
 
 from rlx_run.errors import RlxError
 from rlx_run.jobs.batch import own_form
-from rlx_run.jobs.batch.rows import Job, Record, Row
+from rlx_run.jobs.rows.row import Job, Record, Row
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.many import ahead
 

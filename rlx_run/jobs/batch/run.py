@@ -5,21 +5,21 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from rlx_run.command_options import BatchOptions
 from rlx_run.families import SAMPLING_BY_TYPE
-from rlx_run.jobs.batch import identity
-from rlx_run.jobs.batch.driver import Target, Work, run_rows
-from rlx_run.jobs.batch.inputs import noting_gaps, reading
-from rlx_run.jobs.batch.on_ray import absolute
-from rlx_run.jobs.batch.output import Tally
-from rlx_run.jobs.batch.output_formats import format_for
 from rlx_run.jobs.batch.records import records
-from rlx_run.jobs.batch.rows import Job
-from rlx_run.jobs.batch.template import Template
-from rlx_run.options import ModelOptions
+from rlx_run.jobs.rows import identity
+from rlx_run.jobs.rows.driver import Target, Work, run_rows
+from rlx_run.jobs.rows.inputs import noting_gaps, reading
+from rlx_run.jobs.rows.on_ray import absolute
+from rlx_run.jobs.rows.output import Tally
+from rlx_run.jobs.rows.output_formats import format_for
+from rlx_run.jobs.rows.row import Job
+from rlx_run.jobs.rows.row_template import Template
+from rlx_run.options.base import ModelOptions
+from rlx_run.options.commands import BatchOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.source import ModelSource
-from rlx_run.text.prompt import user_prompt
+from rlx_run.text.chat.prompt import user_prompt
 
 
 def run_batch(
@@ -54,6 +54,6 @@ def _check(source: ModelSource, job: Job) -> None:
         options = replace(job.options, continue_final_message=False)
         prompt = user_prompt(source.tokenizer, "?", options, job.framing.system, job.framing.raw)
         if job.options.is_bound and not job.options.choice:
-            from rlx_run.text.grammar import grammar_for
+            from rlx_run.text.reply_grammar import grammar_for
 
             grammar_for(job.options, prompt.tool_form or "bare")

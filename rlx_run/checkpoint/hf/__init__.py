@@ -1,0 +1,1 @@
+"""Hugging Face folders, translated to the keys and tensor names of GGUF."""

@@ -1,0 +1,71 @@
+"""The files that were saved beside an adapter. It was trained with them, not with its base's."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from rlx_run.checkpoint.base import Checkpoint, Metadata, string_table
+from rlx_run.checkpoint.hf import peft, pooling
+from rlx_run.checkpoint.hf.tokenizer import (
+    END_IDS_KEY,
+    find_tokenizer,
+    read_encoder_tokenizer,
+    read_hf_tokenizer,
+    read_prompt_settings,
+)
+from rlx_run.errors import RlxError
+from rlx_run.native import core
+
+TEMPLATE = "tokenizer.chat_template"
+
+
+def with_files_of_adapters(base: Checkpoint, paths: list[Path], tokenizers: bool) -> Checkpoint:
+    """Their sentence-transformers settings and, if `tokenizers`, their tokenizers and templates."""
+    folders = [
+        path if path.is_dir() else path.parent
+        for path in paths
+        if path.name in (peft.WEIGHTS, peft.CONFIG) or (path / peft.WEIGHTS).is_file()
+    ]
+    for folder in folders:
+        if (folder / pooling.MODULES).is_file():
+            kept = {k: v for k, v in base.metadata.items() if not k.startswith(pooling.PREFIX)}
+            own = pooling.keys(folder, base.architecture)
+            base = replace(base, metadata=Metadata(base.metadata.source, kept | own))
+    if not (folders and tokenizers):
+        return base
+    return replace(base, read_vocabulary=lambda: _vocabulary(base, folders))
+
+
+def _vocabulary(base: Checkpoint, folders: list[Path]) -> Metadata:
+    usual = base.read_vocabulary()
+    keys, changed_by = Metadata(usual.source, usual), None
+    for folder in folders:
+        own = _read(folder, usual, base.architecture)
+        if (template := own.pop(TEMPLATE, None)) not in (None, usual.get(TEMPLATE)):
+            if changed_by and template != keys[TEMPLATE]:
+                raise RlxError(
+                    f"the adapters {changed_by} and {folder} have different chat templates; "
+                    "choose one by passing its folder to --tokenizer"
+                )
+            keys[TEMPLATE], changed_by = template, folder
+            keys.pop(f"{TEMPLATE}.tool_use", None)
+        elif changed_by:
+            continue  # it would only bring back the base's settings
+        if END_IDS_KEY in own:  # the base's end tokens still end a reply
+            ends = [*own[END_IDS_KEY], *keys.get(END_IDS_KEY, ())]
+            ends += [i for i in [keys.get("tokenizer.ggml.eos_token_id")] if i in range(2**31)]
+            own[END_IDS_KEY] = np.array(list(dict.fromkeys(ends)), np.uint32)
+        keys |= own
+    return keys
+
+
+def _read(folder: Path, usual: Metadata, arch: str) -> Metadata:
+    if arch == "bert":
+        has_one = (folder / "tokenizer.json").is_file()
+        return read_encoder_tokenizer(folder) if has_one else Metadata(folder)
+    tokens = usual.value("tokenizer.ggml.tokens", core.StringTable, string_table([]))
+    if file := find_tokenizer(folder):
+        config = {"model_type": arch, "vocab_size": len(tokens) or None}
+        return read_hf_tokenizer(file, Metadata(file, config))
+    return Metadata(folder, read_prompt_settings(folder, tokens))

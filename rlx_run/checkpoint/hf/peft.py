@@ -1,0 +1,122 @@
+"""A LoRA adapter as the PEFT library saves it, said in the names and layout of a GGUF adapter."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from rlx_run.checkpoint.base import EMBEDDING, HEAD, Checkpoint, Metadata
+from rlx_run.checkpoint.hf import hf_bert, hf_qwen35, weights
+from rlx_run.checkpoint.hf.allowed import check_keys
+from rlx_run.checkpoint.hf.safetensors import gguf_name, read_safetensors
+from rlx_run.checkpoint.tensor import Tensor
+from rlx_run.errors import RlxError
+from rlx_run.files import read_json_object
+
+WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
+TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(embedding_)?([AB])(?:\.weight)?")
+IMAGE_PARTS = re.compile(
+    r"\b(visual|vision_tower|multi_modal_projector)\."
+)  # text never meets them
+# The tensors show the ranks and what is adapted, and the rest serves for training. Other keys ask
+# for more than B(Ax), and other ways to start the training change the base model's weights.
+KEYS = """
+    peft_type=lora lora_alpha alpha_pattern use_rslora
+    init_lora_weights=true|false|gaussian|eva|orthogonal|mica|nora
+    r rank_pattern target_modules exclude_modules layers_to_transform layers_pattern bias
+    modules_to_save fan_in_fan_out task_type inference_mode merge_weights lora_dropout lorap_*
+    eva_config corda_config loftq_config lora_ga_config astra_config velora_config runtime_config
+    megatron_core qalora_group_size
+"""
+MATCH_SECONDS = 1
+FLOAT_ROUNDING, QUANTIZED_ROUNDING = 0.02, 0.5  # the most that either changes a row
+
+
+def read_peft(
+    file: Path, base: Checkpoint
+) -> tuple[dict[str, Tensor], Callable[[str, int], float]]:
+    """Also returns a function that gives the scale for a matrix's name and rank."""
+    config = _read_config(file)
+    stored = read_safetensors([file], rename=str)
+    tensors, modules = {}, {}
+    rename = hf_bert.gguf_name if base.architecture == "bert" else gguf_name
+    for name in [name for name in stored if not IMAGE_PARTS.search(name)]:
+        if name.endswith(".base_layer.weight"):  # PEFT saves it beside an adapted embedding or head
+            module = name.removeprefix("base_model.model.").removesuffix(".base_layer.weight")
+            _check_copy(file, stored[name], rename(f"{module}.weight"), base)
+            continue
+        if not (match := TENSOR_NAME.fullmatch(name)):
+            tensors[name] = stored[name]
+            continue
+        module, is_embedding, half = match[1], bool(match[2]), match[3].lower()
+        modules[matrix := rename(f"{module}.weight")] = module
+        tensor = replace(stored[name], name=f"{matrix}.lora_{half}")
+        tensors[tensor.name] = _as_in_gguf(tensor, is_embedding, base)
+
+    def scale_of(name: str, rank: int) -> float:
+        alpha = _alpha(config, modules[name])
+        return alpha / (math.sqrt(rank) if config.value("use_rslora", bool, False) else rank)
+
+    return tensors, scale_of
+
+
+def _read_config(file: Path) -> Metadata:
+    if not (path := file.with_name(CONFIG)).is_file():
+        raise RlxError(f"{file} is no LoRA adapter: it is no GGUF, and has no {CONFIG} beside it")
+    config = Metadata(path, read_json_object(path))
+    if config.get("target_parameters"):
+        raise RlxError(
+            f"the adapter {path.parent} changes experts or their router (target_parameters), "
+            "which is not supported; merge it into its base model"
+        )
+    check_keys(path, config, KEYS, "; merge the adapter into its base model")
+    return config
+
+
+def _check_copy(file: Path, copy: Tensor, name: str, base: Checkpoint) -> None:
+    """PEFT would use it, and some people give new tokens their rows there before they train."""
+    tensors = base.read_tensors()
+    own = tensors.get(name) or (tensors.get(EMBEDDING) if name == HEAD else None)
+    if not own or own.shape != copy.shape or _differ(copy, own):
+        raise RlxError(
+            f"the adapter {file} does not fit {base.path} at {name}: it holds a copy of that "
+            "tensor, which differs from this model's; if this is its base, merge the two"
+        )
+
+
+def _differ(copy: Tensor, own: Tensor) -> bool:
+    share = QUANTIZED_ROUNDING if own.type.weights > 1 else FLOAT_ROUNDING
+    for first, slab in copy.slabs():
+        theirs, ours = (one.floats_of_rows(first, first + len(slab)) for one in (copy, own))
+        allowed = share * np.linalg.norm(theirs, axis=1) + 1e-5
+        if (np.linalg.norm(theirs - ours, axis=1) > allowed).any():
+            return True
+    return False
+
+
+def _alpha(config: Metadata, module: str) -> float:
+    import regex
+
+    patterns = config.section("alpha_pattern")
+    for pattern in patterns:
+        try:
+            if regex.fullmatch(rf"(.*\.)?({pattern})", module, timeout=MATCH_SECONDS):
+                return patterns.value(pattern, float)
+        except (regex.error, TimeoutError) as error:
+            raise RlxError(f"{config.source} has an unusable alpha_pattern: {error}") from None
+    return config.value("lora_alpha", float)
+
+
+def _as_in_gguf(tensor: Tensor, is_embedding: bool, base: Checkpoint) -> Tensor:
+    """Where GGUF reorders a matrix's rows, B follows. Where it reorders the columns, A does."""
+    is_a, arch = tensor.name.endswith("_a"), base.architecture
+    if is_embedding and is_a:
+        return replace(
+            Tensor.of_floats(tensor.name, tensor.floats().T.copy()), origin=tensor.origin
+        )
+    if arch.startswith("qwen35") and is_a == (".ssm_out." in tensor.name):
+        return hf_qwen35.with_heads_in_turn(tensor, base.metadata)
+    return tensor if is_a else weights.with_gguf_pairs(tensor, base.metadata)

@@ -1,0 +1,116 @@
+"""What sentence-transformers' files say of an embedding model. GGUF has a key for little of it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from rlx_run.checkpoint.base import Metadata
+from rlx_run.checkpoint.hf.allowed import check_keys, unsupported
+from rlx_run.errors import RlxError
+from rlx_run.files import parse_json, read_json_object, read_text
+
+POOLING_TYPES = {"mean": 1, "first": 2, "last": 3, "rank": 4}  # llama.cpp's numbers
+PREFIX = "rlx.embedding."
+NORMALIZES, LOWERCASES, MOST_TOKENS, DIMENSIONS, DEFAULT_PROMPT, PROMPTS = (
+    PREFIX + name
+    for name in (
+        "normalizes", "lowercases", "most_tokens", "dimensions", "default_prompt", "prompts.",
+    )
+)  # fmt: skip
+MODULES, GENERAL = "modules.json", "config_sentence_transformers.json"
+TRANSFORMER_FILES = [f"sentence_{name}_config.json" for name in ("bert", "roberta", "xlm-roberta")]
+FILES = (MODULES, GENERAL, *TRANSFORMER_FILES, "2_Normalize/config.json")
+USUAL_POOLING_FILE = "1_Pooling/config.json"
+# A score is always the sigmoid of its logit, and the caller compares the vectors.
+GENERAL_KEYS = """
+    model_type=sentencetransformer|crossencoder prompts default_prompt_name truncate_dim
+    activation_fn similarity_fn_name keep_in_fp32_modules requirements
+"""
+MODULE_KEYS = {  # in the order in which they run
+    "Transformer": """
+        max_seq_length do_lower_case transformer_task=feature-extraction|sequence-classification
+        modality_config module_output_name=token_embeddings|scores unpad_inputs
+    """,
+    "Pooling": "pooling_mode* include_prompt *embedding_dimension",
+    "Normalize": "module_input_name=sentence_embedding module_output_name=sentence_embedding",
+}
+TEXT_KEYS = "method=forward method_output_name=last_hidden_state|logits"
+MODES = {"mean": "mean", "mean_tokens": "mean", "cls": "first", "cls_token": "first"}
+MODES["lasttoken"] = "last"
+
+
+def keys(folder: Path, arch: str) -> dict[str, Any]:
+    """None for a model that writes text."""
+    modules = _modules(folder)
+    if "Pooling" not in modules and arch != "bert":
+        return {}
+    for at, kind in enumerate(modules):
+        if kind not in list(MODULE_KEYS)[at : at + 1]:
+            raise RlxError(f"{folder / MODULES} has a {kind:.80} module, which is not supported")
+    transformer, general = _transformer(folder), _read(folder / GENERAL, GENERAL_KEYS)
+    if (dimensions := general.optional("truncate_dim", int)) is not None and dimensions < 1:
+        raise unsupported(general.source, "truncate_dim", dimensions)
+    prompts = general.section("prompts")
+    found = {PROMPTS + name: prompts.value(name, str, "") for name in prompts} | {
+        DEFAULT_PROMPT: general.optional("default_prompt_name", str),
+        NORMALIZES: "Normalize" in modules,
+        DIMENSIONS: dimensions,
+        LOWERCASES: transformer.optional("do_lower_case", bool),
+        MOST_TOKENS: transformer.optional("max_seq_length", int) or _tokenizer_limit(folder),
+    }
+    if "Pooling" in modules:
+        found[f"{arch}.pooling_type"] = _pooling_type(modules["Pooling"], any(prompts.values()))
+    if "Normalize" in modules:
+        _read(modules["Normalize"], MODULE_KEYS["Normalize"])
+    return {key: value for key, value in found.items() if value is not None}
+
+
+def _modules(folder: Path) -> dict[str, Path]:
+    """The config file of each kind. A class from outside the library keeps its whole name."""
+    if not (path := folder / MODULES).is_file():
+        return {}
+    listed = parse_json(read_text(path), path)
+    if not isinstance(listed, list) or not all(isinstance(module, dict) for module in listed):
+        raise RlxError(f"{path} should hold a JSON list of objects")
+    modules = {}
+    for module in (Metadata(path, module) for module in listed):
+        kind = re.sub(r"^sentence_transformers\..*\.", "", module.value("type", str))
+        modules[kind] = folder / Path(module.value("path", str)).name / "config.json"
+    return modules
+
+
+def _transformer(folder: Path) -> Metadata:
+    name = next((name for name in TRANSFORMER_FILES if (folder / name).is_file()), "")
+    config = _read(folder / name, MODULE_KEYS["Transformer"])
+    inputs = config.section("modality_config")
+    if "message" in inputs:
+        raise RlxError(f"{config.source} puts texts in a chat template, which is not supported")
+    check_keys(config.source, inputs.section("text"), TEXT_KEYS)
+    return config
+
+
+def _pooling_type(path: Path, has_prompts: bool) -> int:
+    config, prefix = Metadata(path, read_json_object(path)), "pooling_mode_"
+    check_keys(path, config, MODULE_KEYS["Pooling"])
+    older = [key.removeprefix(prefix) for key in config if key.startswith(prefix) and config[key]]
+    stated = config.get("pooling_mode") or older
+    mode = " and ".join(map(str, stated)) if isinstance(stated, list) else str(stated)
+    if mode not in MODES:
+        raise RlxError(
+            f"{path} asks for pooling by {mode or 'nothing':.80}, which is not supported"
+        )
+    if has_prompts and not config.value("include_prompt", bool, True):
+        raise RlxError(f"{path} leaves the prompt out of the pooling, which is not supported")
+    return POOLING_TYPES[MODES[mode]]
+
+
+def _tokenizer_limit(folder: Path) -> int | None:
+    """Transformers writes a huge number for none."""
+    limit = _read(folder / "tokenizer_config.json", "*").get("model_max_length")
+    return limit if type(limit) is int and limit < 2**31 else None
+
+
+def _read(path: Path, allowed: str) -> Metadata:
+    config = Metadata(path, read_json_object(path) if path.is_file() else {})
+    check_keys(path, config, allowed)
+    return config

@@ -1,0 +1,1 @@
+"""What all jobs on files of rows share: readers, writers, and one driver that can resume."""

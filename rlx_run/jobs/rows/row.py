@@ -1,0 +1,69 @@
+"""The rows of a job's input."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO, NamedTuple
+
+from rlx_run.errors import RlxError
+from rlx_run.files import finite, parse_json, read_lines
+from rlx_run.options.base import GenerationOptions
+from rlx_run.options.commands import FramingOptions
+
+Record = dict[str, Any]
+INPUTS = ("prompt", "messages", "prompt_ids")
+NO_TEXT = "the row has no text"
+
+
+class Row(NamedTuple):
+    place: int  # among the rows, from 0
+    line: int
+    given: dict[str, Any]  # less its nulls
+    error: RlxError | None = None  # if it could not be read
+    cells: tuple[str, ...] = ()  # of a table
+    used: tuple[str, ...] = ()  # those that the template puts in the prompt
+    name: Any = None  # its cell in a table's `id` column
+    follows_a_gap: bool = False  # a blank line above it may have been meant as an empty text
+
+    @property
+    def is_openai(self) -> bool:
+        keys = self.given.keys()
+        return "custom_id" in keys or ("body" in keys and keys.isdisjoint(INPUTS))
+
+    @property
+    def is_blank(self) -> bool:
+        texts = self.used or [self.given.get("prompt")]
+        return all(isinstance(text, str) and not text.strip() for text in texts)
+
+    @property
+    def id(self) -> Any:
+        if self.is_openai:
+            return self.given.get("custom_id")
+        return self.given.get("id", self.line if self.name is None else self.name)
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the flags say, and each line may override."""
+
+    options: GenerationOptions
+    framing: FramingOptions
+
+
+def read_rows(stream: BinaryIO, name: str, keep_nulls: bool = False) -> Iterator[Row]:
+    for place, (line, decode) in enumerate(read_lines(stream, name)):
+        try:
+            yield Row(place, line, _fields(decode(), keep_nulls))
+        except RlxError as error:
+            yield Row(place, line, {}, error)
+
+
+def _fields(text: str, keep_nulls: bool) -> dict[str, Any]:
+    rule = "each line must be one whole JSON object"
+    rule += "" if keep_nulls else ', such as {"prompt": "Hello"}'  # a table has keys of its own
+    try:
+        given = parse_json(text, "the line", finite)
+    except RlxError as error:
+        raise RlxError(f"{error}; {rule}") from None
+    if not isinstance(given, dict):
+        raise RlxError(rule)
+    return {key: value for key, value in given.items() if keep_nulls or value is not None}

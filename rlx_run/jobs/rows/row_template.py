@@ -1,0 +1,75 @@
+"""`--template`: a prompt with {column} in the places of a row's cells."""
+
+import re
+from collections.abc import Sequence
+
+from rlx_run.errors import UsageError, log
+from rlx_run.options.base import did_you_mean
+
+PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
+
+
+def folded(name: str) -> str:
+    """Letter case and spacing do not tell columns apart, unless two differ in nothing else."""
+    return " ".join(name.casefold().split())
+
+
+class Template:
+    def __init__(self, text: str) -> None:
+        self._text = text
+        found = (match[1] for match in PLACEHOLDER.finditer(text) if match[1] is not None)
+        self.names = list(dict.fromkeys(found))
+        if not self.names:
+            raise UsageError(
+                "--template names no column, so every row would get the same prompt; "
+                'put a name in single braces, as in "Is this spam? {text}"'
+            )
+
+    def places_in(self, columns: Sequence[str], file: str) -> dict[str, int]:
+        """The column of each name."""
+        doubled = {folded(name) for name in re.findall(r"\{\{([^{}]+)\}\}", self._text)}
+        for name in doubled & {*map(folded, columns)} - {*map(folded, self.names)}:
+            log.warning("{{%s}} in --template is plain text; the column is {%s}", name, name)
+        return {name: _place(name, columns, file) for name in self.names}
+
+    def fill(self, cells: dict[str, str]) -> str:
+        """A cell stays text, whatever braces it has. Its line ends become newlines."""
+
+        def filled(match: re.Match[str]) -> str:
+            return match[0][0] if match[1] is None else _with_newlines(cells[match[1]])
+
+        return PLACEHOLDER.sub(filled, self._text)
+
+
+class Column(Template):
+    """One cell, as --column names it."""
+
+    def __init__(self, name: str | None) -> None:
+        self.names, self.is_default = [name or "text"], name is None
+
+    def places_in(self, columns: Sequence[str], file: str) -> dict[str, int]:
+        if folded(name := self.names[0]) not in map(folded, columns):
+            listed = ", ".join(filter(None, columns)) or "none"
+            raise UsageError(f"{file} has no column {name!r:.80}; give --column one of {listed}")
+        return {name: _place(name, columns, file)}
+
+    def fill(self, cells: dict[str, str]) -> str:
+        return _with_newlines(cells[self.names[0]])
+
+
+def _with_newlines(cell: str) -> str:
+    return re.sub(r"\r\n?", "\n", cell)
+
+
+def _place(name: str, columns: Sequence[str], file: str) -> int:
+    exact = [at for at, column in enumerate(columns) if column == name]
+    places = exact or [at for at, column in enumerate(columns) if folded(column) == folded(name)]
+    if len(places) > 1:
+        raise UsageError(f"{file} has {len(places)} columns named {name!r}; rename all but one")
+    if not places:
+        hint = did_you_mean(name, columns)
+        if not hint and not re.fullmatch(r"[\w ]+", name):
+            hint = "; for a plain brace, write {{ or }}"
+        listed = ", ".join(filter(None, columns)) or "none"
+        raise UsageError(f"--template has {{{name}}}, but the columns of {file} are {listed}{hint}")
+    return places[0]

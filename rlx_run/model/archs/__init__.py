@@ -1,0 +1,1 @@
+"""One file for each architecture: its config, its forward pass, and how files hold it."""

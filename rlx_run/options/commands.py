@@ -1,0 +1,187 @@
+"""The options that only commands take. They are here so that a settings file can be checked."""
+
+from typing import Any
+
+from rlx_run.errors import UsageError
+from rlx_run.options import types as types
+from rlx_run.options.base import (
+    ModelOptions,
+    Options,
+    SamplingOptions,
+    model,
+    options_in,
+    output,
+    prompting,
+    resources,
+)
+from rlx_run.options.types import FLAG, TEXT, integer, path, repeatable, word
+
+own = options_in("Options")
+
+
+class QuietOptions(Options):
+    quiet: bool = output(False, FLAG, "Write nothing to stderr but errors.", "-q")
+
+
+class ReportOptions(QuietOptions):
+    json: bool = output(False, FLAG, "Print the result as JSON.")
+
+
+class StreamOptions(ReportOptions):
+    stream: bool = output(True, FLAG, "Print text as it comes, or at the end.")
+
+
+class TextOptions(Options):
+    prompt: tuple[str, ...] = prompting(
+        (), repeatable(TEXT), "The text. With this flag, stdin is not read. Repeatable.", "-p"
+    )
+    prompt_file: tuple[str, ...] = prompting(
+        (), repeatable(path()), "Add a file after the text; - is stdin. Repeatable.", "-f"
+    )
+
+
+class RawOptions(Options):
+    raw: bool = prompting(False, FLAG, "Use no chat template, and allow control tokens.")
+
+
+class SystemOptions(Options):
+    system: str | None = prompting(None, TEXT, "The system message.", "-s")
+
+
+class FramingOptions(RawOptions, SystemOptions):
+    """What is put around a prompt's text."""
+
+    def _check(self) -> None:
+        if self.raw and self.system is not None:
+            raise UsageError("--system cannot be used with --raw")
+
+
+class PromptOptions(FramingOptions, TextOptions):
+    messages: str | None = prompting(None, path(), "A conversation, as a JSON list of messages.")
+    prompt_ids: list[int] | None = prompting(None, types.TOKEN_IDS, "The prompt as token ids.")
+    show_prompt: bool = prompting(False, FLAG, "Print the prompt as the model sees it, and stop.")
+
+    def _check(self) -> None:
+        super()._check()
+        for one, others in (
+            ("prompt_ids", ("prompt", "prompt_file", "messages", "system")),
+            ("messages", ("raw",)),
+        ):
+            if self.changed(one) and (clash := self.changed(*others)):
+                raise UsageError(f"{self.changed(one)[0]} cannot be used with {clash[0]}")
+
+
+class ChatOptions(SystemOptions):
+    history: str | None = own(None, path(), "Keep what you type here, to recall in later chats.")
+
+
+class ServerOptions(Options):
+    """Where `serve` listens, and whom it answers."""
+
+    host: str = own("127.0.0.1", word("ADDRESS"), "Listen on this address.")
+    port: int = own(8080, integer(0, 65535), "Listen on this port; 0 takes a free one.")
+    api_key: tuple[str, ...] = own(
+        (), repeatable(word("KEY")), "Require a key. Repeat it to give each client its own."
+    )
+    no_api_key: bool = own(False, FLAG, "Listen beyond this machine without making up a key.")
+    cors_origin: tuple[str, ...] = own(
+        (), types.ORIGINS, "Let pages of this origin, or * for any, call the server. Repeatable."
+    )
+    allow_host: tuple[str, ...] = own(
+        (), types.HOSTS, "Also answer to this name, as a proxy may send it. Repeatable."
+    )
+    max_requests: int = own(
+        256, integer(1, 4096), "The most requests running or waiting. More get status 429."
+    )
+    alias: str | None = own(None, word("NAME"), "The name that clients see for the model.")
+    embedding_weights: str | None = model(None, path("MODEL"), "Also serve this at /v1/embeddings.")
+    rerank_weights: str | None = model(None, path("MODEL"), "Also serve this at /v1/rerank.")
+
+
+class RequestDefaults(SystemOptions, SamplingOptions):
+    """What `serve` gives to requests that omit it."""
+
+
+class JobOptions(Options):
+    resume: bool = own(False, FLAG, "Continue an output that was interrupted.")
+    overwrite: bool = own(False, FLAG, "Replace the output if it exists.")
+    ray: str | None = own(None, word("ADDRESS"), "Run on this Ray cluster, or on 'auto'.")
+
+
+class TextFileOptions(JobOptions):
+    """What `embed` and `rerank` read and write."""
+
+    text: tuple[str, ...] = own((), repeatable(TEXT), "A text, as an argument is. Repeatable.")
+    input: str | None = own(
+        None,
+        path(),
+        "A file with a text on each line, or a CSV or JSON Lines file; - is stdin.",
+        "-i",
+    )
+    column: str | None = own(None, word("NAME"), "The column that has the texts; by default, text.")
+    output: str | None = own(None, path(), "The .npy or .jsonl file to write; - is stdout.", "-o")
+
+    def _check(self) -> None:
+        if self.text and (clash := self.changed("input", "column")):
+            raise UsageError(f"{clash[0]} cannot be used with texts as arguments")
+
+
+class TopOptions(Options):
+    top: int | None = own(None, integer(1), "Show only so many of the best.")
+
+
+class BatchOptions(JobOptions):
+    """Where `batch` reads, writes and runs."""
+
+    input: str | None = own(None, path(), "A CSV or JSON Lines file; - is stdin.", "-i")
+    output: str | None = own(None, path(), "The .csv or .jsonl file to write; - is stdout.", "-o")
+    template: str | None = own(None, TEXT, "Each row's prompt, with {column} for a cell's text.")
+
+
+class BenchOptions(Options):
+    """The work that `bench` times."""
+
+    prompt_tokens: int = own(512, integer(1), "Tokens of prefill to time.")
+    decode_tokens: int = own(128, integer(1), "Steps of decoding to time.", "-n")
+    depth: int = own(0, integer(0), "Tokens already in the context.")
+    parallel: int = own(1, integer(1, 256), "Sequences that decode at once.")
+    repeats: int = own(3, integer(1, 1000), "Runs to take the median of.")
+    profile: bool = own(False, FLAG, "Also report the time in each kind of operation.")
+
+
+class BenchModelOptions(ModelOptions):
+    threads: Any = resources(
+        None, types.THREAD_COUNTS, "Threads to use. Give several counts to compare.", "-t"
+    )
+
+
+class PerplexityOptions(Options):
+    """How `perplexity` scores a text."""
+
+    input: str | None = own(None, path(), "The file of text to score; - is stdin.", "-i")
+    window: int | None = own(
+        None, integer(1), "Tokens scored before the context starts anew; by default, 512."
+    )
+    kl: bool = own(False, FLAG, "Also report the mean KL divergence from --no-packed.")
+
+
+class ConvertOptions(Options):
+    output: str | None = own(None, path(), "The GGUF to write.", "-o")
+    overwrite: bool = own(False, FLAG, "Replace the output if it exists.")
+
+
+class CacheOptions(Options):
+    cache_dir: str | None = own(None, path("FOLDER"), "The folder of the prompt cache.")
+    clear: bool = own(False, FLAG, "Remove every cached prompt, and nothing else.")
+
+
+class PullOptions(Options):
+    alias: str | None = own(None, word("NAME"), "Save this short name for it in your settings.")
+
+
+class RemoveOptions(Options):
+    yes: bool = own(False, FLAG, "Delete without asking.", "-y")
+
+
+class ConfigOptions(Options):
+    command: str = own("run", word("NAME"), "Show the values for this command.")

@@ -1,0 +1,257 @@
+"""Anthropic's Messages API, translated to a chat completion and back."""
+
+import base64
+import json
+import secrets
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from rlx_run.errors import ModelError, UsageError
+from rlx_run.protocol.openai_chat import OPENAI_NAMES, Json, translated
+from rlx_run.protocol.openai_requests import THINK_BUDGETS, ChatRequest, Items, Strict
+from rlx_run.protocol.reply_blocks import Block, Blocks, Change
+from rlx_run.protocol.turns import function_tool, text_of, unsupported
+from rlx_run.runner.results import Generation
+from rlx_run.text.chat.fitting import joined_turns
+
+ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+}
+MESSAGES_NAMES = OPENAI_NAMES | {
+    "--schema": "output_config.format",
+    "--stop": "stop_sequences",
+    "--think": "thinking",
+    "--think-budget": "thinking.budget_tokens",
+}
+SIGNATURE_PREFIX = "rlx-run:"  # of one that carries omitted thinking, for the client to send back
+FIELD_NAMES = {"reasoning": "thinking", "text": "text", "call": "partial_json"}
+DELTA_TYPES = {"reasoning": "thinking_delta", "text": "text_delta", "call": "input_json_delta"}
+
+
+class Turn(Strict):
+    role: Literal["user", "assistant", "system"]
+    content: str | Items[Json]
+
+
+class Thinking(Strict):
+    type: Literal["enabled", "disabled", "adaptive"]
+    budget_tokens: Annotated[int, Field(ge=0)] | None = None
+    display: Literal["summarized", "omitted"] = "summarized"
+
+
+class ToolChoice(Strict):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class Format(Strict):
+    type: Literal["json_schema"]
+    content: Json = Field(alias="schema")
+
+
+class OutputConfig(Strict):
+    effort: Literal["low", "medium", "high", "xhigh", "max"] = "high"
+    format: Format | None = None
+
+
+class KeptThinking(Strict):
+    """The one edit of the context that changes nothing."""
+
+    type: Annotated[str, Field(pattern="^clear_thinking_")]
+    keep: Literal["all"]
+
+
+class CountRequest(Strict):
+    model: str = Field("", description="Any name gets the one model that writes text.")
+    messages: Items[Turn]
+    system: str | Items[Json] = ""
+    tools: Items[Json] = []  # noqa: RUF012 - pydantic copies it
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    thinking: Thinking = Thinking(type="adaptive")
+    output_config: OutputConfig = OutputConfig()
+    # These change no result.
+    context_management: dict[Literal["edits"], Items[KeptThinking]] = {}  # noqa: RUF012
+    cache_control: Any = None
+
+    def as_chat(self, **more: Any) -> ChatRequest:
+        system = [Turn(role="system", content=self.system)] if self.system else []
+        messages = joined_turns([p for turn in (*system, *self.messages) for p in _parts(turn)])
+        choice, output, budget = self.tool_choice, self.output_config, self.thinking.budget_tokens
+        think = {"enabled": True, "disabled": False}.get(self.thinking.type)
+        named = {"type": "function", "function": {"name": choice.name}}
+        return translated(
+            {
+                "messages": messages,
+                "continue_final_message": bool(messages) and messages[-1]["role"] == "assistant",
+                "tools": list(map(_tool, self.tools)),
+                "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
+                "parallel_tool_calls": not choice.disable_parallel_tool_use,
+                "chat_template_kwargs": {"enable_thinking": think},
+                "think_budget": THINK_BUDGETS.get(output.effort) if budget is None else budget,
+                "json_schema": output.format and output.format.content,
+                **more,
+            }
+        )
+
+
+class MessagesRequest(CountRequest):
+    max_tokens: Annotated[int, Field(ge=0)]
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+    stop_sequences: Items[str] = []  # noqa: RUF012
+    stream: bool = False
+    cache_salt: str | None = None
+    # These change no result.
+    metadata: Any = None
+    service_tier: str = ""
+    inference_geo: str = ""
+    speed: str = ""
+
+    @property
+    def streams_calls(self) -> bool:
+        """A block cannot be taken back, so only if calls are sure to be valid, or if asked to."""
+        return self.stream and (
+            self.tool_choice.type in ("any", "tool")
+            or all(tool.get("strict") for tool in self.tools)
+            or any(tool.get("eager_input_streaming") for tool in self.tools)
+        )
+
+    def as_chat(self, **more: Any) -> ChatRequest:
+        same = self.model_dump(include={"max_tokens", "temperature", "top_p", "top_k", "seed"})
+        return super().as_chat(stop=self.stop_sequences or None, cache_salt=self.cache_salt, **same)
+
+
+def _parts(turn: Turn) -> Iterator[Json]:
+    """A message for each block. Those of one role are joined afterwards."""
+    blocks = (
+        [{"type": "text", "text": turn.content}] if isinstance(turn.content, str) else turn.content
+    )
+    if not blocks and turn.role == "user":
+        raise UsageError("a message of the user's has no content")
+    for block in blocks:
+        match turn.role, block:
+            case role, {"type": "text", "text": str(text)}:
+                yield {"role": role, "content": text}
+            case "assistant", {"type": "thinking", "thinking": str(text)}:
+                text = text or _thinking_in(block.get("signature"))
+                yield {"role": "assistant", "content": "", "reasoning_content": text}
+            case "assistant", {
+                "type": "tool_use",
+                "id": str(id_),
+                "name": str(name),
+                "input": dict(given),
+            }:
+                call = {"id": id_, "function": {"name": name, "arguments": given}}
+                yield {"role": "assistant", "content": "", "tool_calls": [call]}
+            case "user", {"type": "tool_result", "tool_use_id": str(id_)}:
+                result = text_of(block.get("content") or "", {"text": "text"}, "a tool's result")
+                text = "Error: " * bool(block.get("is_error")) + result
+                yield {"role": "tool", "tool_call_id": id_, "content": text}
+            case _:
+                raise unsupported(f"a content block of the {turn.role}'s", block)
+
+
+def _thinking_in(signature: Any) -> str:
+    if not (isinstance(signature, str) and signature.startswith(SIGNATURE_PREFIX)):
+        return ""
+    try:
+        return base64.b64decode(signature.removeprefix(SIGNATURE_PREFIX), validate=True).decode()
+    except ValueError:
+        raise UsageError("the signature of a thinking block is damaged") from None
+
+
+def _tool(tool: Json) -> Json:
+    if tool.get("type") not in (None, "custom") or "input_schema" not in tool:
+        raise unsupported("a tool", tool)
+    return function_tool(tool, "input_schema", hints=("cache_control", "eager_input_streaming"))
+
+
+def anthropic_error(message: str, status: int) -> Json:
+    kind = ERROR_TYPES.get(status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+class MessageWriter:
+    def __init__(
+        self, model: str, request: MessagesRequest, blocks: Blocks, prompt_tokens: int
+    ) -> None:
+        self._request, self._blocks = request, blocks
+        self.body: Json = {
+            "id": f"msg_{secrets.token_hex(12)}",
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": {"input_tokens": prompt_tokens, "output_tokens": 0},
+        }
+
+    def start(self) -> Iterator[Json]:
+        yield {"type": "message_start", "message": self.body}
+
+    def change(self, change: Change) -> Iterator[Json]:
+        block, place = change.block, {"index": change.block.index}
+        if change.step == "open":
+            yield {"type": "content_block_start", **place, "content_block": self._content(block)}
+        elif change.step == "add" and not self._is_omitted(block):
+            delta = {"type": DELTA_TYPES[block.kind], FIELD_NAMES[block.kind]: change.text}
+            yield {"type": "content_block_delta", **place, "delta": delta}
+        elif change.step == "close":
+            if signature := self._signature(block):
+                delta = {"type": "signature_delta", "signature": signature}
+                yield {"type": "content_block_delta", **place, "delta": delta}
+            yield {"type": "content_block_stop", **place}
+
+    def end(self, result: Generation, stop_string: str | None) -> Iterator[Json]:
+        reason = {
+            "tool_calls": "tool_use",
+            "stop": "stop_sequence" if stop_string else "end_turn",
+        }.get(result.finish_reason)
+        if reason is None:
+            at_limit = len(result.token_ids) == self._request.max_tokens
+            reason = "max_tokens" if at_limit else "model_context_window_exceeded"
+        elif not all(block.is_whole for block in self._blocks.all):
+            # Its clients would run the call with the part of the input that they have.
+            raise ModelError("the model began a tool call, and did not write it correctly")
+        ending = {"stop_reason": reason, "stop_sequence": stop_string}
+        usage = {
+            "input_tokens": len(result.prompt_token_ids) - result.cached_tokens,
+            "cache_read_input_tokens": result.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": len(result.token_ids),
+        }
+        content = list(map(self._content, self._blocks.all))
+        self.body |= ending | {"usage": usage, "content": content}
+        yield {"type": "message_delta", "delta": ending, "usage": usage}
+        yield {"type": "message_stop"}
+
+    def failure(self, error: Json, status: int) -> Json:
+        return anthropic_error(error["message"], status)
+
+    def _content(self, block: Block) -> Json:
+        if block.kind == "call":
+            given = json.loads(block.text) if block.is_whole else {}
+            return {"type": "tool_use", "id": block.id, "name": block.name, "input": given}
+        if block.kind == "reasoning":
+            shown = "" if self._is_omitted(block) else block.text
+            return {"type": "thinking", "thinking": shown, "signature": self._signature(block)}
+        return {"type": "text", "text": block.text}
+
+    def _is_omitted(self, block: Block) -> bool:
+        return block.kind == "reasoning" and self._request.thinking.display == "omitted"
+
+    def _signature(self, block: Block) -> str:
+        if not (self._is_omitted(block) and block.text):
+            return ""
+        return SIGNATURE_PREFIX + base64.b64encode(block.text.encode()).decode()

@@ -1,0 +1,96 @@
+"""Checks a conversation in OpenAI's shape."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from rlx_run.errors import RlxError
+from rlx_run.files import parse_json
+from rlx_run.text.tools.finder import ToolCall, call_id
+
+Message = Mapping[str, Any]
+
+MAX_MESSAGES = 10_000
+# Templates drop a message whose role they do not know, so other roles are refused.
+ROLES = ("system", "user", "assistant", "tool", "ipython")
+OTHER_ROLE_NAMES = {"developer": "system", "function": "tool"}
+OTHER_REASONING_KEYS = ("reasoning", "thinking")
+
+
+def clean_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """Copies in which every role is known, and every content is a string."""
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise RlxError('messages must be a list of at least one {"role": ..., "content": ...}')
+    if len(messages) > MAX_MESSAGES:
+        raise RlxError(f"there are {len(messages):,} messages; the limit is {MAX_MESSAGES:,}")
+    return [_clean(message, f"message {number}") for number, message in enumerate(messages, 1)]
+
+
+def with_short_ids(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Mistral's templates refuse the id of a call unless it has nine characters."""
+
+    def short(given: Any) -> str:
+        return given if isinstance(given, str) and len(given) == 9 else call_id(given)[-9:]
+
+    def changed(message: dict[str, Any]) -> dict[str, Any]:
+        if message["role"] == "tool":
+            return message | {"tool_call_id": short(message.get("tool_call_id"))}
+        calls = [call | {"id": short(call.get("id"))} for call in message.get("tool_calls", ())]
+        return message | {"tool_calls": calls} if calls else message
+
+    return list(map(changed, messages))
+
+
+def _clean(message: Message, where: str) -> dict[str, Any]:
+    spoken = {"content", "tool_calls", "function_call", "refusal"}
+    if not isinstance(message, Mapping) or not spoken & message.keys():
+        raise RlxError(f'{where} must be an object with a "role" and a "content"')
+    role = str(message.get("role")).lower()
+    role = OTHER_ROLE_NAMES.get(role, role)
+    if role not in ROLES:
+        raise RlxError(
+            f"{where} has the role {message.get('role')!r:.40}; the roles are {', '.join(ROLES)}"
+        )
+    cleaned = {**message, "role": role}
+    content = message.get("content")
+    if not content and message.get("refusal"):
+        content = cleaned.pop("refusal")
+    for key in OTHER_REASONING_KEYS:
+        if isinstance(message.get(key), str) and not cleaned.get("reasoning_content"):
+            cleaned["reasoning_content"] = message[key]
+    if not (role in ("tool", "ipython") and isinstance(content, Mapping)):  # a result may be JSON
+        cleaned["content"] = _text_of(content, where)
+    calls = cleaned.pop("tool_calls", None)  # templates take the key itself for a call
+    if not calls and message.get("function_call"):
+        calls = [cleaned.pop("function_call")]
+    if calls and not isinstance(calls, list | tuple):
+        raise RlxError(f"{where} has tool_calls that are not a list")
+    return cleaned | ({"tool_calls": [_call(call, where) for call in calls]} if calls else {})
+
+
+def _call(call: Any, where: str) -> dict[str, Any]:
+    """Templates want the arguments as an object, where OpenAI has its JSON."""
+    if isinstance(call, ToolCall):
+        call = call.to_openai()
+    match call:
+        case {"function": {"name": str(name), **function}} | {"name": str(name), **function}:
+            arguments = function.get("arguments") or {}
+            if isinstance(arguments, str):
+                with suppress(RlxError):  # a model once wrote them so, and sees them as they were
+                    arguments = parse_json(arguments, where)
+            kept = {"id": call["id"]} if "id" in call else {}
+            return kept | {"type": "function", "function": {"name": name, "arguments": arguments}}
+    raise RlxError(f"{where} has a tool call without the name of a function")
+
+
+def _text_of(content: Any, where: str) -> str:
+    match content:
+        case None:
+            return ""
+        case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+            return text
+        case {"type": "refusal", "refusal": str(text)}:
+            return text
+        case [*parts] if not any(isinstance(part, list) for part in parts):
+            return "\n".join(filter(None, (_text_of(part, where) for part in parts)))
+    raise RlxError(f"{where} has content that is not text: {content!r:.60}")

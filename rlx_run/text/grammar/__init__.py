@@ -1,0 +1,1 @@
+"""Schemas and grammars, and the masks that keep a reply within them."""

@@ -1,0 +1,1 @@
+"""Between plain text and token ids."""
