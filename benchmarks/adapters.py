@@ -8,8 +8,8 @@ from statistics import median
 from random_models import PUBLISHED, write_adapter, write_model
 
 from rlx_run.jobs.bench import Workload
-from rlx_run.options.base import ModelOptions
 from rlx_run.options.commands import BenchOptions
+from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import silent
 
 MODELS = ("llama32-1b-Q4_K_M", "smollm2-135m-BF16", "bonsai-1.7b-Q1_0", "bonsai-8b-Q1_0")

@@ -15,8 +15,8 @@ from random_models import PUBLISHED, Shape
 
 from rlx_run.backends.gpu.backend import GpuBackend
 from rlx_run.jobs.bench import Workload
-from rlx_run.options.base import ModelOptions
 from rlx_run.options.commands import BenchOptions
+from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import silent
 
 

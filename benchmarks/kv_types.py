@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 import rlx_run
 from rlx_run.backends.base import Backend, Span
 from rlx_run.backends.sequence import Sequence
-from rlx_run.options.base import ModelOptions
+from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import silent
 from rlx_run.runner.source import ModelSource
 

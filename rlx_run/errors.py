@@ -1,11 +1,78 @@
 """Every refusal. A message names the cause and, where there is one, the remedy."""
 
 import logging
+from collections.abc import Callable
+from string import Formatter
+from typing import Self
 
 # Warnings and notices. They are dropped unless the application sets up logging, as the CLI does.
 log = logging.getLogger("rlx_run")
 log.addHandler(logging.NullHandler())
 MAX_MESSAGE_LENGTH = 2000
+Spelling = Callable[[str], str]  # what a front end calls the option that has this name
+
+
+class Option(str):
+    """The name of an option, as a figure of a `Message`."""
+
+
+class Message:
+    """An error or a notice that speaks of options, which each front end spells in its own way.
+
+    In the template, `{max_seq}` is an option and `{no_think}` a switch that is off. Each `{}` takes
+    the next figure, which may be an `Option`, another message or an error.
+    """
+
+    def __init__(self, template: str, *figures: object) -> None:
+        self.template, self.figures = template, figures
+
+    def __str__(self) -> str:
+        return spelled(self, keyword_name)
+
+
+def flag_name(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def keyword_name(name: str) -> str:
+    return f"`{name.removeprefix('no_')}=False`" if name.startswith("no_") else f"`{name}`"
+
+
+def spelled(what: object, spelling: Spelling = flag_name) -> str:
+    """The text of a message, an error or a record of the log."""
+    match what:
+        case Option():
+            return spelling(what)
+        case RlxError(args=[message]) | logging.LogRecord(msg=Message() as message):
+            return spelled(message, spelling)
+        case logging.LogRecord():
+            return shortened(what.getMessage())
+        case Message():
+            names = (name for _, name, _, _ in Formatter().parse(what.template) if name)
+            figures = [
+                spelled(one, spelling) if isinstance(one, Option | Message | RlxError) else one
+                for one in what.figures
+            ]
+            return shortened(what.template.format(*figures, **{n: spelling(n) for n in names}))
+    return shortened(str(what))
+
+
+def options_named(what: object) -> list[str]:
+    """The options that a message or an error speaks of, in order."""
+    match what:
+        case Option():
+            return [str(what)]
+        case RlxError(args=[message]):
+            return options_named(message)
+        case Message():
+            figures, fields = iter(what.figures), Formatter().parse(what.template)
+            parts = (
+                Option(name) if name else next(figures)
+                for _, name, _, _ in fields
+                if name is not None
+            )
+            return [name for part in parts for name in options_named(part)]
+    return []
 
 
 def shortened(message: str) -> str:
@@ -21,6 +88,10 @@ class RlxError(Exception):
 
     def __str__(self) -> str:
         return shortened(super().__str__())
+
+    def within(self, place: object) -> Self:
+        """The same error, with the place where it arose in front."""
+        return type(self)(Message("{}: {}", place, self))
 
 
 class UsageError(RlxError):

@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from rlx_run.errors import RlxError
+from rlx_run.errors import Message, Option, RlxError
 
 MAX_TEXT_BYTES = 64 << 20
 PARTIAL = ".partial"
@@ -33,13 +33,18 @@ def remembering_inputs() -> Iterator[None]:
         _inputs.reset(token)
 
 
-def check_not_an_input(target: Path, flag: str) -> None:
+def check_not_an_input(target: Path, option: str) -> None:
     for path in _inputs.get() or ():
         with suppress(OSError, ValueError):
             if target.samefile(path):
                 alias = "" if path == target else f" {path}"
                 raise RlxError(
-                    f"{target} is the input{alias} of this command; choose another {flag}"
+                    Message(
+                        "{} is the input{} of this command; choose another {}",
+                        target,
+                        alias,
+                        Option(option),
+                    )
                 )
 
 
@@ -101,7 +106,7 @@ def parse_json(text: str | bytes, name: Path | str, number: Callable[[str], floa
     try:
         return json.loads(text, parse_float=number, parse_constant=number)
     except (ValueError, RecursionError) as error:
-        raise RlxError(f"{name} is not valid JSON: {error}") from None
+        raise RlxError(Message("{} is not valid JSON: {}", name, str(error))) from None
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

@@ -1,21 +1,20 @@
-"""Writes rlx_run/keywords.py from the options' declarations: python tests/keywords.py"""
+"""Writes rlx_run/options/keywords.py from the options' declarations: python tests/keywords.py"""
 
 from support import ROOT
 
-from rlx_run.options.base import GenerationOptions, ModelOptions
+from rlx_run.options.generation import GenerationOptions
+from rlx_run.options.loading import ModelOptions
 
 TARGET = ROOT / "rlx_run/options/keywords.py"
 HEADER = '''"""The types of the library's keyword arguments, for editors and type checkers.
 
-`python tests/keywords.py` writes this file from options.py. Do not edit it.
+`python tests/keywords.py` writes this file from the declarations. Do not edit it.
 """
 
 from collections.abc import Mapping, Sequence
 from datetime import date
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Generic, TypedDict
-
-from rlx_run.model.config import LlamaBaseConfig
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypedDict
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -25,6 +24,13 @@ else:  # a default needs Python 3.13
     from typing import TypeVar
 
     Parsed = TypeVar("Parsed")
+
+
+class ModelConfig(Protocol):
+    """A `LlamaBaseConfig`, which is defined in a higher layer."""
+
+    @property
+    def arch(self) -> str: ...
 '''
 
 

@@ -22,7 +22,7 @@ from support import BONSAI, SMOLLM2, edit_json, outcome
 from rlx_run import Conversation, LlamaBaseConfig, load
 from rlx_run.checkpoint import requantize
 from rlx_run.jobs.rows import identity
-from rlx_run.options.base import ModelOptions
+from rlx_run.options.loading import ModelOptions
 from rlx_run.runner.source import ModelSource
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from rlx_run.backends.kv_size import NO_WINDOW, PAGE_TOKENS, KvSize, Window
 from rlx_run.checkpoint.tensor import Tensor
-from rlx_run.errors import RlxError, log
+from rlx_run.errors import Message, RlxError, log
 from rlx_run.machine import usable_memory
 from rlx_run.model import ops
-from rlx_run.options.base import ModelOptions
+from rlx_run.options.loading import ModelOptions
 
 BASE_BYTES = 100_000_000  # Python, its libraries, the tokenizer and the logits
 ROW_BYTES = 16  # of activations, for each token of a step and each column of the widest matrix
@@ -32,7 +32,7 @@ class Budget:
     kv_tokens: int  # that fit beside the rest and one recurrent state, over all sequences
     most_kv_tokens: int  # that would fit with all the weights left in their file
     kept_tokens: int  # up to so many, a new page is taken before a finished prompt is dropped
-    limit: str  # for messages
+    limit: Message | str  # why there is no more room
     token_bytes: int  # in the layers that keep every token
     state_pages: int = 0  # as many pages take the memory of one state
     running_states: int = 1
@@ -63,9 +63,9 @@ def plan(
     )
     total = min(free, given, 2**62)
     kv, state_bytes = KvSize.of(program, window), ops.state_bytes(program)
-    limit = (
-        f"--max-memory-gb is {given / 1e9:g}" if given <= free else f"{free / 1e9:.2f} GB is free"
-    )
+    limit = Message("{:.2f} GB is free", free / 1e9)
+    if given <= free:
+        limit = Message("{max_memory_gb} is {:g}", given / 1e9)
     routed = (op.used * op.width // 2 for op in program if isinstance(op, ops.Experts))
     widest = max(*routed, *(matrix.shape[-1] for matrix in sizes), 0)
     working = BASE_BYTES + min(options.prefill_chunk, context, USUAL_CONTEXT) * widest * ROW_BYTES
@@ -74,15 +74,18 @@ def plan(
 
     least_tokens = min(context + PAGE_TOKENS, LEAST_CONTEXT)
     if (least := fixed + kv.bytes_for(least_tokens)) > total:
-        message = f"this model needs {math.ceil(least / 1e7) / 100:.2f} GB of memory, and {limit}"
+        message = "this model needs {:.2f} GB of memory, and {}"
         if fixed - working > least / 10:
             message += "; a GGUF from `rlx-run convert`, run packed on the cpu, needs less"
-        raise RlxError(message)
+        raise RlxError(Message(message, math.ceil(least / 1e7) / 100, limit))
     page_bytes = kv.bytes_for(PAGE_TOKENS)
     if (kv_bytes := (options.kv_cache_size or total) - state_bytes) < page_bytes:
         raise RlxError(
-            f"--kv-cache-size must hold a page{' and a state' * bool(state_bytes)} of this model, "
-            f"which is {page_bytes + state_bytes:,} bytes"
+            Message(
+                "{kv_cache_size} must hold a page{} of this model, which is {:,} bytes",
+                " and a state" * bool(state_bytes),
+                page_bytes + state_bytes,
+            )
         )
     reserved = min(kv.bytes_for(options.max_seq or min(context, USUAL_CONTEXT)), kv_bytes)
     used, left, shares = fixed, set(), ops.shares_read(program)
@@ -93,12 +96,16 @@ def plan(
             used += size
     if left:
         size = sum(sizes[matrix] for matrix in left)
-        log.warning("%s: %.2f GB of weights stay in their file, which is slower", limit, size / 1e9)
+        log.warning(
+            Message(
+                "{}: {:.2f} GB of weights stay in their file, which is slower", limit, size / 1e9
+            )
+        )
     if any(isinstance(op, ops.Pooled) for op in program):
         # An encoder's tables are most of its file. A row is read faster there than from a tile.
         left |= {matrix for matrix in mappable if not shares[matrix]}
     if kv_bytes < total - used:
-        limit = f"--kv-cache-size is {(kv_bytes + state_bytes) / 1e6:g} MB"
+        limit = Message("{kv_cache_size} is {:g} MB", (kv_bytes + state_bytes) / 1e6)
     tokens, most = (kv.tokens_in(min(kv_bytes, total - taken)) for taken in (used, fixed))
     kept = min(tokens, _most_kept(kv.token_bytes, options))
     budget = Budget(frozenset(left), tokens, most, kept, limit, kv.token_bytes)

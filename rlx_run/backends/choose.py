@@ -1,12 +1,13 @@
 """Picks the backend that `--device` asks for."""
 
+import itertools
 from importlib.util import find_spec
 
 from rlx_run.backends.base import Backend
 from rlx_run.backends.cpu.threads import ThreadPool
-from rlx_run.errors import RlxError, log
+from rlx_run.errors import Message, RlxError, log
 from rlx_run.model.ops import Op
-from rlx_run.options.base import ModelOptions
+from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import Progress
 
 
@@ -37,21 +38,23 @@ def load_backend(
         if (gpu := Device()).is_software:
             if device == "auto":
                 raise RlxError(f"{gpu.name} is a GPU in software")
-            log.warning("%s is a GPU in software, and far slower than --device cpu", gpu.name)
+            log.warning(
+                Message("{} is a GPU in software, and far slower than {device} cpu", gpu.name)
+            )
         backend = GpuBackend(gpu, program, options, context, progress)
         if device == "auto":
             refuse_if_slower(backend, program, options.threads)
         if options.threads and not options.draft_weights:
-            log.warning("--threads has no effect on a GPU")
+            log.warning(Message("{threads} has no effect on a GPU"))
         return backend
 
-    *earlier, last = (
-        name for given in options.device for name in (given, "cpu")[: 1 + (given == "auto")]
-    )
-    for device, following in zip(earlier, [*earlier[1:], last], strict=False):
+    devices = []
+    for device in options.device:
+        devices += ["auto", "cpu"] if device == "auto" else [device]
+    for device, following in itertools.pairwise(devices):
         try:
             return load(device)
         except RlxError as error:
             report = log.info if device == "auto" else log.warning
-            report("using the %s, since %s", following, error)
-    return load(last)
+            report(Message("using the {}, since {}", following, error))
+    return load(devices[-1])

@@ -17,7 +17,7 @@ from rlx_run.checkpoint.blocks import F32, Bytes, Floats
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model import ops
 from rlx_run.model.rope import Rotation
-from rlx_run.options.base import ModelOptions
+from rlx_run.options.loading import ModelOptions
 
 Page = NDArray[np.float16]  # [attention, position, key or value, width]
 

@@ -15,7 +15,7 @@ from rlx_run.checkpoint.detect import format_of, weights_in
 from rlx_run.checkpoint.gguf.reader import read_gguf
 from rlx_run.checkpoint.hf import peft
 from rlx_run.checkpoint.tensor import Tensor
-from rlx_run.errors import RlxError
+from rlx_run.errors import Message, RlxError
 
 GGUF_KEYS = ("adapter.type", "adapter.lora.alpha", "adapter.lora.task_name")  # the last is a label
 
@@ -73,7 +73,7 @@ def _read_gguf(
     checkpoint = read_gguf(file)
     metadata = checkpoint.metadata
     if (metadata.get("general.type"), metadata.get("adapter.type")) != ("adapter", "lora"):
-        raise RlxError(f"{file} is no LoRA adapter; a whole model goes after --weights")
+        raise RlxError(Message("{} is no LoRA adapter; a whole model goes after {weights}", file))
     if (made_for := metadata.value("general.architecture", str)) != base.architecture:
         raise RlxError(
             f"the adapter {file} is made for a {made_for:.40} model, "

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rlx_run.checkpoint.tensor import Tensor
-from rlx_run.errors import RlxError
+from rlx_run.errors import Message, RlxError
 from rlx_run.native import core
 
 T = TypeVar("T")
@@ -81,7 +81,9 @@ class Checkpoint:
     @property
     def architecture(self) -> str:
         if self.metadata.get("general.type") == "adapter":
-            raise RlxError(f"{self.path} is a LoRA adapter; pass it to --lora, with its base model")
+            raise RlxError(
+                Message("{} is a LoRA adapter; pass it to {lora}, with its base model", self.path)
+            )
         name = self.metadata.value("general.architecture", str)
         if name == "clip":
             raise RlxError(f"{self.path} is an mmproj (vision) file; use the language model's file")

@@ -21,7 +21,7 @@ from rlx_run.checkpoint.hf.tokenizer import (
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
 from rlx_run.files import accessing, expanded
-from rlx_run.options.base import SourceOptions
+from rlx_run.options.loading import SourceOptions
 from rlx_run.progress import Progress, silent
 
 WEIGHT_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pt", ".pth")

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from rlx_run.cli import terminal
 from rlx_run.cli.inputs import STDIN
-from rlx_run.errors import CutShortError, RlxError, UsageError, log
+from rlx_run.errors import CutShortError, Message, RlxError, UsageError, log
 from rlx_run.files import accessing
-from rlx_run.options.base import GenerationOptions, ModelOptions
 from rlx_run.options.commands import BatchOptions, FramingOptions, QuietOptions
+from rlx_run.options.generation import GenerationOptions
+from rlx_run.options.loading import ModelOptions
 
 if TYPE_CHECKING:
     from rlx_run.jobs.rows.output import Tally
@@ -36,7 +37,7 @@ def batch(
     """
     model.required_weights()
     if options.input is None or options.output is None:
-        raise UsageError("batch needs --input and --output; either may be - for a pipe")
+        raise UsageError(Message("batch needs {input} and {output}; either may be - for a pipe"))
     from rlx_run.jobs.batch.run import run_batch
     from rlx_run.jobs.rows.output import check_free
     from rlx_run.jobs.rows.row import Job
@@ -68,7 +69,7 @@ def job_files(
 ) -> Iterator[BinaryIO]:
     """Opens a job's input, and checks its output, which is None for stdout."""
     if resume and (overwrite or not target):
-        raise UsageError("--resume cannot be used with --overwrite, nor with --output -")
+        raise UsageError(Message("{resume} cannot be used with {overwrite}, nor with {output} -"))
     with ExitStack() as stack:
         with accessing(Path(source)):
             is_piped = source == STDIN and sys.stdin is not None
@@ -94,7 +95,7 @@ def log_rows(tally: "Tally", started: float) -> None:
 def _check_target(target: Path, source: str) -> None:
     with accessing(target, "write"):
         if target.exists() and not target.is_file():
-            raise RlxError(f"{target} is not a regular file; for a pipe, pass --output -")
+            raise RlxError(Message("{} is not a regular file; for a pipe, pass {output} -", target))
         status = os.fstat(0) if source == STDIN else Path(source).stat()
         if target.exists() and os.path.samestat(target.stat(), status):
-            raise RlxError(f"{target} is the input; choose another --output")
+            raise RlxError(Message("{} is the input; choose another {output}", target))

@@ -3,8 +3,8 @@
 from typing import Any
 
 from rlx_run.cli import terminal
-from rlx_run.options.base import ModelOptions
 from rlx_run.options.commands import BenchModelOptions, BenchOptions, ReportOptions
+from rlx_run.options.loading import ModelOptions
 
 
 def bench(model: BenchModelOptions, shape: BenchOptions, output: ReportOptions) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rlx_run.cli import terminal
-from rlx_run.errors import UsageError, log
+from rlx_run.errors import Message, UsageError, log
 from rlx_run.options.commands import CacheOptions, ReportOptions
 
 
@@ -19,7 +19,7 @@ def cache(options: CacheOptions, output: ReportOptions) -> None:
     from rlx_run.engine.cache.folder import own_folder, remove, stored_files
 
     if options.cache_dir is None:
-        raise UsageError("no cache was named; pass --cache-dir, or set RLX_CACHE_DIR")
+        raise UsageError(Message("no cache was named; pass {cache_dir}, or set RLX_CACHE_DIR"))
     root = own_folder(options.cache_dir)
     if not os.path.isdir(root):  # noqa: PTH112 - never raises
         log.warning("there is no cache in %s", options.cache_dir)

@@ -9,17 +9,13 @@ from typing import TYPE_CHECKING
 
 from rlx_run.cli import terminal
 from rlx_run.cli.command import Invocation
-from rlx_run.errors import RlxError, log
+from rlx_run.errors import RlxError, log, spelled
 from rlx_run.families import FAMILIES
 from rlx_run.files import check_not_an_input, read_lines, to_json
-from rlx_run.options.base import (
-    CHAT_REPLY_TOKENS,
-    USUAL_SAMPLING,
-    ModelOptions,
-    ReplyOptions,
-    did_you_mean,
-)
+from rlx_run.options.base import did_you_mean
 from rlx_run.options.commands import ChatOptions, QuietOptions
+from rlx_run.options.generation import CHAT_REPLY_TOKENS, USUAL_SAMPLING, ReplyOptions
+from rlx_run.options.loading import ModelOptions
 
 if TYPE_CHECKING:
     from rlx_run.engine.request import Token
@@ -68,7 +64,7 @@ def chat(
     ):
         conversation = Conversation(runner, given.system, **options.picked(invocation.values))
         if given.history:
-            check_not_an_input(Path(given.history), "--history")
+            check_not_an_input(Path(given.history), "history")
         is_person = sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()
         if is_person:
             log.info("/help lists the commands")
@@ -80,7 +76,7 @@ def chat(
             except RlxError as error:
                 if not is_person:
                     raise
-                terminal.write_error(str(error))
+                terminal.write_error(spelled(error))
             except KeyboardInterrupt:
                 if not is_person:
                     raise

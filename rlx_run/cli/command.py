@@ -17,15 +17,13 @@ from typer._click.shell_completion import CompletionItem
 from typer.core import TyperCommand, TyperOption
 
 from rlx_run.cli import arguments, help_page, hints, terminal
-from rlx_run.errors import RlxError, UsageError
+from rlx_run.errors import RlxError, UsageError, flag_name
 from rlx_run.files import remembering_inputs
-from rlx_run.options.base import Declaration, ModelOptions, Options, TemplateOptions, flag_name
+from rlx_run.options.base import Declaration, Options
+from rlx_run.options.generation import TemplateOptions
 from rlx_run.options.settings import Layer, Settings, Value, cleaned
 from rlx_run.options.types import FLAG, path
 
-FROM_ENVIRONMENT = (*ModelOptions.declarations(), "api_key")
-# Given twice, a flag keeps its last value. With these, that would lose input, so it is an error.
-HOLD_INPUT = ("messages", "prompt_ids", "input")
 COMMON_FLAGS = {
     "settings": Declaration(None, path(), "Read the settings from this file.", (), "General"),
     "no_settings": Declaration(False, FLAG, "Ignore the settings file.", (), "General"),
@@ -56,7 +54,7 @@ class Flag(TyperOption):
             param_decls=[name, flag, *declaration.other_flags],
             type_descriptor=None,  # type: ignore[arg-type]
             is_flag=is_switch,
-            multiple=declaration.type.cli_type is list or name in HOLD_INPUT,
+            multiple=declaration.type.cli_type is list or declaration.holds_input,
             help=declaration.help,
         )
         self.declaration = declaration
@@ -136,25 +134,49 @@ class Command(TyperCommand):
         with remembering_inputs():
             commands = ctx.parent.command.commands
             settings = _read_settings(ctx.params, commands)
-            flags = _flag_values(ctx.params)
+            flags = self._flag_values(ctx.params)
             with self._reporting(flags, settings):
                 given = flags | self._arguments(ctx.args, flags, settings)
             with self._reporting(given, settings):  # an argument may name an alias that is quiet
                 if TemplateOptions.declarations().keys() <= self.declarations.keys():
                     # It writes text, and so an alias's flags were meant for it.
-                    model = settings.model([given, _environment()], self.word)
+                    model = settings.model([given, self._environment()], self.word)
                     settings.warn_of_unused(model, self.declarations, self.word)
                 self._call(Invocation(self.resolve(given, settings), given, settings, commands))
 
     def resolve(self, given: Layer, settings: Settings) -> Layer:
-        return settings.resolve([given, _environment()], self.word, self.declarations)
+        return settings.resolve([given, self._environment()], self.word, self.declarations)
+
+    def _environment(self) -> Layer:
+        variables = {
+            n: f"RLX_{n.upper()}" for n, one in self.declarations.items() if one.has_variable
+        }
+        return {
+            name: Value(value, variable, "environment")
+            for name, variable in variables.items()
+            if (value := os.environ.get(variable))
+        }
+
+    def _flag_values(self, params: Mapping[str, Any]) -> Layer:
+        values = Layer()
+        for name, value in params.items():
+            if value is None or name in COMMON_FLAGS:
+                continue
+            if self.declarations[name].holds_input:
+                if len(set(value)) > 1:
+                    raise UsageError(
+                        f"{flag_name(name)} was given more than once; it takes one value"
+                    )
+                value = value[0]
+            values[name] = Value(value, flag_name(name))
+        return values
 
     def _reporting(self, given: Layer, settings: Settings) -> AbstractContextManager[None]:
         quiet = self.resolve(given, settings).get("quiet", Value(False, ""))
         return terminal.reporting(FLAG.parse(quiet.value) is True, once=not self._is_interactive)
 
     def _arguments(self, words: list[str], flags: Layer, settings: Settings) -> Layer:
-        has_model = settings.model([flags, _environment()], self.word) is not None
+        has_model = settings.model([flags, self._environment()], self.word) is not None
         return arguments.values(words, self.declarations, flags, has_model, settings)
 
     def _call(self, invocation: Invocation) -> None:
@@ -170,27 +192,7 @@ class Command(TyperCommand):
         try:
             self.function(**{name: made(group) for name, group in self.groups.items()})
         except RlxError as error:
-            raise type(error)(hints.with_sources(str(error), values)) from None
-
-
-def _environment() -> Layer:
-    variables = {name: f"RLX_{name.upper()}" for name in FROM_ENVIRONMENT}
-    return {
-        name: Value(value, variable, "environment")
-        for name, variable in variables.items()
-        if (value := os.environ.get(variable))
-    }
-
-
-def _flag_values(params: Mapping[str, Any]) -> Layer:
-    for name in HOLD_INPUT:
-        if len(set(params.get(name) or ())) > 1:
-            raise UsageError(f"{flag_name(name)} was given more than once; it takes one value")
-    return {
-        name: Value(value[-1] if name in HOLD_INPUT else value, flag_name(name))
-        for name, value in params.items()
-        if value is not None and name not in COMMON_FLAGS
-    }
+            raise type(error)(hints.with_sources(error, values)) from None
 
 
 def _read_settings(params: Mapping[str, Any], commands: Mapping[str, Command]) -> Settings:

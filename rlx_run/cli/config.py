@@ -6,8 +6,9 @@ from rlx_run.cli import terminal
 from rlx_run.cli.command import Command, Invocation
 from rlx_run.errors import UsageError
 from rlx_run.files import to_json
-from rlx_run.options.base import WeightsOptions, checked, did_you_mean
+from rlx_run.options.base import checked, did_you_mean
 from rlx_run.options.commands import ConfigOptions, ReportOptions
+from rlx_run.options.loading import WeightsOptions
 from rlx_run.options.settings import Layer, Value
 
 DEFAULT = "the default"

@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 from rlx_run.cli import terminal
-from rlx_run.errors import UsageError, log
-from rlx_run.options.base import WeightTypeOptions
+from rlx_run.errors import Message, UsageError, log
 from rlx_run.options.commands import ConvertOptions, QuietOptions
+from rlx_run.options.loading import WeightTypeOptions
 
 
 def convert(source: WeightTypeOptions, target: ConvertOptions, reporting: QuietOptions) -> None:
@@ -18,7 +18,9 @@ def convert(source: WeightTypeOptions, target: ConvertOptions, reporting: QuietO
     from rlx_run.jobs import convert as job
 
     if target.output is None:
-        raise UsageError("no output was given; pass --output the name of the GGUF to write")
+        raise UsageError(
+            Message("no output was given; pass {output} the name of the GGUF to write")
+        )
     # Unwinding, where the default would just end the process, removes the partial file.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     job.convert(source, output := Path(target.output), target.overwrite, terminal.progress)

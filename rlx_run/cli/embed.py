@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 from rlx_run.cli import terminal
 from rlx_run.cli.batch import job_files, log_rows
 from rlx_run.cli.inputs import STDIN
-from rlx_run.errors import RlxError, UsageError, log
+from rlx_run.errors import Message, RlxError, UsageError, log
 from rlx_run.families import FAMILIES
 from rlx_run.files import to_json
-from rlx_run.options.base import EmbeddingOptions, ModelOptions, RerankOptions, VectorOptions
 from rlx_run.options.commands import ReportOptions, TextFileOptions, TopOptions
+from rlx_run.options.generation import EmbeddingOptions, RerankOptions, VectorOptions
+from rlx_run.options.loading import ModelOptions
 
 if TYPE_CHECKING:
     from rlx_run.runner.embedder import Embedded
@@ -51,7 +52,9 @@ def rerank(
     """
     if options.output:
         if top.top:
-            raise UsageError("--top cannot be used with --output, which has a score for each row")
+            raise UsageError(
+                Message("{top} cannot be used with {output}, which has a score for each row")
+            )
         return _to_file(model, task, options, output)
     texts, result = _in_memory(model, task, options)
     ranked = result.ranked(top.top)
@@ -69,7 +72,7 @@ def _in_memory(
 ) -> tuple[list[str], "Embedded"]:
     model.required_weights()
     if clash := options.changed("resume", "overwrite", "ray"):
-        raise UsageError(f"{clash[0]} needs --output")
+        raise UsageError(Message("{} needs {output}", clash[0]))
     texts, names = list(options.text), list[str]()
     if not texts:
         from rlx_run.jobs.embed import read_texts
@@ -92,17 +95,23 @@ def _to_file(
 
     model.required_weights()
     if options.text or output.json:
-        raise UsageError("--output takes the rows of --input, and neither texts nor --json")
+        raise UsageError(
+            Message("{output} takes the rows of {input}, and neither texts nor {json}")
+        )
     target = None if options.output == STDIN else Path(str(options.output))
     if target and target.suffix.lower() not in OUTPUT_SUFFIXES:
-        raise UsageError("--output must end in .npy or .jsonl, or be - for JSON Lines on stdout")
+        raise UsageError(
+            Message("{output} must end in .npy or .jsonl, or be - for JSON Lines on stdout")
+        )
     started, name = time.perf_counter(), _input_of(options)
     with job_files(name, target, options.resume, options.overwrite) as stream:
         if target:
             check_free(kept := unfinished_file(target), options.resume, options.overwrite)
             if target.exists() and not (options.overwrite or kept.exists()):
                 raise RlxError(
-                    f"{target} exists already, and is whole; pass --overwrite to replace it"
+                    Message(
+                        "{} exists already, and is whole; pass {overwrite} to replace it", target
+                    )
                 )
         tally = embed_file(
             model, task, options, name, stream, target or terminal.write, terminal.progress
@@ -114,5 +123,7 @@ def _to_file(
 
 def _input_of(options: TextFileOptions) -> str:
     if options.input is None and (sys.stdin is None or sys.stdin.isatty()):
-        raise UsageError("no text was given; add some after the model, or pass --input a file")
+        raise UsageError(
+            Message("no text was given; add some after the model, or pass {input} a file")
+        )
     return options.input or STDIN

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 from rlx_run.cli import terminal
 from rlx_run.cli.command import Invocation
 from rlx_run.cli.inputs import read_input, read_prompt, warn_of_unread_stdin
-from rlx_run.errors import CutShortError, RlxError, UsageError, log
+from rlx_run.errors import CutShortError, Message, RlxError, UsageError, log
 from rlx_run.families import Family
 from rlx_run.files import parse_json
-from rlx_run.options.base import GenerationOptions, ModelOptions
 from rlx_run.options.commands import PromptOptions, StreamOptions
+from rlx_run.options.generation import GenerationOptions
+from rlx_run.options.loading import ModelOptions
 
 if TYPE_CHECKING:
     from rlx_run.runner.results import Generation, Stream
@@ -34,7 +35,7 @@ def generate(
     if (
         flags := options.changed("logprob_tokens", "logprobs", "prompt_logprobs")
     ) and not output.json:
-        raise UsageError(f"{flags[0]} needs --json, which is where they are printed")
+        raise UsageError(Message("{} needs {json}, which is where they are printed", flags[0]))
     from rlx_run.runner.source import check_prompt
     from rlx_run.text.chat.prompt import user_prompt
 
@@ -67,16 +68,22 @@ def generate(
     result.check_whole()
     if result.out_of_memory:
         raise CutShortError(
-            f"the reply was cut short: the memory is full, at {runner.max_length} tokens; "
-            "raise --kv-cache-size or --max-memory-gb, or free some"
+            Message(
+                "the reply was cut short: the memory is full, at {} tokens; raise "
+                "{kv_cache_size} or {max_memory_gb}, or free some",
+                runner.max_length,
+            )
         )
     if result.finish_reason == "length":
         is_early = len(result.token_ids) < options.max_tokens
         cause = f"the context is full, at {runner.max_seq} tokens"
         if result.reasoning and not (result.text or output.json):
             raise CutShortError(
-                "there is no answer, because the model was still thinking; "
-                f"{cause if is_early else 'raise --max-tokens'}, or pass --no-think"
+                Message(
+                    "there is no answer, because the model was still thinking; {}, or pass "
+                    "{no_think}",
+                    cause if is_early else "raise --max-tokens",
+                )
             )
         if is_early:
             log.warning("the reply was cut short: %s", cause)

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rlx_run.options.base import Declaration, flag_name
+from rlx_run.errors import flag_name
+from rlx_run.options.base import Declaration
 from rlx_run.options.types import FLAG
 
 Sections = dict[str, list[tuple[str, str]]]

@@ -6,8 +6,7 @@ from typing import Any
 
 from typer.core import TyperOption
 
-from rlx_run.errors import UsageError, log
-from rlx_run.options.base import flag_name
+from rlx_run.errors import RlxError, UsageError, flag_name, log, options_named, spelled
 from rlx_run.options.settings import Layer
 
 COMMANDS = {
@@ -71,12 +70,12 @@ def check_near_misses(keywords: Mapping[str, Any]) -> None:
                 log.warning("%s %s %s", flag_name(name), value, hint)
 
 
-def with_sources(message: str, values: Layer) -> str:
+def with_sources(error: RlxError, values: Layer) -> str:
     """An error may name a flag that the user did not type."""
+    message, named = spelled(error), options_named(error)
     for name, given in values.items():
-        is_named = re.search(rf"{flag_name(name)}\b(?!-)", message)
-        if is_named and given.origin == "setting":
+        if name in named and given.origin == "setting":
             message += f" ({name} comes from {given.source}, which --no-settings ignores)"
-        elif is_named and given.origin == "environment":
+        elif name in named and given.origin == "environment":
             message += f" ({name} comes from {given.source})"
     return message

@@ -3,8 +3,8 @@
 from typing import Any
 
 from rlx_run.cli import terminal
-from rlx_run.options.base import ModelOptions
 from rlx_run.options.commands import ReportOptions
+from rlx_run.options.loading import ModelOptions
 
 SHOWN_IF_SET = ("experts", "sliding_window", "sliding_layers", "pooling")
 

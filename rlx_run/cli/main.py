@@ -27,7 +27,7 @@ from rlx_run.cli import (
     tokenize,
 )
 from rlx_run.cli.command import Command
-from rlx_run.errors import RlxError, UsageError
+from rlx_run.errors import RlxError, UsageError, spelled
 from rlx_run.families import FAMILIES
 
 EXAMPLES = """\
@@ -146,7 +146,7 @@ def run(arguments: list[str]) -> int:
     try:
         return make_app(arguments)(arguments, prog_name="rlx-run", standalone_mode=False) or 0
     except RlxError as error:
-        message, status = str(error), error.exit_status
+        message, status = spelled(error), error.exit_status
     except typer.TyperException as error:
         message, status = error.format_message(), error.exit_code
         if arguments[0].startswith("-") and COMMANDS.keys() & arguments:

@@ -7,9 +7,9 @@ from typing import Any
 
 from rlx_run.cli import terminal
 from rlx_run.cli.command import Invocation
-from rlx_run.errors import RlxError, UsageError, log
-from rlx_run.options.base import WeightsOptions
+from rlx_run.errors import Message, RlxError, UsageError, log
 from rlx_run.options.commands import PullOptions, QuietOptions, RemoveOptions, ReportOptions
+from rlx_run.options.loading import WeightsOptions
 
 
 def pull(
@@ -89,7 +89,7 @@ def remove(
     what = f"{name} ({terminal.size(removal.bytes)})"
     if not options.yes:
         if sys.stdin is None or not sys.stdin.isatty():
-            raise UsageError(f"pass --yes to delete {what} without being asked")
+            raise UsageError(Message("pass {yes} to delete {} without being asked", what))
         terminal.write_aside(f"Delete {what}? Other programs may use it too. [y/N] ", style=None)
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             raise RlxError("nothing was deleted")

@@ -2,9 +2,9 @@
 
 from rlx_run.cli import terminal
 from rlx_run.cli.inputs import read_input
-from rlx_run.errors import UsageError
-from rlx_run.options.base import ModelOptions
+from rlx_run.errors import Message, UsageError
 from rlx_run.options.commands import PerplexityOptions, ReportOptions
+from rlx_run.options.loading import ModelOptions
 
 
 def perplexity(model: ModelOptions, options: PerplexityOptions, output: ReportOptions) -> None:
@@ -15,7 +15,7 @@ def perplexity(model: ModelOptions, options: PerplexityOptions, output: ReportOp
     from rlx_run.jobs import perplexity as job
 
     if options.input is None:
-        raise UsageError("no text was given; pass --input a file, or - for stdin")
+        raise UsageError(Message("no text was given; pass {input} a file, or - for stdin"))
     report = job.perplexity(model, options, read_input(options.input), terminal.progress)
     if output.json:
         terminal.write_json(report)

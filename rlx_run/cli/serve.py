@@ -9,8 +9,9 @@ from rlx_run.cli import terminal
 from rlx_run.cli.command import Invocation
 from rlx_run.errors import UsageError
 from rlx_run.families import FAMILIES
-from rlx_run.options.base import GenerationOptions, ModelOptions, TemplateOptions, Use
 from rlx_run.options.commands import QuietOptions, RequestDefaults, ServerOptions
+from rlx_run.options.generation import GenerationOptions, TemplateOptions, Use
+from rlx_run.options.loading import ModelOptions
 from rlx_run.options.settings import cleaned
 
 
@@ -64,7 +65,7 @@ def serve(
                 "(--api-key sets your own, and --no-api-key lets anyone in)\n",
                 style=None,
             )
-        app.serve(listener, runners, template, options, defaults.picked(invocation.values))
+        app.serve(listener, runners, options, vars(template) | defaults.picked(invocation.values))
 
 
 def _options_of(name: str, invocation: Invocation) -> ModelOptions:

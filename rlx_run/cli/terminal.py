@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from rlx_run.errors import RlxError, log, shortened
+from rlx_run.errors import RlxError, log, shortened, spelled
 from rlx_run.files import to_json
 
 if TYPE_CHECKING:
@@ -143,8 +143,8 @@ class _Notes(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno < logging.WARNING:
-            write_aside(f"{record.getMessage()}\n")
-        elif (message := shortened(record.getMessage())) not in self._said:
+            write_aside(f"{spelled(record)}\n")
+        elif (message := spelled(record)) not in self._said:
             if len(self._said) > MOST_WARNINGS:
                 return
             if len(self._said) == MOST_WARNINGS:  # a server's clients could fill its log

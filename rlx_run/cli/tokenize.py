@@ -4,8 +4,8 @@ from rlx_run.cli import terminal
 from rlx_run.cli.command import Invocation
 from rlx_run.cli.inputs import read_prompt, warn_of_unread_stdin
 from rlx_run.errors import log
-from rlx_run.options.base import SourceOptions
 from rlx_run.options.commands import RawOptions, ReportOptions, TextOptions
+from rlx_run.options.loading import SourceOptions
 
 
 def tokenize(

@@ -14,8 +14,8 @@ from rlx_run.engine.choices import LabelScorer
 from rlx_run.engine.drafts.ngrams import Drafter
 from rlx_run.engine.sampling import Sampler, TokenLogprob, token_logprob
 from rlx_run.engine.task import Task
-from rlx_run.errors import PromptTooLongError
-from rlx_run.options.base import GenerationOptions
+from rlx_run.errors import Message, PromptTooLongError
+from rlx_run.options.generation import GenerationOptions
 from rlx_run.text.chat.prompt import Prompt
 from rlx_run.text.grammar.constraint import Choices, Constraint
 from rlx_run.text.reply import Reply, prompt_end
@@ -165,7 +165,11 @@ class Request(Task):
         longest, free = max(map(len, choices.labels.values())), self._max_length - len(self.tokens)
         if longest > free:
             raise PromptTooLongError(
-                f"the longest --choice has {longest} tokens, and there is room for {free} more"
+                Message(
+                    "the longest {choice} has {} tokens, and there is room for {} more",
+                    longest,
+                    free,
+                )
             )
 
     def _reported(self, entry: TokenLogprob) -> TokenLogprob:

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlx_run.checkpoint.blocks import Floats
-from rlx_run.errors import log
+from rlx_run.errors import Message, log
 from rlx_run.native import chosen_tier, core, softmax_weights
-from rlx_run.options.base import GenerationOptions
+from rlx_run.options.generation import GenerationOptions
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,9 @@ class Sampler:
         if options.temperature > 0:
             self.seed = int.from_bytes(os.urandom(4)) if options.seed is None else options.seed
         elif flags := options.changed("top_k", "top_p", "min_p", "seed"):
-            log.warning("%s: no effect at --temperature 0, which is greedy", ", ".join(flags))
+            log.warning(
+                Message("{} has no effect when {temperature} is 0, which is greedy", flags[0])
+            )
 
     @staticmethod
     def draw_together(logits: Mapping["Sampler", Floats], pool: core.Pool) -> None:

@@ -3,8 +3,8 @@
 from typing import Any, Unpack
 
 from rlx_run.families.builder import PathLike, RunnerBuilder
-from rlx_run.options.base import ModelOptions
 from rlx_run.options.keywords import ModelKeywords
+from rlx_run.options.loading import ModelOptions
 from rlx_run.options.settings import Settings, Value, cleaned
 from rlx_run.runner.base import LlamaBaseRunner
 

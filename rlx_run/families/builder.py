@@ -9,7 +9,8 @@ from rlx_run.errors import RlxError
 from rlx_run.families import FAMILIES, SAMPLING_BY_TYPE, commands_for
 from rlx_run.model.architectures import ARCHITECTURES, why_unsupported
 from rlx_run.model.config import LlamaBaseConfig
-from rlx_run.options.base import ModelOptions, Use
+from rlx_run.options.generation import Use
+from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import Progress, silent
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.source import ModelSource

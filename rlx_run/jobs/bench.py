@@ -15,12 +15,12 @@ from rlx_run.backends.cpu.bandwidth import read_bandwidth
 from rlx_run.backends.kv_size import PAGE_TOKENS
 from rlx_run.backends.sequence import Sequence
 from rlx_run.backends.widening import runnable
-from rlx_run.errors import RlxError, log
+from rlx_run.errors import Message, RlxError, log
 from rlx_run.machine import usable_cores
 from rlx_run.model.ops import Attention, DeltaNet, shares_read
 from rlx_run.native import chosen_tier, core
-from rlx_run.options.base import ModelOptions
 from rlx_run.options.commands import BenchOptions
+from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.source import ModelSource, check_memory
 
@@ -34,8 +34,12 @@ class Workload:
         longest = shape.depth + max(shape.prompt_tokens, shape.decode_tokens)
         if longest > (context := self.source.context_limit(model.max_seq)):
             raise RlxError(
-                f"this benchmark needs {longest} tokens, but the context holds {context}; "
-                "lower --depth, --prompt-tokens or --decode-tokens"
+                Message(
+                    "this benchmark needs {} tokens, but the context holds {}; lower {depth}, "
+                    "{prompt_tokens} or {decode_tokens}",
+                    longest,
+                    context,
+                )
             )
         self.backend = self.source.load(model, progress)
         states = (shape.parallel - 1) * self.backend.budget.state_pages * PAGE_TOKENS
@@ -91,7 +95,7 @@ def bench_each(
 
 def _timed(model: ModelOptions, shape: BenchOptions, progress: Progress) -> dict[str, Any]:
     if model.draft_weights:
-        log.warning("--draft-weights has no effect on bench, which writes no reply")
+        log.warning(Message("{draft_weights} has no effect on bench, which writes no reply"))
     work, threads = Workload(model, shape, progress), model.threads or usable_cores()
     phases: dict[str, Callable[[], int]] = {"prefill": work.prefill, "decode": work.decode}
     rates: dict[str, list[float]] = {name: [] for name in phases}

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from rlx_run.checkpoint.gguf.writer import write_gguf
 from rlx_run.checkpoint.requantize import FILE_TYPES
-from rlx_run.errors import RlxError, UsageError, log
+from rlx_run.errors import Message, RlxError, UsageError, log
 from rlx_run.files import accessing, check_not_an_input
-from rlx_run.options.base import WeightTypeOptions
+from rlx_run.options.loading import WeightTypeOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.source import ModelSource
 
@@ -14,16 +14,22 @@ from rlx_run.runner.source import ModelSource
 def convert(options: WeightTypeOptions, output: Path, overwrite: bool, progress: Progress) -> None:
     with accessing(output, "write"):
         if output.is_dir():
-            raise RlxError(f"{output} is a folder; give --output the name of a file")
+            raise RlxError(Message("{} is a folder; give {output} the name of a file", output))
         if output.exists() and not (overwrite and output.is_file()):
-            raise RlxError(f"{output} exists already; choose another name, or pass --overwrite")
+            raise RlxError(
+                Message("{} exists already; choose another name, or pass {overwrite}", output)
+            )
     if output.suffix.lower() == ".safetensors":
-        raise UsageError("convert writes only GGUF; give --output a name that ends in .gguf")
+        raise UsageError(
+            Message("convert writes only GGUF; give {output} a name that ends in .gguf")
+        )
     source = ModelSource(options, progress)
     _ = source.program  # refuses a model that would not run
     if len(source.tokenizer) == 0:
-        log.warning("these weights have no tokenizer, so the GGUF will have none; see --tokenizer")
-    check_not_an_input(output, "--output")
+        log.warning(
+            Message("these weights have no tokenizer, so the GGUF will have none; see {tokenizer}")
+        )
+    check_not_an_input(output, "output")
     checkpoint = source.checkpoint
     metadata = {k: v for k, v in checkpoint.metadata.items() if not k.startswith("tokenizer.")}
     metadata |= {

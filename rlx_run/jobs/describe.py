@@ -7,10 +7,10 @@ from rlx_run.backends.cpu.packing import tiled_bytes
 from rlx_run.backends.kv_size import KvSize, Window
 from rlx_run.backends.widening import runnable
 from rlx_run.checkpoint.adapter import Adapter
-from rlx_run.errors import RlxError, log
+from rlx_run.errors import RlxError, log, spelled
 from rlx_run.families import commands_for
 from rlx_run.model.ops import kv_bytes, state_bytes
-from rlx_run.options.base import ModelOptions
+from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.source import ModelSource
 
@@ -37,14 +37,14 @@ def describe(options: ModelOptions, progress: Progress) -> dict[str, Any]:
     try:
         report["config"] = asdict(source.config)
     except RlxError as error:
-        return report | {"problem": str(error)}
+        return report | {"problem": spelled(error)}
     report |= _tensors(source)  # a file that is damaged, and not just unsupported, fails here
     try:
         report["tokenizer"] = _tokenizer(source)
         report["adapters"] = list(map(_adapter, source.adapters))
         report["memory"] = _memory(source, options)
     except RlxError as error:
-        return report | {"problem": str(error)}
+        return report | {"problem": spelled(error)}
     commands = commands_for(checkpoint.architecture) if source.use == "generate" else [source.use]
     return report | {"commands": commands}
 

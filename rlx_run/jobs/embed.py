@@ -24,8 +24,9 @@ from rlx_run.jobs.rows.inputs import noting_gaps, reading
 from rlx_run.jobs.rows.output_formats import JsonLines
 from rlx_run.jobs.rows.row import Record, Row
 from rlx_run.jobs.rows.row_template import Column
-from rlx_run.options.base import EmbeddingOptions, ModelOptions
 from rlx_run.options.commands import TextFileOptions
+from rlx_run.options.generation import EmbeddingOptions
+from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.source import ModelSource
@@ -59,7 +60,7 @@ def embed_file(
         work = Work(partial(records, task), _Readable(task), parts, checked)
         if not isinstance(target, Path):
             return run_rows(work, given, source, model, options, target, progress)
-        check_not_an_input(target, "--output")
+        check_not_an_input(target, "output")
         work = replace(work, form=JsonLines(), finish=partial(_finish, target, task, width))
         tally = run_rows(work, given, source, model, options, unfinished_file(target), progress)
     output.remove(unfinished_file(target))

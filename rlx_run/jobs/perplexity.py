@@ -13,10 +13,10 @@ from rlx_run.backends.sequence import Sequence
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.checkpoint.rope_math import fixed_precision
 from rlx_run.engine.sampling import log_normalizer
-from rlx_run.errors import RlxError, UsageError, log
+from rlx_run.errors import Message, RlxError, UsageError, log
 from rlx_run.native import softmax_weights
-from rlx_run.options.base import ModelOptions
 from rlx_run.options.commands import PerplexityOptions
+from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.source import ModelSource, check_memory
 
@@ -28,15 +28,17 @@ def perplexity(
     model: ModelOptions, options: PerplexityOptions, text: str, progress: Progress
 ) -> dict[str, Any]:
     if options.kl and not model.packed and model.kv_type == "f16":
-        raise UsageError("--kl compares packed weights with --no-packed; leave out one of the two")
+        raise UsageError(
+            Message("{kl} compares packed weights with {no_packed}; leave out one of the two")
+        )
     if model.draft_weights:
-        log.warning("--draft-weights has no effect on perplexity, which writes no reply")
+        log.warning(Message("{draft_weights} has no effect on perplexity, which writes no reply"))
     source = ModelSource(model, progress)
     source.require("generate")
     context = source.context_limit(model.max_seq)
     window = options.window or min(DEFAULT_WINDOW, context)
     if window > context:
-        raise RlxError(f"--window is {window}, but the context holds {context}")
+        raise RlxError(Message("{window} is {}, but the context holds {}", window, context))
     pieces = list(windows(source.tokenizer.with_bos([]), source.tokenizer.encode(text), window))
     if not pieces:
         raise RlxError("the text is too short to score: no token in it follows another")

@@ -5,7 +5,7 @@ from functools import cache
 
 from rlx_run.checkpoint.base import EMBEDDING, HEAD
 from rlx_run.checkpoint.tensor import Tensor
-from rlx_run.errors import RlxError
+from rlx_run.errors import Message, RlxError
 from rlx_run.model import ops
 from rlx_run.model.config import ExpertsConfig, LlamaBaseConfig
 from rlx_run.model.hadamard import RotatedBasis
@@ -25,7 +25,10 @@ class Layers:
     ) -> None:
         if kv_type == "q8" and config.head_dim % 32:
             raise RlxError(
-                f"--kv-type q8 needs a head size that 32 divides; this model's is {config.head_dim}"
+                Message(
+                    "{kv_type} q8 needs a head size that 32 divides; this model's is {}",
+                    config.head_dim,
+                )
             )
         self.kv_type, self.context = kv_type, context
         self._config, self.weights, self.basis = config, weights, basis

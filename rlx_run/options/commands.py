@@ -2,21 +2,14 @@
 
 from typing import Any
 
-from rlx_run.errors import UsageError
+from rlx_run.errors import Message, UsageError
 from rlx_run.options import types as types
-from rlx_run.options.base import (
-    ModelOptions,
-    Options,
-    SamplingOptions,
-    model,
-    options_in,
-    output,
-    prompting,
-    resources,
-)
+from rlx_run.options.base import Options, options_in, output, prompting, resources
+from rlx_run.options.generation import SamplingOptions
+from rlx_run.options.loading import ModelOptions
 from rlx_run.options.types import FLAG, TEXT, integer, path, repeatable, word
 
-own = options_in("Options")
+own, model = options_in("Options"), options_in("Model")
 
 
 class QuietOptions(Options):
@@ -41,38 +34,53 @@ class TextOptions(Options):
 
 
 class RawOptions(Options):
-    raw: bool = prompting(False, FLAG, "Use no chat template, and allow control tokens.")
+    raw: bool = prompting(
+        False,
+        FLAG,
+        "Use no chat template, and allow control tokens.",
+        overrides=("system", "template"),
+    )
 
 
 class SystemOptions(Options):
-    system: str | None = prompting(None, TEXT, "The system message.", "-s")
+    system: str | None = prompting(None, TEXT, "The system message.", "-s", overrides=("raw",))
 
 
 class FramingOptions(RawOptions, SystemOptions):
     """What is put around a prompt's text."""
 
     def _check(self) -> None:
-        if self.raw and self.system is not None:
-            raise UsageError("--system cannot be used with --raw")
+        self.refuse_beside("system", "raw")
 
 
 class PromptOptions(FramingOptions, TextOptions):
-    messages: str | None = prompting(None, path(), "A conversation, as a JSON list of messages.")
-    prompt_ids: list[int] | None = prompting(None, types.TOKEN_IDS, "The prompt as token ids.")
+    messages: str | None = prompting(
+        None,
+        path(),
+        "A conversation, as a JSON list of messages.",
+        may_name_file=True,
+        holds_input=True,
+        overrides=("raw",),
+    )
+    prompt_ids: list[int] | None = prompting(
+        None,
+        types.TOKEN_IDS,
+        "The prompt as token ids.",
+        holds_input=True,
+        overrides=("system", "template"),
+    )
     show_prompt: bool = prompting(False, FLAG, "Print the prompt as the model sees it, and stop.")
 
     def _check(self) -> None:
         super()._check()
-        for one, others in (
-            ("prompt_ids", ("prompt", "prompt_file", "messages", "system")),
-            ("messages", ("raw",)),
-        ):
-            if self.changed(one) and (clash := self.changed(*others)):
-                raise UsageError(f"{self.changed(one)[0]} cannot be used with {clash[0]}")
+        self.refuse_beside("prompt_ids", "prompt", "prompt_file", "messages", "system")
+        self.refuse_beside("messages", "raw")
 
 
 class ChatOptions(SystemOptions):
-    history: str | None = own(None, path(), "Keep what you type here, to recall in later chats.")
+    history: str | None = own(
+        None, path(), "Keep what you type here, to recall in later chats.", names_file=True
+    )
 
 
 class ServerOptions(Options):
@@ -81,7 +89,10 @@ class ServerOptions(Options):
     host: str = own("127.0.0.1", word("ADDRESS"), "Listen on this address.")
     port: int = own(8080, integer(0, 65535), "Listen on this port; 0 takes a free one.")
     api_key: tuple[str, ...] = own(
-        (), repeatable(word("KEY")), "Require a key. Repeat it to give each client its own."
+        (),
+        repeatable(word("KEY")),
+        "Require a key. Repeat it to give each client its own.",
+        has_variable=True,
     )
     no_api_key: bool = own(False, FLAG, "Listen beyond this machine without making up a key.")
     cors_origin: tuple[str, ...] = own(
@@ -93,9 +104,15 @@ class ServerOptions(Options):
     max_requests: int = own(
         256, integer(1, 4096), "The most requests running or waiting. More get status 429."
     )
-    alias: str | None = own(None, word("NAME"), "The name that clients see for the model.")
-    embedding_weights: str | None = model(None, path("MODEL"), "Also serve this at /v1/embeddings.")
-    rerank_weights: str | None = model(None, path("MODEL"), "Also serve this at /v1/rerank.")
+    alias: str | None = own(
+        None, word("NAME"), "The name that clients see for the model.", is_flag_only=True
+    )
+    embedding_weights: str | None = model(
+        None, path("MODEL"), "Also serve this at /v1/embeddings.", may_name_file=True
+    )
+    rerank_weights: str | None = model(
+        None, path("MODEL"), "Also serve this at /v1/rerank.", may_name_file=True
+    )
 
 
 class RequestDefaults(SystemOptions, SamplingOptions):
@@ -103,8 +120,10 @@ class RequestDefaults(SystemOptions, SamplingOptions):
 
 
 class JobOptions(Options):
-    resume: bool = own(False, FLAG, "Continue an output that was interrupted.")
-    overwrite: bool = own(False, FLAG, "Replace the output if it exists.")
+    resume: bool = own(
+        False, FLAG, "Continue an output that was interrupted.", overrides=("overwrite",)
+    )
+    overwrite: bool = own(False, FLAG, "Replace the output if it exists.", overrides=("resume",))
     ray: str | None = own(None, word("ADDRESS"), "Run on this Ray cluster, or on 'auto'.")
 
 
@@ -117,13 +136,14 @@ class TextFileOptions(JobOptions):
         path(),
         "A file with a text on each line, or a CSV or JSON Lines file; - is stdin.",
         "-i",
+        holds_input=True,
     )
     column: str | None = own(None, word("NAME"), "The column that has the texts; by default, text.")
     output: str | None = own(None, path(), "The .npy or .jsonl file to write; - is stdout.", "-o")
 
     def _check(self) -> None:
         if self.text and (clash := self.changed("input", "column")):
-            raise UsageError(f"{clash[0]} cannot be used with texts as arguments")
+            raise UsageError(Message("{} cannot be used with texts as arguments", clash[0]))
 
 
 class TopOptions(Options):
@@ -133,7 +153,9 @@ class TopOptions(Options):
 class BatchOptions(JobOptions):
     """Where `batch` reads, writes and runs."""
 
-    input: str | None = own(None, path(), "A CSV or JSON Lines file; - is stdin.", "-i")
+    input: str | None = own(
+        None, path(), "A CSV or JSON Lines file; - is stdin.", "-i", holds_input=True
+    )
     output: str | None = own(None, path(), "The .csv or .jsonl file to write; - is stdout.", "-o")
     template: str | None = own(None, TEXT, "Each row's prompt, with {column} for a cell's text.")
 
@@ -151,14 +173,20 @@ class BenchOptions(Options):
 
 class BenchModelOptions(ModelOptions):
     threads: Any = resources(
-        None, types.THREAD_COUNTS, "Threads to use. Give several counts to compare.", "-t"
+        None,
+        types.THREAD_COUNTS,
+        "Threads to use. Give several counts to compare.",
+        "-t",
+        has_variable=True,
     )
 
 
 class PerplexityOptions(Options):
     """How `perplexity` scores a text."""
 
-    input: str | None = own(None, path(), "The file of text to score; - is stdin.", "-i")
+    input: str | None = own(
+        None, path(), "The file of text to score; - is stdin.", "-i", holds_input=True
+    )
     window: int | None = own(
         None, integer(1), "Tokens scored before the context starts anew; by default, 512."
     )
@@ -167,20 +195,26 @@ class PerplexityOptions(Options):
 
 class ConvertOptions(Options):
     output: str | None = own(None, path(), "The GGUF to write.", "-o")
-    overwrite: bool = own(False, FLAG, "Replace the output if it exists.")
+    overwrite: bool = own(False, FLAG, "Replace the output if it exists.", overrides=("resume",))
 
 
 class CacheOptions(Options):
-    cache_dir: str | None = own(None, path("FOLDER"), "The folder of the prompt cache.")
-    clear: bool = own(False, FLAG, "Remove every cached prompt, and nothing else.")
+    cache_dir: str | None = own(
+        None, path("FOLDER"), "The folder of the prompt cache.", has_variable=True, names_file=True
+    )
+    clear: bool = own(
+        False, FLAG, "Remove every cached prompt, and nothing else.", is_flag_only=True
+    )
 
 
 class PullOptions(Options):
-    alias: str | None = own(None, word("NAME"), "Save this short name for it in your settings.")
+    alias: str | None = own(
+        None, word("NAME"), "Save this short name for it in your settings.", is_flag_only=True
+    )
 
 
 class RemoveOptions(Options):
-    yes: bool = own(False, FLAG, "Delete without asking.", "-y")
+    yes: bool = own(False, FLAG, "Delete without asking.", "-y", is_flag_only=True)
 
 
 class ConfigOptions(Options):

@@ -1,14 +1,12 @@
 """The types of the library's keyword arguments, for editors and type checkers.
 
-`python tests/keywords.py` writes this file from options.py. Do not edit it.
+`python tests/keywords.py` writes this file from the declarations. Do not edit it.
 """
 
 from collections.abc import Mapping, Sequence
 from datetime import date
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Generic, TypedDict
-
-from rlx_run.model.config import LlamaBaseConfig
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypedDict
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -20,9 +18,16 @@ else:  # a default needs Python 3.13
     Parsed = TypeVar("Parsed")
 
 
+class ModelConfig(Protocol):
+    """A `LlamaBaseConfig`, which is defined in a higher layer."""
+
+    @property
+    def arch(self) -> str: ...
+
+
 class ModelKeywords(TypedDict, total=False):
     tokenizer: str | PathLike[str] | None
-    config: str | PathLike[str] | LlamaBaseConfig | None
+    config: str | PathLike[str] | ModelConfig | None
     format: str | None
     quantize: str | None
     packed: bool | None

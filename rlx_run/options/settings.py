@@ -9,39 +9,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from rlx_run.errors import RlxError, UsageError, log
+from rlx_run.errors import Message, RlxError, UsageError, log
 from rlx_run.files import accessing, decode_text, expanded, line_end, read_text, replacing, to_json
-from rlx_run.options import base, commands
-from rlx_run.options.base import CONSTRAINTS, NEED_A_TEMPLATE, Declaration, Options, did_you_mean
+from rlx_run.options import commands, generation, loading
+from rlx_run.options.base import Declaration, Options, checked, did_you_mean
 from rlx_run.options.types import FLAG, LORAS
 
 MAX_CHARACTERS = 1 << 20
 ALIAS_NAME = re.compile(r"\w[\w.:-]{0,99}")
-ONLY_AS_FLAGS = ("yes", "clear", "alias")  # they delete or write without asking
-TAKE_A_TABLE = ("schema", "tools", "tool_choice", "logit_bias")
-# A relative path starts at the settings file's folder. For the second kind, which may be no path at
-# all, that is so only if the file is there.
-ALWAYS_PATHS = ("cache_dir", "history")
-MODELS = ("weights", "draft_weights", "embedding_weights", "rerank_weights")
-MAYBE_PATHS = (
-    *MODELS,
-    "tokenizer",
-    "config",
-    "chat_template",
-    "schema",
-    "grammar",
-    "tools",
-    "messages",
-)
-# An option also overrides these, which it could not be used with, where they rank lower.
-RIVALS: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("regex", "choice", "grammar"), (*CONSTRAINTS, "stop", "special", "tools")),
-    **dict.fromkeys(("raw", "prompt_ids"), ("system", *NEED_A_TEMPLATE)),
-    **dict.fromkeys(("system", "messages"), ("raw",)),
-    "schema": (*CONSTRAINTS, "special"),
-    "resume": ("overwrite",),
-    "overwrite": ("resume",),
-}
 
 
 class Value(NamedTuple):
@@ -70,7 +45,7 @@ class Settings:
         for key, value in (self._parse() if text else {}).items():
             if (name := _snake_case(key)) == "models" and isinstance(value, dict):
                 self._add_aliases(value)
-            elif isinstance(value, dict) and name not in TAKE_A_TABLE:
+            elif isinstance(value, dict) and not _takes_table(name):
                 self.sections[name] = self.sections.get(name, {}) | self._layer(value, f"[{key}]")
             else:
                 top[key] = value
@@ -125,7 +100,7 @@ class Settings:
 
     def check_new_alias(self, name: str, weights: str) -> None:
         if self.path is None:
-            raise UsageError("--alias cannot be used with --no-settings")
+            raise UsageError(Message("{alias} cannot be used with {no_settings}"))
         if not ALIAS_NAME.fullmatch(name):
             raise UsageError(f"an alias is one word, such as smol or qwen-4b, not {name!r:.80}")
         wanted = self.alias(weights).get("weights", Value(weights, "")).value
@@ -190,7 +165,7 @@ class Settings:
                     hint = '; a name with a dot needs quotes, as in [models."qwen3.5"]'
                 raise UsageError(f"{key} in {source} is not a setting{hint}")
             name, is_negated = known
-            if name in ONLY_AS_FLAGS:
+            if _declared()[name].is_flag_only:
                 raise UsageError(f"{source} sets {name}, which works only as a flag")
             if name in layer:
                 raise UsageError(f"{source} sets {name} twice")
@@ -208,10 +183,16 @@ class Settings:
                 ]
         if name == "tools" and isinstance(value, list):
             return [self._located(name, one) for one in value]
-        if self.path and isinstance(value, str) and value and name in ALWAYS_PATHS + MAYBE_PATHS:
+        option = _declared()[name]
+        if (
+            self.path
+            and isinstance(value, str)
+            and value
+            and (option.names_file or option.may_name_file)
+        ):
             beside = self.path.parent / expanded(value)
             with suppress(OSError, ValueError):
-                if name in ALWAYS_PATHS or beside.exists():
+                if option.names_file or beside.exists():
                     return str(beside)
         return value
 
@@ -220,7 +201,7 @@ def cleaned(name: str, given: Value, declaration: Declaration) -> Any:
     """A value as a keyword argument. If it is a setting, an error says where it stands."""
     value = declaration.type.parse(given.value)
     if given.origin == "setting":
-        return base.checked(declaration, value, f"{name} in {given.source}")
+        return checked(declaration, value, f"{name} in {given.source}")
     return value
 
 
@@ -229,7 +210,7 @@ def _merged(layers: Iterable[Layer]) -> Layer:
     merged = Layer()
     for layer in layers:
         in_use = (name for name, given in merged.items() if given.value is not False)
-        decided = {*merged, *(rival for name in in_use for rival in RIVALS.get(name, ()))}
+        decided = {*merged, *(rival for name in in_use for rival in _overridden_by(name))}
         merged |= {name: value for name, value in layer.items() if name not in decided}
     return merged
 
@@ -239,13 +220,34 @@ def _snake_case(key: str) -> str:
 
 
 @cache
+def _declared() -> dict[str, Declaration]:
+    """The options of every command. Those that share a name agree in all that matters here."""
+    groups = (one for module in (loading, generation, commands) for one in vars(module).values())
+    return {
+        name: declaration
+        for group in groups
+        if isinstance(group, type) and issubclass(group, Options) and group is not Options
+        for name, declaration in group.declarations().items()
+    }
+
+
+@cache
 def _keys() -> dict[str, tuple[str, bool]]:
     """For each long flag of any command: its option, and whether it is the `no_` form."""
     keys: dict[str, tuple[str, bool]] = {}
-    for group in (*vars(base).values(), *vars(commands).values()):
-        if isinstance(group, type) and issubclass(group, Options) and group is not Options:
-            for name, declaration in group.declarations().items():
-                others = (flag for flag in declaration.other_flags if flag.startswith("--"))
-                keys |= dict.fromkeys((name, *map(_snake_case, others)), (name, False))
-                keys |= {f"no_{name}": (name, True)} if declaration.type is FLAG else {}
+    for name, declaration in _declared().items():
+        others = (flag for flag in declaration.other_flags if flag.startswith("--"))
+        keys |= dict.fromkeys((name, *map(_snake_case, others)), (name, False))
+        keys |= {f"no_{name}": (name, True)} if declaration.type is FLAG else {}
     return keys
+
+
+@cache
+def _overridden_by(name: str) -> list[str]:
+    declared = _declared()
+    rivals = declared[name].overrides if name in declared else ()
+    return [other for other, one in declared.items() if other in rivals or one.kind in rivals]
+
+
+def _takes_table(name: str) -> bool:
+    return name in _declared() and _declared()[name].type.takes_table

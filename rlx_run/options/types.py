@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
+from rlx_run.errors import Option
 from rlx_run.files import expanded, parse_json, read_text
 
 T = TypeVar("T")
@@ -35,6 +36,7 @@ class OptionType:
     annotation: str = "str"  # of the keyword argument in Python
     choices: tuple[str, ...] = ()
     alone: str | None = None  # the choice that the flag means if none follows it
+    takes_table: bool = False  # in the settings file, where a table is otherwise a section
 
     def parse(self, value: Any) -> Any:
         """Turns typed text into a number or a bool. Other text is left for `clean` to refuse."""
@@ -213,9 +215,9 @@ def _bounded(value: T) -> T:
     return _checked(value, len(encoded) <= MAX_GRAMMAR_BYTES)
 
 
-def _json_or_its_file(value: Any, flag: str) -> Any:
+def _json_or_its_file(value: Any, option: Option) -> Any:
     if isinstance(value, str) and value.lstrip("\ufeff \t\r\n").startswith(("{", "[")):
-        return parse_json(value.lstrip("\ufeff"), flag)
+        return parse_json(value.lstrip("\ufeff"), option)
     if isinstance(value, str | os.PathLike):
         return parse_json(read_text(expanded(value)), expanded(value))
     return value
@@ -224,7 +226,7 @@ def _json_or_its_file(value: Any, flag: str) -> Any:
 def _schema(value: Any) -> Any:
     if isinstance(value, type) and hasattr(value, "model_json_schema"):
         return value
-    schema = _json_or_its_file(value, "--schema")
+    schema = _json_or_its_file(value, Option("schema"))
     return _bounded(_checked(schema, isinstance(schema, dict)))
 
 
@@ -240,7 +242,7 @@ def _grammar(value: Any) -> GrammarText:
 
 
 def _tools_in(value: Any) -> list[Any]:
-    tools = _json_or_its_file(value, "--tools")
+    tools = _json_or_its_file(value, Option("tools"))
     if isinstance(tools, dict):
         tools = tools["tools"] if list(tools) == ["tools"] else [tools]
     return list(tools)
@@ -314,7 +316,7 @@ CONFIG = OptionType(
     "FILE",
     "a name",
     lambda value: _checked(value, value != ""),
-    "str | PathLike[str] | LlamaBaseConfig",
+    "str | PathLike[str] | ModelConfig",
 )
 SIZE = OptionType(str, "SIZE", "a size such as 500MB or 2GiB", _size, "int | str")
 BIASES = OptionType(
@@ -323,6 +325,7 @@ BIASES = OptionType(
     "token ids, each with a number from -100 to 100",
     _biases,
     "Mapping[int, float] | Mapping[str, float] | str",
+    takes_table=True,
 )
 SCHEMA = OptionType(
     str,
@@ -330,6 +333,7 @@ SCHEMA = OptionType(
     "a JSON Schema of at most 1 MiB, or a Pydantic class",
     _schema,
     "type[Parsed] | Mapping[str, Any] | str | PathLike[str]",
+    takes_table=True,
 )
 REGEX = OptionType(
     str, "PATTERN", "text of at most 1 MiB", lambda value: _bounded(TEXT.clean(value))
@@ -346,6 +350,7 @@ TOOLS = OptionType(
     'a list of functions, each with its own "name" and an object\'s "parameters"',
     _tools,
     "Sequence[Mapping[str, Any]] | Mapping[str, Any] | str | PathLike[str]",
+    takes_table=True,
 )
 TOOL_CHOICE = OptionType(
     str,
@@ -353,6 +358,7 @@ TOOL_CHOICE = OptionType(
     "auto, none, required, or the name of a tool",
     _tool_choice,
     "str | Mapping[str, Any]",
+    takes_table=True,
 )
 ORIGINS = several("ORIGIN", r"\*|[\w-]+://[^/\s]+", "* or an origin, such as https://example.com")
 HOSTS = several("NAME", r"[\w.-]+|\[[\w:]+\]", "a host's name, with no port")

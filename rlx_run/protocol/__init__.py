@@ -1,1 +1,1 @@
-"""OpenAI's requests and responses, apart from any server."""
+"""The request and response bodies of each API, apart from any server."""

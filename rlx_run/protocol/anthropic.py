@@ -1,4 +1,4 @@
-"""Anthropic's Messages API, translated to a chat completion and back."""
+"""Anthropic's Messages API: its request, and its reply as events."""
 
 import base64
 import json
@@ -9,10 +9,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from rlx_run.errors import ModelError, UsageError
-from rlx_run.protocol.openai_chat import OPENAI_NAMES, Json, translated
-from rlx_run.protocol.openai_requests import THINK_BUDGETS, ChatRequest, Items, Strict
+from rlx_run.protocol.bodies import PLAIN_OPTIONS, Items, Json, Strict
+from rlx_run.protocol.content import function_tool, text_of, unsupported
+from rlx_run.protocol.errors import OPENAI_NAMES
 from rlx_run.protocol.reply_blocks import Block, Blocks, Change
-from rlx_run.protocol.turns import function_tool, text_of, unsupported
+from rlx_run.protocol.request import THINK_BUDGETS, NeutralRequest
 from rlx_run.runner.results import Generation
 from rlx_run.text.chat.fitting import joined_turns
 
@@ -25,10 +26,10 @@ ERROR_TYPES = {
     500: "api_error",
 }
 MESSAGES_NAMES = OPENAI_NAMES | {
-    "--schema": "output_config.format",
-    "--stop": "stop_sequences",
-    "--think": "thinking",
-    "--think-budget": "thinking.budget_tokens",
+    "schema": "output_config.format",
+    "stop": "stop_sequences",
+    "think": "thinking",
+    "think_budget": "thinking.budget_tokens",
 }
 SIGNATURE_PREFIX = "rlx-run:"  # of one that carries omitted thinking, for the client to send back
 FIELD_NAMES = {"reasoning": "thinking", "text": "text", "call": "partial_json"}
@@ -81,25 +82,25 @@ class CountRequest(Strict):
     context_management: dict[Literal["edits"], Items[KeptThinking]] = {}  # noqa: RUF012
     cache_control: Any = None
 
-    def as_chat(self, **more: Any) -> ChatRequest:
+    def neutral(self) -> NeutralRequest:
         system = [Turn(role="system", content=self.system)] if self.system else []
         messages = joined_turns([p for turn in (*system, *self.messages) for p in _parts(turn)])
         choice, output, budget = self.tool_choice, self.output_config, self.thinking.budget_tokens
         think = {"enabled": True, "disabled": False}.get(self.thinking.type)
         named = {"type": "function", "function": {"name": choice.name}}
-        return translated(
-            {
-                "messages": messages,
-                "continue_final_message": bool(messages) and messages[-1]["role"] == "assistant",
-                "tools": list(map(_tool, self.tools)),
-                "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
-                "parallel_tool_calls": not choice.disable_parallel_tool_use,
-                "chat_template_kwargs": {"enable_thinking": think},
-                "think_budget": THINK_BUDGETS.get(output.effort) if budget is None else budget,
-                "json_schema": output.format and output.format.content,
-                **more,
-            }
-        )
+        options = {
+            "continue_final_message": bool(messages) and messages[-1]["role"] == "assistant",
+            "tools": list(map(_tool, self.tools)),
+            "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
+            "parallel_tool_calls": not choice.disable_parallel_tool_use,
+            "think": think,
+            "think_budget": THINK_BUDGETS.get(output.effort) if budget is None else budget,
+            "schema": output.format and output.format.content,
+        }
+        return NeutralRequest(options | self._sampling(), messages)
+
+    def _sampling(self) -> Json:
+        return {}
 
 
 class MessagesRequest(CountRequest):
@@ -126,9 +127,8 @@ class MessagesRequest(CountRequest):
             or any(tool.get("eager_input_streaming") for tool in self.tools)
         )
 
-    def as_chat(self, **more: Any) -> ChatRequest:
-        same = self.model_dump(include={"max_tokens", "temperature", "top_p", "top_k", "seed"})
-        return super().as_chat(stop=self.stop_sequences or None, cache_salt=self.cache_salt, **same)
+    def _sampling(self) -> Json:
+        return self.model_dump(include=set(PLAIN_OPTIONS)) | {"stop": self.stop_sequences or None}
 
 
 def _parts(turn: Turn) -> Iterator[Json]:

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, Field
 
 from rlx_run.errors import UsageError
-from rlx_run.options.base import RerankOptions, VectorOptions
-from rlx_run.protocol.openai_requests import Items, Strict
+from rlx_run.options.generation import RerankOptions, VectorOptions
+from rlx_run.protocol.bodies import Items, Strict, Texts, as_several
 from rlx_run.runner.embedder import Embedded
 
 MAX_TEXTS = 2048  # as at OpenAI
@@ -24,15 +24,12 @@ class _Shared(Strict):
 
 
 class EmbeddingRequest(_Shared):
-    input: str | Items[int] | Items[str] | Items[Items[int]] = Field(union_mode="smart")
+    input: Texts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Count | None = None
 
     def task(self) -> tuple[list[Any], VectorOptions]:
-        given: Any = self.input
-        texts = (
-            [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
-        )
+        texts = as_several(self.input)
         _check_count(texts, "input")
         names = {"truncate", "prompt_name", "dimensions"}
         return texts, VectorOptions.from_keywords(self.model_dump(include=names))

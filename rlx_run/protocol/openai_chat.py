@@ -1,263 +1,189 @@
-"""OpenAI's response bodies, whole and as the chunks of a stream."""
+"""The request bodies of OpenAI's chat completions and plain completions."""
 
-import re
-import secrets
-import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from pydantic import ValidationError
+from pydantic import Field, model_validator
 
-from rlx_run import __version__
-from rlx_run.engine.request import Token
-from rlx_run.engine.sampling import Candidate, TokenLogprob
-from rlx_run.errors import PromptTooLongError, RlxError, SchemaNotMetError, UsageError, shortened
-from rlx_run.native import ARITHMETIC_VERSION
-from rlx_run.options.base import FIELD_NAMES, in_field_names
-from rlx_run.protocol.openai_requests import ChatRequest, Choice, CompletionRequest
-from rlx_run.protocol.reply_blocks import Blocks
-from rlx_run.runner.base import LlamaBaseRunner
-from rlx_run.runner.results import Generation
+from rlx_run.errors import UsageError
+from rlx_run.options.types import GrammarText
+from rlx_run.protocol.bodies import PLAIN_OPTIONS, Items, PlainOptions, Strict, Texts, as_several
+from rlx_run.protocol.content import tool_options, warn_of_verbosity
+from rlx_run.protocol.request import Effort, NeutralRequest, effort_options
 
-Json = dict[str, Any]
-Row = tuple[str, float | None, dict[str, float] | None, int]  # of a completion's log-probabilities
-OPENAI_NAMES = FIELD_NAMES | {"--schema": "response_format", "--dimensions": "dimensions"}
-del OPENAI_NAMES["--describe-tools"]
-OPENAI_NAMES["--prompt-name"] = "prompt_name"
-del OPENAI_NAMES["--chat-template"]  # only the server's owner can give one
-ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-ERROR_CODES: dict[type, str] = {
-    PromptTooLongError: "context_length_exceeded",
-    SchemaNotMetError: "schema_not_met",
+MAX_CHOICES = 64  # `n`, times the number of prompts
+MAX_TOP_LOGPROBS = 20
+COMPLETION_TOKENS = 16  # OpenAI's default
+# What OpenAI's later API, llama.cpp and vLLM call our fields.
+OTHER_NAMES = {
+    "max_completion_tokens": "max_tokens",
+    "n_predict": "max_tokens",
+    "repetition_penalty": "repeat_penalty",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "guided_regex": "regex",
+    "guided_json": "json_schema",
 }
-# Where pydantic says a mistake is, less the branch of a union that it tried.
-NOT_A_FIELD = re.compile(r"body|query|str|int|(list|dict)\[.*")
 
 
-def error_body(
-    cause: RlxError | str,
-    status: int = 400,
-    param: str | None = None,
-    names: Mapping[str, str] = OPENAI_NAMES,
-) -> Json:
-    message, named = in_field_names(shortened(str(cause)), names)
-    kind = ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    code = ERROR_CODES.get(type(cause))
-    param = param or next(iter(named), None)
-    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+class StreamOptions(Strict):
+    include_usage: bool = False
+    include_obfuscation: bool = False
 
 
-def translated(body: Json) -> ChatRequest:
-    """Another API's request, once it has been said in the fields of a chat completion."""
-    try:
-        request: ChatRequest = ChatRequest.model_validate(body)
-    except ValidationError as error:
-        raise UsageError(invalid_body(error.errors())["error"]["message"]) from None
-    return request
+class JsonSchema(Strict):
+    name: str = ""
+    description: str = ""
+    strict: bool = True  # it is enforced either way
+    content: dict[str, Any] = Field({}, alias="schema")
 
 
-def invalid_body(problems: Sequence[Mapping[str, Any]]) -> Json:
-    """For pydantic's errors. They also hold the input, which is left out."""
-    # Of the branches of a union, the one that got furthest says most.
-    same = (problem for problem in problems if problem["loc"][:2] == problems[0]["loc"][:2])
-    first = max(same, key=lambda p: (len(p["loc"]), [at for at in p["loc"] if isinstance(at, int)]))
-    place = ".".join(p for p in map(str, first["loc"]) if not NOT_A_FIELD.fullmatch(p))[:100]
-    if first["type"] == "json_invalid":
-        return error_body("the body is not valid JSON")
-    why = "this field is not supported" if first["type"] == "extra_forbidden" else first["msg"]
-    why = why.removeprefix("Value error, ")
-    return error_body(f"{place or 'the body'}: {why}", param=place or None)
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def as_schema(self) -> dict[str, Any] | None:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise UsageError("response_format has a json_schema if, and only if, that is its type")
+        if self.json_schema:
+            return self.json_schema.content
+        return {"type": "object"} if self.type == "json_object" else None
 
 
-class Response:
-    """What the two kinds share. A subclass says what one choice looks like."""
+class Shared(PlainOptions):  # type: ignore[misc]
+    model: str = Field("", description="Any name gets the one model that is being served.")
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    stop: str | Items[str] | None = None
+    logit_bias: dict[Any, Any] | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    json_schema: dict[str, Any] | None = None
+    grammar: str = Field("", description="The text of a GBNF or Lark grammar.")
+    regex: str | None = None
+    choice: Items[str] | None = None
+    # These change no result.
+    user: str = ""
+    metadata: Any = None
+    store: bool = False
+    service_tier: str = ""
+    prediction: Any = None
+    cache_prompt: bool = True
+    prompt_cache_key: str = ""
+    prompt_cache_options: Any = None
+    prompt_cache_retention: str = ""
+    safety_identifier: str = ""
+    id_slot: Literal[-1] = -1
+    repeat_last_n: Literal[-1] = -1
 
-    ID_PREFIX, WHOLE, CHUNK = "", "", ""
+    @model_validator(mode="before")
+    @classmethod
+    def _with_our_names(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for other in sorted(given.keys() & OTHER_NAMES):
+            given, ours = dict(given), OTHER_NAMES[other]
+            if (value := given.pop(other)) is not None:
+                if given.get(ours) not in (None, value):
+                    raise ValueError(f"{ours} and {other} differ; give one of them")
+                given[ours] = value
+        return given
 
-    def __init__(self, runner: LlamaBaseRunner, request: Any, choices: list[Choice]) -> None:
-        self._tokenizer, self._request, self._choices = runner.tokenizer, request, choices
-        self._head = {
-            "id": f"{self.ID_PREFIX}-{secrets.token_hex(12)}",
-            "created": int(time.time()),
-            "model": runner.name,
-            "system_fingerprint": f"rlx-run-{__version__}-arithmetic-{ARITHMETIC_VERSION}",
+    @property
+    def count(self) -> int:
+        """Of its choices."""
+        return self.n
+
+    def _shared_options(self) -> dict[str, Any]:
+        """A string is never taken for the name of a file."""
+        schema = self.response_format.as_schema()
+        if schema is not None and self.json_schema is not None:
+            raise UsageError("response_format cannot be used with json_schema")
+        same = (*PLAIN_OPTIONS, "stop", "logit_bias", "regex", "choice")
+        return {name: getattr(self, name) for name in same} | {
+            "schema": self.json_schema if schema is None else schema,
+            "grammar": GrammarText(self.grammar) if self.grammar else None,
         }
 
-    def whole(self, results: Sequence[Generation]) -> Json:
-        choices = [
-            {"index": i, **self._whole(i, result), **self._ending(result)}
-            for i, result in enumerate(results)
-        ]
-        return self._head | {
-            "object": self.WHOLE,
-            "choices": choices,
-            "usage": self._usage(results),
-        }
 
-    def first_chunks(self) -> Iterator[Json]:
-        for index in range(len(self._choices)):
-            if opening := self._opening(index):
-                yield self._chunk(index, opening)
-
-    def chunks(self, index: int, event: Token | Generation) -> Iterator[Json]:
-        if isinstance(event, Generation):
-            nothing = self._delta(index, Token(0, "", "", None))
-            yield self._chunk(index, nothing | self._ending(event))
-        elif any((content := self._delta(index, event)).values()):
-            yield self._chunk(index, content)
-
-    def last_chunks(self, results: Sequence[Generation]) -> Iterator[Json]:
-        if self._request.stream_options.include_usage:
-            yield self._head | {"object": self.CHUNK, "choices": [], "usage": self._usage(results)}
-
-    def _ending(self, result: Generation) -> Json:
-        rare = {name: getattr(result, name) for name in ("choice_probabilities", "out_of_memory")}
-        ending = {"finish_reason": result.finish_reason, "seed": result.seed}
-        return ending | {name: value for name, value in rare.items() if value}
-
-    def _chunk(self, index: int, content: Json) -> Json:
-        choice = {"index": index, "logprobs": None, "finish_reason": None} | content
-        usage = {"usage": None} if self._request.stream_options.include_usage else {}
-        return self._head | {"object": self.CHUNK, "choices": [choice]} | usage
-
-    def _usage(self, results: Sequence[Generation]) -> Json:
-        firsts = results[:: self._request.n]  # a prompt counts once, however many choices it has
-        prompt = sum(len(result.prompt_token_ids) for result in firsts)
-        completion = sum(len(result.token_ids) for result in results)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(r.cached_tokens for r in firsts)},
-        }
-
-    def _whole(self, index: int, result: Generation) -> Json:
-        raise NotImplementedError
-
-    def _opening(self, index: int) -> Json:
-        raise NotImplementedError
-
-    def _delta(self, index: int, token: Token) -> Json:
-        raise NotImplementedError
+class TemplateSettings(Strict):
+    enable_thinking: bool | None = None
 
 
-class ChatResponse(Response):
-    ID_PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class ChatRequest(Shared):
+    messages: Items[dict[str, Any]]
+    system: str | None = Field(None, description="Used if the messages have no system message.")
+    max_completion_tokens: int | None = Field(None, description="The same as max_tokens.")
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    tools: Items[dict[str, Any]] = []  # noqa: RUF012 - pydantic copies it
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    functions: Items[dict[str, Any]] = []  # noqa: RUF012
+    function_call: str | dict[str, Any] = "auto"
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    reasoning_effort: Effort | None = None
+    think_budget: Annotated[int, Field(ge=0)] | None = None
+    truncation: Literal["auto", "disabled"] = Field(
+        "disabled", description="With auto, the oldest turns are left out if the context is full."
+    )
+    verbosity: Literal["low", "medium", "high"] = "medium"
+    chat_template_kwargs: TemplateSettings = TemplateSettings()
+    modalities: Items[Literal["text"]] = []  # noqa: RUF012
 
-    @cached_property
-    def _blocks(self) -> list[Blocks]:
-        return [Blocks(choice.prompt.ids, streams_calls=True) for choice in self._choices]
+    def neutral(self) -> NeutralRequest:
+        if self.top_logprobs and not self.logprobs:
+            raise UsageError("top_logprobs needs logprobs to be true")
+        if self.add_generation_prompt == self.continue_final_message:
+            raise UsageError("add_generation_prompt must be the opposite of continue_final_message")
+        warn_of_verbosity(self.verbosity)
+        options = self._shared_options() | self._tool_options()
+        options["logprobs"] = self.top_logprobs if self.logprobs else None
+        options["continue_final_message"] = self.continue_final_message
+        options["think"] = self.chat_template_kwargs.enable_thinking
+        options |= effort_options(self.reasoning_effort)
+        if self.think_budget is not None:
+            options["think_budget"] = self.think_budget
+        return NeutralRequest(
+            options,
+            self.messages,
+            system=self.system,
+            n=self.n,
+            drops_old_turns=self.truncation == "auto",
+        )
 
-    def _whole(self, index: int, result: Generation) -> Json:
-        message = result.to_message() | {"refusal": None}
-        if result.tool_calls and not result.text:
-            message["content"] = None
-        if result.tool_calls and self._request.functions:
-            del message["tool_calls"]
-            message["function_call"] = result.tool_calls[0].to_openai()["function"]
-        logprobs = None if result.logprobs is None else self._logprobs(result.logprobs)
-        return {"message": message, "logprobs": logprobs}
-
-    def _ending(self, result: Generation) -> Json:
-        is_older = result.tool_calls and self._request.functions
-        return super()._ending(result) | ({"finish_reason": "function_call"} if is_older else {})
-
-    def _opening(self, index: int) -> Json:
-        return {"delta": {"role": "assistant", "content": ""}}
-
-    def _delta(self, index: int, token: Token) -> Json:
-        calls: dict[int, Json] = {}
-        for step, block, text in self._blocks[index].push(token):
-            if block.kind == "call" and step == "open":
-                function = {"name": block.name, "arguments": ""}
-                calls[block.number] = {"id": block.id, "type": "function", "function": function}
-            elif block.kind == "call" and step == "add":
-                calls.setdefault(block.number, {"function": {}})["function"]["arguments"] = text
-        parts = {
-            "content": token.text,
-            "reasoning_content": token.reasoning,
-            "tool_calls": [{"index": number, **call} for number, call in calls.items()],
-        }
-        delta: Json = {name: part for name, part in parts.items() if part}
-        if calls and self._request.functions:
-            delta["function_call"] = delta.pop("tool_calls")[0]["function"]
-        return {"delta": delta, "logprobs": token.logprob and self._logprobs([token.logprob])}
-
-    def _logprobs(self, entries: Iterable[TokenLogprob]) -> Json:
-        def described(entry: TokenLogprob | Candidate) -> Json:
-            token, data = self._tokenizer.piece(entry.id), self._tokenizer.token_bytes(entry.id)
-            return {"id": entry.id, "token": token, "logprob": entry.logprob, "bytes": list(data)}
-
-        content = [described(e) | {"top_logprobs": list(map(described, e.top))} for e in entries]
-        return {"content": content, "refusal": None}
-
-
-class CompletionResponse(Response):
-    ID_PREFIX, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
-
-    @cached_property
-    def _characters_sent(self) -> list[int]:
-        return [len(self._echo(index)) for index in range(len(self._choices))]
-
-    def _whole(self, index: int, result: Generation) -> Json:
-        logprobs = None
-        if result.logprobs is not None:
-            rows = [*self._echo_rows(index, result), *self._reply_rows(index, result.logprobs)]
-            logprobs = _columns(rows)
-        return {"text": self._echo(index) + result.text, "logprobs": logprobs}
-
-    def _opening(self, index: int) -> Json:
-        return {"text": self._echo(index)} if self._request.echo else {}
-
-    def _delta(self, index: int, token: Token) -> Json:
-        logprobs = token.logprob and _columns([*self._reply_rows(index, [token.logprob])])
-        return {"text": token.text, "logprobs": logprobs}
-
-    def _echo(self, index: int) -> str:
-        prompt = self._choices[index].prompt
-        return (prompt.text or self._tokenizer.decode(prompt.ids)) if self._request.echo else ""
-
-    def _echo_rows(self, index: int, result: Generation) -> Iterator[Row]:
-        """The text lacks a start token, and the space that a tokenizer may add."""
-        if result.prompt_logprobs is None:
-            return
-        text, at, offset = self._echo(index).encode(), 0, 0
-        entries = [None, *result.prompt_logprobs]  # the first token follows nothing
-        for token_id, entry in zip(result.prompt_token_ids, entries, strict=True):
-            yield self._row(token_id, entry, offset)
-            data = self._tokenizer.token_bytes(token_id)
-            shown = next(x for x in (data, data.removeprefix(b" "), b"") if text.startswith(x, at))
-            at, offset = at + len(shown), offset + _characters(shown)
-
-    def _reply_rows(self, index: int, entries: Iterable[TokenLogprob]) -> Iterator[Row]:
-        for entry in entries:
-            yield self._row(entry.id, entry, self._characters_sent[index])
-            if not self._tokenizer.is_control(entry.id):
-                self._characters_sent[index] += _characters(self._tokenizer.token_bytes(entry.id))
-
-    def _row(self, token_id: int, entry: TokenLogprob | None, offset: int) -> Row:
-        piece = self._tokenizer.piece
-        if entry is None:
-            return piece(token_id), None, None, offset
-        top: dict[str, float] = {}
-        for candidate in (*entry.top, Candidate(token_id, entry.logprob)):  # two may read alike
-            top.setdefault(piece(candidate.id), candidate.logprob)
-        return piece(token_id), entry.logprob, top, offset
+    def _tool_options(self) -> dict[str, Any]:
+        tools, choice, many = self.tools, self.tool_choice, self.parallel_tool_calls
+        if self.functions or self.function_call != "auto":  # the older form, with one call a reply
+            if tools or choice != "auto":
+                raise UsageError("functions and function_call cannot be used with tools")
+            tools = [{"type": "function", "function": function} for function in self.functions]
+            choice, many = self.function_call, False
+            if isinstance(choice, dict):
+                choice = {"type": "function", "function": choice}
+        return tool_options(tools, choice) | {"parallel_tool_calls": many}
 
 
-def _columns(rows: Sequence[Row]) -> Json:
-    names = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
-    return {name: [row[number] for row in rows] for number, name in enumerate(names)}
+class CompletionRequest(Shared):
+    prompt: Texts
+    echo: bool = False
+    logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+    best_of: Literal[1] = 1
+    suffix: Literal[""] = ""
 
+    @property
+    def count(self) -> int:
+        if (count := len(as_several(self.prompt)) * self.n) > MAX_CHOICES:
+            raise UsageError(f"the number of prompts, times n, may be {MAX_CHOICES} at most")
+        return count
 
-def _characters(utf8: bytes) -> int:
-    """Each counts at its first byte."""
-    return sum(byte & 0xC0 != 0x80 for byte in utf8)
-
-
-def response_to(
-    runner: LlamaBaseRunner, request: ChatRequest | CompletionRequest, choices: list[Choice]
-) -> Response:
-    kind = ChatResponse if isinstance(request, ChatRequest) else CompletionResponse
-    return kind(runner, request, choices)
+    def neutral(self) -> NeutralRequest:
+        if not self.count:
+            raise UsageError("the prompt is empty")
+        if self.stream and self.echo and self.logprobs is not None:
+            raise UsageError("echo with logprobs cannot be streamed")
+        options = self._shared_options() | {"logprobs": self.logprobs}
+        options["prompt_logprobs"] = self.logprobs if self.echo else None
+        return NeutralRequest(
+            options, prompts=as_several(self.prompt), n=self.n, usual_max_tokens=COMPLETION_TOKENS
+        )

@@ -1,4 +1,4 @@
-"""OpenAI's Responses API, translated to a chat completion and back."""
+"""OpenAI's Responses API: its request, and its reply as events."""
 
 import itertools
 import secrets
@@ -9,10 +9,18 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from rlx_run.errors import UsageError, log
-from rlx_run.protocol.openai_chat import OPENAI_NAMES, Json, translated
-from rlx_run.protocol.openai_requests import ChatRequest, Effort, Items, JsonSchema, Strict
+from rlx_run.protocol.bodies import PLAIN_OPTIONS, Items, Json, Strict
+from rlx_run.protocol.content import (
+    function_tool,
+    text_of,
+    tool_options,
+    unsupported,
+    warn_of_verbosity,
+)
+from rlx_run.protocol.errors import OPENAI_NAMES
+from rlx_run.protocol.openai_chat import JsonSchema
 from rlx_run.protocol.reply_blocks import Block, Blocks, Change
-from rlx_run.protocol.turns import function_tool, text_of, unsupported
+from rlx_run.protocol.request import Effort, NeutralRequest, effort_options
 from rlx_run.runner.results import Generation
 from rlx_run.text.chat.fitting import joined_turns
 
@@ -25,17 +33,14 @@ EVENT_NAMES = {
 }
 TEXT_KEYS = dict.fromkeys(("input_text", "output_text", "reasoning_text", "summary_text"), "text")
 TEXT_KEYS["refusal"] = "refusal"
-SAME_FIELDS = {
-    "temperature", "top_p", "top_k", "seed", "parallel_tool_calls", "truncation", "cache_salt",
-}  # fmt: skip
 ECHOED = {
     "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id",
     "reasoning", "store", "temperature", "text", "tool_choice", "tools", "top_p", "truncation",
 }  # fmt: skip
 RESPONSES_NAMES = OPENAI_NAMES | {
-    "--max-tokens": "max_output_tokens",
-    "--schema": "text.format",
-    **dict.fromkeys(("--think", "--think-budget"), "reasoning.effort"),
+    "max_tokens": "max_output_tokens",
+    "schema": "text.format",
+    **dict.fromkeys(("think", "think_budget"), "reasoning.effort"),
 }
 
 
@@ -92,7 +97,7 @@ class ResponsesRequest(Strict):
             [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         )
 
-    def as_chat(self, messages: list[Json]) -> ChatRequest:
+    def neutral(self, messages: list[Json]) -> NeutralRequest:
         """`messages` are the whole conversation: its own, after those of any previous response."""
         if self.reasoning.summary:
             log.warning("the reasoning comes whole, as reasoning_text, and with no summary")
@@ -104,19 +109,16 @@ class ResponsesRequest(Strict):
             choice = {"type": "function", "function": {"name": choice.get("name")}}
         elif isinstance(choice, dict) and choice.get("type") != "allowed_tools":
             raise unsupported("a tool_choice", choice)
-        return translated(
-            self.model_dump(include=SAME_FIELDS)
-            | {
-                "messages": joined_turns(first + messages),
-                "max_tokens": self.max_output_tokens,
-                "tools": list(map(_tool, self.tools)),
-                "tool_choice": choice,
-                "json_schema": {"json_object": {"type": "object"}, "json_schema": form.content}.get(
-                    form.type
-                ),
-                "reasoning_effort": self.reasoning.effort,
-                "verbosity": self.text.verbosity,
-            }
+        warn_of_verbosity(self.text.verbosity)
+        options = self.model_dump(include={*PLAIN_OPTIONS, "parallel_tool_calls"})
+        options["max_tokens"] = self.max_output_tokens
+        options["schema"] = {"json_object": {"type": "object"}, "json_schema": form.content}.get(
+            form.type
+        )
+        options |= tool_options(list(map(_tool, self.tools)), choice)
+        options |= effort_options(self.reasoning.effort)
+        return NeutralRequest(
+            options, joined_turns(first + messages), drops_old_turns=self.truncation == "auto"
         )
 
 

@@ -15,10 +15,11 @@ from rlx_run.engine.cache.folder import CacheFolder
 from rlx_run.engine.engine import Engine
 from rlx_run.engine.request import Request
 from rlx_run.engine.sampling import TokenLogprob
-from rlx_run.errors import RlxError, UsageError, log
+from rlx_run.errors import Message, RlxError, UsageError, log
 from rlx_run.native import ARITHMETIC_VERSION, standard_floats
-from rlx_run.options.base import GenerationOptions, ModelOptions, RerankOptions, VectorOptions
+from rlx_run.options.generation import GenerationOptions, RerankOptions, VectorOptions
 from rlx_run.options.keywords import GenerationKeywords, Parsed
+from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.async_stream import AsyncStream
 from rlx_run.runner.driver import Driver
@@ -26,7 +27,7 @@ from rlx_run.runner.embedder import Embedder, Ranked, texts_of
 from rlx_run.runner.many import ahead, seeded
 from rlx_run.runner.results import Generation, Stream
 from rlx_run.runner.source import ModelSource, check_ids, check_memory, check_prompt
-from rlx_run.text.chat.messages import Message, clean_messages
+from rlx_run.text.chat.messages import Turn, clean_messages
 from rlx_run.text.chat.prompt import Prompt, PromptInput, make_prompt, token_ids
 from rlx_run.text.grammar.constraint import Guide
 
@@ -48,7 +49,7 @@ class LlamaBaseRunner:
         pool: ThreadPool | None = None,
     ) -> None:
         if source.use != "generate" and (unusable := options.changed("draft_weights", "cache_dir")):
-            log.warning("%s has no effect on a model that writes no text", unusable[0])
+            log.warning(Message("{} has no effect on a model that writes no text", unusable[0]))
             options = replace(options, draft_weights=None, cache_dir=None, cache_size=None)
         self.config = source.config
         self.name = source.name
@@ -100,7 +101,7 @@ class LlamaBaseRunner:
             return stream.result()
 
     def chat(
-        self, messages: Sequence[Message], **options: Unpack[GenerationKeywords[Parsed]]
+        self, messages: Sequence[Turn], **options: Unpack[GenerationKeywords[Parsed]]
     ) -> Generation[Parsed]:
         """Answers a conversation, through the chat template."""
         return self.generate(clean_messages(messages), **options)
@@ -120,7 +121,7 @@ class LlamaBaseRunner:
         return await self.astream(prompt, **options).result()
 
     async def achat(
-        self, messages: Sequence[Message], **options: Unpack[GenerationKeywords[Parsed]]
+        self, messages: Sequence[Turn], **options: Unpack[GenerationKeywords[Parsed]]
     ) -> Generation[Parsed]:
         """`chat` for asyncio."""
         return await self.agenerate(clean_messages(messages), **options)
@@ -153,7 +154,7 @@ class LlamaBaseRunner:
                     cache_prompt=False,
                 )
             except RlxError as error:  # in its turn, so that the results before it are not lost
-                return type(error)(f"prompt {row + 1}: {error}")
+                return error.within(f"prompt {row + 1}")
 
         def finish(started: Stream | RlxError) -> Generation:
             if isinstance(started, RlxError):
@@ -256,7 +257,7 @@ class LlamaBaseRunner:
         check_memory(len(prompt.ids), self._budget)
         check_ids(options.logit_bias or (), self.config)
         if self._driver.engine.draft_model and not options.speculate:
-            log.warning("--no-speculate leaves --draft-weights unused")
+            log.warning(Message("{no_speculate} leaves {draft_weights} unused"))
         constraint = self._guide.constraint(prompt, options)
         request = Request(
             prompt, options, self.max_seq, self._budget.kv_tokens, constraint, cache_prompt
@@ -286,7 +287,7 @@ class LlamaBaseRunner:
 def _disk_cache(source: ModelSource, options: ModelOptions, backend: Backend) -> DiskCache | None:
     if options.cache_dir is None:
         if options.cache_size:
-            log.warning("--cache-size has no effect without --cache-dir")
+            log.warning(Message("{cache_size} has no effect without {cache_dir}"))
         return None
     device = "cpu" if backend.name.startswith("cpu") else backend.name  # tiers give the same bits
     identity = f"{source.identity} {options.packed} {device} {ARITHMETIC_VERSION}"

@@ -2,7 +2,8 @@
 
 from rlx_run.backends.cpu.threads import ThreadPool
 from rlx_run.errors import UsageError
-from rlx_run.options.base import ModelOptions, Use
+from rlx_run.options.generation import Use
+from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.drafting import less_memory

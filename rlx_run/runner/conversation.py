@@ -17,7 +17,7 @@ from rlx_run.files import (
     replacing,
     to_json,
 )
-from rlx_run.options.base import CHAT_REPLY_TOKENS, GenerationOptions
+from rlx_run.options.generation import CHAT_REPLY_TOKENS, GenerationOptions
 from rlx_run.options.keywords import GenerationKeywords
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.results import Generation

@@ -8,10 +8,10 @@ from rlx_run.backends.cpu.backend import CpuBackend
 from rlx_run.backends.cpu.threads import ThreadPool
 from rlx_run.backends.kv_size import PAGE_TOKENS, KvSize, Window
 from rlx_run.engine.drafts.model import DraftModel
-from rlx_run.errors import RlxError, log
+from rlx_run.errors import Message, Option, RlxError, log
 from rlx_run.model import ops
 from rlx_run.native import standard_floats
-from rlx_run.options.base import ModelOptions
+from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.source import ModelSource
 
@@ -30,7 +30,7 @@ def load_with_draft_model(
         pool = pool or ThreadPool(options.threads)
         backend = CpuBackend(small.program, own, small.config.context_length, progress, pool)
     except RlxError as error:
-        raise type(error)(f"--draft-weights: {error}") from None
+        raise error.within(Option("draft_weights")) from None
     if small.weight_bytes > source.weight_bytes / 2:
         log.warning("the draft model is over half the size of the main one, and will gain little")
     options = less_memory(options, small.weight_bytes + (own.kv_cache_size or 0), "the draft model")
@@ -44,8 +44,8 @@ def less_memory(options: ModelOptions, size: int, user: str) -> ModelOptions:
     if not options.max_memory_gb:
         return options
     if (taken := size / 1e9) >= options.max_memory_gb:
-        raise RlxError(f"{user} alone needs {taken:.2f} GB; raise --max-memory-gb")
-    log.info("%s takes %.2f GB of --max-memory-gb", user, taken)
+        raise RlxError(Message("{} alone needs {:.2f} GB; raise {max_memory_gb}", user, taken))
+    log.info(Message("{} takes {:.2f} GB of {max_memory_gb}", user, taken))
     return replace(options, max_memory_gb=options.max_memory_gb - taken)
 
 

@@ -11,9 +11,9 @@ from rlx_run.backends.budget import Budget
 from rlx_run.backends.kv_size import PAGE_TOKENS
 from rlx_run.backends.sequence import Sequence as TokenSequence
 from rlx_run.checkpoint.blocks import Floats
-from rlx_run.errors import ModelLostError, UsageError, log
+from rlx_run.errors import Message, ModelLostError, UsageError, log
 from rlx_run.native import softmax_weights
-from rlx_run.options.base import EmbeddingOptions
+from rlx_run.options.generation import EmbeddingOptions
 from rlx_run.progress import Progress, silent
 from rlx_run.runner.driver import Driver
 from rlx_run.runner.source import ModelSource, check_ids, check_memory
@@ -69,7 +69,7 @@ class Embedder:
         for one in framed:
             check_ids(one.ids, self._config)
         if cut := sum(bool(one.truncated) for one in framed):
-            log.warning("--truncate cut %s of the %ss", f"{cut:,}", noun)
+            log.warning(Message("{truncate} cut {} of the {}s", f"{cut:,}", noun))
         return framed
 
     def steps(self, framed: Iterable[Framed], options: EmbeddingOptions) -> Iterator[Floats]:

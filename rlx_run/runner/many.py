@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from rlx_run.engine.scheduler import MOST_RUNNING
-from rlx_run.options.base import GenerationOptions
+from rlx_run.options.generation import GenerationOptions
 
 T = TypeVar("T")
 ROWS_AHEAD = 2 * MOST_RUNNING

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from rlx_run.checkpoint.tensor import Tensor
-from rlx_run.options.base import SourceOptions
+from rlx_run.options.loading import SourceOptions
 
 
 def check_runnable(stand_in: Path, options: SourceOptions | None = None) -> None:

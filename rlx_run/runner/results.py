@@ -8,9 +8,9 @@ from typing import Any, Generic, Self, cast
 
 from rlx_run.engine.request import FinishReason, Request, Token
 from rlx_run.engine.sampling import TokenLogprob
-from rlx_run.errors import CutShortError, RlxError, UsageError
+from rlx_run.errors import CutShortError, Message, RlxError, UsageError
 from rlx_run.files import parse_json
-from rlx_run.options.base import GenerationOptions
+from rlx_run.options.generation import GenerationOptions
 from rlx_run.options.keywords import Parsed
 from rlx_run.progress import Progress
 from rlx_run.runner.driver import Driver
@@ -81,12 +81,11 @@ class Generation(Generic[Parsed]):
         if self._options and self.is_cut_short:
             at_limit = len(self.token_ids) == self._options.max_tokens
             full = "memory" if self.out_of_memory else "context"
-            remedy = "raise --max-tokens" if at_limit else f"the {full} is full"
+            remedy = "raise {max_tokens}" if at_limit else f"the {full} is full"
             if self.reasoning and not self.text:
-                remedy += "; the model thinks first, unless you pass --no-think"
-            raise CutShortError(
-                f"the constrained reply was cut short after {len(self.token_ids)} tokens; {remedy}"
-            )
+                remedy += "; the model thinks first, unless you pass {no_think}"
+            cause = "the constrained reply was cut short after {} tokens; "
+            raise CutShortError(Message(cause + remedy, len(self.token_ids)))
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints."""

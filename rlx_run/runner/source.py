@@ -22,12 +22,13 @@ from rlx_run.checkpoint.locate import locate, open_checkpoint
 from rlx_run.checkpoint.requantize import requantize
 from rlx_run.checkpoint.stacks import with_stacked_experts
 from rlx_run.checkpoint.tensor import Tensor
-from rlx_run.errors import PromptTooLongError, RlxError, UsageError, log
+from rlx_run.errors import Message, PromptTooLongError, RlxError, UsageError, log
 from rlx_run.model.architectures import ARCHITECTURES, build_program
 from rlx_run.model.config import LlamaBaseConfig
 from rlx_run.model.ops import Op
 from rlx_run.native import standard_floats
-from rlx_run.options.base import USUAL_SAMPLING, EmbeddingOptions, ModelOptions, SourceOptions, Use
+from rlx_run.options.generation import USUAL_SAMPLING, EmbeddingOptions, Use
+from rlx_run.options.loading import ModelOptions, SourceOptions
 from rlx_run.progress import Progress, silent
 from rlx_run.runner.preflight import check_runnable
 from rlx_run.text.chat.prompt import Prompt
@@ -122,7 +123,9 @@ class ModelSource:
         size = self.config.hidden_size if options.USE == "embed" else 1
         usual = min(self.checkpoint.metadata.value(DIMENSIONS, int, size), size)
         if (wanted := getattr(options, "dimensions", None) or usual) > size:
-            raise UsageError(f"--dimensions is {wanted}, but this model's vectors have {size}")
+            raise UsageError(
+                Message("{dimensions} is {}, but this model's vectors have {}", wanted, size)
+            )
         return wanted
 
     @cached_property
@@ -206,7 +209,9 @@ class ModelSource:
         longest = self.config.longest_context
         if max_seq and max_seq > longest:
             what = "text degrades" if self.use == "generate" else "results may be worse"
-            log.warning("--max-seq is past the model's own %d tokens, where %s", longest, what)
+            log.warning(
+                Message("{max_seq} is past the model's own {} tokens, where {}", longest, what)
+            )
         return max_seq or self.config.context_length
 
 
@@ -219,13 +224,15 @@ def check_ids(ids: Iterable[int], config: LlamaBaseConfig) -> None:
 def check_prompt(prompt: Prompt, config: LlamaBaseConfig, max_seq: int, start: int = 0) -> None:
     estimate = prompt.far_past(max_seq)
     if (count := estimate or start + len(prompt.ids)) > max_seq:
-        remedy = "shorten it"
-        if max_seq < (longest := config.longest_context):
-            remedy += f", or raise --max-seq, up to {longest}"
-        raise PromptTooLongError(
-            f"the prompt has {'about ' * bool(estimate)}{count} tokens, "
-            f"but the context holds {max_seq}; {remedy}"
+        message = Message(
+            "the prompt has {}{} tokens, but the context holds {}; shorten it",
+            "about " if estimate else "",
+            count,
+            max_seq,
         )
+        if max_seq < (longest := config.longest_context):
+            message = Message("{}, or raise {max_seq}, up to {}", message, longest)
+        raise PromptTooLongError(message)
     if not prompt.ids:
         raise UsageError("the prompt is empty")
     check_ids(prompt.ids, config)
@@ -235,8 +242,14 @@ def check_memory(tokens: int, budget: Budget) -> None:
     if tokens > budget.kv_tokens:
         size = budget.kv_size.bytes_for
         needed = math.ceil((size(tokens) - size(budget.kv_tokens)) / 1e6)
-        remedy = f"; --max-seq {tokens} sets theirs aside first" * (tokens <= budget.most_kv_tokens)
-        raise PromptTooLongError(
-            f"{tokens} tokens need {needed:,} MB more memory; "
-            f"there is room for {budget.kv_tokens}, since {budget.limit}{remedy}"
+        message = Message(
+            "{} tokens need {:,} MB more memory; there is room for {}, since {}",
+            tokens,
+            needed,
+            budget.kv_tokens,
+            budget.limit,
         )
+        if tokens <= budget.most_kv_tokens:
+            remedy = "{}. Set {max_seq} to {} to reserve their memory before the weights are loaded"
+            message = Message(remedy, message, tokens)
+        raise PromptTooLongError(message)

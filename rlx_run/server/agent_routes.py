@@ -11,10 +11,11 @@ from rlx_run.engine.request import Token
 from rlx_run.errors import RlxError, UsageError
 from rlx_run.files import to_json
 from rlx_run.protocol.anthropic import CountRequest, MessagesRequest, MessageWriter
-from rlx_run.protocol.openai_chat import Json, error_body
-from rlx_run.protocol.openai_requests import ChatRequest, Choice
+from rlx_run.protocol.bodies import Json
+from rlx_run.protocol.errors import error_body
 from rlx_run.protocol.openai_responses import ResponsesRequest, ResponseWriter, messages_of
 from rlx_run.protocol.reply_blocks import Blocks
+from rlx_run.protocol.request import Choice
 from rlx_run.server.guard import API_KEY
 from rlx_run.server.replies import (
     JsonReply,
@@ -33,9 +34,6 @@ Writer = MessageWriter | ResponseWriter
 def routes(service: Service) -> APIRouter:
     router, runner, store = APIRouter(prefix="/v1"), service.runner, ResponseStore()
 
-    def choices(request: ChatRequest) -> list[Choice]:
-        return service.with_defaults(request).choices(runner, service.template)
-
     @router.post("/responses", tags=["OpenAI"])
     async def create_response(request: ResponsesRequest, http: Request) -> Response:
         """Answers a list of items, after those of any previous response."""
@@ -47,7 +45,7 @@ def routes(service: Service) -> APIRouter:
                 messages.extend(json.loads(previous.messages))
                 messages.extend(messages_of(json.loads(previous.output)))
             messages.extend(messages_of(store.resolved(key, request.items)))
-            return choices(request.as_chat(messages))
+            return service.choices(request.neutral(messages))
 
         running = await service.start(http, prepare)
         blocks = Blocks(running.choices[0].prompt.ids, request.stream)
@@ -75,7 +73,7 @@ def routes(service: Service) -> APIRouter:
     @router.post("/messages", tags=["Anthropic"])
     async def create_message(request: MessagesRequest, http: Request) -> Response:
         """Answers a conversation, or continues the assistant's last message."""
-        running = await service.start(http, lambda: choices(request.as_chat()))
+        running = await service.start(http, lambda: service.choices(request.neutral()))
         blocks = Blocks(ids := running.choices[0].prompt.ids, request.streams_calls)
         writer = MessageWriter(runner.name, request, blocks, len(ids))
         return await _answer(running, blocks, writer, request.stream)
@@ -85,7 +83,9 @@ def routes(service: Service) -> APIRouter:
         """Of the prompt, with its template and tools."""
         runner.require("generate")
         with service.admitted() as warnings:
-            count = await run_in_threadpool(lambda: len(choices(request.as_chat())[0].prompt.ids))
+            count = await run_in_threadpool(
+                lambda: len(service.choices(request.neutral())[0].prompt.ids)
+            )
         return JsonReply({"input_tokens": count}, headers=warning_headers(http.scope, warnings))
 
     return router

@@ -18,9 +18,9 @@ from starlette.exceptions import HTTPException
 from rlx_run import __version__
 from rlx_run.errors import RlxError, log
 from rlx_run.files import accessing
-from rlx_run.options.base import TemplateOptions, Use
 from rlx_run.options.commands import ServerOptions
-from rlx_run.protocol.openai_chat import invalid_body
+from rlx_run.options.generation import Use
+from rlx_run.protocol.errors import invalid_body
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.server import (
     agent_routes,
@@ -40,7 +40,6 @@ BACKLOG = 2048
 
 def make_app(
     runners: dict[Use, LlamaBaseRunner],
-    template: TemplateOptions,
     options: ServerOptions,
     defaults: Mapping[str, Any] = {},
 ) -> FastAPI:
@@ -51,7 +50,7 @@ def make_app(
         docs_url=None,  # its script would come from a CDN, and could read the page's chats
         redoc_url=None,
     )
-    service = Service(runners, template, options.max_requests, defaults)
+    service = Service(runners, options.max_requests, defaults)
     app.include_router(openai_routes.routes(service))
     app.include_router(agent_routes.routes(service))
     app.include_router(embedding_routes.routes(service))
@@ -121,12 +120,11 @@ class _Server(uvicorn.Server):
 def serve(
     listener: socket.socket,
     runners: dict[Use, LlamaBaseRunner],
-    template: TemplateOptions,
     options: ServerOptions,
     defaults: Mapping[str, Any],
 ) -> None:
     """Returns after SIGTERM, once the requests under way have been answered."""
-    app = make_app(runners, template, options, defaults)
+    app = make_app(runners, options, defaults)
     if runner := runners.get("generate"):
         runner.prefill([0] * min(WARM_UP_TOKENS, runner.max_seq))
     config = uvicorn.Config(

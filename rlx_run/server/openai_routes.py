@@ -2,15 +2,14 @@
 
 import time
 from collections.abc import AsyncIterator
-from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from rlx_run.files import to_json
-from rlx_run.protocol.openai_chat import response_to
-from rlx_run.protocol.openai_requests import ChatRequest, CompletionRequest
+from rlx_run.protocol.openai_chat import ChatRequest, CompletionRequest
+from rlx_run.protocol.openai_chat_replies import response_to
 from rlx_run.server.replies import JsonReply, event, event_stream
 from rlx_run.server.service import Service
 
@@ -29,8 +28,9 @@ def routes(service: Service) -> APIRouter:
     }
 
     async def answer(request: ChatRequest | CompletionRequest, http: Request) -> Response:
-        prepare = partial(service.with_defaults(request).choices, runner, service.template)
-        running = await service.start(http, prepare, request.count)
+        running = await service.start(
+            http, lambda: service.choices(request.neutral()), request.count
+        )
         response = response_to(runner, request, running.choices)
         if not request.stream:
             results = await running.results()  # and a large body takes a while to write

@@ -16,7 +16,7 @@ from fastapi.staticfiles import StaticFiles
 from markdown_it import MarkdownIt
 from pydantic import Field
 
-from rlx_run.protocol.openai_requests import Strict
+from rlx_run.protocol.bodies import Strict
 from rlx_run.text import markdown
 
 PAGE = Path(__file__).with_name("page")

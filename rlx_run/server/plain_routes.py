@@ -8,8 +8,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import AliasChoices, Field
 
 from rlx_run.engine.request import Token
-from rlx_run.options.base import GenerationOptions
-from rlx_run.protocol.openai_requests import Choice, PlainOptions, Strict, options_of
+from rlx_run.options.generation import GenerationOptions
+from rlx_run.protocol.bodies import PLAIN_OPTIONS, Json, PlainOptions, Strict
+from rlx_run.protocol.request import Choice, NeutralRequest
 from rlx_run.server.replies import JsonReply, event, event_stream
 from rlx_run.server.service import Running, Service
 from rlx_run.text.chat.prompt import make_prompt, user_prompt
@@ -39,7 +40,7 @@ def routes(service: Service) -> APIRouter:
         """Streams the prompt, and then each piece of text that continues it."""
 
         def prepare() -> list[Choice]:
-            options = options_of(runner, service.with_defaults(query), GenerationOptions.max_tokens)
+            options = _neutral(query, None).generation_options(runner, service.defaults)
             return [Choice(make_prompt(tokenizer, query.prompt, options, special=False), options)]
 
         return _event_stream(await service.start(http, prepare), echo=query.prompt)
@@ -49,12 +50,12 @@ def routes(service: Service) -> APIRouter:
         """Streams each piece of the reply. A model without a chat template gets Llama 2's."""
 
         def prepare() -> list[Choice]:
-            template = dict(vars(service.template))
-            if not tokenizer.chat_template and not service.template.chat_template:
-                template["chat_template"] = "llama2"
-            asked = service.with_defaults(query)
-            options = options_of(runner, asked, GenerationOptions.max_tokens, **template)
-            system = USUAL_SYSTEM if asked.system is None else asked.system or None
+            defaults = dict(service.defaults)
+            if not (tokenizer.chat_template or defaults.get("chat_template")):
+                defaults["chat_template"] = "llama2"
+            options = _neutral(query, []).generation_options(runner, defaults)
+            given = defaults.get("system") if query.system is None else query.system
+            system = USUAL_SYSTEM if given is None else given or None
             return [Choice(user_prompt(tokenizer, query.prompt, options, system), options)]
 
         return _event_stream(await service.start(http, prepare), echo="")
@@ -80,6 +81,11 @@ def routes(service: Service) -> APIRouter:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return router
+
+
+def _neutral(query: GenerateQuery, messages: list[Json] | None) -> NeutralRequest:
+    options = query.model_dump(include=set(PLAIN_OPTIONS))
+    return NeutralRequest(options, messages, usual_max_tokens=GenerationOptions.max_tokens)
 
 
 def _event_stream(running: Running, echo: str) -> Response:

@@ -1,6 +1,7 @@
 """JSON, errors and event streams as HTTP responses."""
 
 import asyncio
+import logging
 import re
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
@@ -10,9 +11,9 @@ from starlette.types import Scope
 
 from rlx_run.errors import ModelError, RlxError, SchemaNotMetError
 from rlx_run.files import to_json
-from rlx_run.options.base import in_field_names
 from rlx_run.protocol.anthropic import MESSAGES_NAMES, anthropic_error
-from rlx_run.protocol.openai_chat import OPENAI_NAMES, Json, error_body
+from rlx_run.protocol.bodies import Json
+from rlx_run.protocol.errors import OPENAI_NAMES, error_body, in_field_names
 from rlx_run.protocol.openai_responses import RESPONSES_NAMES
 
 MAX_WARNINGS_LENGTH = 1000
@@ -30,8 +31,8 @@ def error_reply(
     return JsonReply(in_shape_for(scope, body, status), status, headers)
 
 
-def warning_headers(scope: Scope, warnings: list[str]) -> dict[str, str]:
-    named = (in_field_names(warning, field_names(scope))[0] for warning in warnings)
+def warning_headers(scope: Scope, warnings: list[logging.LogRecord]) -> dict[str, str]:
+    named = (in_field_names(warning, field_names(scope)) for warning in warnings)
     text = "; ".join(dict.fromkeys(named)).encode("unicode_escape").decode()
     return {"Rlx-Warning": text[:MAX_WARNINGS_LENGTH].strip()} if text else {}
 

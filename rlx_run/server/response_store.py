@@ -8,7 +8,7 @@ from typing import NamedTuple
 from starlette.exceptions import HTTPException
 
 from rlx_run.files import to_json
-from rlx_run.protocol.openai_chat import Json
+from rlx_run.protocol.bodies import Json
 from rlx_run.protocol.openai_responses import response_id_of
 
 MOST_RESPONSES, MOST_BYTES = 1000, 128 << 20

@@ -9,18 +9,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
-from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
 from rlx_run.engine.request import Token
-from rlx_run.errors import UsageError, log
-from rlx_run.options.base import TemplateOptions, Use
-from rlx_run.protocol.openai_requests import Choice
+from rlx_run.errors import Message, UsageError, log
+from rlx_run.options.generation import Use
+from rlx_run.protocol.request import Choice, NeutralRequest
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.results import Generation, Stream
 from rlx_run.server.guard import API_KEY
@@ -28,10 +27,8 @@ from rlx_run.server.metrics import Metrics
 from rlx_run.server.replies import warning_headers
 
 RETRY_AFTER_S = 2
-CONSTRAINING = {"choice", "regex", "grammar"}
-Body = TypeVar("Body", bound=BaseModel)
 Event = tuple[int, Token | Generation]  # of the choice with this index
-_warnings = ContextVar[list[str] | None]("warnings", default=None)
+_warnings = ContextVar[list[logging.LogRecord] | None]("warnings", default=None)
 
 
 class _ToTheClient(logging.Handler):
@@ -39,7 +36,7 @@ class _ToTheClient(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if (warnings := _warnings.get()) is not None:
-            warnings.append(record.getMessage())
+            warnings.append(record)
 
 
 log.addHandler(_ToTheClient(logging.WARNING))
@@ -52,7 +49,7 @@ class Running:
         self.scope = scope
         self.choices: list[Choice] = []
         self.streams: list[Stream] = []
-        self.warnings: list[str] = []
+        self.warnings: list[logging.LogRecord] = []
         self._on_first_token = on_first_token
         self._begun, self._ended = set[int](), set[int]()
         self._results: dict[int, Generation] = {}
@@ -90,7 +87,10 @@ class Running:
 
     @property
     def headers(self) -> dict[str, str]:
-        return warning_headers(self.scope, self.warnings)
+        headers = warning_headers(self.scope, self.warnings)
+        if dropped := self.choices[0].prompt.dropped_messages:
+            headers["Rlx-Dropped-Messages"] = str(dropped)
+        return headers
 
 
 class Service:
@@ -99,14 +99,13 @@ class Service:
     def __init__(
         self,
         runners: dict[Use, LlamaBaseRunner],
-        template: TemplateOptions,
         most_choices: int,
         defaults: Mapping[str, Any],
     ) -> None:
         """The first of the `runners` is the main one. `defaults` fill omitted fields."""
-        self._defaults = defaults
+        self.defaults = defaults
         self.runners, self.runner = runners, next(iter(runners.values()))
-        self.template, self.metrics = template, Metrics(list(runners.values()))
+        self.metrics = Metrics(list(runners.values()))
         self._most_choices, self._choices = most_choices, 0
         self._running: list[Running] = []
         self._stepper = ThreadPoolExecutor(1, "rlx-steps")
@@ -138,25 +137,15 @@ class Service:
         watcher.add_done_callback(self._watchers.discard)
         return running
 
-    def with_defaults(self, request: Body) -> Body:
-        """Fills the fields that it omits. A constraint takes only those that cannot upset it."""
-        defaults, given = dict(self._defaults), request.model_dump(include=CONSTRAINING)
-        if given.get("choice"):
-            kept = defaults.keys() & {"max_tokens", "seed", "system"}
-            defaults = {name: defaults[name] for name in kept}
-        if any(given.values()):
-            defaults.pop("stop", None)
-        omitted = {
-            name: value for name, value in defaults.items() if getattr(request, name, 0) is None
-        }
-        return request.model_copy(update=omitted)
+    def choices(self, request: NeutralRequest) -> list[Choice]:
+        return request.choices(self.runner, self.defaults)
 
     @contextmanager
-    def admitted(self) -> Iterator[list[str]]:
+    def admitted(self) -> Iterator[list[logging.LogRecord]]:
         """A place in the queue, for a request that runs its own steps. Yields its warnings."""
         self._check_room(1)
         self._choices += 1
-        _warnings.set(warnings := list[str]())
+        _warnings.set(warnings := list[logging.LogRecord]())
         try:
             yield warnings
         finally:
@@ -165,8 +154,12 @@ class Service:
     def _check_room(self, count: int) -> None:
         if count > self._most_choices:
             raise UsageError(
-                f"this request has {count} choices (n, times the prompts), "
-                f"and the server's --max-requests is {self._most_choices}"
+                Message(
+                    "this request has {} choices (n, times the prompts), and the server's "
+                    "{max_requests} is {}",
+                    count,
+                    self._most_choices,
+                )
             )
         if self._choices + count > self._most_choices:
             raise HTTPException(429, "the queue is full", {"Retry-After": str(RETRY_AFTER_S)})

@@ -10,9 +10,9 @@ import numpy as np
 from rlx_run.checkpoint.base import Metadata
 from rlx_run.checkpoint.hf.pooling import LOWERCASES
 from rlx_run.checkpoint.vocabulary import ENDING_KEY
-from rlx_run.errors import PromptTooLongError, RlxError, UsageError
+from rlx_run.errors import Message, PromptTooLongError, RlxError, UsageError
 from rlx_run.model.pooling import PoolingConfig
-from rlx_run.options.base import EmbeddingOptions, RerankOptions
+from rlx_run.options.generation import EmbeddingOptions, RerankOptions
 from rlx_run.text.chat.truncation import keeping
 from rlx_run.text.tokenizer.base import Tokenizer
 
@@ -52,7 +52,7 @@ class Framer:
         prompt = self._prompt(options.prompt_name)
         if isinstance(options, RerankOptions):
             if options.query is None:
-                raise UsageError("rerank needs --query")
+                raise UsageError(Message("rerank needs {query}"))
             query = self._encode(prompt + options.query, "the query")
             return partial(self._pair, query, options)
         return partial(self._text, prompt, options)
@@ -61,7 +61,9 @@ class Framer:
         prompts = dict(self._pooling.prompts)
         if (name := name or self._pooling.default_prompt) and name not in prompts:
             known = f"its prompts are {', '.join(prompts)}" if prompts else "its files name none"
-            raise UsageError(f"this model has no prompt {name!r:.40} for --prompt-name; {known}")
+            raise UsageError(
+                Message("this model has no prompt {!r:.40} for {prompt_name}; {}", name, known)
+            )
         return prompts[name] if name else ""
 
     def _text(
@@ -124,15 +126,19 @@ class Framer:
             ids = encode(text)
             return Encoded(ids, len(ids))
         except RlxError as error:
-            raise type(error)(f"{what}: {error}") from None
+            raise error.within(what) from None
 
     def _excess(self, count: int, options: EmbeddingOptions, what: str) -> int:
         if (excess := max(0, count - self._room)) and not options.truncate:
-            more = f", or raise --max-seq, up to {self._most}" * (self.limit < self._most)
-            raise PromptTooLongError(
-                f"{what} has {self.limit + excess} tokens, but this model takes {self.limit}; "
-                f"split it, pass --truncate{more}"
+            message = Message(
+                "{} has {} tokens, but this model takes {}; split it, or pass {truncate}",
+                what,
+                self.limit + excess,
+                self.limit,
             )
+            if self.limit < self._most:
+                message = Message("{}, or raise {max_seq}, up to {}", message, self._most)
+            raise PromptTooLongError(message)
         return excess
 
 

@@ -4,8 +4,8 @@ import codecs
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from rlx_run.errors import log
-from rlx_run.options.base import GenerationOptions
+from rlx_run.errors import Message, log
+from rlx_run.options.generation import GenerationOptions
 from rlx_run.text.chat.prompt import THINK_TAGS, Prompt
 from rlx_run.text.tokenizer.roles import spelled_in
 from rlx_run.text.tools.finder import CallFinder, Preview, ToolCall
@@ -107,7 +107,9 @@ class Reply:
                 self._call_tags.update(map(tokenizer.id_of, MISTRAL_TAGS))
         self._thoughts_left = options.think_budget
         if options.think_budget is not None and not self._may_think:
-            log.warning("--think-budget has no effect, because this reply has no reasoning")
+            log.warning(
+                Message("{think_budget} has no effect, because this reply has no reasoning")
+            )
 
     @property
     def due_token(self) -> int | None:

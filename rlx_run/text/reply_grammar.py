@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from llguidance import LLMatcher
 
-from rlx_run.errors import RlxError
-from rlx_run.options.base import CONSTRAINTS, GenerationOptions
+from rlx_run.errors import Message, Option, RlxError
+from rlx_run.options.generation import CONSTRAINTS, GenerationOptions
 from rlx_run.text.grammar.compiler import TOO_COMPLEX, compiled
 from rlx_run.text.grammar.lark import ANYTHING, literal
 from rlx_run.text.grammar.schema import NeedsCheckError, as_data, prepared
@@ -44,8 +44,9 @@ def grammar_for(
             return Grammar(text, {k: SchemaCheck(as_data(s)) for k, s in schemas.items()})
     except MISTAKES as error:
         problem = str(error)
-    flag = " with ".join(options.changed(*CONSTRAINTS) + ["--tools"] * bool(options.functions))
-    raise RlxError(f"{flag} cannot be enforced: {' '.join(problem.split()):.300}")
+    asked = options.changed(*CONSTRAINTS) + ([Option("tools")] if options.functions else [])
+    what = Message("{} with {}", *asked) if len(asked) > 1 else asked[0]
+    raise RlxError(Message("{} cannot be enforced: {:.300}", what, " ".join(problem.split())))
 
 
 def _compiled(

@@ -20,7 +20,7 @@ from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model import ops
 from rlx_run.model.rope import Rotation
-from rlx_run.options.base import ModelOptions
+from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import silent
 from rlx_run.runner.source import ModelSource
 

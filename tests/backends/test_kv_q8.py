@@ -14,7 +14,7 @@ from rlx_run.backends.cpu.backend import CpuBackend, Page
 from rlx_run.backends.sequence import Sequence
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model import ops
-from rlx_run.options.base import ModelOptions
+from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import silent
 
 TEXT = random.Random(0).choices(range(256), k=150)

@@ -14,7 +14,7 @@ from rlx_run import load
 from rlx_run.backends.base import Span
 from rlx_run.backends.sequence import Sequence
 from rlx_run.checkpoint import blocks
-from rlx_run.options.base import ModelOptions
+from rlx_run.options.loading import ModelOptions
 from rlx_run.runner.source import ModelSource
 
 # Four pages of KV. The models have 8 to 16 tiles of rows, and up to two blocks of 256 columns.

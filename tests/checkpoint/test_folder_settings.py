@@ -202,7 +202,7 @@ def test_a_gguf_whose_pre_tokenizer_cannot_be_told_is_refused(cli, tmp_path):
     path = tmp_path / "m.gguf"
     assert cli("convert", QWEN2, "-o", path).status == 0
     keys = {"tokenizer.ggml.pre": None, "general.architecture": "llama"}
-    with pytest.raises(RlxError, match="--tokenizer"):
+    with pytest.raises(RlxError, match="`tokenizer`"):
         tokenizer_of(rewrite(path, tmp_path / "older.gguf", keys))
 
 

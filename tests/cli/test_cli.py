@@ -151,7 +151,7 @@ def test_refusals(cli, arguments, words):
 @pytest.mark.parametrize(
     ("flags", "warning"),
     [
-        (["--top-p", 0.5], "--top-p: no effect"),
+        (["--top-p", 0.5], "--top-p has no effect"),
         (["--date", "today"], "--date has no effect"),
         (["--max-seq", 5000], "past the model's own 4096"),
         (["--max-seq", 30, "--ignore-eos"], "context is full"),

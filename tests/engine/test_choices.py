@@ -108,7 +108,7 @@ def test_reasoning_comes_before_the_label():
 def test_a_label_that_does_not_fit():
     with pytest.raises(CutShortError):
         _ = RUNNER.generate(PROMPT, choice=["abc"], max_tokens=2).parsed
-    with pytest.raises(RlxError, match="longest --choice has 5 tokens"):
+    with pytest.raises(RlxError, match="longest `choice` has 5 tokens"):
         load(BONSAI, max_seq=30).generate(PROMPT, choice=["a", "abcde"])
 
 

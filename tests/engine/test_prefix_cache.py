@@ -45,7 +45,7 @@ def test_the_least_recently_used_goes_first():
     assert cached[:6] == [0, 0, 0, 63, 0, 63]
     assert cached[-1] == 0
     assert runner.stats()["pages_kept"] <= 6
-    with pytest.raises(RlxError, match="room for 192, since --kv-cache-size"):
+    with pytest.raises(RlxError, match="room for 192, since `kv_cache_size`"):
         runner.generate(TEXT[:193])
 
 

@@ -8,7 +8,7 @@ from support import log_softmax
 
 from rlx_run.engine.sampling import Sampler, token_logprob, uniform
 from rlx_run.native import core
-from rlx_run.options.base import GenerationOptions
+from rlx_run.options.generation import GenerationOptions
 
 LOGITS = np.log([0.1, 0.4, 0.2, 0.05, 0.25]).astype(np.float32)
 DRAWS = 4000

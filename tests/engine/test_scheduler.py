@@ -19,7 +19,7 @@ from rlx_run.backends.kv_size import PAGE_TOKENS, Window
 from rlx_run.engine.engine import Engine
 from rlx_run.engine.request import Request
 from rlx_run.engine.scheduler import MOST_RUNNING, MOST_SCORED_TOKENS
-from rlx_run.options.base import GenerationOptions
+from rlx_run.options.generation import GenerationOptions
 from rlx_run.text.chat.prompt import Prompt
 from rlx_run.text.grammar.constraint import Choices
 

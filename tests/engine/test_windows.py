@@ -9,7 +9,7 @@ from support import BONSAI, outcome, rewrite
 
 from rlx_run import RlxError, load
 from rlx_run.jobs.rows import identity
-from rlx_run.options.base import ModelOptions
+from rlx_run.options.loading import ModelOptions
 from rlx_run.runner.source import ModelSource
 
 TEXT = np.random.default_rng(0).integers(0, 299, 3000).tolist()

@@ -17,7 +17,7 @@ from rlx_run.checkpoint.gguf.reader import read_gguf
 from rlx_run.checkpoint.hf.safetensors import read_safetensors
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.checkpoint.vocabulary import JSON_KEY
-from rlx_run.options.base import RerankOptions
+from rlx_run.options.generation import RerankOptions
 
 E5, MULTILINGUAL = (
     "intfloat/e5-small-v2",

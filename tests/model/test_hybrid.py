@@ -16,7 +16,7 @@ from rlx_run.backends.base import Span
 from rlx_run.backends.sequence import Sequence
 from rlx_run.checkpoint.gguf.reader import read_gguf
 from rlx_run.checkpoint.tensor import Tensor
-from rlx_run.options.base import ModelOptions
+from rlx_run.options.loading import ModelOptions
 from rlx_run.runner.source import ModelSource
 
 TEXT = random.Random(0).choices(range(256), k=400)

@@ -15,7 +15,7 @@ import rlx_run
 from rlx_run import load
 from rlx_run.checkpoint.gguf.reader import read_gguf
 from rlx_run.checkpoint.tensor import Tensor
-from rlx_run.options.base import ModelOptions
+from rlx_run.options.loading import ModelOptions
 
 IDS = np.random.default_rng(0).integers(0, VOCABULARY, 70).tolist()
 OPTIONS = {"max_tokens": 5, "ignore_eos": True, "logprobs": 3}

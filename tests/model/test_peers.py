@@ -23,7 +23,7 @@ from support.peers import assert_near, digest, llama_cpp_top5, top5, transformer
 
 from rlx_run import load
 from rlx_run.jobs.perplexity import all_logits, windows
-from rlx_run.options.base import ModelOptions
+from rlx_run.options.loading import ModelOptions
 from rlx_run.runner.source import ModelSource
 
 QUESTION = "What is the capital of France?"

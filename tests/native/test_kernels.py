@@ -19,7 +19,7 @@ from rlx_run.machine import usable_cores
 from rlx_run.model import ops
 from rlx_run.model.rope import Rotation
 from rlx_run.native import core, softmax_weights
-from rlx_run.options.base import ModelOptions
+from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import silent
 
 

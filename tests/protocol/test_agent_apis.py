@@ -15,7 +15,6 @@ from support import BONSAI
 from rlx_run import load
 from rlx_run.engine.sampling import Sampler
 from rlx_run.errors import UsageError
-from rlx_run.options.base import TemplateOptions
 from rlx_run.options.commands import ServerOptions
 from rlx_run.protocol.anthropic import MessagesRequest
 from rlx_run.server import app, response_store
@@ -39,7 +38,7 @@ REPLY = f"<think>\nHm.</think>\nWell.\n{CALL}\n{CALL}"
 def server():
     """In this process, so that a test can write the model's replies and see its prompts."""
     runner, options = load(BONSAI), ServerOptions(port=0, api_key="key")
-    made = app.make_app({"generate": runner}, TemplateOptions(chat_template="chatml"), options)
+    made = app.make_app({"generate": runner}, options, {"chat_template": "chatml"})
     running = uvicorn.Server(uvicorn.Config(made, log_level="error"))
     with app.bind(options) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -328,7 +327,7 @@ def test_omitted_thinking_is_not_shown_and_still_reaches_the_model(server, scrip
 
     def sent_back(block):
         turn = {"role": "assistant", "content": [block, {"type": "text", "text": "So"}]}
-        return MessagesRequest(messages=[*HELLO, turn], **request).as_chat().messages
+        return MessagesRequest(messages=[*HELLO, turn], **request).neutral().messages
 
     assert sent_back(whole.model_dump()) == sent_back(shown.model_dump())
     with pytest.raises(UsageError, match="signature of a thinking block is damaged"):

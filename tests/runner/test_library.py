@@ -21,7 +21,7 @@ from rlx_run import (
     UsageError,
     load,
 )
-from rlx_run.options.base import ModelOptions
+from rlx_run.options.loading import ModelOptions
 from rlx_run.text.reply import Reply
 
 PROMPT = [5, 6, 7, 8]
@@ -175,7 +175,7 @@ def test_the_context_is_never_cut_in_silence():
     ("call", "why"),
     [
         (lambda r: r.generate("x", temprature=1), "temprature"),
-        (lambda r: r.generate("x", max_tokens=1.5), "max-tokens"),
+        (lambda r: r.generate("x", max_tokens=1.5), "`max_tokens`"),
         (lambda r: r.generate("x", temperature=float("nan")), "temperature"),
         (lambda r: r.generate("x", think=True), "chat template"),
         (lambda r: r.generate(""), "empty"),

@@ -1,7 +1,7 @@
 """Conversations, and the prompts that they make."""
 
 from rlx_run import load
-from rlx_run.options.base import GenerationOptions
+from rlx_run.options.generation import GenerationOptions
 from rlx_run.text.chat.prompt import chat_prompt
 from support import BONSAI, LLAMA2, LLAMA32
 

@@ -3,7 +3,7 @@
 import json
 import re
 
-from rlx_run.protocol.openai_requests import OTHER_NAMES, ChatRequest, CompletionRequest
+from rlx_run.protocol.openai_chat import OTHER_NAMES, ChatRequest, CompletionRequest
 from rlx_run.text.chat.jinja_syntax import JINJA2_FILTERS, TEXT_METHODS
 from rlx_run.text.grammar.schema import KNOWN
 

@@ -3,7 +3,7 @@
 import random
 
 from rlx_run.checkpoint.locate import open_checkpoint
-from rlx_run.options.base import SourceOptions
+from rlx_run.options.loading import SourceOptions
 from rlx_run.text.tokenizer.loading import load_tokenizer
 
 ALPHABET = [

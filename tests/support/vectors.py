@@ -5,7 +5,7 @@ from importlib import import_module
 
 import numpy as np
 
-from rlx_run.options.base import VectorOptions
+from rlx_run.options.generation import VectorOptions
 from support import ROOT
 
 LONG = (ROOT / "LICENSE").read_text() * 3

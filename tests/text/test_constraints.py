@@ -13,7 +13,7 @@ from schemas import varied_schema
 from support import BONSAI, LLAMA2, LLAMA32, outcome
 
 from rlx_run import CutShortError, RlxError, UsageError, load
-from rlx_run.options.base import GenerationOptions
+from rlx_run.options.generation import GenerationOptions
 from rlx_run.text.reply_grammar import grammar_for
 
 RUNNERS = {model.stem: load(model) for model in (BONSAI, LLAMA2, LLAMA32)}
@@ -103,7 +103,7 @@ def test_a_number_stays_within_its_bounds():
 
 
 def test_no_choices_is_not_free_text():
-    with pytest.raises(UsageError, match="--choice"):
+    with pytest.raises(UsageError, match="`choice`"):
         RUNNER.generate("x", choice=[])
 
 

@@ -116,7 +116,8 @@ def test_other_spellings_of_a_message_reach_the_template(template):
     ]
     source = (
         "{% for m in messages %}{{ m.role }} {{ m.content }}{{ m.reasoning_content }}"
-        "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments.a }}{% endfor %},{% endfor %}"
+        "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments.a }}"
+        "{% endfor %},{% endfor %}"
     )
     text = prompt_for(replayed, chat_template=template(source), describe_tools=False).text
     assert text == "assistant No.,assistant R,assistant f1,tool T,"

@@ -6,7 +6,7 @@ import pytest
 from support import BONSAI, LLAMA2
 
 from rlx_run import load
-from rlx_run.options.base import GenerationOptions
+from rlx_run.options.generation import GenerationOptions
 from rlx_run.text.chat.prompt import Prompt
 from rlx_run.text.reply import Reply, StopStrings
 

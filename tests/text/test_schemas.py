@@ -17,7 +17,7 @@ from support.requests import chained_grammar, chained_schema
 
 from rlx_run import RlxError, load
 from rlx_run.engine.sampling import Sampler
-from rlx_run.options.base import GenerationOptions
+from rlx_run.options.generation import GenerationOptions
 from rlx_run.text.reply_grammar import grammar_for
 
 RUNNER = load(BONSAI)

@@ -27,4 +27,4 @@ def test_reasoning_ends_at_its_budget(budget):
 
 def test_a_budget_with_nothing_to_limit_is_warned_of(caplog):
     load(BONSAI).generate("x", max_tokens=1, think_budget=1)
-    assert "--think-budget has no effect" in caplog.text
+    assert "`think_budget` has no effect" in caplog.text

@@ -9,7 +9,7 @@ from support import QWEN35, SHARED, needs_shared
 
 from rlx_run import RlxError, load
 from rlx_run.engine.sampling import Sampler
-from rlx_run.options.base import GenerationOptions
+from rlx_run.options.generation import GenerationOptions
 from rlx_run.text.chat.prompt import chat_prompt
 from rlx_run.text.tools.finder import CallFinder
 

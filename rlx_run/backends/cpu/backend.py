@@ -16,7 +16,7 @@ from rlx_run.backends.widening import runnable, warn_of_widening
 from rlx_run.checkpoint.blocks import Bytes, Floats
 from rlx_run.model.ops import Op
 from rlx_run.native import chosen_tier, core
-from rlx_run.options.base import ModelOptions
+from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import Progress
 
 

@@ -22,7 +22,7 @@ from rlx_run.backends.widening import runnable, warn_of_widening
 from rlx_run.checkpoint.blocks import Bytes, Floats
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model.ops import Op
-from rlx_run.options.base import ModelOptions
+from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import Progress
 
 MOST_TOKENS, MOST_WANTED = 512, 64  # in one pass through the model

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from rlx_run.backends.kv_size import PAGE_TOKENS
 from rlx_run.checkpoint.blocks import Bytes
-from rlx_run.errors import ModelLostError, RlxError
+from rlx_run.errors import Message, ModelLostError, RlxError
 from rlx_run.files import read_text
 
 SHADERS = Path(__file__).with_name("shaders")
@@ -59,8 +59,11 @@ class Device:
             why = str(error).strip().splitlines()[-1].strip()
             if isinstance(error, wgpu.GPUOutOfMemoryError) or "memory" in why.lower():
                 raise RlxError(
-                    f"{self.name} has too little memory; try a smaller model or --kv-cache-size, "
-                    "or --device cpu"
+                    Message(
+                        "{} has too little memory; try a smaller model or {kv_cache_size}, or "
+                        "{device} cpu",
+                        self.name,
+                    )
                 ) from error
             raise ModelLostError(
                 f"{self.name} was lost, or failed ({why}); load the model again, or use the cpu"
@@ -135,7 +138,11 @@ class Buffer:
         device, size = self._device, size + -size % 16 or 16
         if size > device.largest_buffer:
             raise RlxError(
-                f"{device.name} takes buffers of {device.largest_buffer:,} bytes, and this needs "
-                f"{size:,}; use --device cpu"
+                Message(
+                    "{} takes buffers of {:,} bytes, and this needs {:,}; use {device} cpu",
+                    device.name,
+                    device.largest_buffer,
+                    size,
+                )
             )
         return device.raw.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST")

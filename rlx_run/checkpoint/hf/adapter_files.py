@@ -14,7 +14,7 @@ from rlx_run.checkpoint.hf.tokenizer import (
     read_hf_tokenizer,
     read_prompt_settings,
 )
-from rlx_run.errors import RlxError
+from rlx_run.errors import Message, RlxError
 from rlx_run.native import core
 
 TEMPLATE = "tokenizer.chat_template"
@@ -45,8 +45,12 @@ def _vocabulary(base: Checkpoint, folders: list[Path]) -> Metadata:
         if (template := own.pop(TEMPLATE, None)) not in (None, usual.get(TEMPLATE)):
             if changed_by and template != keys[TEMPLATE]:
                 raise RlxError(
-                    f"the adapters {changed_by} and {folder} have different chat templates; "
-                    "choose one by passing its folder to --tokenizer"
+                    Message(
+                        "the adapters {} and {} have different chat templates; choose one by "
+                        "passing its folder to {tokenizer}",
+                        changed_by,
+                        folder,
+                    )
                 )
             keys[TEMPLATE], changed_by = template, folder
             keys.pop(f"{TEMPLATE}.tool_use", None)

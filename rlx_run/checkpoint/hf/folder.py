@@ -18,7 +18,7 @@ from rlx_run.checkpoint.hf.tokenizer import (
     read_hf_tokenizer,
 )
 from rlx_run.checkpoint.tensor import Tensor
-from rlx_run.errors import RlxError, log
+from rlx_run.errors import Message, RlxError, log
 
 
 def read_hf_folder(path: Path, file: Path, override: HfConfig | None) -> Checkpoint:
@@ -26,8 +26,10 @@ def read_hf_folder(path: Path, file: Path, override: HfConfig | None) -> Checkpo
     folder = file.parent
     if override is None and not (folder / "config.json").is_file():
         if (folder / "adapter_config.json").is_file():
-            raise RlxError(f"{path} is a LoRA adapter; pass it to --lora, with its base model")
-        raise RlxError(f"there is no config.json beside {file}; name one with --config")
+            raise RlxError(
+                Message("{} is a LoRA adapter; pass it to {lora}, with its base model", path)
+            )
+        raise RlxError(Message("there is no config.json beside {}; name one with {config}", file))
     config = override or HfConfig.read(folder / "config.json")
     metadata = config.metadata()
     metadata |= (embedding_keys := pooling.keys(folder, config.architecture))

@@ -11,7 +11,7 @@ from rlx_run.checkpoint.hf import peft, pooling
 from rlx_run.checkpoint.hf.safetensors import INDEX
 from rlx_run.checkpoint.hf.settings import OLDER_FILES, SETTINGS_FILES
 from rlx_run.checkpoint.hf.tokenizer import TOKENIZER_FILES
-from rlx_run.errors import RlxError
+from rlx_run.errors import Message, RlxError
 from rlx_run.files import read_json_object
 
 # Among several GGUFs, with no :TYPE given, the first of these that the repository has.
@@ -49,7 +49,7 @@ def choose_files(
         return [chosen]
     if selector and (SINGLE_FILE in names or INDEX in names):
         raise NoChoiceError(
-            f"{repo} has no GGUF for :{selector}; leave that out, and use --quantize"
+            Message("{} has no GGUF for :{}; leave that out, and use {quantize}", repo, selector)
         )
     if any(name.endswith(".safetensors") for name in names):
         raise NoChoiceError(f"{repo} has no {SINGLE_FILE} or {INDEX}, and no GGUF")

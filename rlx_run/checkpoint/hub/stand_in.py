@@ -18,7 +18,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from rlx_run.checkpoint.detect import first_bytes, format_of
 from rlx_run.checkpoint.gguf.reader import read_gguf
 from rlx_run.checkpoint.mapped import TruncatedError
-from rlx_run.errors import RlxError, log
+from rlx_run.errors import Message, RlxError, log
 
 TIMEOUT_S = 30
 HEADER_SIZES = (1 << 17, 1 << 20, 1 << 23, 1 << 24, 1 << 26)  # tried in turn
@@ -46,8 +46,19 @@ def check_stand_in(
                         os.truncate(folder / name, size)
                 check(folder)
         except RlxError as error:
-            reason = str(error).replace(temporary, repo)
-            raise type(error)(f"{reason}. The weights were not downloaded") from None
+            message = Message(
+                "{}. The weights were not downloaded", _renamed(error, temporary, repo)
+            )
+            raise type(error)(message) from None
+
+
+def _renamed(what: object, folder: str, repo: str) -> object:
+    """An error or a part of one, with the repository in place of the stand-in's folder."""
+    if isinstance(what, RlxError):
+        return _renamed(what.args[0], folder, repo)
+    if isinstance(what, Message):
+        return Message(what.template, *(_renamed(one, folder, repo) for one in what.figures))
+    return str(what).replace(folder, repo) if folder in str(what) else what
 
 
 def _fetch_header(url: str, file: Path) -> int | None:

@@ -21,7 +21,7 @@ import numpy as np
 
 from rlx_run.backends.kv_size import PAGE_TOKENS
 from rlx_run.checkpoint.blocks import Bytes
-from rlx_run.errors import RlxError, UsageError
+from rlx_run.errors import Message, RlxError, UsageError
 from rlx_run.files import PARTIAL, accessing, replacing
 
 LAYOUT_VERSION = 1  # of a file, and of the page in it
@@ -108,11 +108,16 @@ class CacheFolder:
             self._root.mkdir(0o700, exist_ok=True)
             status = self._root.stat()
         if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o022):
-            raise RlxError(f"others can write to {self._root}; choose a --cache-dir of your own")
+            raise RlxError(
+                Message("others can write to {}; choose a {cache_dir} of your own", self._root)
+            )
         if self.capacity <= 0:  # a forgotten unit would empty the cache
             raise UsageError(
-                f"--cache-size must hold a page{' and a state' * bool(state_bytes)}, "
-                f"which is {page_file + window_file + state_file:,} bytes"
+                Message(
+                    "{cache_size} must hold a page{}, which is {:,} bytes",
+                    " and a state" * bool(state_bytes),
+                    page_file + window_file + state_file,
+                )
             )
         self._scan()
         self._trim(self._size)

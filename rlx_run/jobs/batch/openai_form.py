@@ -5,18 +5,14 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from rlx_run.errors import RlxError, UsageError
+from rlx_run.errors import RlxError, UsageError, flag_name
 from rlx_run.jobs.rows.cuts import why_unusable
 from rlx_run.jobs.rows.row import Job, Record, Row
-from rlx_run.options.base import TemplateOptions
-from rlx_run.protocol.openai_chat import error_body, invalid_body, response_to
-from rlx_run.protocol.openai_requests import (
-    OTHER_NAMES,
-    PLAIN_OPTIONS,
-    ChatRequest,
-    CompletionRequest,
-    Strict,
-)
+from rlx_run.options.generation import TemplateOptions
+from rlx_run.protocol.bodies import PLAIN_OPTIONS, Strict
+from rlx_run.protocol.errors import error_body, invalid_body
+from rlx_run.protocol.openai_chat import OTHER_NAMES, ChatRequest, CompletionRequest
+from rlx_run.protocol.openai_chat_replies import response_to
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.many import row_seed
 
@@ -36,7 +32,7 @@ def start(runner: LlamaBaseRunner, job: Job, row: Row) -> Callable[[], Record]:
     options, framing = job.options, job.framing
     others = (name for name in vars(options) if name not in BODY_FLAGS + OTHER_FLAGS)
     if flags := options.changed(*others) + framing.changed(*vars(framing)):
-        raise UsageError(f"the flag '{flags[0]}' does not reach a line in OpenAI's form")
+        raise UsageError(f"the flag '{flag_name(flags[0])}' does not reach a line in OpenAI's form")
     try:
         parsed = Line.model_validate(row.given)
         is_chat = "chat" in parsed.url if parsed.url else "messages" in parsed.body
@@ -52,7 +48,7 @@ def start(runner: LlamaBaseRunner, job: Job, row: Row) -> Callable[[], Record]:
         raise UsageError(invalid_body(error.errors())["error"]["message"]) from None
     if request.stream:
         raise UsageError("a batch cannot stream")
-    choices = request.choices(runner, TemplateOptions(**options.picked(vars(TemplateOptions()))))
+    choices = request.neutral().choices(runner, options.picked(TemplateOptions.declarations()))
     streams = [runner.submit(prompt, own, cache_prompt=False) for prompt, own in choices]
 
     def finish() -> Record:

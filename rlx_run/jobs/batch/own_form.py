@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from rlx_run.errors import RlxError, UsageError
+from rlx_run.errors import RlxError, UsageError, flag_name, spelled
 from rlx_run.jobs.rows.cuts import why_unusable
 from rlx_run.jobs.rows.row import INPUTS, NO_TEXT, Job, Record, Row
-from rlx_run.options.base import CONSTRAINTS, FIELD_NAMES, GenerationOptions, in_field_names
+from rlx_run.options.generation import CONSTRAINTS, GenerationOptions
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.many import seeded
 from rlx_run.text.chat.control_guard import guarded
@@ -47,13 +47,17 @@ def start(runner: LlamaBaseRunner, job: Job, row: Row) -> Callable[[], Record]:
     def finish() -> Record:
         result = stream.result()
         why = why_unusable(vars(result), result.is_cut_short)
-        return _record(row, result.to_dict() | ({"cut_short": True, "error": why} if why else {}))
+        return row.record(result.to_dict() | ({"cut_short": True, "error": why} if why else {}))
 
     return finish
 
 
 def failure(row: Row, error: RlxError) -> Record:
-    return _record(row, {"line": row.line, "error": in_field_names(str(error), FIELD_NAMES)[0]})
+    return row.failure(spelled(error, _field_name))
+
+
+def _field_name(option: str) -> str:
+    return option if option in GenerationOptions.declarations() else flag_name(option)
 
 
 def _options(job: Job, row: Row) -> GenerationOptions:
@@ -67,8 +71,3 @@ def _options(job: Job, row: Row) -> GenerationOptions:
     if "seed" in own:
         return options
     return seeded(options, [row.id] if "id" in row.given else row.place)
-
-
-def _record(row: Row, content: Record) -> Record:
-    carried = {"metadata": row.given["metadata"]} if "metadata" in row.given else {}
-    return {"id": row.id} | content | carried

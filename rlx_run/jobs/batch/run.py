@@ -15,8 +15,8 @@ from rlx_run.jobs.rows.output import Tally
 from rlx_run.jobs.rows.output_formats import format_for
 from rlx_run.jobs.rows.row import Job
 from rlx_run.jobs.rows.row_template import Template
-from rlx_run.options.base import ModelOptions
 from rlx_run.options.commands import BatchOptions
+from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.source import ModelSource
 from rlx_run.text.chat.prompt import user_prompt

@@ -14,8 +14,8 @@ from rlx_run.jobs.rows.on_ray import Answer, records_on_ray
 from rlx_run.jobs.rows.output_formats import OutputFormat
 from rlx_run.jobs.rows.row import Record, Row
 from rlx_run.jobs.rows.upgrade import upgrade
-from rlx_run.options.base import ModelOptions
 from rlx_run.options.commands import JobOptions
+from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.source import ModelSource
@@ -61,7 +61,7 @@ def run_rows(
 
         if isinstance(target, Path):
             for path in (target, output.note_of(target)):
-                check_not_an_input(path, "--output")
+                check_not_an_input(path, "output")
             if options.resume:
                 upgrade(target, work.form, parts, work.old_parts, given, answer)
             rows, is_private = given.rows(), work.finish is not None

@@ -17,7 +17,7 @@ from rlx_run.jobs.rows.row import Job, Row
 from rlx_run.model import hadamard
 from rlx_run.model.config import LlamaBaseConfig
 from rlx_run.native import ARITHMETIC_VERSION, core
-from rlx_run.options.base import ModelOptions
+from rlx_run.options.loading import ModelOptions
 from rlx_run.runner.source import ModelSource
 from rlx_run.text.chat.template import read_template
 

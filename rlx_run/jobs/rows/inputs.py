@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from rlx_run.errors import RlxError, UsageError, log
+from rlx_run.errors import Message, RlxError, UsageError, log
 from rlx_run.files import accessing, read_lines, to_json
 from rlx_run.jobs.rows.csv_input import MAX_COLUMNS, CsvFile, Dialect
 from rlx_run.jobs.rows.row import Row, read_rows
@@ -53,8 +53,12 @@ class CsvTable(Input):
         self._file = CsvFile(stream, name, self._template.names)
         if template is None and "prompt" not in map(folded, self._file.columns):
             raise UsageError(
-                f'a CSV file needs --template, such as "Is this spam? {{text}}"; '
-                f"the columns of {name} are {', '.join(self._file.columns)}"
+                Message(
+                    'a CSV file needs {template}, such as "Is this spam? {{text}}"; the columns '
+                    "of {} are {}",
+                    name,
+                    ", ".join(self._file.columns),
+                )
             )
         self._places = self._template.places_in(self._file.columns, name)
         self._file.check()

@@ -9,11 +9,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from rlx_run.errors import RlxError
+from rlx_run.errors import Message, RlxError
 from rlx_run.families import SAMPLING_BY_TYPE
 from rlx_run.jobs.rows import identity
 from rlx_run.jobs.rows.row import Record, Row
-from rlx_run.options.base import ModelOptions
+from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import silent
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.many import ahead
@@ -33,7 +33,7 @@ def records_on_ray(
         sizes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
         threads = model.threads or min(filter(None, sizes), default=1)
         if not (workers := sum(size // threads for size in sizes)):
-            raise RlxError(f"no node of the cluster has {threads} CPUs; lower --threads")
+            raise RlxError(Message("no node of the cluster has {} CPUs; lower {threads}", threads))
         model = replace(
             model,
             threads=threads,
@@ -55,12 +55,12 @@ def records_on_ray(
 def _connect(address: str) -> Any:
     if address == "local":  # Ray would start a cluster, with a dashboard and usage reports
         raise RlxError(
-            "--ray joins a cluster that is running; for this machine alone, leave it out"
+            Message("{ray} joins a cluster that is running; for this machine alone, leave it out")
         )
     try:
         import ray
     except ImportError:
-        raise RlxError('--ray needs Ray; install it with `pip install ".[ray]"`') from None
+        raise RlxError(Message('{ray} needs Ray; install it with `pip install ".[ray]"`')) from None
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL)
     except (ConnectionError, ValueError, RuntimeError, ImportError) as error:

@@ -9,13 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from rlx_run.errors import RlxError
+from rlx_run.errors import Message, RlxError
 from rlx_run.files import accessing, read_json_object, replacing, to_json
 from rlx_run.jobs.rows.output_formats import OutputFormat
 from rlx_run.jobs.rows.row import Record, Row
 
 VERSION_KEY, NOTE_VERSION = "rlx-run batch", 2
-START_AGAIN = "choose another --output, or start again with --overwrite"
+START_AGAIN = Message("choose another {output}, or start again with {overwrite}")
+MODEL_PARTS = "model (its weights, {lora}, {quantize}, {packed}, {kv_type} or {device})"
 PRIVATE = 0o600  # for the files beside an output, which hold a template or results
 
 
@@ -58,7 +59,9 @@ class Tally:
 def check_free(path: Path, resume: bool, overwrite: bool) -> None:
     with accessing(path, "write"):
         if path.exists() and not (resume or overwrite):
-            raise RlxError(f"{path} exists already; pass --resume to continue it, or --overwrite")
+            raise RlxError(
+                Message("{} exists already; pass {resume} to continue it, or {overwrite}", path)
+            )
 
 
 @contextmanager
@@ -83,7 +86,9 @@ def continuing(
             file.truncate(_count_whole(file, path, form, rows, tally))
         else:
             if note.exists() and VERSION_KEY not in read_json_object(note):
-                raise RlxError(f"{note} is in the way; move it, or choose another --output")
+                raise RlxError(
+                    Message("{} is in the way; move it, or choose another {output}", note)
+                )
             file.truncate(0)
             write_note(job, path)
 
@@ -130,14 +135,11 @@ def lock(file: BinaryIO, path: Path) -> None:
 
 def check_same(job: dict[str, str], path: Path) -> None:
     if not (note := note_of(path)).is_file():
-        raise RlxError(f"{path} cannot be resumed without {note.name}; {START_AGAIN}")
+        raise RlxError(Message("{} cannot be resumed without {}; {}", path, note.name, START_AGAIN))
     written = read_json_object(note)
     if different := [name for name, digest in job.items() if written.get(name) != digest]:
-        named = {
-            "model": "model (its weights, --lora, --quantize, --packed, --kv-type or --device)"
-        }
-        parts = " and ".join(named.get(name, name) for name in different)
-        raise RlxError(f"{path} was begun with a different {parts}; {START_AGAIN}")
+        parts = " and ".join(MODEL_PARTS if name == "model" else name for name in different)
+        raise RlxError(Message(f"{{}} was begun with a different {parts}; {{}}", path, START_AGAIN))
 
 
 def _count_whole(
@@ -147,7 +149,9 @@ def _count_whole(
     header, line = form.header.encode(), 1 + form.header.count("\n")
     file.seek(0)
     if not header.startswith(start := file.read(len(header))):
-        raise RlxError(f"the first row of {path} has been changed; start again with --overwrite")
+        raise RlxError(
+            Message("the first row of {} has been changed; start again with {overwrite}", path)
+        )
     size = len(header) if start == header else 0
     for written, content in form.written(file):
         if content is None:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
-from rlx_run.errors import UsageError, log
+from rlx_run.errors import Message, UsageError, log
 from rlx_run.files import to_json
 from rlx_run.jobs.rows.csv_input import Dialect
 from rlx_run.jobs.rows.cuts import AT_THE_LIMIT, UNUSABLE
@@ -22,7 +22,7 @@ from rlx_run.jobs.rows.inputs import (
     unique_names,
 )
 from rlx_run.jobs.rows.row import Record, Row
-from rlx_run.options.base import GenerationOptions
+from rlx_run.options.generation import GenerationOptions
 from rlx_run.text.grammar.schema import as_data
 from rlx_run.text.grammar.schema_branches import top_level_properties
 
@@ -62,7 +62,9 @@ class JsonLines:
 class Csv:
     def __init__(self, source: Input, dialect: Dialect, options: GenerationOptions) -> None:
         if flags := options.changed("tools", "logprob_tokens", "logprobs", "prompt_logprobs"):
-            raise UsageError(f"a CSV file has no column for {flags[0]}; write a .jsonl --output")
+            raise UsageError(
+                Message("a CSV file has no column for {}; write a .jsonl {output}", flags[0])
+            )
         self._dialect, self.has_probability = dialect, bool(options.choice)
         self._is_from_csv, columns = source.dialect is not None, source.columns
         self._properties = top_level_properties(as_data(options.schema)) if options.schema else []
@@ -129,10 +131,14 @@ def format_for(name: str, source: Input, options: GenerationOptions) -> OutputFo
     """By the output's suffix, or else like the input."""
     suffix = Path(name).suffix.lower()
     if suffix in WORKBOOK_SUFFIXES:
-        raise UsageError(f"batch writes no {suffix} file; a spreadsheet opens a .csv --output")
+        raise UsageError(
+            Message("batch writes no {} file; a spreadsheet opens a .csv {output}", suffix)
+        )
     if not source.columns:
         if suffix in TABLE_SUFFIXES:
-            log.warning("%s will hold JSON Lines; for CSV, add --template '{prompt}'", name)
+            log.warning(
+                Message("{} will hold JSON Lines; for CSV, add {template} '{{prompt}}'", name)
+            )
         return JsonLines()
     if suffix in JSON_SUFFIXES or not (source.dialect or suffix in TABLE_SUFFIXES):
         return JsonLines()

@@ -6,8 +6,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 from rlx_run.errors import RlxError
 from rlx_run.files import finite, parse_json, read_lines
-from rlx_run.options.base import GenerationOptions
 from rlx_run.options.commands import FramingOptions
+from rlx_run.options.generation import GenerationOptions
 
 Record = dict[str, Any]
 INPUTS = ("prompt", "messages", "prompt_ids")
@@ -39,6 +39,13 @@ class Row(NamedTuple):
         if self.is_openai:
             return self.given.get("custom_id")
         return self.given.get("id", self.line if self.name is None else self.name)
+
+    def record(self, content: Record) -> Record:
+        carried = {"metadata": self.given["metadata"]} if "metadata" in self.given else {}
+        return {"id": self.id} | content | carried
+
+    def failure(self, message: str) -> Record:
+        return self.record({"line": self.line, "error": message})
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from rlx_run.errors import UsageError, log
+from rlx_run.errors import Message, UsageError, log
 from rlx_run.options.base import did_you_mean
 
 PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
@@ -21,15 +21,19 @@ class Template:
         self.names = list(dict.fromkeys(found))
         if not self.names:
             raise UsageError(
-                "--template names no column, so every row would get the same prompt; "
-                'put a name in single braces, as in "Is this spam? {text}"'
+                Message(
+                    "{template} names no column, so every row would get the same prompt; put a "
+                    'name in single braces, as in "Is this spam? {{text}}"'
+                )
             )
 
     def places_in(self, columns: Sequence[str], file: str) -> dict[str, int]:
         """The column of each name."""
         doubled = {folded(name) for name in re.findall(r"\{\{([^{}]+)\}\}", self._text)}
         for name in doubled & {*map(folded, columns)} - {*map(folded, self.names)}:
-            log.warning("{{%s}} in --template is plain text; the column is {%s}", name, name)
+            log.warning(
+                Message("{{{{{}}}}} in {template} is plain text; the column is {{{}}}", name, name)
+            )
         return {name: _place(name, columns, file) for name in self.names}
 
     def fill(self, cells: dict[str, str]) -> str:
@@ -50,7 +54,9 @@ class Column(Template):
     def places_in(self, columns: Sequence[str], file: str) -> dict[str, int]:
         if folded(name := self.names[0]) not in map(folded, columns):
             listed = ", ".join(filter(None, columns)) or "none"
-            raise UsageError(f"{file} has no column {name!r:.80}; give --column one of {listed}")
+            raise UsageError(
+                Message("{} has no column {!r:.80}; give {column} one of {}", file, name, listed)
+            )
         return {name: _place(name, columns, file)}
 
     def fill(self, cells: dict[str, str]) -> str:
@@ -71,5 +77,9 @@ def _place(name: str, columns: Sequence[str], file: str) -> int:
         if not hint and not re.fullmatch(r"[\w ]+", name):
             hint = "; for a plain brace, write {{ or }}"
         listed = ", ".join(filter(None, columns)) or "none"
-        raise UsageError(f"--template has {{{name}}}, but the columns of {file} are {listed}{hint}")
+        raise UsageError(
+            Message(
+                "{template} has {{{}}}, but the columns of {} are {}{}", name, file, listed, hint
+            )
+        )
     return places[0]

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from rlx_run.errors import RlxError
+from rlx_run.errors import Message, RlxError
 from rlx_run.files import accessing, read_json_object, replacing
-from rlx_run.jobs.batch import own_form
 from rlx_run.jobs.rows import cuts, output
 from rlx_run.jobs.rows.inputs import Input
 from rlx_run.jobs.rows.output_formats import Csv, OutputFormat
@@ -35,10 +34,11 @@ def upgrade(
         if (written := read_json_object(note)).get(output.VERSION_KEY) != 1:
             return
         if written.get("input") != job["input"]:
-            raise RlxError(
-                f"{path} was begun with a different input, or by an earlier release that found "
-                f"different rows in it; {output.START_AGAIN}"
+            cause = (
+                "was begun with a different input, or by an earlier release that found "
+                "different rows in it"
             )
+            raise _refusal(path, cause)
         same = job | dict(part for part in old_parts.items() if part in written.items())
         if "tokenizer" not in written:  # which the first release did not write
             del same["tokenizer"]
@@ -50,11 +50,16 @@ def upgrade(
             for (row, kept), record in zip(sample, records, strict=True):
                 now = form.text(row, record) if isinstance(form, Csv) else record
                 if _compared(form, kept) != _compared(form, now):
-                    raise RlxError(
-                        f"{path} was begun by an earlier release, whose result for line {row.line} "
-                        f"has since been corrected; {output.START_AGAIN}"
+                    raise _refusal(
+                        path,
+                        "was begun by an earlier release, "
+                        f"whose result for line {row.line} has since been corrected",
                     )
         output.write_note(job, path)
+
+
+def _refusal(path: Path, cause: str) -> RlxError:
+    return RlxError(Message("{} {}; {}", path, cause, output.START_AGAIN))
 
 
 def _copy_mended(
@@ -69,10 +74,7 @@ def _copy_mended(
     for data, content in written:
         if content is not None and (row := next(rows, None)):
             if (text := _mended(form, row, content)) is None:
-                raise RlxError(
-                    f"{path} does not have the record of line {row.line} in its place; "
-                    f"{output.START_AGAIN}"
-                )
+                raise _refusal(path, f"does not have the record of line {row.line} in its place")
             data, kind = text.encode(), kinds.setdefault(frozenset(row.given), [])
             if len(kind) < ROWS_TO_REPEAT and not row.is_blank and any(_compared(form, content)):
                 kind.append((row, content))
@@ -92,7 +94,7 @@ def _mended(form: OutputFormat, row: Row, content: Any) -> str | None:
     if content.get("custom_id", content.get("id")) not in (row.id, row.line):
         return None
     if is_invented and "text" in content:
-        return form.text(row, own_form.failure(row, RlxError(NO_TEXT)))
+        return form.text(row, row.failure(NO_TEXT))
     if why := cuts.why_unusable(content, "cut_short" in content):
         error = {"code": "cut_short", "message": why} if row.is_openai else why
         content = content | {"cut_short": True, "error": error}

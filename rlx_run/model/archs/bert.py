@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rlx_run.checkpoint.base import Checkpoint
-from rlx_run.errors import RlxError
+from rlx_run.errors import Message, RlxError
 from rlx_run.model.config import COMMON_KEYS, LlamaBaseConfig, check_sizes
 from rlx_run.model.layers import Layers
 from rlx_run.model.ops import Add, Attention, Embed, Gate, Op, Pooled
@@ -39,7 +39,9 @@ def forward(config: BertConfig, layers: Layers) -> Op:
     take, width = layers.weights.take, config.hidden_size
     positions = take("position_embd.weight", config.positions, width)
     if layers.context > config.positions:
-        raise RlxError(f"this model has {config.positions} positions, so --max-seq cannot be more")
+        raise RlxError(
+            Message("this model has {} positions, so {max_seq} cannot be more", config.positions)
+        )
     segments = take("token_types.weight", config.segments, width)
     x: Op = Add(layers.embed(), Embed(segments, by="segment"))
     x = layers.layer_norm(Add(x, Embed(positions, by="position")), "token_embd_norm")

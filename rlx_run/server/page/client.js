@@ -32,7 +32,7 @@ export async function* chatChunks(messages, sampling, key, signal) {
   const rest = JSON.stringify({ messages, truncation: "auto", stream: true, stream_options: { include_usage: true } });
   const body = `{${sampling.map(([name, text]) => `"${name}":${jsonNumber(text)},`).join("")}${rest.slice(1)}`;
   const response = await call("v1/chat/completions", key, { method: "POST", body, signal });
-  yield { choices: [], dropped: Number(/the first (\d+) messages/.exec(response.headers.get("Rlx-Warning"))?.[1] ?? 0) };
+  yield { choices: [], dropped: Number(response.headers.get("Rlx-Dropped-Messages")) };
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
   for (let read; !(read = await reader.read().catch(() => ({ done: true }))).done; ) {

@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import groupby, takewhile
 from typing import Any
 
-from rlx_run.errors import RlxError, log
+from rlx_run.errors import Message, RlxError, log
 from rlx_run.text.chat.omissions import Messages, omissions
 
 Change = Callable[[Messages], Messages]
@@ -23,7 +23,9 @@ def render_whole(
             turns = change(turns)
         rendered, lost = render(turns), omissions(turns, source, render)
         if spoken := [place for key, place in lost if key in ("content", "tool_calls")]:
-            raise RlxError(f"the chat template leaves out {spoken[0]}; try --chat-template")
+            raise RlxError(
+                Message("the chat template leaves out {}; try {chat_template}", spoken[0])
+            )
         return rendered, [place for _, place in lost]
 
     def works(changes: Sequence[Change]) -> bool:

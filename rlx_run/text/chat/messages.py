@@ -8,7 +8,7 @@ from rlx_run.errors import RlxError
 from rlx_run.files import parse_json
 from rlx_run.text.tools.finder import ToolCall, call_id
 
-Message = Mapping[str, Any]
+Turn = Mapping[str, Any]
 
 MAX_MESSAGES = 10_000
 # Templates drop a message whose role they do not know, so other roles are refused.
@@ -17,7 +17,7 @@ OTHER_ROLE_NAMES = {"developer": "system", "function": "tool"}
 OTHER_REASONING_KEYS = ("reasoning", "thinking")
 
 
-def clean_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
+def clean_messages(messages: Sequence[Turn]) -> list[dict[str, Any]]:
     """Copies in which every role is known, and every content is a string."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise RlxError('messages must be a list of at least one {"role": ..., "content": ...}')
@@ -41,7 +41,7 @@ def with_short_ids(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return list(map(changed, messages))
 
 
-def _clean(message: Message, where: str) -> dict[str, Any]:
+def _clean(message: Turn, where: str) -> dict[str, Any]:
     spoken = {"content", "tool_calls", "function_call", "refusal"}
     if not isinstance(message, Mapping) or not spoken & message.keys():
         raise RlxError(f'{where} must be an object with a "role" and a "content"')

@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from rlx_run.errors import RlxError, UsageError, log
-from rlx_run.options.base import NEED_A_TEMPLATE, GenerationOptions
+from rlx_run.errors import Message, RlxError, UsageError, log
+from rlx_run.options.generation import NEED_A_TEMPLATE, GenerationOptions
 from rlx_run.text.chat.control_guard import guarded, unguarded
 from rlx_run.text.chat.fitting import render_whole
-from rlx_run.text.chat.messages import Message, clean_messages, with_short_ids
+from rlx_run.text.chat.messages import Turn, clean_messages, with_short_ids
 from rlx_run.text.chat.omissions import Messages
 from rlx_run.text.chat.truncation import truncated
 from rlx_run.text.tokenizer.base import Tokenizer
 from rlx_run.text.tools.described import own_form, with_tools_as_text
 from rlx_run.text.tools.formats import FORMS, MISTRAL_OPEN, Form, form_taught_by
 
-PromptInput = str | Sequence[int] | Sequence[Message]
+PromptInput = str | Sequence[int] | Sequence[Turn]
 
 EXACTLY_COUNTED_CHARACTERS = 200_000
 SLICE_CHARACTERS = 16_384
@@ -34,6 +34,7 @@ class Prompt:
     is_chat: bool = False
     tool_form: Form | None = None  # that its template teaches the model
     truncated_tokens: int = 0
+    dropped_messages: int = 0  # the oldest ones, which did not fit the context
 
     @cached_property
     def ids(self) -> list[int]:
@@ -73,7 +74,9 @@ def make_prompt(
     if isinstance(given, Sequence) and given and isinstance(given[0], Mapping):
         return chat_prompt(tokenizer, given, options)  # type: ignore[arg-type]
     if flags := options.changed(*NEED_A_TEMPLATE):
-        raise UsageError(f"{flags[0]} needs a chat template, and this prompt goes through none")
+        raise UsageError(
+            Message("{} needs a chat template, and this prompt goes through none", flags[0])
+        )
     if isinstance(given, str):
         return Prompt(tokenizer, given, tokenizer.split(given, special))
     return Prompt(tokenizer, None, token_ids(given))
@@ -101,7 +104,9 @@ def user_prompt(
     if system is not None:
         messages = clean_messages(given)  # type: ignore[arg-type]
         if messages[0]["role"] == "system":
-            raise RlxError("these messages have a system message already; leave out --system")
+            raise RlxError(
+                Message("these messages have a system message already; leave out {system}")
+            )
         given = [{"role": "system", "content": system}, *messages]
     return make_prompt(tokenizer, given, options, max_seq)
 
@@ -115,7 +120,7 @@ def token_ids(given: Any) -> list[int]:
 
 
 def chat_prompt(
-    tokenizer: Tokenizer, messages: Sequence[Message], options: GenerationOptions
+    tokenizer: Tokenizer, messages: Sequence[Turn], options: GenerationOptions
 ) -> Prompt:
     """Only the template yields control tokens. What a message spells stays text."""
     from rlx_run.text.chat import template
@@ -129,7 +134,7 @@ def chat_prompt(
     elif tool_form and FORMS[tool_form].opening == MISTRAL_OPEN:
         cleaned = with_short_ids(cleaned)
     if options.functions and not (tool_form or options.must_call):
-        raise UsageError("this chat template ignores tools; leave out --no-describe-tools")
+        raise UsageError(Message("this chat template ignores tools; leave out {no_describe_tools}"))
     think = options.think
     if think is None and options.choice and options.think_budget is None:
         think = False
@@ -173,15 +178,18 @@ def _template_source(tokenizer: Tokenizer, options: GenerationOptions) -> str:
             log.warning("this model has no %s token; the chat template may not suit it", needed)
     if not source:
         raise RlxError(
-            "this model has no chat template, which messages and --system need; name one with "
-            f"--chat-template (a file, {', '.join(template.BUILT_IN)})"
+            Message(
+                "this model has no chat template, which messages and {system} need; name one "
+                "with {chat_template} (a file, {})",
+                ", ".join(template.BUILT_IN),
+            )
         )
     for name, variable in (
         ("think", "enable_thinking|<think>"),
         ("date", "strftime_now|date_string"),
     ):
         if (flags := options.changed(name)) and not re.search(variable, source):
-            log.warning("%s has no effect on this chat template", flags[0])
+            log.warning(Message("{} has no effect on this chat template", flags[0]))
     return source
 
 
@@ -191,14 +199,27 @@ def _with_its_end_marked(messages: Messages, options: GenerationOptions) -> Mess
     if not options.continue_final_message:
         if last["role"] == "assistant":
             log.warning(
-                "the last message is the assistant's, and the reply is a new one after it; "
-                "to go on with it, pass --continue"
+                Message(
+                    "the last message is the assistant's, and the reply is a new one after "
+                    "it; to go "
+                    "on with it, pass {continue_final_message}"
+                )
             )
         return messages
     if not is_open:
-        raise UsageError("--continue needs a last message of the assistant's, with no tool call")
+        raise UsageError(
+            Message(
+                "{continue_final_message} needs a last message of the assistant's, with no tool "
+                "call"
+            )
+        )
     if options.is_bound:
-        log.warning("the constraint applies to the new text alone, not to what --continue follows")
+        log.warning(
+            Message(
+                "the constraint applies to the new text alone, not to what "
+                "{continue_final_message} follows"
+            )
+        )
     return [*earlier, last | {"content": last["content"] + CONTINUE_HERE}]
 
 

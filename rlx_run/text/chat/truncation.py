@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from rlx_run.errors import PromptTooLongError
-from rlx_run.options.base import GenerationOptions
+from rlx_run.errors import Message, PromptTooLongError
+from rlx_run.options.generation import GenerationOptions
 from rlx_run.text.chat.messages import clean_messages
 from rlx_run.text.chat.omissions import Messages
 
@@ -31,8 +31,12 @@ def truncated(make: Make, given: Any, options: GenerationOptions, max_seq: int) 
         prompt = _cut_text(make, given, part, limit)
     if prompt is None:
         raise PromptTooLongError(
-            f"--truncate {part} cannot cut the prompt to {limit} tokens, since it keeps the chat "
-            "template and the system message whole; raise --max-seq"
+            Message(
+                "{truncate} {} cannot cut the prompt to {} tokens, since it keeps the chat "
+                "template and the system message whole; raise {max_seq}",
+                part,
+                limit,
+            )
         )
     return replace(prompt, truncated_tokens=len(whole.ids) - len(prompt.ids))
 

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlx_run.checkpoint.blocks import Floats
-from rlx_run.errors import RlxError, SchemaNotMetError, log
+from rlx_run.errors import Message, RlxError, SchemaNotMetError, log
 from rlx_run.files import finite
-from rlx_run.options.base import GenerationOptions
+from rlx_run.options.generation import GenerationOptions
 from rlx_run.text.chat.prompt import THINK_TAGS, Prompt
 from rlx_run.text.reply import may_reason, opens_reasoning
 from rlx_run.text.tokenizer.base import Tokenizer
@@ -120,7 +120,9 @@ class GrammarConstraint(Constraint):
         if self._is_json and any(
             s in self._written.decode(errors="replace") for s in self._options.stop
         ):
-            log.warning("a --stop string lies inside the reply's JSON, which was kept whole")
+            log.warning(
+                Message("a {stop} string lies inside the reply's JSON, which was kept whole")
+            )
 
     def _allowed(self, size: int) -> Mask:
         if self._watch:
@@ -173,7 +175,9 @@ class Guide:
         if not options.is_bound and not any(f.get("strict") for f in options.functions.values()):
             return None
         if len(self._tokenizer) == 0:
-            raise RlxError("a constraint needs the model's tokenizer; name one with --tokenizer")
+            raise RlxError(
+                Message("a constraint needs the model's tokenizer; name one with {tokenizer}")
+            )
         if options.choice:
             return Choices(prompt, options)
         from rlx_run.text.reply_grammar import grammar_for

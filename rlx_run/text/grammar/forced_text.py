@@ -7,7 +7,7 @@ import time
 
 from llguidance import LLMatcher, LLTokenizer
 
-from rlx_run.errors import RlxError
+from rlx_run.errors import Message, RlxError
 from rlx_run.text.grammar.compiler import LIMITS
 
 MAX_FORCED_BYTES = 10_000  # beyond those that the grammar spells out
@@ -21,7 +21,7 @@ class ForcedTextWatch:
         unforced = f'{grammar}\n%llguidance {{"no_forcing": true}}'
         self._matcher = LLMatcher(LLTokenizer("byte"), unforced, log_level=0, limits=LIMITS)
         if self._matcher.is_error():  # as with llguidance's own JSON form
-            raise RlxError("--grammar must be the text of a GBNF or Lark grammar")
+            raise RlxError(Message("{grammar} must be the text of a GBNF or Lark grammar"))
         self._limit, self._at = MAX_FORCED_BYTES + len(grammar), 0
 
     def look_ahead(self, written: bytes | bytearray) -> None:
@@ -37,6 +37,8 @@ class ForcedTextWatch:
             self._matcher.consume_token(allowed.bit_length() - 1)
             self._at += 1
         raise RlxError(
-            "--grammar forces too much text, or text without end. A repeated item takes all that "
-            "it can, so what follows it must begin with another character"
+            Message(
+                "{grammar} forces too much text, or text without end. A repeated item takes all "
+                "that it can, so what follows it must begin with another character"
+            )
         )

@@ -12,7 +12,7 @@ import referencing
 import regex
 from llguidance import LLMatcher, LLTokenizer
 
-from rlx_run.errors import SchemaNotMetError
+from rlx_run.errors import Message, SchemaNotMetError
 from rlx_run.text.grammar.compiler import compiled
 from rlx_run.text.grammar.schema import prepared, subschemas
 from rlx_run.text.grammar.schema_rewrites import FREE_FORMATS, INTEGER_FORMATS, Node
@@ -58,8 +58,14 @@ class SchemaCheck:
             raise SchemaNotMetError(f"{name} could not be checked: {cause!r:.200}") from None
         if error:
             raise SchemaNotMetError(
-                f"{name} does not meet the schema's {error.validator} at {error.json_path}: "
-                f"{error.message:.300}; say so in the prompt, or try another --seed"
+                Message(
+                    "{} does not meet the schema's {} at {}: {:.300}; say so in the prompt, or "
+                    "try another {seed}",
+                    name,
+                    error.validator,
+                    error.json_path,
+                    error.message,
+                )
             )
 
     def _timed(self, rule: Any) -> Any:

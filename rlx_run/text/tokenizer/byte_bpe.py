@@ -10,7 +10,7 @@ import regex
 from rlx_run.checkpoint.base import Metadata
 from rlx_run.checkpoint.hf.tokenizer import PREFIX_SPACE_KEY
 from rlx_run.checkpoint.vocabulary import PRE_TOKENIZERS
-from rlx_run.errors import RlxError, UsageError
+from rlx_run.errors import Message, RlxError, UsageError
 from rlx_run.native import core
 from rlx_run.text.tokenizer.base import Tokenizer
 
@@ -85,7 +85,10 @@ def _pre_tokenizer_name(vocabulary: Metadata) -> str:
     usual = BY_ARCHITECTURE.get(str(vocabulary.get("general.architecture")), stated)
     if (name := next(iter(known), usual)) is None:
         raise RlxError(
-            f"{vocabulary.source} does not name its pre-tokenizer (tokenizer.ggml.pre); "
-            "pass --tokenizer the model's tokenizer.json"
+            Message(
+                "{} does not name its pre-tokenizer (tokenizer.ggml.pre); pass {tokenizer} the "
+                "model's tokenizer.json",
+                vocabulary.source,
+            )
         )
     return name

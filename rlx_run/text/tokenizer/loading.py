@@ -2,7 +2,7 @@
 
 from rlx_run.checkpoint.base import Metadata
 from rlx_run.checkpoint.vocabulary import JSON_KEY
-from rlx_run.errors import RlxError
+from rlx_run.errors import Message, RlxError
 from rlx_run.text.tokenizer.base import Tokenizer
 
 ENCODER_KINDS = ("bert", "t5")  # WordPiece and Unigram
@@ -16,7 +16,9 @@ class IdsOnly(Tokenizer):
 
     def _encode_plain(self, text: str) -> list[int]:
         source = self._vocabulary.source
-        raise RlxError(f"{source} has no tokenizer; name one with --tokenizer, or use --prompt-ids")
+        raise RlxError(
+            Message("{} has no tokenizer; name one with {tokenizer}, or use {prompt_ids}", source)
+        )
 
     def _plain_bytes(self, token_id: int) -> bytes:
         return b"<%d>" % token_id

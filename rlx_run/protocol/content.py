@@ -1,10 +1,10 @@
-"""What the Responses and Messages APIs share, on their way to a chat completion."""
+"""Content and tools as each API spells them, put in the form that chat templates read."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from rlx_run.errors import UsageError
-from rlx_run.protocol.openai_chat import Json
+from rlx_run.errors import UsageError, log
+from rlx_run.protocol.bodies import Json
 
 
 def text_of(content: Any, keys: Mapping[str, str], what: str) -> str:
@@ -43,3 +43,26 @@ def unsupported(what: str, given: Any) -> UsageError:
         f"{what} of the type {kind!r:.60} is not supported, or lacks a field; "
         "this server takes text, reasoning, and functions that the client runs"
     )
+
+
+def tool_options(tools: list[Json], choice: str | Json) -> Json:
+    """With a choice of `allowed_tools`, the model is shown only those that it may call."""
+
+    def name_of(tool: Any) -> str | None:
+        match tool:
+            case {"function": {"name": str(name)}} | {"name": str(name)}:
+                return name
+        return None
+
+    if isinstance(choice, str) or choice.get("type") != "allowed_tools":
+        return {"tools": tools, "tool_choice": choice}
+    match choice.get("allowed_tools", choice):
+        case {"mode": "auto" | "required" as mode, "tools": [*listed]}:
+            if (names := set(map(name_of, listed))) <= set(map(name_of, tools)):
+                return tool_options([tool for tool in tools if name_of(tool) in names], mode)
+    raise UsageError("allowed_tools needs a mode, auto or required, and a list from among tools")
+
+
+def warn_of_verbosity(verbosity: str) -> None:
+    if verbosity != "medium":
+        log.warning("verbosity has no effect on this model; ask for it in a message")

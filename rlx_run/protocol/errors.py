@@ -1,0 +1,68 @@
+"""Errors in OpenAI's shape, with each option called by the name of its field."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rlx_run.errors import (
+    PromptTooLongError,
+    RlxError,
+    SchemaNotMetError,
+    flag_name,
+    options_named,
+    spelled,
+)
+from rlx_run.options.generation import GenerationOptions
+from rlx_run.protocol.bodies import Json
+
+# Only the server's owner can give the options that have no field.
+OPENAI_NAMES = {
+    name: name
+    for name in GenerationOptions.declarations()
+    if name not in ("describe_tools", "chat_template")
+}
+OPENAI_NAMES |= {
+    "schema": "response_format",
+    "dimensions": "dimensions",
+    "prompt_name": "prompt_name",
+}
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+ERROR_CODES: dict[type, str] = {
+    PromptTooLongError: "context_length_exceeded",
+    SchemaNotMetError: "schema_not_met",
+}
+# Where pydantic says a mistake is, less the branch of a union that it tried.
+NOT_A_FIELD = re.compile(r"body|query|str|int|(list|dict)\[.*")
+
+
+def in_field_names(what: object, names: Mapping[str, str]) -> str:
+    return spelled(what, lambda option: names.get(option) or flag_name(option))
+
+
+def error_body(
+    cause: RlxError | str,
+    status: int = 400,
+    param: str | None = None,
+    names: Mapping[str, str] = OPENAI_NAMES,
+) -> Json:
+    message, named = (
+        in_field_names(cause, names),
+        [names[n] for n in options_named(cause) if n in names],
+    )
+    kind = ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    code = ERROR_CODES.get(type(cause))
+    param = param or next(iter(named), None)
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def invalid_body(problems: Sequence[Mapping[str, Any]]) -> Json:
+    """For pydantic's errors. They also hold the input, which is left out."""
+    # Of the branches of a union, the one that got furthest says most.
+    same = (problem for problem in problems if problem["loc"][:2] == problems[0]["loc"][:2])
+    first = max(same, key=lambda p: (len(p["loc"]), [at for at in p["loc"] if isinstance(at, int)]))
+    place = ".".join(p for p in map(str, first["loc"]) if not NOT_A_FIELD.fullmatch(p))[:100]
+    if first["type"] == "json_invalid":
+        return error_body("the body is not valid JSON")
+    why = "this field is not supported" if first["type"] == "extra_forbidden" else first["msg"]
+    why = why.removeprefix("Value error, ")
+    return error_body(f"{place or 'the body'}: {why}", param=place or None)
