@@ -14,6 +14,7 @@ from rlx_run.checkpoint.blocks import BlockType, Bytes
 from rlx_run.checkpoint.detect import format_of, weights_in
 from rlx_run.checkpoint.gguf.reader import read_gguf
 from rlx_run.checkpoint.hf import peft
+from rlx_run.checkpoint.hf.config import HfModel
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import Message, RlxError
 
@@ -37,14 +38,16 @@ class Adapter:
     updates: dict[str, Update]  # by the name of the matrix in GGUF
 
 
-def read_adapter(path: Path, strength: float, base: Checkpoint, kind: BlockType) -> Adapter:
+def read_adapter(
+    path: Path, strength: float, base: Checkpoint, model: type[HfModel], kind: BlockType
+) -> Adapter:
     """Its matrices are converted to `kind`."""
     if path.is_dir():
         file = path / peft.WEIGHTS if (path / peft.WEIGHTS).is_file() else weights_in(path, None)
     else:
         file = path.with_name(peft.WEIGHTS) if path.name == peft.CONFIG else path
-    read = _read_gguf if format_of(file) == "gguf" else peft.read_peft
-    tensors, scale_of = read(file, base)
+    is_gguf = format_of(file) == "gguf"
+    tensors, scale_of = _read_gguf(file, base) if is_gguf else peft.read_peft(file, base, model)
     if other := [name for name in tensors if not re.search(r"\.weight\.lora_[ab]$", name)]:
         raise RlxError(
             f"the adapter {path} has the tensor {other[0]:.200}, which is no LoRA matrix; "

@@ -10,14 +10,15 @@ from pathlib import Path
 from rlx_run.checkpoint import llama2c
 from rlx_run.checkpoint.base import Checkpoint, Metadata
 from rlx_run.checkpoint.detect import first_bytes, format_of, weights_in
-from rlx_run.checkpoint.gguf.reader import MAGIC, read_gguf
-from rlx_run.checkpoint.hf.config import HfConfig
-from rlx_run.checkpoint.hf.folder import read_hf_folder
+from rlx_run.checkpoint.gguf.reader import MAGIC
+from rlx_run.checkpoint.hf.config import HfModel
+from rlx_run.checkpoint.hf.folder import config_beside, read_hf_folder
 from rlx_run.checkpoint.hf.tokenizer import (
     find_tokenizer,
     read_encoder_tokenizer,
     read_hf_tokenizer,
 )
+from rlx_run.checkpoint.rules import Table, open_gguf, read_hf_config
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
 from rlx_run.files import accessing, expanded
@@ -58,6 +59,7 @@ def locate(
 
 def open_checkpoint(
     options: SourceOptions,
+    table: Table,
     progress: Progress = silent,
     check: Callable[[Path, SourceOptions], None] | None = None,
 ) -> Checkpoint:
@@ -65,22 +67,23 @@ def open_checkpoint(
     file = weights_in(path, options.format) if path.is_dir() else path
     config = None
     if isinstance(options.config, str | os.PathLike):
-        config = HfConfig.read(expanded(options.config))
+        config = read_hf_config(expanded(options.config), table)
     first_bytes(file)  # which refuses a pipe, whatever --format says
     if (kind := options.format or format_of(file)) == "safetensors":
+        config = config or read_hf_config(config_beside(path, file), table)
         checkpoint = read_hf_folder(path, file, config)
     else:
-        checkpoint = (read_gguf if kind == "gguf" else llama2c.read_llama2c)(file)
+        checkpoint = open_gguf(file, table) if kind == "gguf" else llama2c.read_llama2c(file)
         checkpoint = _reconfigured(checkpoint, config) if config else checkpoint
     if options.tokenizer is not None:
         with accessing(options.tokenizer):
-            vocabulary = _read_tokenizer(Path(options.tokenizer), checkpoint.architecture == "bert")
+            vocabulary = _read_tokenizer(Path(options.tokenizer), checkpoint.architecture, table)
         _inherit_settings(vocabulary, checkpoint)
         checkpoint = replace(checkpoint, read_vocabulary=lambda: vocabulary)
     return checkpoint
 
 
-def _reconfigured(checkpoint: Checkpoint, config: HfConfig) -> Checkpoint:
+def _reconfigured(checkpoint: Checkpoint, config: HfModel) -> Checkpoint:
     """A checkpoint whose shape and RoPE settings all come from a config.json."""
     arch = checkpoint.architecture
     if config.architecture != arch:
@@ -91,10 +94,8 @@ def _reconfigured(checkpoint: Checkpoint, config: HfConfig) -> Checkpoint:
     kept = {key: v for key, v in checkpoint.metadata.items() if not key.startswith(f"{arch}.")}
 
     def read_tensors() -> dict[str, Tensor]:
-        tensors = checkpoint.read_tensors()
-        return {
-            k: v for k, v in tensors.items() if not k.startswith("rope_")
-        } | config.rope_tensors()
+        own = {k: v for k, v in checkpoint.read_tensors().items() if not k.startswith("rope_")}
+        return own | config.rope.tensors()
 
     metadata = Metadata(config.settings.source, kept | config.metadata())
     return Checkpoint.of_tensors(
@@ -102,7 +103,8 @@ def _reconfigured(checkpoint: Checkpoint, config: HfConfig) -> Checkpoint:
     )
 
 
-def _read_tokenizer(path: Path, is_encoder: bool) -> Metadata:
+def _read_tokenizer(path: Path, arch: str, table: Table) -> Metadata:
+    is_encoder = arch in table and table[arch].hf_model.IS_ENCODER
     if is_encoder and (path.is_dir() or path.suffix.lower() == ".json"):
         return read_encoder_tokenizer(path)
     file = find_tokenizer(path) if path.is_dir() else path
@@ -110,7 +112,7 @@ def _read_tokenizer(path: Path, is_encoder: bool) -> Metadata:
         raise RlxError(f"{path} holds no tokenizer.json or tokenizer.model")
     start = first_bytes(file)
     if start.startswith(MAGIC):
-        return read_gguf(file).metadata
+        return open_gguf(file, table).read_vocabulary()
     if start[1:4] == bytes(3):  # the length of its longest token
         return llama2c.read_tokenizer_bin(file)
     return read_hf_tokenizer(file, Metadata(file))

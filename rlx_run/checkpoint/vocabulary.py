@@ -20,6 +20,11 @@ MARKER = re.compile(r"<([|\N{FULLWIDTH VERTICAL LINE}])[^<>\n]+\1>")
 FLAGS_KEY = "tokenizer.rlx.added."
 ENDING_KEY = f"{FLAGS_KEY}ending"  # the ids that follow a text, which only embedding models use
 JSON_KEY = "tokenizer.rlx.json"  # an encoder's whole tokenizer.json
+# An architecture may give these for what its files leave unsaid. They are never written.
+USUAL_PRE_TOKENIZER = "rlx.usual.pre_tokenizer"
+USUAL_ENDING = "rlx.usual.ending"  # the spelling of the token that follows a text to embed
+# Each control token takes the white space after it, except those listed under this key.
+ALL_STRIP_BUT = "rlx.usual.all_strip_but"
 MATCH_FLAGS = ("lstrip", "rstrip", "single_word", "normalized")
 
 

@@ -36,7 +36,7 @@ def generate(
         flags := options.changed("logprob_tokens", "logprobs", "prompt_logprobs")
     ) and not output.json:
         raise UsageError(Message("{} needs {json}, which is where they are printed", flags[0]))
-    from rlx_run.runner.source import check_prompt
+    from rlx_run.runner.checks import check_prompt
     from rlx_run.text.chat.prompt import user_prompt
 
     content = _read(given, invocation)

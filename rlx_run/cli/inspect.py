@@ -6,7 +6,7 @@ from rlx_run.cli import terminal
 from rlx_run.options.commands import ReportOptions
 from rlx_run.options.loading import ModelOptions
 
-SHOWN_IF_SET = ("experts", "sliding_window", "sliding_layers", "pooling")
+SHOWN_IF_SET = ("experts", "sliding_window", "sliding_layers", "pooling", "sizes_by_layer")
 
 
 def inspect(model: ModelOptions, output: ReportOptions) -> None:

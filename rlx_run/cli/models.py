@@ -23,7 +23,7 @@ def pull(
     """
     from rlx_run.checkpoint.detect import format_of, weights_in
     from rlx_run.checkpoint.locate import locate
-    from rlx_run.runner.preflight import check_runnable
+    from rlx_run.runner.source import check_runnable
 
     name, settings = source.required_weights(), invocation.settings
     is_local = os.path.exists(name)  # noqa: PTH110 - never raises

@@ -21,9 +21,12 @@ def tokenize(
     rlx-run tokenize model.gguf -f essay.txt --json
     """
     from rlx_run.checkpoint.locate import open_checkpoint
+    from rlx_run.model.architectures import ARCHITECTURES
     from rlx_run.text.tokenizer.loading import load_tokenizer
 
-    tokenizer = load_tokenizer(open_checkpoint(source, terminal.progress).read_vocabulary())
+    tokenizer = load_tokenizer(
+        open_checkpoint(source, ARCHITECTURES, terminal.progress).read_vocabulary()
+    )
     ids = tokenizer.encode(read_prompt(given, invocation), special=framing.raw)
     warn_of_unread_stdin()
     if output.json:

@@ -22,7 +22,8 @@ from rlx_run.native import chosen_tier, core
 from rlx_run.options.commands import BenchOptions
 from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import Progress
-from rlx_run.runner.source import ModelSource, check_memory
+from rlx_run.runner.checks import check_memory
+from rlx_run.runner.source import ModelSource
 
 
 class Workload:

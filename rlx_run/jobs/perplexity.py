@@ -18,7 +18,8 @@ from rlx_run.native import softmax_weights
 from rlx_run.options.commands import PerplexityOptions
 from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import Progress
-from rlx_run.runner.source import ModelSource, check_memory
+from rlx_run.runner.checks import check_memory
+from rlx_run.runner.source import ModelSource
 
 DEFAULT_WINDOW = 512
 LOGITS_PER_STEP = 6_000_000  # which bounds the memory, however long the window

@@ -1,21 +1,20 @@
 """The dimensions and settings that the Llama-like architectures share."""
 
 import os
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from rlx_run.checkpoint.base import Checkpoint, Metadata
-from rlx_run.checkpoint.gguf.reader import read_gguf
 from rlx_run.checkpoint.hf.config import MAX_HEAD_DIM
 from rlx_run.checkpoint.hf.pooling import MOST_TOKENS
 from rlx_run.errors import RlxError
+from rlx_run.model.gguf_keys import NEUTRAL_SETTINGS
 from rlx_run.model.pooling import PoolingConfig
 from rlx_run.model.rope import SCALINGS, RopeConfig
-from rlx_run.native import core, standard_floats
+from rlx_run.native import core
 
 _SIZES = (
     "num_layers", "hidden_size", "intermediate_size", "num_heads", "num_kv_heads", "head_dim",
@@ -27,6 +26,20 @@ COMMON_KEYS = (
     "attention.head_count", "attention.head_count_kv", "attention.key_length",
     "attention.value_length", "pooling_type",
 )  # fmt: skip
+# The sizes that a file may give as a list, with a value for each layer.
+_LAYER_KEYS = {
+    "num_heads": "attention.head_count",
+    "num_kv_heads": "attention.head_count_kv",
+    "intermediate_size": "feed_forward_length",
+}
+
+
+class LayerConfig(NamedTuple):
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    intermediate_size: int
+    window: int  # 0 if a token sees all earlier positions
 
 
 @dataclass(frozen=True)
@@ -61,9 +74,14 @@ class LlamaBaseConfig:
     sliding_layers: tuple[int, ...] = ()
     pooling: PoolingConfig | None = None  # of a model that embeds or ranks, and writes no text
 
+    # Each size that differs between layers, with all its values. Its own field has the largest.
+    sizes_by_layer: tuple[tuple[str, tuple[int, ...]], ...] = ()
+
+    from_gguf_path: ClassVar[Callable[[str | os.PathLike[str]], "LlamaBaseConfig"]]
     IS_CAUSAL: ClassVar[bool] = True
     _EPSILON_KEY: ClassVar[str] = "attention.layer_norm_rms_epsilon"
-    # The GGUF keys that this architecture follows.
+    NEUTRAL_SETTINGS: ClassVar = NEUTRAL_SETTINGS
+    # GGUF keys that this architecture implements. One that ends in a dot covers a group.
     KEYS: ClassVar[tuple[str, ...]] = (
         *COMMON_KEYS, _EPSILON_KEY, "attention.sliding_window", "attention.sliding_window_pattern",
         "rope.dimension_count", "rope.freq_base", "rope.scale_linear", "rope.scaling.type",
@@ -77,8 +95,14 @@ class LlamaBaseConfig:
     def __post_init__(self) -> None:
         check_sizes(self, _SIZES)
         rope = self.rope
-        if self.num_heads % self.num_kv_heads:
-            raise RlxError(f"{self.num_heads} heads cannot share {self.num_kv_heads} KV heads")
+        for name, values in self.sizes_by_layer:
+            if len(values) < self.num_layers or min(values) < 1:
+                raise RlxError(f"the model's {name} must have a positive value for each layer")
+        for layer in map(self.layer, range(self.num_layers if self.sizes_by_layer else 1)):
+            if layer.num_heads % layer.num_kv_heads:
+                raise RlxError(
+                    f"{layer.num_heads} heads cannot share {layer.num_kv_heads} KV heads"
+                )
         if self.head_dim % 2 or self.head_dim > MAX_HEAD_DIM:
             raise RlxError(f"the head size is {self.head_dim}; it must be even, and at most 1024")
         if not 0 <= self.rms_norm_eps < 1:
@@ -96,9 +120,11 @@ class LlamaBaseConfig:
         ):
             raise RlxError(f"the model's RoPE settings are out of range: {rope}")
 
-    @property
-    def kv_bytes_per_token(self) -> int:
-        return 2 * self.num_layers * self.num_kv_heads * self.head_dim * np.float16().itemsize
+    def layer(self, index: int) -> LayerConfig:
+        sizes = {name: getattr(self, name) for name in _LAYER_KEYS}
+        sizes |= {name: values[index] for name, values in self.sizes_by_layer}
+        window = self.sliding_window if index in self.sliding_layers else 0
+        return LayerConfig(**sizes, head_dim=self.head_dim, window=window)
 
     @property
     def longest_context(self) -> int:
@@ -108,27 +134,21 @@ class LlamaBaseConfig:
         return max(self.context_length, int(stretched))
 
     @classmethod
-    def from_gguf_path(cls, path: str | os.PathLike[str]) -> Self:
-        """Reads the header only."""
-        return cls.from_checkpoint(read_gguf(Path(path)))
-
-    @classmethod
-    @standard_floats()
-    def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
-        """An architecture with settings of its own gives a subclass that has them."""
-        from rlx_run.model.architectures import ARCHITECTURES, why_unsupported  # which import this
-
-        if reason := why_unsupported(checkpoint):
-            raise RlxError(f"{checkpoint.path} has {reason}")
-        own = ARCHITECTURES[checkpoint.architecture].config
-        kind = own if issubclass(own, cls) else cls
-        return kind(**kind._read(checkpoint))
-
-    @classmethod
-    def _read(cls, checkpoint: Checkpoint) -> dict[str, Any]:
+    def read_fields(cls, checkpoint: Checkpoint) -> dict[str, Any]:
         arch, metadata, tensors = checkpoint.architecture, checkpoint.metadata, checkpoint.shapes()
 
+        by_layer = {
+            key: tuple(values.tolist())
+            for key in _LAYER_KEYS.values()
+            if isinstance(values := metadata.get(f"{arch}.{key}"), np.ndarray)
+            and values.dtype.kind in "iu"
+            and len(values)
+            and cls.IS_CAUSAL
+        }
+
         def size(key: str, default: int | None = None) -> int:
+            if key in by_layer:
+                return int(max(by_layer[key]))
             if isinstance(metadata.get(key := f"{arch}.{key}"), np.ndarray):
                 raise RlxError(
                     f"{metadata.source}: {key} differs between layers, which is not supported"
@@ -136,7 +156,8 @@ class LlamaBaseConfig:
             return metadata.value(key, int, default)
 
         hidden, heads = size("embedding_length"), size("attention.head_count")
-        head_dim = size("attention.key_length", hidden // max(heads, 1))
+        first_heads = by_layer.get("attention.head_count", [heads])[0]
+        head_dim = size("attention.key_length", hidden // max(first_heads, 1))
         for key in cls._HEAD_SIZED_KEYS:
             if size(key, head_dim) != head_dim:
                 raise RlxError(
@@ -168,12 +189,21 @@ class LlamaBaseConfig:
             "experts": experts,
             "sliding_window": window,
             "sliding_layers": _sliding_layers(checkpoint, cls._SLIDING_PERIOD) if window else (),
+            "sizes_by_layer": tuple(
+                (name, by_layer[key]) for name, key in _LAYER_KEYS.items() if key in by_layer
+            ),
         }
 
 
 def check_sizes(config: LlamaBaseConfig, names: Iterable[str]) -> None:
     for name in names:
         if not 0 < getattr(config, name) < 2**31:
+            raise RlxError(f"the model's {name} is {getattr(config, name)}, which is out of range")
+
+
+def check_scales(config: LlamaBaseConfig, *names: str) -> None:
+    for name in names:
+        if not 1e-6 < getattr(config, name) < 1e6:
             raise RlxError(f"the model's {name} is {getattr(config, name)}, which is out of range")
 
 
@@ -203,11 +233,8 @@ def single(metadata: Metadata, key: str, default: float | None = None) -> float:
 
 
 def _sliding_layers(checkpoint: Checkpoint, usual_period: int) -> tuple[int, ...]:
-    arch, metadata, key = (
-        checkpoint.architecture,
-        checkpoint.metadata,
-        "attention.sliding_window_pattern",
-    )
+    arch, metadata = checkpoint.architecture, checkpoint.metadata
+    key = "attention.sliding_window_pattern"
     is_listed = isinstance(metadata.get(f"{arch}.{key}"), np.ndarray)
     period = 0 if is_listed else metadata.value(f"{arch}.{key}", int, usual_period)
     return marked_layers(checkpoint, metadata.value(f"{arch}.block_count", int), key, period)

@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 from functools import cache
+from typing import Any
+
+import numpy as np
 
 from rlx_run.checkpoint.base import EMBEDDING, HEAD
 from rlx_run.checkpoint.tensor import Tensor
@@ -23,14 +26,7 @@ class Layers:
         kv_type: str,
         context: int,
     ) -> None:
-        if kv_type == "q8" and config.head_dim % 32:
-            raise RlxError(
-                Message(
-                    "{kv_type} q8 needs a head size that 32 divides; this model's is {}",
-                    config.head_dim,
-                )
-            )
-        self.kv_type, self.context = kv_type, context
+        self.kv_type, self.context, self.epsilon = kv_type, context, config.rms_norm_eps
         self._config, self.weights, self.basis = config, weights, basis
         self._embedding = weights.take(EMBEDDING, config.vocab_size, config.hidden_size)
         self._shared_product = cache(Linear)  # the parts of a fused matrix have one lora_a
@@ -41,13 +37,13 @@ class Layers:
             x = Linear(ops.Embed(a, scale), b, residual=x)
         return x
 
-    def norm(self, x: Op, name: str, size: int | None = None) -> Op:
+    def norm(self, x: Op, name: str, size: int | None = None) -> ops.Norm:
         weight = self.weights.take(f"{name}.weight", size or x.width)
-        return ops.Norm(x, weight, self._config.rms_norm_eps)
+        return ops.Norm(x, weight, self.epsilon)
 
     def layer_norm(self, x: Op, name: str) -> Op:
         weight, bias = (self.weights.take(f"{name}.{part}", x.width) for part in ("weight", "bias"))
-        return ops.Norm(x, weight, self._config.rms_norm_eps, bias)
+        return ops.Norm(x, weight, self.epsilon, bias)
 
     def linear(
         self, x: Op, name: str, rows: int, residual: Op | None = None, regrouped: Op | None = None
@@ -89,11 +85,11 @@ class Layers:
         norm_after: str | None = None,
     ) -> Op:
         """If it is `gated`, each query head is followed by a gate for that head's result."""
-        config, block = self._config, f"blk.{layer}"
+        config, block = self._config.layer(layer), f"blk.{layer}"
         heads, head_dim = config.num_heads, config.head_dim
-        queries, keys = (1 + gated) * heads * head_dim, config.num_kv_heads * head_dim
+        queries, keys = (2 if gated else 1) * heads * head_dim, config.num_kv_heads * head_dim
         self.split(block, "attn_qkv", attn_q=queries, attn_k=keys, attn_v=keys)
-        h = self.norm(x, f"{block}.attn_norm")
+        h: Op = self.norm(x, f"{block}.attn_norm")
         k: Op = self.linear(h, f"{block}.attn_k", keys)
         v = self.linear(h, f"{block}.attn_v", keys)
         x, h = self.needed(layer, x), self.needed(layer, h)
@@ -103,13 +99,22 @@ class Layers:
         if head_norms:
             q = self.norm(q, f"{block}.attn_q_norm", head_dim)
             k = self.norm(k, f"{block}.attn_k_norm", head_dim)
-        slides = layer in config.sliding_layers and config.sliding_window < self.context
-        window = config.sliding_window if slides else 0
-        q, k = Rope(q, rotation), Rope(k, rotation)
-        h = ops.Attention(q, k, v, head_dim, self.kv_type, window, scale)
+        window = config.window if config.window < self.context else 0
+        h = self.attend(
+            Rope(q, rotation), Rope(k, rotation), v, head_dim, window=window, scale=scale
+        )
         if gated:
             h = Gate(h, gate, "sigmoid")
         return self._added(x, h, block, "attn_output", norm_after)
+
+    def attend(self, q: Op, k: Op, v: Op, head_dim: int, **settings: Any) -> Op:
+        if self.kv_type == "q8" and head_dim % 32:
+            raise RlxError(
+                Message(
+                    "{kv_type} q8 needs a head size that 32 divides; this model's is {}", head_dim
+                )
+            )
+        return ops.Attention(q, k, v, head_dim, self.kv_type, **settings)
 
     def feed_forward(
         self,
@@ -121,20 +126,26 @@ class Layers:
     ) -> Op:
         """A model with experts has them in each layer that lacks the plain block."""
         block, experts = f"blk.{layer}", self._config.experts
-        h = self.norm(x, f"{block}.{norm}")
+        h: Op = self.norm(x, f"{block}.{norm}")
         if f"{block}.ffn_gate_up.weight" in self.weights:  # programs differ on which half is which
             raise RlxError(f"the fused tensor {block}.ffn_gate_up.weight is not supported")
         if experts and f"{block}.ffn_up.weight" not in self.weights:
             return self._experts(x, h, layer, experts)
-        h = self._gated(h, f"{block}.ffn_{{}}.weight", self._config.intermediate_size, activation)
+        size = self._config.layer(layer).intermediate_size
+        self.split(block, "ffn_up", ffn_gate=size, ffn_up=size)
+        h = self._gated(h, f"{block}.ffn_{{}}.weight", size, activation)
         return self._added(x, h, block, "ffn_down", norm_after)
 
-    def logits(self, x: Op, cap: float = 0.0) -> Op:
+    def logits(self, x: Op, cap: float = 0.0, divisor: float = 1.0) -> Op:
         """Or what a model that embeds or ranks has in their place."""
         x, head = self.norm(x, "output_norm"), self._embedding
         if pooling := self._config.pooling:
             self.weights.skip(range(0), prefixes=(HEAD,))
             return self.linear(x, "cls.output", 2) if pooling.kind == "rank" else x  # yes and no
+        if divisor != 1:  # The head is linear, so the norm's weights can take it on.
+            x = replace(
+                x, weight=Tensor.of_floats(x.weight.name, x.weight.floats() / np.float32(divisor))
+            )
         if not self._config.tied_embeddings:
             head = self.weights.take(HEAD, *head.shape)
         return replace(self._adapted(Linear(self.basis.input_of(head, x), head), x, HEAD), cap=cap)

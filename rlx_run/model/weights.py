@@ -60,7 +60,7 @@ class Weights:
         parts = {name: range(*run) for name, run in zip(heights, bounds, strict=True)}
 
         def is_whole(height: int) -> bool:
-            return fused not in parts or height == total  # Phi-3 names it after one of its parts
+            return fused not in parts or height == total  # It may be named after one of its parts.
 
         for adapter, rest in self._unused_updates:
             if weight in rest and is_whole(rest[weight].shape[0]):

@@ -22,11 +22,12 @@ from rlx_run.options.keywords import GenerationKeywords, Parsed
 from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.async_stream import AsyncStream
+from rlx_run.runner.checks import check_ids, check_memory, check_prompt
 from rlx_run.runner.driver import Driver
 from rlx_run.runner.embedder import Embedder, Ranked, texts_of
 from rlx_run.runner.many import ahead, seeded
 from rlx_run.runner.results import Generation, Stream
-from rlx_run.runner.source import ModelSource, check_ids, check_memory, check_prompt
+from rlx_run.runner.source import ModelSource
 from rlx_run.text.chat.messages import Turn, clean_messages
 from rlx_run.text.chat.prompt import Prompt, PromptInput, make_prompt, token_ids
 from rlx_run.text.grammar.constraint import Guide

@@ -15,8 +15,9 @@ from rlx_run.errors import Message, ModelLostError, UsageError, log
 from rlx_run.native import softmax_weights
 from rlx_run.options.generation import EmbeddingOptions
 from rlx_run.progress import Progress, silent
+from rlx_run.runner.checks import check_ids, check_memory
 from rlx_run.runner.driver import Driver
-from rlx_run.runner.source import ModelSource, check_ids, check_memory
+from rlx_run.runner.source import ModelSource
 from rlx_run.text.framing import Framed
 
 MOST_SPARE_PAGES = 64

@@ -1,15 +1,15 @@
 """A model as its files describe it. Each part is read, and checked, when it is first asked for."""
 
 import hashlib
-import math
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from rlx_run.backends.base import Backend
-from rlx_run.backends.budget import Budget
 from rlx_run.backends.choose import load_backend
 from rlx_run.backends.cpu.threads import ThreadPool
 from rlx_run.checkpoint import blocks
@@ -22,16 +22,14 @@ from rlx_run.checkpoint.locate import locate, open_checkpoint
 from rlx_run.checkpoint.requantize import requantize
 from rlx_run.checkpoint.stacks import with_stacked_experts
 from rlx_run.checkpoint.tensor import Tensor
-from rlx_run.errors import Message, PromptTooLongError, RlxError, UsageError, log
-from rlx_run.model.architectures import ARCHITECTURES, build_program
+from rlx_run.errors import Message, RlxError, UsageError, log
+from rlx_run.model.architectures import ARCHITECTURES, build_program, read_config
 from rlx_run.model.config import LlamaBaseConfig
 from rlx_run.model.ops import Op
 from rlx_run.native import standard_floats
 from rlx_run.options.generation import USUAL_SAMPLING, EmbeddingOptions, Use
 from rlx_run.options.loading import ModelOptions, SourceOptions
 from rlx_run.progress import Progress, silent
-from rlx_run.runner.preflight import check_runnable
-from rlx_run.text.chat.prompt import Prompt
 from rlx_run.text.framing import Framer
 from rlx_run.text.tokenizer.base import Tokenizer
 from rlx_run.text.tokenizer.loading import ENCODER_KINDS, load_tokenizer
@@ -59,10 +57,14 @@ class ModelSource:
             raise UsageError(f"config must be a path or a LlamaBaseConfig, not {options.config!r}")
         self._options, self._sampling_by_type = options, sampling_by_type
         self.opened_at = time.perf_counter()
-        checkpoint = open_checkpoint(options, progress, check_runnable)
+        checkpoint = open_checkpoint(options, ARCHITECTURES, progress, check_runnable)
         self._loras = [(locate(name, progress), x) for name, x in getattr(options, "lora", ())]
         in_use = [path for path, strength in self._loras if strength]
-        self.checkpoint = with_files_of_adapters(checkpoint, in_use, options.tokenizer is None)
+        if in_use and (row := ARCHITECTURES.get(checkpoint.architecture)):
+            checkpoint = with_files_of_adapters(
+                checkpoint, row.hf_model, in_use, options.tokenizer is None
+            )
+        self.checkpoint = checkpoint
         given = options.required_weights()
         is_local = os.path.exists(given)  # noqa: PTH110 - never raises
         self.name = Path(given).absolute().name if is_local else given
@@ -71,7 +73,7 @@ class ModelSource:
     def config(self) -> LlamaBaseConfig:
         given, checkpoint = self._options.config, self.checkpoint
         if not isinstance(given, LlamaBaseConfig):
-            return LlamaBaseConfig.from_checkpoint(checkpoint)
+            return read_config(checkpoint)
         if given.arch != checkpoint.architecture:
             raise RlxError(
                 f"the config is for {given.arch}; {checkpoint.path} is {checkpoint.architecture}"
@@ -105,7 +107,8 @@ class ModelSource:
     def adapters(self) -> list[Adapter]:
         """Decoding reads all of an adapter for each token, so packing halves its size."""
         kind = blocks.F16 if getattr(self._options, "packed", True) else blocks.F32
-        return [read_adapter(path, x, self.checkpoint, kind) for path, x in self._loras]
+        model = ARCHITECTURES[self.config.arch].hf_model
+        return [read_adapter(path, x, self.checkpoint, model, kind) for path, x in self._loras]
 
     @property
     def use(self) -> Use:
@@ -134,7 +137,8 @@ class ModelSource:
         assert config.pooling
         limit = getattr(self._options, "max_seq", None) or config.context_length
         most = metadata.value(f"{config.arch}.context_length", int, limit)
-        keys = Metadata(metadata.source, self.vocabulary | metadata)
+        usual = ARCHITECTURES[config.arch].usual_vocabulary
+        keys = Metadata(metadata.source, {**usual, **self.vocabulary, **metadata})
         return Framer(self.tokenizer, keys, config.pooling, limit, most)
 
     @property
@@ -148,7 +152,7 @@ class ModelSource:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         kind = self.vocabulary.optional("tokenizer.ggml.model", str)
-        if kind in ENCODER_KINDS and self.checkpoint.architecture != "bert":
+        if kind in ENCODER_KINDS and self.config.IS_CAUSAL:
             raise RlxError(
                 f"{self.vocabulary.source} has a tokenizer of the kind {kind!r}, "
                 "which is supported only for encoders"
@@ -215,41 +219,14 @@ class ModelSource:
         return max_seq or self.config.context_length
 
 
-def check_ids(ids: Iterable[int], config: LlamaBaseConfig) -> None:
-    size = config.vocab_size
-    if (bad := next((i for i in ids if not 0 <= i < size), None)) is not None:
-        raise RlxError(f"token id {bad} is out of range; this model's are 0 to {size - 1}")
-
-
-def check_prompt(prompt: Prompt, config: LlamaBaseConfig, max_seq: int, start: int = 0) -> None:
-    estimate = prompt.far_past(max_seq)
-    if (count := estimate or start + len(prompt.ids)) > max_seq:
-        message = Message(
-            "the prompt has {}{} tokens, but the context holds {}; shorten it",
-            "about " if estimate else "",
-            count,
-            max_seq,
-        )
-        if max_seq < (longest := config.longest_context):
-            message = Message("{}, or raise {max_seq}, up to {}", message, longest)
-        raise PromptTooLongError(message)
-    if not prompt.ids:
-        raise UsageError("the prompt is empty")
-    check_ids(prompt.ids, config)
-
-
-def check_memory(tokens: int, budget: Budget) -> None:
-    if tokens > budget.kv_tokens:
-        size = budget.kv_size.bytes_for
-        needed = math.ceil((size(tokens) - size(budget.kv_tokens)) / 1e6)
-        message = Message(
-            "{} tokens need {:,} MB more memory; there is room for {}, since {}",
-            tokens,
-            needed,
-            budget.kv_tokens,
-            budget.limit,
-        )
-        if tokens <= budget.most_kv_tokens:
-            remedy = "{}. Set {max_seq} to {} to reserve their memory before the weights are loaded"
-            message = Message(remedy, message, tokens)
-        raise PromptTooLongError(message)
+def check_runnable(stand_in: Path, options: SourceOptions | None = None) -> None:
+    """Refuses a model before its download, by doing all that loading does but read a matrix."""
+    overrides = {name: getattr(options, name, None) for name in SourceOptions.declarations()}
+    source = ModelSource(SourceOptions(**overrides | {"weights": str(stand_in)}))
+    if source.checkpoint.metadata.get("general.type") == "adapter":
+        return  # only its base model can tell
+    _ = source.config, source.tokenizer
+    for name, tensor in source.tensors.items():
+        if name.startswith("rope_"):  # divisors, for which a stand-in's zeros would be refused
+            source.tensors[name] = Tensor.of_floats(name, np.ones(tensor.shape, np.float32))
+    _ = source.program

@@ -9,7 +9,7 @@ import numpy as np
 
 from rlx_run.checkpoint.base import Metadata
 from rlx_run.checkpoint.hf.pooling import LOWERCASES
-from rlx_run.checkpoint.vocabulary import ENDING_KEY
+from rlx_run.checkpoint.vocabulary import ENDING_KEY, USUAL_ENDING
 from rlx_run.errors import Message, PromptTooLongError, RlxError, UsageError
 from rlx_run.model.pooling import PoolingConfig
 from rlx_run.options.generation import EmbeddingOptions, RerankOptions
@@ -143,10 +143,9 @@ class Framer:
 
 
 def _ends(tokenizer: Tokenizer, keys: Metadata) -> list[list[int]]:
-    """Of a decoder. Early files of Qwen3-Embedding do not say that it needs its end token."""
+    """Of a decoder."""
     end = tokenizer.eos_id if keys.value("tokenizer.ggml.add_eos_token", bool, False) else None
-    if keys["general.architecture"] == "qwen3":
-        end = tokenizer.control_ids.get("<|endoftext|>", end)
+    end = tokenizer.control_ids.get(keys.value(USUAL_ENDING, str, ""), end)
     usual = np.array([] if end is None else [end], np.int32)
     return [tokenizer.with_bos([]), keys.value(ENDING_KEY, np.ndarray, usual).tolist()]
 

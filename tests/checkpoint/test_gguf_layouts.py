@@ -9,11 +9,11 @@ from random_models import HYBRID, SMALL, tensor_of, write_adapter, write_model
 from support import ROOT, rewrite
 from support.texts import random_texts
 
-from rlx_run import LlamaBaseConfig, RlxError, load
+from rlx_run import RlxError, load
 from rlx_run.checkpoint.base import Metadata, string_table
 from rlx_run.checkpoint.gguf.reader import read_gguf
 from rlx_run.checkpoint.tensor import Tensor
-from rlx_run.model.architectures import ARCHITECTURES
+from rlx_run.model.architectures import ARCHITECTURES, read_config
 
 IDS = list(range(5, 60))
 QKV = {"attn_qkv": ("attn_q", "attn_k", "attn_v")}
@@ -220,9 +220,32 @@ def test_a_setting_that_is_listed_for_each_layer(cli, tmp_path):
     sizes = {"attention.head_count": 8, "attention.head_count_kv": 2, "feed_forward_length": 512}
     lists = {key: np.array([size, size], np.int32) for key, size in sizes.items()}
     assert np.array_equal(result(with_keys(path, lists)), result(path))
-    for heads in ([2, 4], [2, 0]):
+    for heads, words in (([2, 4], "shape"), ([2, 0], "for each layer"), ([2, 3], "cannot share")):
         other = with_keys(path, {"attention.head_count_kv": np.array(heads, np.int32)})
-        cli("run", other, "x").refused(1, "head_count_kv differs between layers")
+        cli("run", other, "x").refused(1, words)
+    other = with_keys(path, {"attention.key_length": np.array([32, 64], np.int32)})
+    cli("run", other, "x").refused(1, "key_length differs between layers")
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_layers_may_differ_in_size(tmp_path, device):
+    """Repeating a KV head, or adding neurons that are zero, leaves a layer's function as it was."""
+    path = write_model(tmp_path / "m.gguf", "F32", SMALL["llama"])
+    old = {name: tensor.floats() for name, tensor in read_gguf(path).read_tensors().items()}
+    new = {
+        name: old[name].reshape(2, 32, 256).repeat(2, axis=0).reshape(128, 256)
+        for name in ("blk.1.attn_k.weight", "blk.1.attn_v.weight")
+    }
+    new |= {
+        f"blk.0.ffn_{n}.weight": np.pad(old[f"blk.0.ffn_{n}.weight"], ((0, 64), (0, 0)))
+        for n in ("gate", "up")
+    }
+    new["blk.0.ffn_down.weight"] = np.pad(old["blk.0.ffn_down.weight"], ((0, 0), (0, 64)))
+    sizes = {"attention.head_count_kv": [2, 4], "feed_forward_length": [576, 512]}
+    keys = {key: np.array(values, np.int32) for key, values in sizes.items()}
+    uneven = with_keys(path, keys, {name: Tensor.of_floats(name, x) for name, x in new.items()})
+    logits = [load(one, device=device).prefill(range(70)) for one in (path, uneven)]
+    assert np.allclose(*logits, atol=2e-3)
 
 
 @pytest.mark.parametrize(
@@ -275,7 +298,7 @@ def test_each_key_that_an_architecture_claims_is_read(tmp_path, arch):
             return super().get(key)
 
     watched = Watched(checkpoint.path, checkpoint.metadata)
-    config = LlamaBaseConfig.from_checkpoint(replace(checkpoint, metadata=watched))
+    config = read_config(replace(checkpoint, metadata=watched))
     unread = set(config.KEYS) - asked - {"vocab_size"}  # which the embedding's shape overrides
     assert unread == {key for key in unread if key.startswith("expert_") and not shape.experts}
 

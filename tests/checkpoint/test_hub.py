@@ -31,7 +31,7 @@ from rlx_run.checkpoint.hub import fetch as client
 from rlx_run.checkpoint.hub import stand_in
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.progress import silent
-from rlx_run.runner.preflight import check_runnable
+from rlx_run.runner.source import check_runnable
 
 COMMIT = "c" * 40
 REPOSITORIES = {

@@ -3,6 +3,7 @@
 import random
 
 from rlx_run.checkpoint.locate import open_checkpoint
+from rlx_run.model.architectures import ARCHITECTURES
 from rlx_run.options.loading import SourceOptions
 from rlx_run.text.tokenizer.loading import load_tokenizer
 
@@ -17,7 +18,7 @@ ALPHABET = [
 
 def tokenizer_of(weights, tokenizer=None):
     options = SourceOptions(weights=weights, tokenizer=tokenizer)
-    return load_tokenizer(open_checkpoint(options).read_vocabulary())
+    return load_tokenizer(open_checkpoint(options, ARCHITECTURES).read_vocabulary())
 
 
 def random_texts(count):

@@ -107,7 +107,7 @@ def read_gguf(path: Path) -> Checkpoint:
         raise first.file.damaged("its parts do not hold the number of tensors that it lists")
     kept = {key: value for key, value in first.metadata.items() if not key.startswith("split.")}
     metadata = Metadata(first.file.path, kept)
-    use_usual_keys(metadata, shapes)
+    use_usual_keys(metadata)
     return Checkpoint(
         first.file.path,
         "gguf",

@@ -7,6 +7,7 @@ import numpy as np
 
 from rlx_run.checkpoint.base import Checkpoint, Metadata, string_table
 from rlx_run.checkpoint.hf import peft, pooling
+from rlx_run.checkpoint.hf.config import HfModel
 from rlx_run.checkpoint.hf.tokenizer import (
     END_IDS_KEY,
     find_tokenizer,
@@ -20,7 +21,9 @@ from rlx_run.native import core
 TEMPLATE = "tokenizer.chat_template"
 
 
-def with_files_of_adapters(base: Checkpoint, paths: list[Path], tokenizers: bool) -> Checkpoint:
+def with_files_of_adapters(
+    base: Checkpoint, model: type[HfModel], paths: list[Path], tokenizers: bool
+) -> Checkpoint:
     """Their sentence-transformers settings and, if `tokenizers`, their tokenizers and templates."""
     folders = [
         path if path.is_dir() else path.parent
@@ -30,18 +33,18 @@ def with_files_of_adapters(base: Checkpoint, paths: list[Path], tokenizers: bool
     for folder in folders:
         if (folder / pooling.MODULES).is_file():
             kept = {k: v for k, v in base.metadata.items() if not k.startswith(pooling.PREFIX)}
-            own = pooling.keys(folder, base.architecture)
+            own = pooling.keys(folder, base.architecture, model.IS_ENCODER)
             base = replace(base, metadata=Metadata(base.metadata.source, kept | own))
     if not (folders and tokenizers):
         return base
-    return replace(base, read_vocabulary=lambda: _vocabulary(base, folders))
+    return replace(base, read_vocabulary=lambda: _vocabulary(base, model, folders))
 
 
-def _vocabulary(base: Checkpoint, folders: list[Path]) -> Metadata:
+def _vocabulary(base: Checkpoint, model: type[HfModel], folders: list[Path]) -> Metadata:
     usual = base.read_vocabulary()
     keys, changed_by = Metadata(usual.source, usual), None
     for folder in folders:
-        own = _read(folder, usual, base.architecture)
+        own = _read(folder, usual, model)
         if (template := own.pop(TEMPLATE, None)) not in (None, usual.get(TEMPLATE)):
             if changed_by and template != keys[TEMPLATE]:
                 raise RlxError(
@@ -64,12 +67,11 @@ def _vocabulary(base: Checkpoint, folders: list[Path]) -> Metadata:
     return keys
 
 
-def _read(folder: Path, usual: Metadata, arch: str) -> Metadata:
-    if arch == "bert":
+def _read(folder: Path, usual: Metadata, model: type[HfModel]) -> Metadata:
+    if model.IS_ENCODER:
         has_one = (folder / "tokenizer.json").is_file()
         return read_encoder_tokenizer(folder) if has_one else Metadata(folder)
     tokens = usual.value("tokenizer.ggml.tokens", core.StringTable, string_table([]))
     if file := find_tokenizer(folder):
-        config = {"model_type": arch, "vocab_size": len(tokens) or None}
-        return read_hf_tokenizer(file, Metadata(file, config))
+        return read_hf_tokenizer(file, Metadata(file, {"vocab_size": len(tokens) or None}), model)
     return Metadata(folder, read_prompt_settings(folder, tokens))

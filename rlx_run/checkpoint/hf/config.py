@@ -1,46 +1,20 @@
-"""A Hugging Face config.json, said in GGUF's keys."""
+"""A Hugging Face model's config.json and tensors, said in GGUF's keys and names."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from rlx_run.checkpoint.base import Metadata
-from rlx_run.checkpoint.hf import hf_bert, hf_experts, hf_gemma3, hf_qwen35
+from rlx_run.checkpoint.hf import weights
 from rlx_run.checkpoint.hf.allowed import check_keys
+from rlx_run.checkpoint.hf.names import DECODER_NAMES, gguf_name
 from rlx_run.checkpoint.hf.rope import HfRope
+from rlx_run.checkpoint.hf.safetensors import read_safetensors
 from rlx_run.checkpoint.hf.settings import DECODING_ADVICE
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
-from rlx_run.files import read_json_object
 
-# Each architecture, and the model types whose configs describe it.
-_TYPES_OF = {
-    "llama": ("llama", "mistral", "ministral", "mixtral"),
-    "qwen2": ("qwen2",),
-    "qwen3": ("qwen3",),
-    "qwen3moe": ("qwen3_moe",),
-    "qwen35": ("qwen3_5", "qwen3_5_text"),
-    "qwen35moe": ("qwen3_5_moe", "qwen3_5_moe_text"),
-    "gemma3": hf_gemma3.MODEL_TYPES,
-    "phi3": ("phi3",),
-    "bert": ("bert", "roberta", "xlm-roberta"),
-}
-MODEL_TYPES = {name: arch for arch, names in _TYPES_OF.items() for name in names}
-# Transformers' values for the keys that a config leaves out, where they are not Llama's.
-DEFAULTS: dict[str, dict[str, Any]] = {
-    "mistral": {"max_position_embeddings": 131072, "sliding_window": 4096},
-    "ministral": {"max_position_embeddings": 131072, "sliding_window": 4096},
-    "mixtral": {"max_position_embeddings": 131072, "rope_theta": 1e6, "rms_norm_eps": 1e-5},
-    "qwen2": {"max_position_embeddings": 32768, "sliding_window": 4096},
-    "qwen3": {"max_position_embeddings": 32768, "sliding_window": 4096, "head_dim": 128},
-    "qwen3moe": {"max_position_embeddings": 32768, "sliding_window": 4096},
-    "qwen35": hf_qwen35.DEFAULTS,
-    "qwen35moe": hf_qwen35.DEFAULTS | {"num_key_value_heads": 2},
-    "gemma3": hf_gemma3.DEFAULTS,
-    "phi3": {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096},
-}
 # What a config may say. First come the keys that are followed, then those that change no logit.
 COMMON_KEYS = f"""
     model_type architectures vocab_size hidden_size intermediate_size num_hidden_layers
@@ -57,129 +31,125 @@ DECODER_KEYS = """
     layer_types=full_attention|sliding_attention sliding_window use_sliding_window max_window_layers
     attention_bias qkv_bias mlp_bias use_qk_norm no_rope_layers=1 pretraining_tp
 """
-LLAMA_KEYS = "is_llama_config"
-QWEN_KEYS = "dual_chunk_attention_config"  # vLLM's way past the stated context
-PHI3_KEYS = "full_attn_mod=1 interpolate_factor=1"
-OWN_KEYS = {
-    "llama": LLAMA_KEYS,
-    "qwen2": QWEN_KEYS,
-    "qwen3": QWEN_KEYS,
-    "qwen3moe": QWEN_KEYS,
-    "qwen35": hf_qwen35.KEYS,
-    "qwen35moe": hf_qwen35.KEYS,
-    "gemma3": hf_gemma3.KEYS,
-    "phi3": PHI3_KEYS,
-    "bert": hf_bert.KEYS,
-}
+# The tensors show which layers are dense. The router's other settings serve for training.
+EXPERT_KEYS = """
+    num_experts num_local_experts num_experts_per_tok norm_topk_prob moe_intermediate_size
+    shared_expert_intermediate_size decoder_sparse_step mlp_only_layers
+    router_aux_loss_coef router_jitter_noise output_router_logits
+"""
 MAX_HEAD_DIM = 1024
-MOST_LAYERS = 4096
 
 
-@dataclass(frozen=True)
-class HfConfig:
-    settings: Metadata
+class HfModel:
+    """Reads a plain decoder. Each architecture subclasses it, and states how it differs."""
 
-    @classmethod
-    def read(cls, path: Path) -> "HfConfig":
-        """Beside a vision model, the language model's settings are in a section of their own."""
-        config = Metadata(path, read_json_object(path))
-        defaults = DEFAULTS.get(cls(config).architecture) or DEFAULTS.get(config["model_type"], {})
-        outer = {key: config[key] for key in ("model_type", "tie_word_embeddings") if key in config}
-        return cls(Metadata(path, defaults | config | config.section("text_config") | outer))
+    # Transformers' values for the keys that a config leaves out, where they are not Llama's.
+    DEFAULTS: ClassVar[dict[str, Any]] = {}
+    KEYS = DECODER_KEYS  # that its config may have besides COMMON_KEYS, as allowed.py lists them
+    NAMES: ClassVar[dict[str, str]] = DECODER_NAMES
+    NOT_RUN: tuple[str, ...] = ()  # the starts of the names of tensors that text never meets
+    IS_ENCODER = HAS_EXPERTS = False
+    WINDOW_IS_OPTIONAL = True  # and so needs `use_sliding_window`
+    LONGROPE_NAMES: tuple[str, ...] = ("longrope",)
+    UNREAD_TOKENIZER_KEYS: tuple[str, ...] = ("fix_mistral_regex",)  # by Transformers
+    LACKS_ROWS_OF_ADDED_TOKENS = False
 
-    @property
-    def architecture(self) -> str:
-        model_type = self.settings.value("model_type", str)
-        return MODEL_TYPES.get(model_type, model_type)
-
-    @property
-    def tied(self) -> bool:
-        return self.settings.value("tie_word_embeddings", bool, False)
-
-    @property
-    def has_row_scales(self) -> bool:
-        return "QLlamaForCausalLM" in self.settings.value("architectures", list, [])
-
-    @property
-    def head_dim(self) -> int:
-        size = self.settings.optional("head_dim", int) or (
-            self._positive("hidden_size") // self._positive("num_attention_heads")
-        )
-        if not 0 < size <= MAX_HEAD_DIM:
-            raise self._refusal(f"a head size of {size}")
-        return size
+    def __init__(self, architecture: str, settings: Metadata) -> None:
+        self.architecture, self.settings = architecture, settings
 
     def metadata(self) -> Metadata:
         """Refuses a config that asks for more than these keys can say."""
-        if (arch := self.architecture) not in _TYPES_OF:
-            return Metadata(self.settings.source, {"general.architecture": arch})
-        self._check()
-        if arch == "bert":
-            keys = hf_bert.keys(self.settings)
-        else:
-            keys = self._model_keys() | self._window_keys()
-        if self.settings["model_type"] in hf_experts.MODEL_TYPES:
-            keys |= hf_experts.keys(self.settings)
-        if arch in ("qwen35", "qwen35moe"):
-            keys |= hf_qwen35.delta_net_keys(self.settings)
-        if arch == "gemma3":
-            keys |= hf_gemma3.keys(self.settings)
-        prefixed = {f"{arch}.{key}": value for key, value in keys.items() if value is not None}
-        return Metadata(self.settings.source, {"general.architecture": arch, **prefixed})
-
-    def rope_tensors(self) -> dict[str, Tensor]:
-        return HfRope(self.settings, self.head_dim).tensors()
-
-    def _check(self) -> None:
         settings, arch = self.settings, self.architecture
         if settings.get("quantization_config") or settings.get("quantization"):
-            raise self._refusal("quantized safetensors (GPTQ, AWQ, MLX and the like)")
-        lists = [COMMON_KEYS, "" if arch == "bert" else DECODER_KEYS, OWN_KEYS[arch]]
-        if settings["model_type"] in hf_experts.MODEL_TYPES:
-            lists.append(hf_experts.KEYS)
-        check_keys(settings.source, settings, " ".join(lists))
+            raise self.refusal("quantized safetensors (GPTQ, AWQ, MLX and the like)")
+        expert_keys = EXPERT_KEYS if self.HAS_EXPERTS else ""
+        check_keys(settings.source, settings, f"{COMMON_KEYS} {self.KEYS} {expert_keys}")
+        keys = {
+            f"{arch}.{key}": value for key, value in self.gguf_keys().items() if value is not None
+        }
+        return Metadata(settings.source, {"general.architecture": arch, **keys})
 
-    def _model_keys(self) -> dict[str, Any]:
+    def gguf_keys(self) -> dict[str, Any]:
+        """Without the architecture's name in front. Those that are None are left out."""
         settings = self.settings
         is_dense = "intermediate_size" in settings or "moe_intermediate_size" not in settings
-        return {
-            "block_count": self._positive("num_hidden_layers"),
+        keys = {
+            "block_count": self.positive("num_hidden_layers"),
             "context_length": settings.value("max_position_embeddings", int, 2048),
-            "embedding_length": self._positive("hidden_size"),
-            "feed_forward_length": self._positive("intermediate_size") if is_dense else None,
+            "embedding_length": self.positive("hidden_size"),
+            "feed_forward_length": self.positive("intermediate_size") if is_dense else None,
             "vocab_size": settings.optional("vocab_size", int),
-            "attention.head_count": self._positive("num_attention_heads"),
+            "attention.head_count": self.positive("num_attention_heads"),
             "attention.head_count_kv": settings.optional("num_key_value_heads", int),
             "attention.causal": False if settings.get("is_causal") is False else None,
             "attention.key_length": self.head_dim,
             "attention.value_length": self.head_dim,
             "attention.layer_norm_rms_epsilon": settings.value("rms_norm_eps", float, 1e-6),
-            **HfRope(settings, self.head_dim).keys(),
+            **self.rope.keys(),
         }
+        if settings.get("use_sliding_window") or not self.WINDOW_IS_OPTIONAL:
+            slides = [
+                kind == "sliding_attention" for kind in settings.value("layer_types", list, [])
+            ]
+            keys["attention.sliding_window"] = settings.optional("sliding_window", int)
+            keys["attention.sliding_window_pattern"] = (
+                np.array(slides) if slides else self.usual_window_pattern()
+            )
+        return keys | (self._expert_keys() if self.HAS_EXPERTS else {})
 
-    def _window_keys(self) -> dict[str, Any]:
-        settings, model_type = self.settings, self.settings["model_type"]
-        is_optional = model_type == "llama" or self.architecture.startswith("qwen")
-        if is_optional and not settings.get("use_sliding_window"):
-            return {}
-        pattern: Any = None  # for which all layers slide
-        if settings.get("layer_types"):
-            kinds = settings.value("layer_types", list)
-            pattern = np.array([kind == "sliding_attention" for kind in kinds])
-        elif self.architecture == "gemma3":
-            pattern = self._positive("sliding_window_pattern")
-        elif self.architecture in ("qwen2", "qwen3"):
-            layers = np.arange(min(self._positive("num_hidden_layers"), MOST_LAYERS))
-            pattern = layers >= settings.value("max_window_layers", int, 28)
-        return {
-            "attention.sliding_window": settings.optional("sliding_window", int),
-            "attention.sliding_window_pattern": pattern,
-        }
+    def usual_window_pattern(self) -> Any:
+        """For a config without `layer_types`. With None, every layer slides."""
+        return None
 
-    def _positive(self, key: str) -> int:
+    @classmethod
+    def tensor_name(cls, name: str) -> str:
+        return gguf_name(name, cls.NAMES)
+
+    def read_tensors(self, files: list[Path]) -> dict[str, Tensor]:
+        """With the values that GGUF has, but not yet `reordered`."""
+        stored = read_safetensors(files, self.tensor_name)
+        tensors = {name: one for name, one in stored.items() if not name.startswith(self.NOT_RUN)}
+        weights.join_block_scales(tensors)
+        return tensors if self.IS_ENCODER else tensors | self.rope.tensors()
+
+    @classmethod
+    def reordered(cls, tensor: Tensor, metadata: Metadata) -> Tensor:
+        """With its rows or columns in GGUF's order. It may be one of an adapter's two matrices."""
+        return tensor
+
+    @property
+    def rope(self) -> HfRope:
+        return HfRope(self.settings, self.head_dim, self.LONGROPE_NAMES)
+
+    @property
+    def head_dim(self) -> int:
+        size = self.settings.optional("head_dim", int) or (
+            self.positive("hidden_size") // self.positive("num_attention_heads")
+        )
+        if not 0 < size <= MAX_HEAD_DIM:
+            raise self.refusal(f"a head size of {size}")
+        return size
+
+    def positive(self, key: str) -> int:
         if (value := self.settings.value(key, int)) < 1:
             raise RlxError(f"{self.settings.source}: {key} should be positive, not {value}")
         return value
 
-    def _refusal(self, what: str) -> RlxError:
+    def refusal(self, what: str) -> RlxError:
         return RlxError(f"{self.settings.source} asks for {what}, which is not supported")
+
+    def _expert_keys(self) -> dict[str, Any]:
+        optional, value = self.settings.optional, self.settings.value
+        return {
+            "expert_count": optional("num_experts", int) or value("num_local_experts", int),
+            "expert_used_count": value("num_experts_per_tok", int),
+            "expert_feed_forward_length": optional("moe_intermediate_size", int),
+            "expert_shared_feed_forward_length": optional("shared_expert_intermediate_size", int),
+        }
+
+
+class UnknownHfModel(HfModel):
+    """It is not refused yet, so that `inspect` and `tokenize` can work."""
+
+    def metadata(self) -> Metadata:
+        return Metadata(self.settings.source, {"general.architecture": self.architecture})

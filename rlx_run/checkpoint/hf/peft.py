@@ -9,18 +9,16 @@ from pathlib import Path
 import numpy as np
 
 from rlx_run.checkpoint.base import EMBEDDING, HEAD, Checkpoint, Metadata
-from rlx_run.checkpoint.hf import hf_bert, hf_qwen35, weights
 from rlx_run.checkpoint.hf.allowed import check_keys
-from rlx_run.checkpoint.hf.safetensors import gguf_name, read_safetensors
+from rlx_run.checkpoint.hf.config import HfModel
+from rlx_run.checkpoint.hf.safetensors import read_safetensors
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
 from rlx_run.files import read_json_object
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(embedding_)?([AB])(?:\.weight)?")
-IMAGE_PARTS = re.compile(
-    r"\b(visual|vision_tower|multi_modal_projector)\."
-)  # text never meets them
+IMAGE_PARTS = re.compile(r"\b(visual|vision_tower|multi_modal_projector)\.")
 # The tensors show the ranks and what is adapted, and the rest serves for training. Other keys ask
 # for more than B(Ax), and other ways to start the training change the base model's weights.
 KEYS = """
@@ -36,13 +34,13 @@ FLOAT_ROUNDING, QUANTIZED_ROUNDING = 0.02, 0.5  # the most that either changes a
 
 
 def read_peft(
-    file: Path, base: Checkpoint
+    file: Path, base: Checkpoint, model: type[HfModel]
 ) -> tuple[dict[str, Tensor], Callable[[str, int], float]]:
     """Also returns a function that gives the scale for a matrix's name and rank."""
     config = _read_config(file)
     stored = read_safetensors([file], rename=str)
     tensors, modules = {}, {}
-    rename = hf_bert.gguf_name if base.architecture == "bert" else gguf_name
+    rename = model.tensor_name
     for name in [name for name in stored if not IMAGE_PARTS.search(name)]:
         if name.endswith(".base_layer.weight"):  # PEFT saves it beside an adapted embedding or head
             module = name.removeprefix("base_model.model.").removesuffix(".base_layer.weight")
@@ -54,7 +52,11 @@ def read_peft(
         module, is_embedding, half = match[1], bool(match[2]), match[3].lower()
         modules[matrix := rename(f"{module}.weight")] = module
         tensor = replace(stored[name], name=f"{matrix}.lora_{half}")
-        tensors[tensor.name] = _as_in_gguf(tensor, is_embedding, base)
+        if is_embedding and half == "a":  # GGUF has a row for each token.
+            tensor = replace(
+                Tensor.of_floats(tensor.name, tensor.floats().T.copy()), origin=tensor.origin
+            )
+        tensors[tensor.name] = model.reordered(tensor, base.metadata)
 
     def scale_of(name: str, rank: int) -> float:
         alpha = _alpha(config, modules[name])
@@ -108,15 +110,3 @@ def _alpha(config: Metadata, module: str) -> float:
         except (regex.error, TimeoutError) as error:
             raise RlxError(f"{config.source} has an unusable alpha_pattern: {error}") from None
     return config.value("lora_alpha", float)
-
-
-def _as_in_gguf(tensor: Tensor, is_embedding: bool, base: Checkpoint) -> Tensor:
-    """Where GGUF reorders a matrix's rows, B follows. Where it reorders the columns, A does."""
-    is_a, arch = tensor.name.endswith("_a"), base.architecture
-    if is_embedding and is_a:
-        return replace(
-            Tensor.of_floats(tensor.name, tensor.floats().T.copy()), origin=tensor.origin
-        )
-    if arch.startswith("qwen35") and is_a == (".ssm_out." in tensor.name):
-        return hf_qwen35.with_heads_in_turn(tensor, base.metadata)
-    return tensor if is_a else weights.with_gguf_pairs(tensor, base.metadata)

@@ -39,10 +39,10 @@ MODES = {"mean": "mean", "mean_tokens": "mean", "cls": "first", "cls_token": "fi
 MODES["lasttoken"] = "last"
 
 
-def keys(folder: Path, arch: str) -> dict[str, Any]:
+def keys(folder: Path, arch: str, is_encoder: bool) -> dict[str, Any]:
     """None for a model that writes text."""
     modules = _modules(folder)
-    if "Pooling" not in modules and arch != "bert":
+    if "Pooling" not in modules and not is_encoder:
         return {}
     for at, kind in enumerate(modules):
         if kind not in list(MODULE_KEYS)[at : at + 1]:

@@ -1,5 +1,6 @@
 """The RoPE settings of a Hugging Face config.json, said in GGUF's keys and tensors."""
 
+from collections.abc import Container
 from decimal import Decimal
 from typing import Any
 
@@ -27,15 +28,15 @@ KEYS_OF_TYPE = {
 
 
 class HfRope:
-    def __init__(self, settings: Metadata, head_dim: int) -> None:
+    def __init__(self, settings: Metadata, head_dim: int, longrope_names: Container[str]) -> None:
         self._settings, self._head_dim = settings, head_dim
         newer = settings.section("rope_parameters")
-        newer = newer.section("full_attention") or newer  # Gemma 3 has a section for each kind
+        newer = newer.section("full_attention") or newer  # if each kind of layer has its own
         self._rope = rope = settings.section("rope_scaling") or newer
         base = newer.value("rope_theta", float, settings.value("rope_theta", float, 10000.0))
         self._base = rope.value("rope_theta", float, base)
         self._type = rope.value("rope_type", str, rope.value("type", str, "default"))
-        if settings["model_type"] == "phi3" and self._type in ("su", "yarn"):  # its earlier names
+        if self._type in longrope_names:
             self._type = "longrope"
         if self._type not in KEYS_OF_TYPE:
             raise self._refusal(f"the RoPE scaling {self._type!r:.40}")

@@ -1,6 +1,5 @@
 """Reads Hugging Face safetensors weights: one file, or shards with an index."""
 
-import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,47 +13,7 @@ from rlx_run.files import MAX_TEXT_BYTES, parse_json, read_json_object
 INDEX = "model.safetensors.index.json"
 DTYPES = {"F32": blocks.F32, "F16": blocks.F16, "BF16": blocks.BF16}
 DTYPES |= {"I8": blocks.PLAIN_INT8, "Q4": blocks.PLAIN_NIBBLES}
-GGUF_NAMES = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "lm_head": "output",
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "self_attn.qkv_proj": "attn_qkv",
-    "pre_feedforward_layernorm": "pre_ffw_norm",
-    "post_feedforward_layernorm": "post_ffw_norm",
-    "mlp.gate_up_proj": "ffn_up",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-    "mlp.gate": "ffn_gate_inp",
-    "mlp.experts.gate_up_proj": "ffn_gate_up_exps.weight",
-    "mlp.experts.down_proj": "ffn_down_exps.weight",
-    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
-    "mlp.shared_expert.gate_proj": "ffn_gate_shexp",
-    "mlp.shared_expert.up_proj": "ffn_up_shexp",
-    "mlp.shared_expert.down_proj": "ffn_down_shexp",
-    "mlp.w1": "ffn_gate",
-    "mlp.w2": "ffn_down",
-    "mlp.w3": "ffn_up",
-    "linear_attn.in_proj_qkv": "attn_qkv",
-    "linear_attn.in_proj_z": "attn_gate",
-    "linear_attn.in_proj_a": "ssm_alpha",
-    "linear_attn.in_proj_b": "ssm_beta",
-    "linear_attn.conv1d": "ssm_conv1d",
-    "linear_attn.A_log": "ssm_a",
-    "linear_attn.dt_bias": "ssm_dt.bias",
-    "linear_attn.norm": "ssm_norm",
-    "linear_attn.out_proj": "ssm_out",
-}
 DERIVED = ("rotary_emb.inv_freq", ".position_ids")  # older checkpoints store what the config says
-TENSOR_NAME = re.compile(r"(?:model\.layers\.(\d+)\.)?(.+?)(\.(?:weight|bias|scales|weight\.qb))?")
 
 
 def shards_of(index: Path) -> list[Path]:
@@ -75,22 +34,7 @@ def _listed_in(index: Path) -> list[Path]:
     return sorted({index.with_name(Path(names.value(key, str)).name) for key in names})
 
 
-def gguf_name(name: str) -> str:
-    """An unknown name is kept, for the model to refuse. A single expert's ends in its number."""
-    plain = re.sub(r"^language_model\.|(?<=^model\.)language_model\.", "", name)
-    plain = re.sub(r"^(?=layers\.|embed_tokens\.|norm\.)", "model.", plain)  # saved with no head
-    plain = plain.replace(".block_sparse_moe.", ".mlp.")
-    if expert := re.search(r"experts(\.\d+)\.", plain):
-        plain = plain.replace(expert[0], "")
-    if not (match := TENSOR_NAME.fullmatch(plain)) or match[2] not in GGUF_NAMES:
-        return name
-    block = f"blk.{match[1]}." if match[1] else ""
-    return f"{block}{GGUF_NAMES[match[2]]}{expert[1] if expert else ''}{match[3] or ''}"
-
-
-def read_safetensors(
-    files: list[Path], rename: Callable[[str], str] = gguf_name
-) -> dict[str, Tensor]:
+def read_safetensors(files: list[Path], rename: Callable[[str], str]) -> dict[str, Tensor]:
     tensors = [tensor for path in files for tensor in _read_file(MappedFile(path), rename)]
     if len({tensor.name for tensor in tensors}) < len(tensors):
         raise RlxError(f"the shards beside {files[0]} hold two tensors of one name")

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from rlx_run.checkpoint.base import Metadata, string_table
-from rlx_run.checkpoint.hf import hf_gemma3
 from rlx_run.checkpoint.hf.allowed import check_keys, unsupported
+from rlx_run.checkpoint.hf.config import HfModel
 from rlx_run.checkpoint.hf.settings import SETTINGS_FILES, Settings
 from rlx_run.checkpoint.vocabulary import (
     DIGIT,
@@ -85,10 +85,13 @@ def find_tokenizer(folder: Path) -> Path | None:
     return next((folder / name for name in TOKENIZER_FILES if (folder / name).is_file()), None)
 
 
-def read_hf_tokenizer(path: Path, config: Metadata) -> Metadata:
+def read_hf_tokenizer(path: Path, config: Metadata, model: type[HfModel] = HfModel) -> Metadata:
     """`path` with the settings files beside it. `config` is the model's config.json, or empty."""
     with _well_formed(path):
-        return Metadata(path, _keys(_pieces(path), Settings(path.parent), config))
+        pieces, settings = _pieces(path), Settings(path.parent)
+        for key in model.UNREAD_TOKENIZER_KEYS:
+            settings.tokenizer.pop(key, None)
+        return Metadata(path, _keys(pieces, settings, config, model))
 
 
 def read_prompt_settings(folder: Path, tokens: core.StringTable) -> dict[str, Any]:
@@ -154,17 +157,15 @@ def _pieces(path: Path) -> Pieces:
     return pieces
 
 
-def _keys(pieces: Pieces, settings: Settings, config: Metadata) -> dict[str, Any]:
-    added, model_type = settings.added_tokens(pieces.added), config.get("model_type")
-    # The small Gemmas lack a row for the image token, and some models for their padding token.
-    rows, is_gemma = (
-        config.value("vocab_size", int, MAX_TOKENS),
-        model_type in hf_gemma3.MODEL_TYPES,
-    )
+def _keys(
+    pieces: Pieces, settings: Settings, config: Metadata, model: type[HfModel]
+) -> dict[str, Any]:
+    # Some models lack a row for their padding token.
+    rows, padding = config.value("vocab_size", int, MAX_TOKENS), (settings.token("pad"), "<pad>")
     added = {
         i: token
-        for i, token in added.items()
-        if i < rows or not (is_gemma or token["content"] in (settings.token("pad"), "<pad>"))
+        for i, token in settings.added_tokens(pieces.added).items()
+        if i < rows or not (model.LACKS_ROWS_OF_ADDED_TOKENS or token["content"] in padding)
     }
     for i, token in added.items():
         if pieces.tokens.get(i) != (text := token["content"], TokenType.UNKNOWN):
@@ -189,9 +190,9 @@ def _keys(pieces: Pieces, settings: Settings, config: Metadata) -> dict[str, Any
     if keys["tokenizer.ggml.model"] == "llama":
         scores = [pieces.scores.get(text, -1e9) for text, _ in tokens]
         keys["tokenizer.ggml.scores"] = np.array(scores, np.float32)
-        if settings.tokenizer.get("legacy") is False and model_type != "phi3":  # where it is unread
+        if settings.tokenizer.get("legacy") is False:
             keys["tokenizer.rlx.space_at_start_only"] = True
-    elif settings.tokenizer.get("fix_mistral_regex") and model_type in ("mistral", "ministral"):
+    elif settings.tokenizer.get("fix_mistral_regex"):
         keys["tokenizer.ggml.pre"] = "tekken"
     _follow_add_prefix_space(keys, settings)
     if (adds_bos := settings.tokenizer.get("add_bos_token")) is not None:

@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.base import Metadata
@@ -36,32 +37,15 @@ def _joined(codes: Tensor, scales: Tensor) -> Tensor:
     return codes.derived(JOINED[codes.type], read)
 
 
-def apply_row_scales(tensors: dict[str, Tensor]) -> None:
-    """deepgrove's Bonsai rounds each weight to -1, 0 or 1, and then scales each output."""
-    for name, weight in list(tensors.items()):
-        scales_name = name.removesuffix("weight") + "scales"
-        scales = tensors.get(scales_name)
-        if scales and len(weight.shape) == 2 and scales.shape in ((weight.rows,), (weight.rows, 1)):
-            tensors[name] = _ternary(weight, tensors.pop(scales_name))
-
-
-def _ternary(weight: Tensor, scales: Tensor) -> Tensor:
-    def read(start: int, stop: int) -> Bytes:
-        levels = weight.floats_of_rows(start, stop).clip(-1, 1).round()
-        return blocks.encode(blocks.F32, levels * scales.floats().reshape(-1, 1)[start:stop])
-
-    floats = weight.derived(blocks.F32, read)
-    return floats if weight.shape[1] % blocks.Q2_0.weights else floats.as_type(blocks.Q2_0)
-
-
 def with_gguf_pairs(tensor: Tensor, metadata: Metadata) -> Tensor:
-    """Puts each head's outputs i and i + head_dim/2 side by side, as GGUF's `llama` has them."""
-    if metadata["general.architecture"] != "llama" or not re.search(r"\.attn_[qk]\.", tensor.name):
+    """Puts each head's outputs i and i + head_dim/2 side by side, for interleaved RoPE."""
+    if not re.search(r"\.attn_[qk]\.", tensor.name) or tensor.name.endswith(".lora_a"):
         return tensor
+    arch = metadata["general.architecture"]
     hidden, heads = (
-        metadata.value(f"llama.{k}", int) for k in ("embedding_length", "attention.head_count")
+        metadata.value(f"{arch}.{key}", int) for key in ("embedding_length", "attention.head_count")
     )
-    head_dim = metadata.value("llama.attention.key_length", int, hidden // max(heads, 1))
+    head_dim = metadata.value(f"{arch}.attention.key_length", int, hidden // max(heads, 1))
     outputs = tensor.shape[0]
     if head_dim < 2 or head_dim % 2 or outputs % head_dim or len(tensor.shape) > 2:
         return tensor  # the model refuses this shape
@@ -74,3 +58,19 @@ def with_gguf_pairs(tensor: Tensor, metadata: Metadata) -> Tensor:
         return tensor.read(first, stop + -stop % head_dim)[order[start:stop] - first]
 
     return tensor.derived(tensor.type, read)
+
+
+def reordered_rows(tensor: Tensor, order: NDArray[np.int_]) -> Tensor:
+    def read(start: int, stop: int) -> Bytes:
+        return tensor.read(0, tensor.rows)[order[start:stop]]
+
+    return tensor.derived(tensor.type, read)
+
+
+def reordered_columns(tensor: Tensor, order: NDArray[np.int_]) -> Tensor:
+    source = tensor if tensor.type.weights == 1 else tensor.as_type(blocks.F32)
+
+    def read(start: int, stop: int) -> Bytes:
+        return source.read(start, stop).view(f"u{source.type.size}").take(order, 1).view(np.uint8)
+
+    return source.derived(source.type, read)

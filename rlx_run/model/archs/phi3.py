@@ -1,9 +1,12 @@
 """Phi-3 and Phi-4: a Llama with fused matrices, whose RoPE may depend on the context size."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from rlx_run.checkpoint.base import Checkpoint
+from rlx_run.checkpoint.hf.config import DECODER_KEYS, HfModel
+from rlx_run.checkpoint.vocabulary import ALL_STRIP_BUT
+from rlx_run.model.archs.base import Architecture
 from rlx_run.model.config import LlamaBaseConfig, check_rope_dims
 from rlx_run.model.layers import Layers
 from rlx_run.model.ops import Op
@@ -25,8 +28,8 @@ class Phi3Config(LlamaBaseConfig):
         return max(super().longest_context, self.long_context)
 
     @classmethod
-    def _read(cls, checkpoint: Checkpoint) -> dict[str, Any]:
-        fields = super()._read(checkpoint)
+    def read_fields(cls, checkpoint: Checkpoint) -> dict[str, Any]:
+        fields = super().read_fields(checkpoint)
         dims = checkpoint.metadata.value("phi3.rope.dimension_count", int, fields["head_dim"])
         if (rope := fields["rope"]).scaling == "longrope":
             stated = fields["context_length"]
@@ -36,10 +39,24 @@ class Phi3Config(LlamaBaseConfig):
 
 def forward(config: Phi3Config, layers: Layers) -> Op:
     rotation = layers.rotation(config.rope_dims)
-    inner = config.intermediate_size
     x = layers.embed()
     for layer in range(config.num_layers):
-        layers.split(f"blk.{layer}", "ffn_up", ffn_gate=inner, ffn_up=inner)
         x = layers.attention(x, layer, rotation)
         x = layers.feed_forward(x, layer)
     return layers.logits(x)
+
+
+class HfPhi3(HfModel):
+    DEFAULTS: ClassVar = {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096}
+    KEYS = f"{DECODER_KEYS} full_attn_mod=1 interpolate_factor=1"
+    WINDOW_IS_OPTIONAL = False
+    LONGROPE_NAMES = ("longrope", "su", "yarn")
+    UNREAD_TOKENIZER_KEYS = (*HfModel.UNREAD_TOKENIZER_KEYS, "legacy")
+
+
+PHI3 = Architecture(
+    Phi3Config,
+    forward,
+    hf_models={"phi3": HfPhi3},
+    usual_vocabulary={ALL_STRIP_BUT: ("<unk>", "<s>", "<|endoftext|>")},
+)

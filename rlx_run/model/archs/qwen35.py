@@ -1,11 +1,24 @@
 """Qwen3.5, Bonsai 27B and Bonsai 2. Most layers have a gated delta net in place of attention."""
 
-from dataclasses import dataclass
-from typing import Any
+import re
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, ClassVar
 
-from rlx_run.checkpoint.base import Checkpoint
+import numpy as np
+
+from rlx_run.checkpoint.base import Checkpoint, Metadata
+from rlx_run.checkpoint.hf.config import DECODER_KEYS, HfModel
+from rlx_run.checkpoint.hf.names import DECODER_NAMES
+from rlx_run.checkpoint.hf.weights import reordered_columns, reordered_rows
+from rlx_run.checkpoint.rope_math import fixed_precision
+from rlx_run.checkpoint.tensor import Tensor
+from rlx_run.checkpoint.vocabulary import USUAL_PRE_TOKENIZER
 from rlx_run.errors import RlxError
+from rlx_run.model.archs.base import Architecture
 from rlx_run.model.config import LlamaBaseConfig, check_rope_dims, check_sizes, marked_layers
+from rlx_run.model.gguf_keys import NEUTRAL_SETTINGS
 from rlx_run.model.layers import Layers
 from rlx_run.model.ops import DeltaNet, Gate, Op
 
@@ -17,6 +30,8 @@ SIZE_KEYS = {
     "values_size": "ssm.inner_size",
     "convolution_taps": "ssm.conv_kernel",
 }
+# llama.cpp needs the key. It shares pairs among an image's axes, and changes nothing for text.
+ROPE_SECTIONS = np.array([11, 11, 10, 0], np.int32)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +49,8 @@ class Qwen35Config(LlamaBaseConfig):
         *LlamaBaseConfig.KEYS, *SIZE_KEYS.values(), "nextn_predict_layers",
         "full_attention_interval", "attention.recurrent_layers",
     )  # fmt: skip
+    # This is Ollama's word for llama.cpp's order of value heads.
+    NEUTRAL_SETTINGS: ClassVar = NEUTRAL_SETTINGS | {"ssm.v_head_reordered": (True,)}
     _HEAD_SIZED_KEYS = ("attention.value_length",)
 
     def __post_init__(self) -> None:
@@ -46,13 +63,9 @@ class Qwen35Config(LlamaBaseConfig):
                 f"value heads with {self.values_size} values in all"
             )
 
-    @property
-    def kv_bytes_per_token(self) -> int:
-        return super().kv_bytes_per_token // self.num_layers * len(self.attention_layers)
-
     @classmethod
-    def _read(cls, checkpoint: Checkpoint) -> dict[str, Any]:
-        fields, metadata = super()._read(checkpoint), checkpoint.metadata
+    def read_fields(cls, checkpoint: Checkpoint) -> dict[str, Any]:
+        fields, metadata = super().read_fields(checkpoint), checkpoint.metadata
         arch = checkpoint.architecture
         drafts = max(0, metadata.value(f"{arch}.nextn_predict_layers", int, 0))
         count = fields["num_layers"] - drafts
@@ -87,7 +100,7 @@ def _delta_net(config: Qwen35Config, layers: Layers, x: Op, layer: int) -> Op:
 
     layers.split(block, "attn_qkv_gate", attn_qkv=channels, attn_gate=config.values_size)
     layers.split(block, "ssm_beta_alpha", ssm_beta=heads, ssm_alpha=heads)
-    h = layers.norm(x, f"{block}.attn_norm")
+    h: Op = layers.norm(x, f"{block}.attn_norm")
     mixed: Op = DeltaNet(
         qkv=layers.linear(h, f"{block}.attn_qkv", channels),
         alpha=layers.linear(h, f"{block}.ssm_alpha", heads),
@@ -104,3 +117,111 @@ def _delta_net(config: Qwen35Config, layers: Layers, x: Op, layer: int) -> Op:
     h = Gate(layers.norm(mixed, f"{block}.ssm_norm", value_dim), gate, "silu")
     regrouped = layers.basis.regrouped(f"{block}.ssm_out.weight", h, heads, config.key_heads)
     return layers.linear(h, f"{block}.ssm_out", x.width, residual=x, regrouped=regrouped)
+
+
+class HfQwen35(HfModel):
+    DEFAULTS: ClassVar = {
+        "head_dim": 256,
+        "partial_rotary_factor": 0.25,
+        "num_key_value_heads": 4,
+        "max_position_embeddings": 32768,
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+    }
+    KEYS = f"""
+        {DECODER_KEYS}
+        layer_types=full_attention|linear_attention full_attention_interval attn_output_gate=true
+        output_gate_type=swish|silu linear_conv_kernel_dim linear_key_head_dim
+        linear_value_head_dim linear_num_key_heads linear_num_value_heads text_config vision_config
+        language_model_only mtp_*
+    """
+    NOT_RUN = ("model.visual.", "mtp.")  # the parts for images, and for drafts
+    NAMES: ClassVar = DECODER_NAMES | {
+        "post_attention_layernorm": "post_attention_norm",
+        "linear_attn.in_proj_qkv": "attn_qkv",
+        "linear_attn.in_proj_z": "attn_gate",
+        "linear_attn.in_proj_a": "ssm_alpha",
+        "linear_attn.in_proj_b": "ssm_beta",
+        "linear_attn.conv1d": "ssm_conv1d",
+        "linear_attn.A_log": "ssm_a",
+        "linear_attn.dt_bias": "ssm_dt.bias",
+        "linear_attn.norm": "ssm_norm",
+        "linear_attn.out_proj": "ssm_out",
+    }
+
+    def gguf_keys(self) -> dict[str, Any]:
+        settings = self.settings
+        recurrent = [kind == "linear_attention" for kind in settings.value("layer_types", list, [])]
+        value_heads = settings.value("linear_num_value_heads", int)
+        return super().gguf_keys() | {
+            "attention.recurrent_layers": np.array(recurrent) if recurrent else None,
+            "full_attention_interval": settings.value("full_attention_interval", int, 4),
+            "rope.dimension_sections": ROPE_SECTIONS,
+            "ssm.conv_kernel": settings.value("linear_conv_kernel_dim", int),
+            "ssm.state_size": settings.value("linear_key_head_dim", int),
+            "ssm.group_count": settings.value("linear_num_key_heads", int),
+            "ssm.time_step_rank": value_heads,
+            "ssm.inner_size": value_heads * settings.value("linear_value_head_dim", int),
+        }
+
+    def read_tensors(self, files: list[Path]) -> dict[str, Tensor]:
+        return {name: _with_gguf_values(one) for name, one in super().read_tensors(files).items()}
+
+    @classmethod
+    def reordered(cls, tensor: Tensor, metadata: Metadata) -> Tensor:
+        """Here a key head's value heads are neighbours. In GGUF, the key heads take turns."""
+        key_heads, heads, inner_size = (
+            metadata.value(f"{metadata['general.architecture']}.ssm.{key}", int)
+            for key in ("group_count", "time_step_rank", "inner_size")
+        )
+        part = re.sub(r"^blk\.\d+\.|\.(weight|bias)(\.lora_.)?$", "", tensor.name)
+        if part in ("ssm_a", "ssm_dt", "ssm_alpha", "ssm_beta"):
+            size = 1
+        elif part in ("attn_qkv", "attn_gate", "ssm_conv1d", "ssm_out"):
+            size = inner_size // max(heads, 1)
+        else:
+            return tensor
+        if tensor.name.endswith(".lora_b" if part == "ssm_out" else ".lora_a"):
+            return tensor  # An adapter's B follows the order of rows, and its A that of columns.
+        is_by_column = part == "ssm_out" or len(tensor.shape) == 1
+        length = tensor.shape[-1] if is_by_column else tensor.rows
+        if not 0 < key_heads < heads <= heads * size <= length or heads % key_heads:
+            return tensor  # the order is the same, or the model refuses this shape
+        order = np.arange(length)
+        values = order[length - heads * size :]  # which follow any queries and keys
+        values[:] = values.reshape(key_heads, -1, size).swapaxes(0, 1).flatten()
+        return reordered_columns(tensor, order) if is_by_column else reordered_rows(tensor, order)
+
+
+class HfQwen35Moe(HfQwen35):
+    DEFAULTS: ClassVar = HfQwen35.DEFAULTS | {"num_key_value_heads": 2}
+    HAS_EXPERTS = True
+
+
+def _with_gguf_values(tensor: Tensor) -> Tensor:
+    name = tensor.name
+    if name.endswith("_norm.weight") and ".ssm_" not in name:
+        return Tensor.of_floats(name, tensor.floats() + np.float32(1))
+    if name.endswith(".ssm_conv1d.weight") and len(tensor.shape) == 3 and tensor.shape[1] == 1:
+        return Tensor.of_floats(name, tensor.floats()[:, 0])
+    if name.endswith(".ssm_a") and len(tensor.shape) == 1:  # stored as a logarithm
+        with fixed_precision():
+            rates = [-float(Decimal(min(x, 88)).exp()) for x in tensor.floats().tolist()]
+        return Tensor.of_floats(name, np.array(rates, np.float32))
+    return tensor
+
+
+QWEN35 = Architecture(
+    Qwen35Config,
+    forward,
+    hf_models=dict.fromkeys(("qwen3_5", "qwen3_5_text"), HfQwen35),
+    usual_vocabulary={USUAL_PRE_TOKENIZER: "qwen35"},
+)
+QWEN35_MOE = replace(
+    QWEN35,
+    takes_experts=True,
+    hf_models=dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), HfQwen35Moe),
+)

@@ -9,7 +9,7 @@ import regex
 
 from rlx_run.checkpoint.base import Metadata
 from rlx_run.checkpoint.hf.tokenizer import PREFIX_SPACE_KEY
-from rlx_run.checkpoint.vocabulary import PRE_TOKENIZERS
+from rlx_run.checkpoint.vocabulary import PRE_TOKENIZERS, USUAL_PRE_TOKENIZER
 from rlx_run.errors import Message, RlxError, UsageError
 from rlx_run.native import core
 from rlx_run.text.tokenizer.base import Tokenizer
@@ -25,8 +25,6 @@ FAMILY_TOKENS = {
     "llama-bpe": ("<|begin_of_text|>", "<|end_of_text|>"),
     "smollm": ("<|im_start|>", "<repo_name>"),
 }
-BY_ARCHITECTURE = {"qwen2": "qwen2", "qwen3": "qwen2", "qwen3moe": "qwen2"}
-BY_ARCHITECTURE |= {"qwen35": "qwen35", "qwen35moe": "qwen35"}
 
 
 class ByteBpeTokenizer(Tokenizer):
@@ -82,7 +80,7 @@ def _pre_tokenizer_name(vocabulary: Metadata) -> str:
         return stated
     tokens = vocabulary.value("tokenizer.ggml.tokens", core.StringTable)
     known = [name for name, own in FAMILY_TOKENS.items() if min(map(tokens.find, own)) >= 0]
-    usual = BY_ARCHITECTURE.get(str(vocabulary.get("general.architecture")), stated)
+    usual = vocabulary.optional(USUAL_PRE_TOKENIZER, str) or stated
     if (name := next(iter(known), usual)) is None:
         raise RlxError(
             Message(

@@ -11,7 +11,14 @@ from functools import cached_property
 import numpy as np
 
 from rlx_run.checkpoint.base import Metadata
-from rlx_run.checkpoint.vocabulary import FLAGS_KEY, MARKER, MATCH_FLAGS, TokenType, added_type
+from rlx_run.checkpoint.vocabulary import (
+    ALL_STRIP_BUT,
+    FLAGS_KEY,
+    MARKER,
+    MATCH_FLAGS,
+    TokenType,
+    added_type,
+)
 from rlx_run.native import core
 
 # Files often declare only one of their end tokens.
@@ -62,11 +69,10 @@ class TokenRoles:
         for spelling, i in self._with_types(TokenType.USER_DEFINED).items():
             types[i] = added_type(spelling, is_special=False)
         types[[i for i in controls if types[i] != TokenType.UNKNOWN]] = TokenType.CONTROL
-        kind = vocabulary.get("general.architecture"), vocabulary.get("tokenizer.ggml.model")
-        if kind == ("phi3", "llama") and not self._flagged["special"]:
-            # Phi-3's markers take the white space after them, which llama.cpp's files do not say.
-            plain = self._ids_of(["<unk>", "<s>", "<|endoftext|>"])
-            self._flagged["rstrip"] = set(self.control_ids.values()) - plain
+        plain = vocabulary.optional(ALL_STRIP_BUT, tuple)
+        is_sentence_piece = vocabulary.get("tokenizer.ggml.model") == "llama"
+        if plain and is_sentence_piece and not self._flagged["special"]:
+            self._flagged["rstrip"] = set(self.control_ids.values()) - self._ids_of(plain)
 
     @cached_property
     def control_ids(self) -> dict[str, int]:
