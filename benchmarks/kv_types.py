@@ -12,8 +12,8 @@ from llama_cpp import GGML_TYPE_F16, GGML_TYPE_Q8_0, Llama
 from numpy.typing import NDArray
 
 import rlx_run
-from rlx_run.backends.base import Backend, Span
-from rlx_run.backends.sequence import Sequence
+from rlx_run.backends.base import Backend
+from rlx_run.backends.span import Sequence, Span
 from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import silent
 from rlx_run.runner.source import ModelSource

@@ -10,16 +10,16 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import NDArray
 
-from rlx_run.backends.base import Span, extending, not_finite
+from rlx_run.backends.base import not_finite
 from rlx_run.backends.budget import plan
-from rlx_run.backends.kv_size import PAGE_TOKENS
-from rlx_run.checkpoint.blocks import F32, Bytes, Floats
+from rlx_run.backends.cache.groups import CacheGroups
+from rlx_run.backends.cache.store import HostStore
+from rlx_run.backends.span import PAGE_TOKENS, Span
+from rlx_run.checkpoint.blocks import F32, Floats
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model import ops
 from rlx_run.model.rope import Rotation
 from rlx_run.options.loading import ModelOptions
-
-Page = NDArray[np.float16]  # [attention, position, key or value, width]
 
 
 class ReferenceBackend:
@@ -29,32 +29,24 @@ class ReferenceBackend:
         self._program, self._packed = program, options.packed
         matrices = {matrix for op in program for matrix in op.matrices}
         sizes = {matrix: matrix.as_type(F32).nbytes for matrix in matrices}
-        self.budget = plan(sizes, set(), program, context, options)
+        self.groups = CacheGroups.of(program, prefill_chunk=None)
+        self.budget = plan(sizes, set(), program, self.groups, context, options)
         tensors = {t for op in program for t in vars(op).values() if isinstance(t, Tensor)}
         self._weights = {tensor: tensor.floats().copy() for tensor in tensors}  # not the file's own
         self._seconds: dict[str, float] = defaultdict(float)
-        self._attentions = [op for op in program if isinstance(op, ops.Attention)]
-        self.page_bytes = self.new_page().nbytes
         self._delta_nets = [op for op in program if isinstance(op, ops.DeltaNet)]
-        self.state_bytes = 4 * sum(op.state_size for op in self._delta_nets)
-        self.journal_bytes = 4 * sum(op.journal_size for op in self._delta_nets)
-
-    def new_page(self) -> Page:
-        width = max((op.keys.width for op in self._attentions), default=0)
-        return np.zeros((len(self._attentions), PAGE_TOKENS, 2, width), np.float16)
-
-    def read_page(self, page: Page) -> Bytes:
-        return page.ravel().view(np.uint8)
-
-    def write_page(self, page: Page, content: Bytes) -> None:
-        self.read_page(page)[:] = content
+        self._in_page, size = dict[ops.Op, slice](), 0  # the bytes of each attention
+        for op in program:
+            if isinstance(op, ops.Attention):
+                self._in_page[op] = slice(size, size := size + PAGE_TOKENS * 4 * op.keys.width)
+        self.groups.pages.store = HostStore(size)
 
     def seconds_by_op(self) -> dict[str, float]:
         return dict(self._seconds)
 
     @np.errstate(all="ignore")
     def step(self, spans: list[Span]) -> Floats:
-        with extending(self, spans):
+        with self.groups.extending(spans):
             return np.concatenate([self._run(span) for span in spans])
 
     def _run(self, span: Span) -> Floats:
@@ -122,7 +114,8 @@ class ReferenceBackend:
                     x, keys = (round_rotated(part, op.head_dim, 32) for part in (x, keys))
                     values = round_rotated(values, op.head_dim, op.head_dim)
                 new = np.stack([keys, values], axis=1).clip(-65504, 65504).astype(np.float16)
-                pages = [page[self._attentions.index(op)] for page in span.sequence.pages]
+                own = (page[self._in_page[op]].view(np.float16) for page in span.sequence.pages)
+                pages = [page.reshape(PAGE_TOKENS, 2, -1) for page in own]
                 for position, pair in enumerate(new, span.start):
                     pages[position // PAGE_TOKENS][position % PAGE_TOKENS] = pair
                 stored = np.concatenate(pages)[:end]
@@ -131,21 +124,24 @@ class ReferenceBackend:
 
     def _delta_net(self, op: ops.DeltaNet, span: Span, new: Floats) -> Floats:
         """A row of `new`, or of the journal, is a token's qkv, alpha and beta."""
-        assert span.sequence.state is not None
+        entry, replayed = (
+            self.groups.states.part(span.sequence).entry,
+            self.groups.states.replayed(span),
+        )
         nets, at = self._delta_nets, self._delta_nets.index(op)
         sizes = [net.state_size for net in nets] + [net.journal_size for net in nets]
-        parts = np.split(span.sequence.state.view(np.float32), np.cumsum(sizes))
+        parts = np.split(entry.view(np.float32), np.cumsum(sizes))
         kept, journal = parts[at], parts[len(nets) + at].reshape(-1, new.shape[1])
         if span.start == 0:
             kept[:] = 0
-        state, rows, outputs = kept.copy(), np.vstack([journal[: span.replayed], new]), []
+        state, rows, outputs = kept.copy(), np.vstack([journal[:replayed], new]), []
         weights = [self._weights[t] for t in (op.convolution, op.log_decay, op.step_bias)]
         for count, row in enumerate(rows, 1):
             outputs.append(delta_rule(op, state, row, *weights))
             if count == len(rows) - span.tentative:
                 kept[:] = state
         journal[: span.tentative] = rows[len(rows) - span.tentative :]
-        return np.array(outputs[span.replayed :], np.float32)
+        return np.array(outputs[replayed:], np.float32)
 
     def _mix_experts(self, op: ops.Experts, x: Floats, scores: Floats) -> Floats:
         best = np.argsort(-scores, axis=1, kind="stable")[:, : op.used]

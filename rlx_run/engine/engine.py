@@ -4,7 +4,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rlx_run.backends.base import Backend, Span, prefill
+from rlx_run.backends.base import Backend, prefill
+from rlx_run.backends.span import Span
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.engine.cache.disk import DiskCache
 from rlx_run.engine.drafts.model import DraftModel
@@ -52,13 +53,8 @@ class Engine:
         return {
             "running": running,
             "waiting": len(requests) - running,
-            "pages_in_use": cache.in_use,
-            "pages_kept": len(cache.idle),
-            "pages_allowed": cache.capacity,
             "model_lost": int(self.is_lost),
-            "states_kept": len(cache.saved),
-            "window_pages_in_use": cache.window_pages_in_use,
-            "window_pages_kept": len(cache.windows.pages),
+            **cache.stats(),
         } | {name: self.totals[name] for name in TOTALS}
 
     def step(self) -> None:
@@ -124,7 +120,7 @@ class Engine:
     def _run(self, work: dict[Task, Span]) -> None:
         try:
             for task, span in work.items():
-                self._recover_state(task, span)
+                self._recover(task, span)
             logits = self.backend.step(list(work.values()))
         except Exception as error:
             # One sequence, or only its draft, may have met a NaN. Each is tried on its own.
@@ -146,9 +142,9 @@ class Engine:
         for task, span in work.items():
             self._record(task, span, rows[task])
 
-    def _recover_state(self, task: Task, span: Span) -> None:
-        """A step that failed, or whose results Ctrl-C threw away, cannot be taken out of one."""
-        if not span.sequence.can_resume_at(span.start):
+    def _recover(self, task: Task, span: Span) -> None:
+        """Some groups cannot take back a step that failed, or whose results Ctrl-C threw away."""
+        if not self.backend.groups.can_resume_at(span.sequence, span.start):
             past = Span(span.sequence, task.tokens[: span.start], 0, 0)
             list(prefill(self.backend, past, self.prefill_chunk))
 

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 
-from rlx_run.backends.base import Backend, Span
-from rlx_run.backends.kv_size import PAGE_TOKENS
+from rlx_run.backends.base import Backend
+from rlx_run.backends.cache.group import Occasion
+from rlx_run.backends.span import PAGE_TOKENS, Span
 from rlx_run.engine.cache.disk import DiskCache
 from rlx_run.engine.cache.prefixes import PrefixCache
 from rlx_run.engine.task import Task
@@ -23,7 +24,7 @@ class Scheduler:
     """Every reply gets a token in each step. Prompts share one chunk: the oldest is sure of half,
     so that none starves, and the shortest take the rest, so that none waits for a long one.
 
-    A prompt's part of a step ends where its recurrent state, if it has one, is worth saving.
+    A prompt's part of a step ends where a cache group that cannot rewind should keep a copy.
 
     When pages run out, the youngest task gives up its own, and is computed again later.
     """
@@ -33,7 +34,7 @@ class Scheduler:
         self.cache = PrefixCache(backend, disk)
         self.requests: list[Task] = []  # in order of arrival; any thread may append
         self.totals = Counter[str]()
-        self._to_save: set[Task] = set()  # whose states are saved after this step
+        self._to_save: set[Task] = set()  # whose part of this step ends at such a place
 
     def pick(self) -> dict[Task, Span]:
         tasks, self._to_save = self._tasks(), set()
@@ -53,11 +54,10 @@ class Scheduler:
         return span
 
     def publish(self, task: Task) -> None:
-        self.cache.publish(task.lease, task.tokens, task.shareable)
+        occasion: Occasion = "step"
         if task in self._to_save:
-            with suppress(MemoryError):
-                begins_reply = task.computed == task.reply_start
-                self.cache.save_state(task.lease, task.tokens[: task.computed], begins_reply)
+            occasion = "reply" if task.computed == task.reply_start else "shared prefix"
+        self.cache.publish(task.lease, task.tokens, task.shareable, occasion)
 
     def sweep(self) -> None:
         """Takes back the pages of tasks that have ended, and queues the branches that are due."""
@@ -114,13 +114,29 @@ class Scheduler:
             )
             first_row = max(start, task.first_wanted) if task.is_scored else end
             end = min(end, first_row + rows // divisor)
-            if self._backend.state_bytes and (place := _place_to_save(task, start, end, prompts)):
+            if place := self._place_to_save(task, start, end, prompts):
                 self._to_save.add(task)
                 end = place
             rows -= max(0, end - first_row)
             if end > start:
                 ends[task], tokens = end, tokens - (end - start)
         return ends
+
+    def _place_to_save(self, task: Task, start: int, end: int, prompts: list[Task]) -> int | None:
+        """The first position after `start`, and up to `end`, from which another prompt may go on.
+
+        That is the start of the reply, or the last page that an earlier or a waiting prompt shares.
+        """
+        if self._backend.groups.can_rewind:
+            return None
+        places = [task.reply_start, *self.cache.stops(task.lease)]
+        first = _page_start(start) + PAGE_TOKENS
+        for other in prompts:
+            if not other.lease.pages and _are_alike(task, other, 0, first):
+                pages = range(first, end + 1, PAGE_TOKENS)
+                partings = (at for at in pages if not _are_alike(task, other, at, at + PAGE_TOKENS))
+                places += islice(partings, 1)
+        return min((at for at in places if start < at <= end), default=None)
 
     def _tokens_left(self, task: Task) -> int:
         """For one that waits, this is as the cache was when it came."""
@@ -133,8 +149,8 @@ class Scheduler:
         parent, found = task.parent, None
         if not parent and sum(bool(r.lease.pages) for r in self.requests) >= MOST_RUNNING:
             return False
-        # Requests hold their states while they wait for their branches, which need as many.
-        if self.cache.states_in_use >= self._backend.budget.running_states * (2 if parent else 1):
+        # Requests hold their memory while they wait for their branches, which need as much.
+        if not self.cache.can_run_another(2 if parent else 1):
             return False
         with self._on_behalf_of(task):
             if parent and parent.lease.pages:
@@ -193,21 +209,6 @@ def _are_alike(running: Task, waiting: Task, start: int, end: int) -> bool:
     is_due = end <= min(len((running.parent or running).tokens), waiting.first_wanted)
     may_share = is_due and running.lease.salt == waiting.lease.salt
     return may_share and running.tokens[start:end] == waiting.tokens[start:end]
-
-
-def _place_to_save(task: Task, start: int, end: int, prompts: list[Task]) -> int | None:
-    """The first position after `start`, and up to `end`, from which another prompt may go on.
-
-    That is the start of the reply, or the last page that an earlier or a waiting prompt shares.
-    """
-    places = [task.reply_start, _page_start(task.lease.shared)]
-    first = _page_start(start) + PAGE_TOKENS
-    for other in prompts:
-        if not other.lease.pages and _are_alike(task, other, 0, first):
-            pages = range(first, end + 1, PAGE_TOKENS)
-            partings = (at for at in pages if not _are_alike(task, other, at, at + PAGE_TOKENS))
-            places += islice(partings, 1)
-    return min((at for at in places if start < at <= end), default=None)
 
 
 def _page_start(position: int) -> int:

@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from rlx_run.backends.base import Span, prefill
+from rlx_run.backends.base import prefill
 from rlx_run.backends.cpu.bandwidth import read_bandwidth
-from rlx_run.backends.kv_size import PAGE_TOKENS
-from rlx_run.backends.sequence import Sequence
+from rlx_run.backends.span import PAGE_TOKENS, Sequence, Span
 from rlx_run.backends.widening import runnable
 from rlx_run.errors import Message, RlxError, log
 from rlx_run.machine import usable_cores
@@ -43,19 +42,17 @@ class Workload:
                 )
             )
         self.backend = self.source.load(model, progress)
-        states = (shape.parallel - 1) * self.backend.budget.state_pages * PAGE_TOKENS
-        kv = self.backend.budget.kv_size
-        as_one = kv.tokens_in(shape.parallel * kv.bytes_for(longest))
-        check_memory(as_one + states, self.backend.budget)
+        groups = self.backend.groups
+        check_memory(groups.tokens_in(shape.parallel * groups.bytes_for(longest)), self.backend)
         self._chunk = model.prefill_chunk
         size = (shape.parallel, longest)
         self._tokens = np.random.default_rng(0).integers(self.source.config.vocab_size, size=size)
         self._sequences = [Sequence() for _ in range(shape.parallel)]
         for index in range(shape.parallel):
             self._prefill(index, 0, max(shape.depth, 1))  # which also warms up
-        recurrent = [s for s in self._sequences if shape.depth and s.state is not None]
-        self._states_at_depth = {s: np.array(s.state) for s in recurrent}
-        self._windows_at_depth = {s: dict(s.window_pages) for s in self._sequences}
+        self._at_depth = {sequence: Sequence() for sequence in self._sequences if shape.depth}
+        for sequence, copy in self._at_depth.items():
+            groups.fork(sequence, copy, shape.depth // PAGE_TOKENS)
 
     def prefill(self) -> int:
         """Each phase returns the number of tokens that it ran."""
@@ -79,10 +76,8 @@ class Workload:
         list(prefill(self.backend, span, self._chunk))
 
     def _rewind(self) -> None:
-        for sequence, state in self._states_at_depth.items():
-            sequence.restore(state, self._shape.depth)
-        for sequence, pages in self._windows_at_depth.items():
-            sequence.window_pages = dict(pages)
+        for sequence, copy in self._at_depth.items():
+            self.backend.groups.fork(copy, sequence, self._shape.depth // PAGE_TOKENS)
 
 
 def bench_each(

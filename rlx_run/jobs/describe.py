@@ -3,13 +3,13 @@
 from dataclasses import asdict
 from typing import Any
 
+from rlx_run.backends.cache.groups import CacheGroups
 from rlx_run.backends.cpu.packing import tiled_bytes
-from rlx_run.backends.kv_size import KvSize, Window
+from rlx_run.backends.span import PAGE_TOKENS
 from rlx_run.backends.widening import runnable
 from rlx_run.checkpoint.adapter import Adapter
 from rlx_run.errors import RlxError, log, spelled
 from rlx_run.families import commands_for
-from rlx_run.model.ops import kv_bytes, state_bytes
 from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.source import ModelSource
@@ -80,12 +80,16 @@ def _adapter(adapter: Adapter) -> dict[str, Any]:
 
 def _memory(source: ModelSource, options: ModelOptions) -> dict[str, int]:
     matrices = {matrix for op in source.program for matrix in op.matrices}
-    context, per_token = source.context_limit(options.max_seq), kv_bytes(source.program)
-    kv = KvSize.of(source.program, Window.of(source.program, options.prefill_chunk))
-    at_full_context = kv.bytes_for(context) if kv.window.tokens else per_token * context
+    context = source.context_limit(options.max_seq)
+    groups = CacheGroups.of(source.program, options.prefill_chunk)
+    state_bytes = groups.states.entry_bytes
+    per_token = (groups.pages.entry_bytes + groups.windows.entry_bytes) // PAGE_TOKENS
+    at_full_context = per_token * context
+    if groups.windows.tokens:
+        at_full_context = groups.bytes_for(context) - state_bytes
     return {
         "weights_bytes": sum(tiled_bytes(runnable(m, options.packed)) for m in matrices),
-        "state_bytes": state_bytes(source.program),
+        "state_bytes": state_bytes,
         "kv_bytes_per_token": per_token,
         "context": context,
         "kv_bytes_at_full_context": at_full_context,

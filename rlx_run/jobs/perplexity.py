@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from rlx_run.backends.base import Backend, Span, prefill
-from rlx_run.backends.sequence import Sequence
+from rlx_run.backends.base import Backend, prefill
+from rlx_run.backends.span import Sequence, Span
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.checkpoint.rope_math import fixed_precision
 from rlx_run.engine.sampling import log_normalizer
@@ -49,7 +49,7 @@ def perplexity(
     def predictions(settings: ModelOptions) -> Iterator[Floats]:
         own = source if settings.kv_type == model.kv_type else ModelSource(settings, progress)
         backend = own.load(settings, progress)
-        check_memory(len(pieces[0]) - 1, backend.budget)
+        check_memory(len(pieces[0]) - 1, backend)
         return (row for piece in pieces for row in all_logits(backend, piece[:-1], chunk))
 
     exact = predictions(replace(model, packed=False, kv_type="f16")) if options.kl else None

@@ -232,13 +232,3 @@ def shares_read(program: list[Op]) -> dict[Tensor, float]:
             share = op.used / op.scores.width if isinstance(op, Experts) else 1.0
             shares |= dict.fromkeys(op.matrices, share)
     return shares
-
-
-def kv_bytes(program: list[Op]) -> int:
-    """What each token of a sequence takes: a key and a value in each attention."""
-    return sum(op.token_bytes for op in program if isinstance(op, Attention))
-
-
-def state_bytes(program: list[Op]) -> int:
-    """What a sequence of any length takes besides, with its journal."""
-    return sum(4 * (op.state_size + op.journal_size) for op in program if isinstance(op, DeltaNet))

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self, Unpack
 
-from rlx_run.backends.base import Backend, Span, prefill
+from rlx_run.backends.base import Backend, prefill
 from rlx_run.backends.cpu.threads import ThreadPool
-from rlx_run.backends.sequence import Sequence as TokenSequence
+from rlx_run.backends.span import Sequence as TokenSequence
+from rlx_run.backends.span import Span
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.engine.cache.disk import DiskCache
 from rlx_run.engine.cache.folder import CacheFolder
@@ -62,7 +63,7 @@ class LlamaBaseRunner:
             from rlx_run.runner.drafting import load_with_draft_model
 
             backend, draft_model = load_with_draft_model(source, options, progress, pool)
-        self._budget = backend.budget
+        self._kv_tokens = backend.budget.kv_tokens
         self.backend = backend.name
         self._driver = Driver(
             Engine(
@@ -70,9 +71,7 @@ class LlamaBaseRunner:
             )
         )
         self._source, self.require = source, source.require
-        self._embedder = (
-            None if source.use == "generate" else Embedder(source, self._driver, self._budget)
-        )
+        self._embedder = None if source.use == "generate" else Embedder(source, self._driver)
         self._guide = Guide(self.tokenizer, self.config.vocab_size)
         self._progress = progress
         self._by_hand: Span | None = None  # the last that `prefill` or `decode` ran
@@ -244,9 +243,7 @@ class LlamaBaseRunner:
     @property
     def max_length(self) -> int:
         """The most tokens that one sequence may have, in this context and this memory."""
-        return min(self.max_seq, self._budget.kv_tokens)
-
-    room = max_length  # its name in the first release
+        return min(self.max_seq, self._kv_tokens)
 
     @standard_floats()
     def submit(
@@ -255,14 +252,12 @@ class LlamaBaseRunner:
         """`stream`, for the commands, which make their own prompts."""
         self.require("generate")
         check_prompt(prompt, self.config, self.max_seq)
-        check_memory(len(prompt.ids), self._budget)
+        check_memory(len(prompt.ids), self._driver.engine.backend)
         check_ids(options.logit_bias or (), self.config)
         if self._driver.engine.draft_model and not options.speculate:
             log.warning(Message("{no_speculate} leaves {draft_weights} unused"))
         constraint = self._guide.constraint(prompt, options)
-        request = Request(
-            prompt, options, self.max_seq, self._budget.kv_tokens, constraint, cache_prompt
-        )
+        request = Request(prompt, options, self.max_seq, self._kv_tokens, constraint, cache_prompt)
         return Stream(request, self._driver, self._progress, self.backend, self._load_s)
 
     def step(self) -> bool:
@@ -278,7 +273,7 @@ class LlamaBaseRunner:
             if last is None:
                 raise UsageError("decode continues a sequence; call prefill first")
             check_prompt(Prompt(self.tokenizer, None, ids), self.config, self.max_seq, last.end)
-            check_memory(last.end + len(ids), self._budget)
+            check_memory(last.end + len(ids), engine.backend)
             span = Span(last.sequence, ids, last.end, wanted=1)
             *_, logits = prefill(engine.backend, span, engine.prefill_chunk)
             self._by_hand = span
@@ -292,6 +287,6 @@ def _disk_cache(source: ModelSource, options: ModelOptions, backend: Backend) ->
         return None
     device = "cpu" if backend.name.startswith("cpu") else backend.name  # tiers give the same bits
     identity = f"{source.identity} {options.packed} {device} {ARITHMETIC_VERSION}"
-    sizes = backend.page_bytes, backend.state_bytes, backend.budget.window.page_bytes
-    folder = CacheFolder(options.cache_dir, options.cache_size, source.name, identity, *sizes)
-    return DiskCache(folder, backend)
+    return DiskCache(
+        CacheFolder(options.cache_dir, options.cache_size, source.name, identity, backend.groups)
+    )

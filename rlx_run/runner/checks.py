@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from rlx_run.backends.budget import Budget
+from rlx_run.backends.base import Backend
 from rlx_run.errors import Message, PromptTooLongError, RlxError, UsageError
 from rlx_run.model.config import LlamaBaseConfig
 from rlx_run.text.chat.prompt import Prompt
@@ -32,9 +32,9 @@ def check_prompt(prompt: Prompt, config: LlamaBaseConfig, max_seq: int, start: i
     check_ids(prompt.ids, config)
 
 
-def check_memory(tokens: int, budget: Budget) -> None:
+def check_memory(tokens: int, backend: Backend) -> None:
+    budget, size = backend.budget, backend.groups.bytes_for
     if tokens > budget.kv_tokens:
-        size = budget.kv_size.bytes_for
         needed = math.ceil((size(tokens) - size(budget.kv_tokens)) / 1e6)
         message = Message(
             "{} tokens need {:,} MB more memory; there is room for {}, since {}",

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from rlx_run.backends.base import Backend
 from rlx_run.backends.budget import USUAL_CONTEXT
+from rlx_run.backends.cache.groups import CacheGroups
 from rlx_run.backends.cpu.backend import CpuBackend
 from rlx_run.backends.cpu.threads import ThreadPool
-from rlx_run.backends.kv_size import PAGE_TOKENS, KvSize, Window
+from rlx_run.backends.span import PAGE_TOKENS
 from rlx_run.engine.drafts.model import DraftModel
 from rlx_run.errors import Message, Option, RlxError, log
-from rlx_run.model import ops
 from rlx_run.native import standard_floats
 from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import Progress
@@ -69,6 +69,5 @@ def _check_vocabulary(large: ModelSource, small: ModelSource) -> None:
 
 
 def _sequence_bytes(source: ModelSource, options: ModelOptions) -> int:
-    kv = KvSize.of(source.program, Window.of(source.program, options.prefill_chunk))
-    tokens = (options.max_seq or USUAL_CONTEXT) + PAGE_TOKENS
-    return kv.bytes_for(tokens) + ops.state_bytes(source.program)
+    groups = CacheGroups.of(source.program, options.prefill_chunk)
+    return groups.bytes_for((options.max_seq or USUAL_CONTEXT) + PAGE_TOKENS)

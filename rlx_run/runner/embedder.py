@@ -6,10 +6,9 @@ from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
-from rlx_run.backends.base import Backend, Span, prefill
-from rlx_run.backends.budget import Budget
-from rlx_run.backends.kv_size import PAGE_TOKENS
-from rlx_run.backends.sequence import Sequence as TokenSequence
+from rlx_run.backends.base import Backend, prefill
+from rlx_run.backends.span import PAGE_TOKENS, Span
+from rlx_run.backends.span import Sequence as TokenSequence
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.errors import Message, ModelLostError, UsageError, log
 from rlx_run.native import softmax_weights
@@ -40,10 +39,10 @@ class Embedded(NamedTuple):
 
 
 class Embedder:
-    def __init__(self, source: ModelSource, driver: Driver, budget: Budget) -> None:
+    def __init__(self, source: ModelSource, driver: Driver) -> None:
         assert source.config.pooling
         self._source, self._config, self._pooling = source, source.config, source.config.pooling
-        self._driver, self._budget, self.framer = driver, budget, source.framer
+        self._driver, self.framer = driver, source.framer
         self._spare_pages: list[Any] = []  # new ones would cost a page fault for every few tokens
 
     def embed(
@@ -77,7 +76,7 @@ class Embedder:
         """The rows of each step. Between steps, other threads and models get their turns."""
         batch, size = list[Framed](), 0
         for one in framed:
-            check_memory(len(one.ids), self._budget)
+            check_memory(len(one.ids), self._driver.engine.backend)
             batch.append(one)
             if (size := size + len(one.ids)) >= self._driver.engine.prefill_chunk:
                 yield self._run(batch, options)

@@ -13,9 +13,8 @@ from support.matrices import rows_of, true_weights
 
 from rlx_run import RlxError, load
 from rlx_run.backends import choose
-from rlx_run.backends.base import Span
 from rlx_run.backends.reference import ReferenceBackend
-from rlx_run.backends.sequence import Sequence
+from rlx_run.backends.span import Sequence, Span
 from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model import ops

@@ -9,9 +9,8 @@ from random_models import Shape, write_model
 from support import BONSAI, LLAMA2, QWEN35, ROOT, TIERS, outcome
 
 from rlx_run import load
-from rlx_run.backends.base import Span
 from rlx_run.backends.cpu.backend import CpuBackend, Page
-from rlx_run.backends.sequence import Sequence
+from rlx_run.backends.span import Sequence, Span
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model import ops
 from rlx_run.options.loading import ModelOptions
@@ -30,8 +29,9 @@ def test_attention_is_near_the_exact_one_whatever_a_page_held(monkeypatch, tier,
     rows = (ops.Embed(Tensor.of_floats("x", part)) for part in parts)
     program = ops.in_order(ops.Attention(*rows, head_dim, "q8"))
     backend = CpuBackend(program, ModelOptions(threads=2), 99, silent)
-    assert backend.page_bytes == 32 * ops.kv_bytes(program)
-    stale = [Page(np.full(backend.page_bytes, 0xFF, np.uint8)) for _ in range(3)]  # NaN
+    size = backend.groups.pages.store.size
+    assert size == backend.groups.pages.entry_bytes
+    stale = [Page(np.full(size, 0xFF, np.uint8)) for _ in range(3)]  # NaN
     found = backend.step([Span(Sequence(stale), range(70), 0, 70)])
     weights = np.tril(np.exp(q.astype(np.float64) @ k.T / head_dim**0.5))
     exact = weights @ v / weights.sum(axis=1, keepdims=True)

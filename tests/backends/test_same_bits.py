@@ -11,8 +11,7 @@ from random_models import write_model
 from support import BONSAI, QWEN2, TIERS, outcome
 
 from rlx_run import load
-from rlx_run.backends.base import Span
-from rlx_run.backends.sequence import Sequence
+from rlx_run.backends.span import Sequence, Span
 from rlx_run.checkpoint import blocks
 from rlx_run.options.loading import ModelOptions
 from rlx_run.runner.source import ModelSource

@@ -227,7 +227,7 @@ def test_a_setting_that_is_listed_for_each_layer(cli, tmp_path):
     cli("run", other, "x").refused(1, "key_length differs between layers")
 
 
-@pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.parametrize("device", ["cpu", "reference"])
 def test_layers_may_differ_in_size(tmp_path, device):
     """Repeating a KV head, or adding neurons that are zero, leaves a layer's function as it was."""
     path = write_model(tmp_path / "m.gguf", "F32", SMALL["llama"])

@@ -6,16 +6,19 @@ its sliding window, if it has one, hold the tokens again.
 
 import random
 import zlib
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from support import BONSAI
 
 from rlx_run import RlxError, load
-from rlx_run.backends.base import extending, not_finite
+from rlx_run.backends.base import not_finite
 from rlx_run.backends.budget import Budget
-from rlx_run.backends.kv_size import PAGE_TOKENS, Window
+from rlx_run.backends.cache.groups import CacheGroups, Pages
+from rlx_run.backends.cache.states import States
+from rlx_run.backends.cache.store import HostStore
+from rlx_run.backends.cache.windows import Windows
+from rlx_run.backends.span import PAGE_TOKENS
 from rlx_run.engine.engine import Engine
 from rlx_run.engine.request import Request
 from rlx_run.engine.scheduler import MOST_RUNNING, MOST_SCORED_TOKENS
@@ -43,46 +46,47 @@ def greedy(prompt, count):
     return tokens
 
 
-class FakeBackend:
-    page_bytes, journal_bytes, pool = PAGE_TOKENS, 15, None
+class ScarceStore(HostStore):
+    def __init__(self, left):
+        super().__init__(PAGE_TOKENS)
+        self.left = left
 
-    def __init__(self, pages, recurrent, window):
-        self.state_bytes, tokens = 4 * recurrent, pages * PAGE_TOKENS
-        states = (3, 8, 4) if recurrent else ()  # pages for one; how many may run, and be kept
-        self.budget = Budget(frozenset(), tokens, tokens, tokens, "", 1, *states)
-        if window:
-            self.budget = replace(
-                self.budget, window=window, kept_window_pages=4 * window.most_pages
-            )
-        self.steps, self.pages_left = [], pages
-
-    def new_page(self):
-        if self.pages_left == 0:
+    def new(self):
+        if self.left == 0:
             raise RlxError("cannot allocate")
-        self.pages_left -= 1
+        self.left -= 1
         return np.full(PAGE_TOKENS, 255, np.uint8)
 
-    def read_page(self, page):
-        return page
 
-    def write_page(self, page, content):
-        page[:] = content
+class FakeBackend:
+    """A state or a window's page costs three ordinary pages."""
+
+    pool = None
+
+    def __init__(self, pages, recurrent, window, chunk):
+        tokens, size = pages * PAGE_TOKENS, 3 * PAGE_TOKENS
+        self.budget, self.steps = Budget(frozenset(), tokens, tokens, tokens, ""), []
+        windows = Windows(size if window else 0, window, chunk)
+        states = States(4, size - 4) if recurrent else States(0, 0)
+        self.groups = CacheGroups(Pages(PAGE_TOKENS), windows, states)
+        self.groups.pages.store = self.store = ScarceStore(pages)
+        windows.most_kept, states.most_running, states.most_kept = 4 * windows.most_pages, 8, 4
 
     def step(self, spans):
-        with extending(self, spans):
+        with self.groups.extending(spans):
             rows = [row for span in spans for row in self._run(span)]
         self.steps.append(spans)
         return np.array(rows, np.float32).reshape(-1, VOCABULARY)
 
     def _run(self, span):
-        pages, state = span.sequence.pages, span.sequence.state
+        pages, state = span.sequence.pages, self.groups.states.part(span.sequence).entry
         if POISON in span.tokens:
             raise not_finite()
         for at, token in enumerate(span.tokens, span.start):
             pages[at // PAGE_TOKENS][at % PAGE_TOKENS] = token
-        held, window = np.concatenate(pages), self.budget.window
+        held, window = np.concatenate(pages), self.groups.windows
         if window.tokens:
-            own = span.sequence.window_pages
+            own = window.part(span.sequence).pages
             for at, token in enumerate(span.tokens, span.start):
                 own[at // PAGE_TOKENS][at % PAGE_TOKENS] = token
             seen = range(max(0, span.start - window.tokens + 1), span.end)
@@ -90,7 +94,11 @@ class FakeBackend:
             assert len(own) <= window.most_pages
         if state is not None:
             checksum, journal = state[:4].view(np.uint32), state[4:]
-            past = zlib.crc32(journal[: span.replayed], checksum[0]) if span.start else 0
+            past = (
+                zlib.crc32(journal[: self.groups.states.replayed(span)], checksum[0])
+                if span.start
+                else 0
+            )
             assert past == zlib.crc32(held[: span.start])
             settled = span.end - span.tentative
             checksum[0] = zlib.crc32(held[span.start : settled], past)
@@ -100,9 +108,7 @@ class FakeBackend:
 
 class Bench:
     def __init__(self, pages=1000, chunk=256, recurrent=False, window=0):
-        most_pages = -(-(PAGE_TOKENS + window + max(chunk, PAGE_TOKENS)) // PAGE_TOKENS) + 1
-        sliding = window and Window(window, 3 * PAGE_TOKENS, most_pages)
-        self.backend = FakeBackend(pages, recurrent, sliding)
+        self.backend = FakeBackend(pages, recurrent, window, chunk)
         self.engine = Engine(self.backend, chunk, None)
 
     def add(self, ids, max_tokens=3, cache_prompt=True, **options):
@@ -125,9 +131,8 @@ class Bench:
     def step(self):
         self.engine.step()
         cache = self.engine._scheduler.cache
-        states = (cache.states_in_use + len(cache.saved)) * self.backend.budget.state_pages
-        windows = 3 * (cache.window_pages_in_use + len(cache.windows.pages))
-        assert cache.in_use + len(cache.idle) + states + windows <= cache.capacity
+        others = sum(3 * (group.in_use + len(group.kept)) for group in self.backend.groups.others)
+        assert cache.in_use + len(cache.idle) + others <= cache.capacity
 
     @property
     def tokens_run(self):
@@ -165,7 +170,7 @@ def test_any_mix_gets_its_solo_results_and_gives_back_its_pages(
     )
     if seed % 2:
         monkeypatch.setattr(Request, "draft", guess_well)
-    bench.backend.pages_left = -1  # branches drop theirs
+    bench.backend.store.left = -1  # branches drop theirs
     for _ in range(15):
         prompt = text(rng.choice([1, 32, 70])) + text(rng.randrange(40), rng.random())
         options = rng.choice([{}, {"prompt_logprobs": 0}, {"choice": ["ab", "ac" * 9, "b"]}])
@@ -183,7 +188,7 @@ def test_any_mix_gets_its_solo_results_and_gives_back_its_pages(
             assert request.tokens == greedy(prompt, count)
     stats = bench.engine.stats()
     assert (stats["pages_in_use"], stats["running"], stats["waiting"]) == (0, 0, 0)
-    assert bench.engine._scheduler.cache.states_in_use == stats["window_pages_in_use"] == 0
+    assert stats["states_in_use"] == stats["window_pages_in_use"] == 0
 
 
 @pytest.mark.parametrize("chunk", [1, 256])
@@ -262,7 +267,7 @@ def test_a_nan_in_a_draft_fails_nothing(monkeypatch, recurrent):
 
 def test_a_page_that_cannot_be_had_fails_the_request_that_needed_it():
     bench = Bench()
-    bench.backend.pages_left = 3
+    bench.backend.store.left = 3
     small, large = bench.add(text(9), 20), bench.add(text(200, 1))
     bench.run()
     assert (small.tokens, str(large.error)) == (greedy(text(9), 20), "cannot allocate")
@@ -336,7 +341,7 @@ def test_each_conversation_needs_one_saved_state(chats_at_first):
 @pytest.mark.parametrize("pages", [15, 22, 30])
 def test_rows_wait_for_memory_before_they_take_that_of_their_prefix(pages):
     bench = Bench(pages, recurrent=True)
-    bench.backend.pages_left = -1
+    bench.backend.store.left = -1
     requests = [
         bench.add(text(320) + text(9, seed), 30, cache_prompt=False) for seed in range(1, 20)
     ]
@@ -350,8 +355,12 @@ def test_a_window_holds_no_more_pages_as_its_sequence_grows():
     while not request.done:
         bench.step()
         stats = bench.engine.stats()
-        counts.append(len(request.lease.sequence.window_pages) + stats["window_pages_kept"])
-    assert max(counts[-700:]) == max(counts[20:700]) <= (512 + 2 * 100) // PAGE_TOKENS + 4
+        counts.append(
+            len(bench.backend.groups.windows.part(request.lease.sequence).pages)
+            + stats["window_pages_kept"]
+        )
+    # The prompt's last page is kept under two names, and counts twice.
+    assert max(counts[-700:]) == max(counts[20:700]) <= (512 + 2 * 100) // PAGE_TOKENS + 5
 
 
 def test_where_a_prompt_resumes_past_its_window():

@@ -79,7 +79,9 @@ def test_memory_stops_growing_at_the_window(cli, tmp_path):
         load(path).generate(TEXT, **OPTIONS)
     )
     runner.prefill(TEXT)
-    assert len(runner._by_hand.sequence.window_pages) <= 6
+    assert (
+        len(runner._driver.engine.backend.groups.windows.part(runner._by_hand.sequence).pages) <= 6
+    )
     with pytest.raises(RlxError, match="more memory"):
         load(write_model(tmp_path / "x.gguf", "Q4_0", Shape("llama")), **small).generate(TEXT)
     memory = cli("inspect", path, "--json").json["memory"]

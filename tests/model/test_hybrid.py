@@ -12,8 +12,7 @@ from random_models import HYBRID, write_model
 from support import BONSAI, QWEN35, TIERS, edit_json, outcome, rewrite
 
 from rlx_run import Conversation, LlamaBaseConfig, RlxError, load
-from rlx_run.backends.base import Span
-from rlx_run.backends.sequence import Sequence
+from rlx_run.backends.span import Sequence, Span
 from rlx_run.checkpoint.gguf.reader import read_gguf
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.options.loading import ModelOptions
@@ -153,7 +152,7 @@ def test_states_count_against_both_sizes(cli, model, tmp_path):
     assert (memory["state_bytes"], memory["kv_bytes_per_token"]) == (4 * 4 * floats, 4 * 2 * 32)
     assert "411.5 kB of state" in cli("inspect", "-w", model).out
     request = ["run", "-w", model, "--prompt-ids", 1]
-    cli(*request, "--kv-cache-size", "400kB").refused(1, "a page and a state")
+    cli(*request, "--kv-cache-size", "400kB").refused(1, "must hold a page of 32 tokens")
     cli(*request, "--cache-dir", tmp_path, "--cache-size", "200kB").refused(2, "and a state")
 
     with load(model, kv_cache_size="2MB", cache_dir=tmp_path, cache_size="1MB") as runner:

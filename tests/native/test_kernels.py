@@ -10,9 +10,8 @@ from support import TIERS
 from support.matrices import rows_of, true_weights
 
 from rlx_run import RlxError
-from rlx_run.backends.base import Span
 from rlx_run.backends.cpu.backend import CpuBackend
-from rlx_run.backends.sequence import Sequence
+from rlx_run.backends.span import Sequence, Span
 from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.machine import usable_cores

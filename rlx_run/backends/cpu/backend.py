@@ -1,17 +1,17 @@
 """One native call a step, over sequences kept in pages."""
 
 from collections import defaultdict
-from dataclasses import replace
 
 import numpy as np
 
-from rlx_run.backends.base import Span, extending, not_finite
+from rlx_run.backends.base import not_finite
 from rlx_run.backends.budget import plan
+from rlx_run.backends.cache.groups import CacheGroups
+from rlx_run.backends.cache.store import HostStore
 from rlx_run.backends.cpu.lowering import Lowering
 from rlx_run.backends.cpu.packing import pack, tiled_bytes
 from rlx_run.backends.cpu.threads import ThreadPool
-from rlx_run.backends.kv_size import Window
-from rlx_run.backends.memory import allocate
+from rlx_run.backends.span import Span
 from rlx_run.backends.widening import runnable, warn_of_widening
 from rlx_run.checkpoint.blocks import Bytes, Floats
 from rlx_run.model.ops import Op
@@ -24,6 +24,16 @@ class Page(core.Page):
     def __init__(self, memory: Bytes) -> None:
         super().__init__(memory)
         self.memory = memory
+
+
+class PageStore(HostStore):
+    """The native code checks a page once, when it is made, and not in each step."""
+
+    def new(self) -> Page:
+        return Page(super().new())
+
+    def read(self, entry: Page) -> Bytes:
+        return entry.memory
 
 
 class CpuBackend:
@@ -40,8 +50,8 @@ class CpuBackend:
         sources = {m: runnable(m, options.packed) for op in program for m in op.matrices}
         sizes = {matrix: tiled_bytes(source) for matrix, source in sources.items()}
         mappable = {matrix for matrix, source in sources.items() if source.mapped}
-        window = Window.of(program, options.prefill_chunk)
-        self.budget = plan(sizes, mappable, program, context, options, window=window)
+        self.groups = groups = CacheGroups.of(program, options.prefill_chunk)
+        self.budget = plan(sizes, mappable, program, groups, context, options)
         if options.packed:
             warn_of_widening(sources)
         self.pool = pool or ThreadPool(options.threads)
@@ -49,26 +59,17 @@ class CpuBackend:
         self._file_checks = {matrix.check_unchanged for matrix in self.budget.left_in_file}
         self._lowered = Lowering(program, matrices, tier)
         native = self._lowered.program
-        self.page_bytes = native.page_bytes
-        padded = replace(window, page_bytes=native.window_page_bytes)
-        self.budget = replace(self.budget, window=padded)
-        self.state_bytes, self.journal_bytes = native.state_bytes, native.journal_bytes
-
-    def new_page(self) -> Page:
-        return Page(allocate(max(self.page_bytes, 1))[: self.page_bytes])
-
-    def read_page(self, page: Page) -> Bytes:
-        return page.memory
-
-    def write_page(self, page: Page, content: Bytes) -> None:
-        page.memory[:] = content
+        groups.pages.store = PageStore(native.page_bytes)
+        groups.windows.store = HostStore(native.window_page_bytes)
+        groups.states.store = HostStore(native.state_bytes + native.journal_bytes)
+        groups.states.state_bytes = native.state_bytes
 
     def step(self, spans: list[Span]) -> Floats:
         program = self._lowered.program
         logits = np.empty(
             (sum(span.wanted for span in spans), self._lowered.result.width), np.float32
         )
-        with extending(self, spans):
+        with self.groups.extending(spans):
             parts = list(map(self._fields, spans))
             with self.pool.turn() as threads:
                 is_finite = program.run(threads, parts, self._lowered.result, logits)
@@ -85,9 +86,10 @@ class CpuBackend:
         return dict(totals)
 
     def _fields(self, span: Span) -> "core._Span":
-        sequence, seen = span.sequence, self.budget.window.pages_seen(span.start, span.end)
-        recurrent = sequence.state, span.replayed, span.tentative
-        window = seen.start, [sequence.window_pages[at] for at in seen]
+        sequence, windows, states = span.sequence, self.groups.windows, self.groups.states
+        seen, pages = windows.pages_seen(span.start, span.end), windows.part(sequence).pages
+        recurrent = states.part(sequence).entry, states.replayed(span), span.tentative
+        window = seen.start, [pages[at] for at in seen]
         return (
             span.tokens,
             span.start,

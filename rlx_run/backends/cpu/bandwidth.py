@@ -3,7 +3,7 @@
 import statistics
 import time
 
-from rlx_run.backends.memory import allocate
+from rlx_run.backends.cache.store import allocate
 from rlx_run.native import chosen_tier, core
 
 PASSES = 5

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from rlx_run.backends.memory import allocate
+from rlx_run.backends.cache.store import allocate
 from rlx_run.checkpoint.blocks import F16
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.native import core

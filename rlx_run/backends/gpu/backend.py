@@ -9,17 +9,18 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from rlx_run.backends.base import Span, extending, not_finite
+from rlx_run.backends.base import not_finite
 from rlx_run.backends.budget import USUAL_CONTEXT, Budget, plan
+from rlx_run.backends.cache.groups import CacheGroups
 from rlx_run.backends.gpu import step
 from rlx_run.backends.gpu.commands import LONG_CONTEXT, Command, Recorder, StepSize
 from rlx_run.backends.gpu.device import Buffer, Device
 from rlx_run.backends.gpu.lowering import Lowering, Result, place_results
-from rlx_run.backends.gpu.pages import Page, Pages
+from rlx_run.backends.gpu.pages import PageBuffers
 from rlx_run.backends.gpu.weights import FLOATS_IN, Piece, row_bytes, upload
-from rlx_run.backends.kv_size import PAGE_TOKENS
+from rlx_run.backends.span import PAGE_TOKENS, Span
 from rlx_run.backends.widening import runnable, warn_of_widening
-from rlx_run.checkpoint.blocks import Bytes, Floats
+from rlx_run.checkpoint.blocks import Floats
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model.ops import Op
 from rlx_run.options.loading import ModelOptions
@@ -29,7 +30,6 @@ MOST_TOKENS, MOST_WANTED = 512, 64  # in one pass through the model
 
 
 class GpuBackend:
-    state_bytes = journal_bytes = 0
     pool = None
 
     def __init__(
@@ -45,35 +45,24 @@ class GpuBackend:
         sources = {m: runnable(m, options.packed, FLOATS_IN) for op in program for m in op.matrices}
         sizes = {matrix: source.nbytes for matrix, source in sources.items()}
         free = math.inf if device.has_own_memory else None  # WebGPU does not say how much
-        self.budget = plan(sizes, set(), program, context, options, free)
+        self.groups = CacheGroups.of(program, prefill_chunk=None)
+        self.budget = plan(sizes, set(), program, self.groups, context, options, free)
         if options.packed:
             warn_of_widening(sources)
         with device.working():
-            self._pages = Pages(device, program)
+            self._pages = self.groups.pages.store = PageBuffers(device, program)
             pieces = self._upload(program, sources, progress)
             self._build(Lowering(device, program, pieces, self._pages.buffers))
             self._reserve_pages(options.max_seq or min(context, USUAL_CONTEXT), options)
-        self.page_bytes, self._width = self._pages.page_bytes, program[-1].width
+        self._width = program[-1].width
 
     @property
     def dispatches(self) -> int:
         """In a step of decoding, at a short context."""
         return len(self._recorder.commands(StepSize(1, 1, is_long=False)))
 
-    def new_page(self) -> Page:
-        with self._device.working():
-            return self._pages.new()
-
-    def read_page(self, page: Page) -> Bytes:
-        with self._device.working():
-            return self._pages.read(page)
-
-    def write_page(self, page: Page, content: Bytes) -> None:
-        with self._device.working():
-            self._pages.write(page, content)
-
     def step(self, spans: list[Span]) -> Floats:
-        with extending(self, spans), self._device.working():
+        with self.groups.extending(spans), self._device.working():
             parts = step.parts(spans, self._most_rows[False], self._most_rows[True])
             logits = np.concatenate([self._run(part) for part in parts])
         if not np.isfinite(logits).all():
@@ -111,7 +100,7 @@ class GpuBackend:
         reserved = tokens if options.kv_cache_size else min(context, tokens)
         pages.most = tokens // PAGE_TOKENS
         pages.reserve(math.ceil(reserved / PAGE_TOKENS))
-        self.budget = Budget(frozenset(), tokens, tokens, reserved, limit, budget.token_bytes)
+        self.budget = Budget(frozenset(), tokens, tokens, reserved, limit)
 
     def _upload(
         self, program: list[Op], sources: dict[Tensor, Tensor], progress: Progress

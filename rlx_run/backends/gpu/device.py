@@ -11,7 +11,7 @@ import numpy as np
 import wgpu
 from numpy.typing import NDArray
 
-from rlx_run.backends.kv_size import PAGE_TOKENS
+from rlx_run.backends.span import PAGE_TOKENS
 from rlx_run.checkpoint.blocks import Bytes
 from rlx_run.errors import Message, ModelLostError, RlxError
 from rlx_run.files import read_text

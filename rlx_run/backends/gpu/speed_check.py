@@ -2,9 +2,9 @@
 
 import time
 
-from rlx_run.backends.base import Backend, Span
+from rlx_run.backends.base import Backend
 from rlx_run.backends.cpu.bandwidth import read_bandwidth
-from rlx_run.backends.sequence import Sequence
+from rlx_run.backends.span import Sequence, Span
 from rlx_run.errors import RlxError
 from rlx_run.machine import usable_cores
 from rlx_run.model.ops import Linear, Op

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from rlx_run.backends.base import Span
+from rlx_run.backends.span import Span
 from rlx_run.model.rope import Rotation
 
 HEADER_WORDS, TOKEN_WORDS = 3, 4

@@ -1,8 +1,8 @@
 """The files of the disk cache.
 
-A page is a file, named for the tokens before it and for its own, and so is a saved state, or
-a page of the layers with a sliding window. It appears whole, and is checked when it is read, so
-processes need no lock: whatever is missing or damaged is a miss.
+An entry of a cache group is a file, named for the tokens before it and for its own. It appears
+whole and is checked when it is read, so processes need no lock: whatever is missing or damaged is
+a miss.
 """
 
 import hashlib
@@ -15,11 +15,13 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlx_run.backends.kv_size import PAGE_TOKENS
+from rlx_run.backends.cache.group import CacheGroup, Place
+from rlx_run.backends.cache.groups import CacheGroups
+from rlx_run.backends.span import PAGE_TOKENS
 from rlx_run.checkpoint.blocks import Bytes
 from rlx_run.errors import Message, RlxError, UsageError
 from rlx_run.files import PARTIAL, accessing, replacing
@@ -46,16 +48,10 @@ def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.sha256(parent + struct.pack(f"<{len(tokens)}i", *tokens)).digest()[:16]
 
 
-def page_name(parent: bytes, tokens: Sequence[int]) -> str:
-    return f"{parent.hex()}-{page_key(parent, tokens).hex()}.kv"
-
-
-def state_name(parent: bytes, tokens: Sequence[int]) -> str:
-    return page_name(page_key(parent, [-1]), tokens)  # under a parent that no page has
-
-
-def window_parent(parent: bytes) -> bytes:
-    return page_key(parent, [-2])  # which no page has either
+def file_name(tag: int, place: Place) -> str:
+    """A tag is no token, so the files of another group have a parent that no page has."""
+    parent = page_key(place.page, [tag]) if tag else place.page
+    return f"{parent.hex()}-{page_key(parent, place.tokens).hex()}.kv"
 
 
 def own_folder(cache_dir: str) -> Path:
@@ -89,20 +85,16 @@ class CacheFolder:
         size: int | None,
         model: str,
         identity: str,
-        page_bytes: int,
-        state_bytes: int = 0,
-        window_page_bytes: int = 0,
+        groups: CacheGroups,
     ) -> None:
         """`identity` stands for everything that changes the content of a page."""
         self._root, self._size = own_folder(cache_dir), size or DEFAULT_SIZE
         digest = hashlib.sha256(f"{LAYOUT_VERSION} {identity}".encode()).hexdigest()
         self._folder = self._root / f"{re.sub(r'[^A-Za-z0-9_.-]', '_', model)[:60]}-{digest[:32]}"
-        self._page_bytes, self._state_bytes = page_bytes, state_bytes
-        self._window_page_bytes = window_page_bytes
-        page_file, state_file = HEADER.size + page_bytes, state_bytes and HEADER.size + state_bytes
-        window_file = window_page_bytes and HEADER.size + window_page_bytes
-        self.capacity = (self._size - state_file - window_file) // page_file
-        self.window_capacity = self._size // (page_file + window_file)
+        self._pages = groups.pages
+        self._file_bytes = {
+            group: HEADER.size + group.kept_bytes for group in (groups.pages, *groups.others)
+        }
         with accessing(self._root, "use the cache folder"):
             self._root.parent.mkdir(0o700, parents=True, exist_ok=True)
             self._root.mkdir(0o700, exist_ok=True)
@@ -111,34 +103,21 @@ class CacheFolder:
             raise RlxError(
                 Message("others can write to {}; choose a {cache_dir} of your own", self._root)
             )
-        if self.capacity <= 0:  # a forgotten unit would empty the cache
-            raise UsageError(
-                Message(
-                    "{cache_size} must hold a page{}, which is {:,} bytes",
-                    " and a state" * bool(state_bytes),
-                    page_file + window_file + state_file,
-                )
-            )
+        if (least := sum(self._file_bytes.values())) > self._size:  # as after a forgotten unit
+            problem = "{cache_size} must hold a page of {} tokens, which takes {:,} bytes"
+            raise UsageError(Message(problem, PAGE_TOKENS, least))
         self._scan()
         self._trim(self._size)
 
     def __contains__(self, name: str) -> bool:
         return name in self._names
 
-    def read(
-        self, parent: bytes, wanted: tuple[int, ...], more_than: int, in_window: bool = False
-    ) -> tuple[int, Bytes] | None:
-        """The page that is named for the most of the first of these tokens, and their number."""
-        size = self._window_page_bytes if in_window else self._page_bytes
-        parent = window_parent(parent) if in_window else parent
-        for count in range(len(wanted), more_than, -1):
-            tokens = wanted[:count]
-            if (content := self._checked(page_name(parent, tokens), size, tokens)) is not None:
-                return count, content
-        return None
-
-    def read_state(self, parent: bytes, tokens: tuple[int, ...]) -> Bytes | None:
-        return self._checked(state_name(parent, tokens), self._state_bytes, tokens)
+    def capacity(self, group: CacheGroup[Any]) -> int:
+        """How many of one sequence's entries fit, beside what they need of the other groups."""
+        sizes = self._file_bytes
+        if group is self._pages:
+            return 1 + (self._size - sum(sizes.values())) // sizes[group]
+        return self._size // (sizes[self._pages] + sizes[group])
 
     def touch(self, name: str, used_at_ns: int) -> None:
         try:
@@ -189,7 +168,7 @@ class CacheFolder:
             remove(file)
             self._bytes -= file.size
 
-    def _checked(self, name: str, size: int, first_tokens: tuple[int, ...]) -> Bytes | None:
+    def read(self, name: str, size: int, first_tokens: tuple[int, ...]) -> Bytes | None:
         """The content of a file. One that is damaged is removed."""
         with suppress(OSError):
             with (path := self._folder / name).open("rb") as file:

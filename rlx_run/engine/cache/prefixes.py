@@ -6,24 +6,23 @@ written again, and so is shared as it is. Of any other, a sequence takes a copy.
 A hit shows in counts and in timing, so a stranger could guess a prompt one token at a time. A hit
 therefore ends only where a page, an earlier prompt or its reply ended. Each salt has its own tree.
 
-A model with recurrent layers can go on only from where a state was saved as well. One with a
-sliding window can go on only from where a window was kept. Both count against the same memory.
+A model may have other cache groups, which count against the same memory. A prompt then resumes
+only where all of them can.
 """
 
 import math
 from collections import OrderedDict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary
 
-from rlx_run.backends.base import Backend, add_state
-from rlx_run.backends.kv_size import PAGE_TOKENS
-from rlx_run.backends.sequence import Sequence
-from rlx_run.engine.cache.disk import DiskCache, Entry
+from rlx_run.backends.base import Backend
+from rlx_run.backends.cache.group import CacheGroup, Occasion, Place, Prefix
+from rlx_run.backends.span import PAGE_TOKENS, Sequence
+from rlx_run.engine.cache.disk import DiskCache
 from rlx_run.engine.cache.folder import page_key, root_key
-from rlx_run.engine.kept_windows import KeptWindows, copy_of
-from rlx_run.engine.saved_states import Place, SavedStates
 
 
 @dataclass(eq=False)
@@ -63,18 +62,18 @@ class Lease:
     sequence: Sequence = field(default_factory=Sequence)
     nodes: list[Node] = field(default_factory=list)
     expected: int | None = None  # tokens that the cache held when the sequence began to wait
-    # For a recurrent model: the saved state that it began from, and how many of its first tokens it
-    # shares with an earlier prompt that is no earlier turn of its own conversation.
-    resumed_from: Place | None = None
-    shared: int = 0
-    # For a sliding window: the pages set aside, and by their numbers, those to keep for others.
-    window_pages: int = 0
-    worth_keeping: tuple[range, ...] = ()
-    offered: int = 0
 
     @property
     def pages(self) -> list[Any]:
         return self.sequence.pages
+
+    def prefix(self, tokens: list[int], length: int) -> Prefix:
+        return Prefix(tokens, length, self.prompt_end, lambda count: self.node_after(count).key)
+
+    def node_after(self, count: int) -> Node:
+        """The last of so many of its first pages, or the root."""
+        assert self.root
+        return self.nodes[count - 1] if count else self.root
 
     def renewed(self) -> "Lease":
         """One on the same terms, with no memory."""
@@ -83,20 +82,34 @@ class Lease:
 
 class PrefixCache:
     def __init__(self, backend: Backend, disk: DiskCache | None) -> None:
-        self._backend, self._disk = backend, disk
-        budget = backend.budget
-        # Memory is counted in ordinary pages, of which a state or a window's page takes so many.
-        self._state_pages, self._window = budget.state_pages, budget.window
-        self._window_cost = math.ceil(self._window.page_bytes / budget.kv_size.page_bytes)
-        self.capacity = budget.kv_tokens // PAGE_TOKENS + self._state_pages
-        self.capacity += self._window.pages_held(budget.kv_tokens) * self._window_cost
-        self.in_use = self._most_in_use = self.states_in_use = self.window_pages_in_use = 0
-        self.saved, self.windows = SavedStates(disk), KeptWindows(self._window, disk)
+        self._budget, self._groups, self._disk = backend.budget, backend.groups, disk
+        self._store, self._others = backend.groups.pages.store, backend.groups.others
+        # Memory is counted in pages, of which an entry of another group takes its cost.
+        self.capacity = (tokens := self._budget.kv_tokens) // PAGE_TOKENS
+        for group in self._others:
+            group.start_over(disk)
+            self.capacity += group.entries_for(tokens) * group.cost
+        self.in_use = self._most_in_use = 0
         # Least recently used first. A parent is used whenever its child is, so the first is a leaf.
         self.idle: OrderedDict[Node, None] = OrderedDict()
-        self._roots = WeakValueDictionary[
-            str, Node
-        ]()  # each lives while a page or a lease needs it
+        self._roots = WeakValueDictionary[str, Node]()  # Each lives while something needs it.
+
+    def stats(self) -> dict[str, int]:
+        stats = {
+            "pages_in_use": self.in_use,
+            "pages_kept": len(self.idle),
+            "pages_allowed": self.capacity,
+        }
+        for group in self._groups.optional:
+            stats |= {f"{group.NAME}_in_use": group.in_use, f"{group.NAME}_kept": len(group.kept)}
+        return stats
+
+    def can_run_another(self, share: int) -> bool:
+        """Whether every group runs less than this multiple of the sequences that it should."""
+        return all(group.in_use < share * group.most_running for group in self._others)
+
+    def stops(self, lease: Lease) -> list[int]:
+        return [at for group in self._others for at in group.stops(lease.sequence)]
 
     def peek(self, lease: Lease, tokens: list[int]) -> int:
         """How many of the first tokens are in full pages in memory."""
@@ -109,11 +122,9 @@ class PrefixCache:
         if not self._start(lease, self._full_pages(lease, tokens[:reusable]), length):
             return None
         found = self._find_pages(lease, tokens, reusable)
-        if self._state_pages:
-            found = self._find_state(lease, tokens[:found])
-        if self._window.tokens:
-            whole = self.windows.resume(lease, self._root(lease), tokens, found)
-            found = whole if whole == found or not self._state_pages else 0
+        for group in self._others:
+            whole = group.resume(lease.sequence, lease.prefix(tokens, found))
+            found = whole if whole == found or group is self._others[0] else 0
         self.grow(lease, length)
         return found
 
@@ -123,11 +134,8 @@ class PrefixCache:
             return None
         self.grow(lease, length)
         for at in range(len(source.nodes), math.ceil(computed / PAGE_TOKENS)):
-            self._backend.write_page(lease.pages[at], self._backend.read_page(source.pages[at]))
-        for at, page in source.sequence.window_pages.items():
-            lease.sequence.window_pages[at] = page if at < len(source.nodes) else copy_of(page)
-        if (parent := source.sequence).state is not None:
-            lease.sequence.restore(parent.state, parent.settled, parent.journaled)
+            self._store.write(lease.pages[at], self._store.read(source.pages[at]))
+        self._groups.fork(source.sequence, lease.sequence, len(source.nodes))
         return computed
 
     def grow(self, lease: Lease, length: int) -> bool:
@@ -136,45 +144,41 @@ class PrefixCache:
             return False
         while len(lease.pages) * PAGE_TOKENS < length:
             self._add_page(lease)
-        self.window_pages_in_use += (more := self._window_pages_lacking(lease, length))
-        lease.window_pages += more
+        for group in self._others:
+            group.reserve(lease.sequence, length)
         self._trim()
         return True
 
-    def publish(self, lease: Lease, tokens: list[int], computed: int) -> None:
-        """Offers other sequences the pages that this one has filled."""
+    def publish(
+        self, lease: Lease, tokens: list[int], computed: int, occasion: Occasion = "step"
+    ) -> None:
+        """Offers other sequences what this one has computed."""
         while (len(lease.nodes) + 1) * PAGE_TOKENS <= computed:
             self._share(lease, self._next_tokens(lease, tokens))
-        if self._window.tokens:
-            self.windows.offer(lease, computed // PAGE_TOKENS)
-            self._trim()
-
-    def save_state(self, lease: Lease, tokens: list[int], begins_reply: bool) -> None:
-        """Keeps a copy of the state, if there is room. The lease has computed these tokens."""
-        sequence, most = lease.sequence, self._most_saved()
-        if sequence.state is None or not 0 < sequence.settled <= len(tokens):
-            return  # its step has failed
-        if begins_reply and lease.resumed_from:
-            self.saved.supersede(lease.resumed_from)
-        self.saved.trim(most - 1)
-        if most or self._disk:
-            state = sequence.state[: self._backend.state_bytes].copy()
-            self.saved.keep(self._place(lease, tokens, sequence.settled), state, begins_reply)
-            self._trim()
+        for group in self._others:
+            with suppress(MemoryError):
+                group.keep(
+                    lease.sequence, lease.prefix(tokens, computed), occasion, self._room(group)
+                )
+        self._trim()
 
     def close(self, lease: Lease, computed: list[int]) -> None:
-        self.publish(lease, computed, len(computed))
-        rest = self._next_tokens(lease, computed) if len(computed) >= lease.prompt_end else ()
-        if rest:
+        self.publish(lease, computed, length := len(computed))
+        if length < lease.prompt_end:
+            length -= length % PAGE_TOKENS
+        elif rest := self._next_tokens(lease, computed):
             self._share(lease, rest)
-        filled = len(computed) // PAGE_TOKENS + bool(rest)
-        self.windows.keep(lease, [at for at in sorted(lease.sequence.window_pages) if at < filled])
+        prefix = lease.prefix(computed, length)
+        for group in self._others:
+            group.keep(lease.sequence, prefix, "end", self._room(group))
         if self._disk:
-            chain, kept = list(self._chain(lease)), self.windows.pages
-            self._disk.note_use(
-                [Entry(parent, tokens, node.page) for parent, tokens, node in chain],
-                [Entry(p, tokens, kept[n], True) for p, tokens, n in reversed(chain) if n in kept],
-            )
+            pages = [
+                (place, node.page)
+                for at, node in enumerate(lease.nodes)
+                for place in prefix.places_of(at)
+            ]
+            others = {group: list(group.for_disk(prefix)) for group in self._others}
+            self._disk.note_use({self._groups.pages: pages, **others})
         self.let_go(lease)
         self._trim()
 
@@ -185,24 +189,15 @@ class PrefixCache:
             if node.users == 0:
                 self.idle[node] = None
                 self.in_use -= 1
-        self.states_in_use -= lease.sequence.state is not None
-        self.window_pages_in_use -= lease.window_pages
-        lease.sequence, lease.nodes, lease.window_pages = Sequence(), [], 0
+        for group in self._others:
+            group.in_use -= group.part(lease.sequence).reserved
+        lease.sequence, lease.nodes = Sequence(), []
 
     def _root(self, lease: Lease) -> Node:
         lease.root = lease.root or self._roots.setdefault(
             lease.salt, Node(root_key(lease.salt), (), None)
         )
         return lease.root
-
-    def _chain(self, lease: Lease) -> Iterator[tuple[bytes, tuple[int, ...], Node]]:
-        """Each page, with its parent's key and its tokens. The prompt's last page comes twice."""
-        last, count = divmod(lease.prompt_end, PAGE_TOKENS)
-        for at, node in enumerate(lease.nodes):
-            assert node.parent
-            yield node.parent.key, node.tokens, node
-            if at == last and 0 < count < len(node.tokens):
-                yield node.parent.key, node.tokens[:count], node
 
     def _full_pages(self, lease: Lease, tokens: list[int]) -> list[Node]:
         nodes = [self._root(lease)]
@@ -214,13 +209,12 @@ class PrefixCache:
 
     def _start(self, lease: Lease, nodes: list[Node], length: int) -> bool:
         """False, with nothing taken, if the rest of `length` tokens would not fit after them."""
+        self._root(lease)
         for node in nodes:
             self._hold(lease, node)
         if not self._has_room(lease, length):
             self.let_go(lease)
             return False
-        add_state(self._backend, lease.sequence)
-        self.states_in_use += lease.sequence.state is not None
         return True
 
     def _find_pages(self, lease: Lease, tokens: list[int], reusable: int) -> int:
@@ -231,40 +225,24 @@ class PrefixCache:
             self._share(lease, wanted)
         return reusable
 
-    def _find_state(self, lease: Lease, tokens: list[int]) -> int:
-        """Restores the last state that was saved within these tokens, and returns its position."""
-        lease.shared = len(tokens)
-        for position in range(len(tokens), 0, -1):
-            if self.saved.began_a_reply(place := self._place(lease, tokens, position)):
-                lease.shared = 0
-            if (state := self.saved.find(place)) is not None:
-                # A state from the disk does not tell its kind, but a prefix ends with a page.
-                self.saved.keep(place, state, begins_reply=bool(place.tokens))
-                lease.sequence.restore(state, position)
-                lease.resumed_from = place
-                return position
-        return 0
-
-    def _place(self, lease: Lease, tokens: list[int], position: int) -> Place:
-        full = position // PAGE_TOKENS
-        page = lease.nodes[full - 1] if full else self._root(lease)
-        return Place(page.key, tuple(tokens[full * PAGE_TOKENS : position]))
-
     def _copy_best(self, lease: Lease, wanted: tuple[int, ...]) -> int:
         """Adds a page with as many of these tokens as any has, and returns their number."""
-        parent = self._last(lease)
+        parent = lease.node_after(len(lease.nodes))
         found, best = next(parent.matches(wanted), (0, None))
-        content = self._backend.read_page(best.page) if best else None
-        if self._disk and (stored := self._disk.load(parent.key, wanted, more_than=found)):
-            found, content = stored
+        content = self._store.read(best.page) if best else None
+        for count in range(len(wanted), found, -1):
+            place = Place(parent.key, wanted[:count])
+            if self._disk and (stored := self._disk.load(self._groups.pages, place)) is not None:
+                found, content = count, stored
+                break
         self._add_page(lease)  # which may be the very page that is copied
         if content is not None:
-            self._backend.write_page(lease.pages[-1], content)
+            self._store.write(lease.pages[-1], content)
         return found
 
     def _share(self, lease: Lease, tokens: tuple[int, ...]) -> None:
         """Turns the first of the lease's own pages into a node, unless there is one like it."""
-        parent, at = self._last(lease), len(lease.nodes)
+        parent, at = lease.node_after(len(lease.nodes)), len(lease.nodes)
         if (node := parent.children.get(tokens)) is None:
             node = Node(page_key(parent.key, tokens), tokens, lease.pages[at], parent)
             parent.children[tokens], self.idle[node] = node, None
@@ -284,64 +262,54 @@ class PrefixCache:
 
     def _add_page(self, lease: Lease) -> None:
         """Memory grows to the budget's size for kept prompts, and past that only with use."""
-        kept = self._backend.budget.kept_tokens // PAGE_TOKENS if lease.cache_prompt else 0
+        kept = self._budget.kept_tokens // PAGE_TOKENS if lease.cache_prompt else 0
         self._most_in_use = max(self._most_in_use, self.in_use + 1)
         is_full = self.in_use + len(self.idle) >= max(kept, self._most_in_use)
         if self.idle and (is_full or self._unused() <= 0):
             lease.pages.append(self._evict())
         else:
-            lease.pages.append(self._backend.new_page())
+            lease.pages.append(self._store.new())
         self.in_use += 1
 
     def _evict(self) -> Any:
         oldest, _ = self.idle.popitem(last=False)
         if self._disk:
             self._disk.before_overwriting(oldest.page)
-        self.windows.pages.pop(oldest, None)
         oldest.detach()
         return oldest.page
 
     def _trim(self) -> None:
-        """Drops what is kept, until states, windows and pages fit together."""
-        self.saved.trim(self._most_saved())
-        windows, cost = self.windows, self._window_cost
-        windows.trim(min(self._backend.budget.kept_window_pages, self._available() // max(cost, 1)))
-        while self._unused() < 0 and (self.idle or windows.pages):
-            spare = len(windows.pages) - self._window.most_pages  # one window outlasts the pages
-            if spare * cost > len(self.idle) or not self.idle:
-                windows.trim(len(windows.pages) - 1)
-            else:
+        """Drops what is kept, until all the groups fit together."""
+        if not self._others:
+            return
+        for group in self._others:
+            group.trim(self._room(group))
+        while self._unused() < 0:
+            keeping = (group for group in self._others if group.kept)
+            fullest = max(keeping, key=lambda group: group.spare * group.cost, default=None)
+            if fullest and (fullest.spare * fullest.cost > len(self.idle) or not self.idle):
+                fullest.trim(len(fullest.kept) - 1)
+            elif self.idle:
                 self._evict()
+            else:
+                break
 
-    def _most_saved(self) -> int:
-        return min(self._backend.budget.kept_states, self._available() // max(self._state_pages, 1))
+    def _room(self, group: CacheGroup[Any]) -> int:
+        return min(group.most_kept, self._available() // group.cost)
 
     def _has_room(self, lease: Lease, length: int) -> bool:
-        """Sequences wait for each other before they take the last room for a saved state."""
-        new_states = int(lease.sequence.state is None)
-        has_company = self.states_in_use + new_states > 1
-        states = new_states + (has_company and self._backend.budget.kept_states > 0)
-        pages = math.ceil(length / PAGE_TOKENS) - len(lease.pages)
-        pages += self._window_pages_lacking(lease, length) * self._window_cost
-        return pages + states * self._state_pages <= self._available()
-
-    def _window_pages_lacking(self, lease: Lease, length: int) -> int:
-        """A step allocates them. Those that sequences share are counted for each."""
-        return max(0, self._window.pages_held(length) - lease.window_pages)
+        others = sum(group.needed(lease.sequence, length) * group.cost for group in self._others)
+        return math.ceil(length / PAGE_TOKENS) - len(lease.pages) + others <= self._available()
 
     def _available(self) -> int:
-        """The pages that no running sequence holds, in itself, as a state or as a window."""
-        others = (
-            self.states_in_use * self._state_pages + self.window_pages_in_use * self._window_cost
+        """The memory that no running sequence holds."""
+        return (
+            self.capacity - self.in_use - sum(group.in_use * group.cost for group in self._others)
         )
-        return self.capacity - self.in_use - others
 
     def _unused(self) -> int:
-        others = len(self.saved) * self._state_pages + len(self.windows.pages) * self._window_cost
-        return self._available() - len(self.idle) - others
-
-    def _last(self, lease: Lease) -> Node:
-        return lease.nodes[-1] if lease.nodes else self._root(lease)
+        kept = sum(len(group.kept) * group.cost for group in self._others)
+        return self._available() - len(self.idle) - kept
 
     def _next_tokens(self, lease: Lease, tokens: list[int]) -> tuple[int, ...]:
         start = len(lease.nodes) * PAGE_TOKENS

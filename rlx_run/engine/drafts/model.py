@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlx_run.backends.base import Backend, Span
+from rlx_run.backends.base import Backend
+from rlx_run.backends.span import Span
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.engine.cache.prefixes import Lease, PrefixCache
 from rlx_run.engine.drafts.policy import Chances, Costs
@@ -122,8 +123,8 @@ class DraftModel:
             draft.append(proposal.token)
             if len(draft) == most or not self.costs.pays_to_propose(chance * chances.overall.value):
                 return draft
-            # A recurrent state must not take in a proposal, so there the whole draft runs again.
-            again = draft if self._backend.state_bytes else draft[-1:]
+            # Where a proposal could not be taken back, the whole draft runs again as tentative.
+            again = draft[-1:] if self._backend.groups.can_rewind else draft
             span = Span(sequence, again, follower.computed + len(draft) - len(again), 1, len(again))
             is_timed, started, logits = True, time.perf_counter(), self._backend.step([span])
 

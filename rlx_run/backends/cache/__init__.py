@@ -1,0 +1,1 @@
+"""The memory of sequences. The layers of one kind form a group, which the backend owns."""
