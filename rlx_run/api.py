@@ -1,6 +1,5 @@
 """Where the names that the package exports lazily come from."""
 
-from rlx_run.engine.request import Token as Token
 from rlx_run.engine.sampling import TokenLogprob as TokenLogprob
 from rlx_run.families.any import LlamaBaseRunnerBuilder as LlamaBaseRunnerBuilder
 from rlx_run.families.any import load as load
@@ -18,6 +17,7 @@ from rlx_run.runner.async_stream import AsyncStream as AsyncStream
 from rlx_run.runner.base import LlamaBaseRunner as LlamaBaseRunner
 from rlx_run.runner.conversation import Conversation as Conversation
 from rlx_run.runner.results import Generation as Generation
-from rlx_run.runner.results import Stream as Stream
 from rlx_run.runner.results import Timings as Timings
-from rlx_run.text.tools.finder import ToolCall as ToolCall
+from rlx_run.runner.results import Token as Token
+from rlx_run.runner.stream import Stream as Stream
+from rlx_run.text.tools.calls import ToolCall as ToolCall

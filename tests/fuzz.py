@@ -28,7 +28,7 @@ from rlx_run import RlxError, load
 from rlx_run.options.commands import ServerOptions
 from rlx_run.options.generation import GenerationOptions
 from rlx_run.server.app import make_app
-from rlx_run.text.chat.prompt import chat_prompt
+from rlx_run.text.chat.rendering import chat_prompt
 from rlx_run.text.tools.xml_calls import leading_call
 
 SECONDS_A_CASE, BYTES, CASES_A_CHILD = 20, 2 << 30, 2000

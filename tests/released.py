@@ -23,6 +23,13 @@ from rlx_run.model.architectures import ARCHITECTURES
 RELEASED = FIXTURES / "released"
 BITS = RELEASED / "bits.json"
 
+ONCE_OPTIONAL = (
+    "prompt_logprobs",
+    "choice_probabilities",
+    "out_of_memory",
+    "truncated_tokens",
+    "token",
+)
 SAMPLED = {"temperature": 0.9, "seed": 7}
 FILTERED = SAMPLED | {"top_k": 40, "top_p": 0.95, "min_p": 0.01, "logit_bias": {"70": 1.5}}
 FILTERED |= {"repeat_penalty": 1.1, "presence_penalty": 0.2, "frequency_penalty": 0.1}
@@ -108,6 +115,22 @@ def content_digest(path):
     return digest(b"".join(data + [t.read(0, t.rows).tobytes() for _, t in tensors]))
 
 
+def as_released(record):
+    """The fields that the first releases wrote. They left out these where they said nothing."""
+
+    def written(value):
+        if isinstance(value, dict):
+            kept = (
+                k
+                for k, v in value.items()
+                if k not in ONCE_OPTIONAL or not (v is None or v is False)
+            )
+            return {key: written(value[key]) for key in kept}
+        return list(map(written, value)) if isinstance(value, list) else value
+
+    return written(outcome(record))
+
+
 def digests(run, case, folder):
     """Of each request's whole JSON. `run` takes arguments and stdin, and returns stdout."""
     weights, flags, requests = CASES[case]
@@ -127,7 +150,7 @@ def digests(run, case, folder):
     for record in map(json.loads, lines.splitlines()):
         assert record.get("logprobs"), record
         record.pop("error", None)  # which a row that was cut short has now
-        found[record["id"]] = digest(json.dumps(outcome(record)).encode())
+        found[record["id"]] = digest(json.dumps(as_released(record)).encode())
     return found
 
 

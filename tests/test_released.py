@@ -14,10 +14,11 @@ from released import (
     RELEASED,
     SECOND,
     SECOND_JOBS,
+    as_released,
     digests,
     write_encoder,
 )
-from support import BONSAI, SMOLLM2, edit_json, outcome
+from support import BONSAI, SMOLLM2, edit_json
 
 from rlx_run import Conversation, LlamaBaseConfig, load
 from rlx_run.checkpoint import requantize
@@ -56,8 +57,8 @@ def test_a_released_job_resumes(cli, tmp_path, name):
     ran = cli("batch", "-w", JOBS[name], "-o", output, *JOB_FLAGS, "--resume")
     assert (ran.status, "after 2 from before" in ran.err) == (0, True), ran.err
     resumed = output.read_bytes().splitlines()
-    assert [outcome(json.loads(line)) for line in resumed] == [
-        outcome(json.loads(line)) for line in whole
+    assert [as_released(json.loads(line)) for line in resumed] == [
+        as_released(json.loads(line)) for line in whole
     ]
 
 
@@ -73,7 +74,7 @@ def test_a_job_of_the_second_release_resumes(cli, tmp_path, name):
     resumed, expected = ((folder / name).read_bytes() for folder in (tmp_path, SECOND))
     if name.endswith(".jsonl"):
         resumed, expected = (
-            [outcome(json.loads(line)) for line in data.splitlines()]
+            [as_released(json.loads(line)) for line in data.splitlines()]
             for data in (resumed, expected)
         )
     assert resumed == expected

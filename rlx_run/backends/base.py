@@ -5,8 +5,8 @@ from typing import Protocol
 
 from rlx_run.backends.budget import Budget
 from rlx_run.backends.cache.groups import CacheGroups
-from rlx_run.backends.cpu.threads import ThreadPool
 from rlx_run.backends.span import Span
+from rlx_run.backends.threads import ThreadPool
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.errors import ModelError, RlxError
 

@@ -4,7 +4,7 @@ import itertools
 from importlib.util import find_spec
 
 from rlx_run.backends.base import Backend
-from rlx_run.backends.cpu.threads import ThreadPool
+from rlx_run.backends.threads import ThreadPool
 from rlx_run.errors import Message, RlxError, log
 from rlx_run.model.ops import Op
 from rlx_run.options.loading import ModelOptions

@@ -5,19 +5,15 @@ from pathlib import Path
 
 from rlx_run.checkpoint import llama2c
 from rlx_run.checkpoint.gguf.reader import MAGIC, PART_NAME
-from rlx_run.checkpoint.hf.safetensors import INDEX
+from rlx_run.checkpoint.hf.safetensors import INDEX, is_safetensors
+from rlx_run.checkpoint.mapped import first_bytes, not_weights
 from rlx_run.errors import RlxError
 from rlx_run.files import accessing
 
+WEIGHT_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pt", ".pth")
+HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([^:]+))?(?::(.+))?", re.ASCII)
 SINGLE_FILE = "model.safetensors"
 SUFFIXES = {"safetensors": ".safetensors", "gguf": ".gguf", "llama2c": ".bin"}
-# What people have in place of weights.
-IMPOSTORS = {
-    rb"version https://git-lfs": "a Git LFS pointer, not the weights; run `git lfs pull`",
-    rb"(?i)\s*<(!doctype|html)": "an HTML page, not the weights; download the raw file",
-    rb"PK\x03\x04|\x80[\x02-\x05]": "a zip or pickle file; use the GGUF or safetensors weights",
-    rb"lmgg|fmgg|tjgg": "in the old GGML format; use a GGUF",
-}
 COMPANIONS = re.compile(
     r"""mmproj                                 # a vision encoder
     | dspark | dflash | eagle3 | (^|/)mtp[-/]  # drafters
@@ -27,27 +23,15 @@ COMPANIONS = re.compile(
 )
 
 
-def first_bytes(file: Path) -> bytes:
-    with accessing(file):
-        if file.exists() and not file.is_file():
-            raise RlxError(f"{file} is not a regular file, and so cannot be mapped")
-        with file.open("rb") as stream:
-            return stream.read(64)
-
-
 def format_of(file: Path) -> str:
     start = first_bytes(file)
     if start.startswith(MAGIC):
         return "gguf"
-    if start[4:9] == b"\0\0\0\0{" or file.name == INDEX:
+    if is_safetensors(start) or file.name == INDEX:
         return "safetensors"
     if start.startswith(llama2c.MAGIC) or llama2c.Header.parse(start):
         return "llama2c"
-    for pattern, what in IMPOSTORS.items():
-        if re.match(pattern, start):
-            raise RlxError(f"{file} is {what}")
-    what = "empty or truncated" if len(start) < 9 else "no GGUF, safetensors or llama2.c file"
-    raise RlxError(f"{file} is {what}")
+    raise not_weights(file)
 
 
 def weights_in(folder: Path, only: str | None) -> Path:

@@ -12,10 +12,9 @@ import numpy as np
 from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.base import Checkpoint, Metadata, string_table
 from rlx_run.checkpoint.blocks import Bytes
-from rlx_run.checkpoint.hf.tokenizer import MAX_TOKENS
 from rlx_run.checkpoint.mapped import MappedFile
 from rlx_run.checkpoint.tensor import Tensor
-from rlx_run.checkpoint.vocabulary import TokenType, piece_type
+from rlx_run.checkpoint.vocabulary import MAX_TOKENS, TokenType, piece_type
 from rlx_run.errors import RlxError
 
 MAGIC = b"24ka"

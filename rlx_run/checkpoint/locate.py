@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rlx_run.checkpoint import llama2c
 from rlx_run.checkpoint.base import Checkpoint, Metadata
-from rlx_run.checkpoint.detect import first_bytes, format_of, weights_in
+from rlx_run.checkpoint.detect import HUB_NAME, WEIGHT_SUFFIXES, format_of, weights_in
 from rlx_run.checkpoint.gguf.reader import MAGIC
 from rlx_run.checkpoint.hf.config import HfModel
 from rlx_run.checkpoint.hf.folder import config_beside, read_hf_folder
@@ -18,6 +18,7 @@ from rlx_run.checkpoint.hf.tokenizer import (
     read_encoder_tokenizer,
     read_hf_tokenizer,
 )
+from rlx_run.checkpoint.mapped import first_bytes
 from rlx_run.checkpoint.rules import Table, open_gguf, read_hf_config
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
@@ -25,8 +26,6 @@ from rlx_run.files import accessing, expanded
 from rlx_run.options.loading import SourceOptions
 from rlx_run.progress import Progress, silent
 
-WEIGHT_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pt", ".pth")
-HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([^:]+))?(?::(.+))?", re.ASCII)
 TOOL_TEMPLATE = "tokenizer.chat_template.tool_use"
 PROMPT_SETTINGS = (
     "tokenizer.chat_template",

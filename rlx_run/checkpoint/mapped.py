@@ -3,6 +3,7 @@
 import math
 import mmap
 import os
+import re
 import weakref
 from pathlib import Path
 
@@ -13,6 +14,14 @@ from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import ModelLostError, RlxError
 from rlx_run.files import accessing
 from rlx_run.native import core
+
+# What people have in place of weights.
+IMPOSTORS = {
+    rb"version https://git-lfs": "a Git LFS pointer, not the weights; run `git lfs pull`",
+    rb"(?i)\s*<(!doctype|html)": "an HTML page, not the weights; download the raw file",
+    rb"PK\x03\x04|\x80[\x02-\x05]": "a zip or pickle file; use the GGUF or safetensors weights",
+    rb"lmgg|fmgg|tjgg": "in the old GGML format; use a GGUF",
+}
 
 
 class TruncatedError(RlxError):
@@ -76,3 +85,19 @@ class MappedFile:
 
         data = self.span(offset, kind.bytes_for(math.prod(shape)), f"tensor {name}")
         return Tensor(name, kind, shape, read, release, True, self._origin, self.check_unchanged)
+
+
+def first_bytes(file: Path) -> bytes:
+    with accessing(file):
+        if file.exists() and not file.is_file():
+            raise RlxError(f"{file} is not a regular file, and so cannot be mapped")
+        with file.open("rb") as stream:
+            return stream.read(64)
+
+
+def not_weights(file: Path) -> RlxError:
+    """Says what a file of no known format is."""
+    start = first_bytes(file)
+    usual = "empty or truncated" if len(start) < 9 else "no GGUF, safetensors or llama2.c file"
+    known = (what for pattern, what in IMPOSTORS.items() if re.match(pattern, start))
+    return RlxError(f"{file} is {next(known, usual)}")

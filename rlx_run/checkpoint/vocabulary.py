@@ -25,6 +25,8 @@ USUAL_PRE_TOKENIZER = "rlx.usual.pre_tokenizer"
 USUAL_ENDING = "rlx.usual.ending"  # the spelling of the token that follows a text to embed
 # Each control token takes the white space after it, except those listed under this key.
 ALL_STRIP_BUT = "rlx.usual.all_strip_but"
+MAX_TOKENS = 1 << 22
+PREFIX_SPACE_KEY = "tokenizer.rlx.add_prefix_space"  # of byte-level BPE; llama.cpp has none
 MATCH_FLAGS = ("lstrip", "rstrip", "single_word", "normalized")
 
 

@@ -60,7 +60,7 @@ def with_choices(words: list[str], flag: str, kind: OptionType) -> list[str]:
 
 
 def _model_and_texts(words: list[str], flags: Layer, has_model: bool, settings: Settings) -> Layer:
-    from rlx_run.checkpoint.locate import HUB_NAME
+    from rlx_run.checkpoint.detect import HUB_NAME
 
     found = Layer()
     if words and "weights" not in flags:
@@ -90,7 +90,7 @@ def _refuse_misspelt_alias(word: str, settings: Settings) -> None:
 
 
 def _is_prompt(word: str, flags: Layer, has_model: bool, settings: Settings) -> bool:
-    from rlx_run.checkpoint.locate import HUB_NAME
+    from rlx_run.checkpoint.detect import HUB_NAME
 
     if settings.alias(word) or _is_weights_file(word):
         return False
@@ -105,8 +105,7 @@ def _is_prompt(word: str, flags: Layer, has_model: bool, settings: Settings) -> 
 
 def _is_weights_file(word: str) -> bool:
     """A mistyped name counts too, so that it is an error and never becomes the prompt."""
-    from rlx_run.checkpoint.detect import format_of, weights_in
-    from rlx_run.checkpoint.locate import WEIGHT_SUFFIXES
+    from rlx_run.checkpoint.detect import WEIGHT_SUFFIXES, format_of, weights_in
 
     if word.lower().endswith(WEIGHT_SUFFIXES) and len(word.split()) == 1:
         return True

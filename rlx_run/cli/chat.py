@@ -18,8 +18,8 @@ from rlx_run.options.generation import CHAT_REPLY_TOKENS, USUAL_SAMPLING, ReplyO
 from rlx_run.options.loading import ModelOptions
 
 if TYPE_CHECKING:
-    from rlx_run.engine.request import Token
     from rlx_run.runner.conversation import Conversation
+    from rlx_run.runner.results import Token
 
 HELP = """\
 /retry           ask for another reply to your last message

@@ -18,8 +18,8 @@ from rich.markdown import Markdown, TableDataElement
 from rich.text import Text
 
 from rlx_run.cli import terminal
-from rlx_run.engine.request import Token
 from rlx_run.files import accessing
+from rlx_run.runner.results import Token
 from rlx_run.text import markdown
 
 # Blocks are drawn one by one, so a link's definition would vanish and no link would get it.

@@ -8,12 +8,11 @@ from the options' declarations, and the options convert their own values.
 import inspect
 import os
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from typer._click.shell_completion import CompletionItem
 from typer.core import TyperCommand, TyperOption
 
 from rlx_run.cli import arguments, help_page, hints, terminal
@@ -56,19 +55,11 @@ class Flag(TyperOption):
             is_flag=is_switch,
             multiple=declaration.type.cli_type is list or declaration.holds_input,
             help=declaration.help,
+            autocompletion=lambda ctx, args, incomplete: _completions(declaration),
         )
-        self.declaration = declaration
 
     def process_value(self, ctx: Any, value: Any) -> Any:
         return value
-
-    def shell_complete(self, ctx: Any, incomplete: str) -> list[CompletionItem]:
-        if self.declaration.type.metavar == "MODEL":
-            return _model_completions(incomplete)
-        words = self.declaration.type.choices
-        return [
-            CompletionItem(word) for word in words if word.lower().startswith(incomplete.lower())
-        ]
 
 
 class Command(TyperCommand):
@@ -121,11 +112,12 @@ class Command(TyperCommand):
         rows = help_page.flag_sections(self.declarations | COMMON_FLAGS, self.defaults)
         help_page.write(formatter, self.help or "", self.examples, rows)
 
-    def shell_complete(self, ctx: Any, incomplete: str) -> list[CompletionItem]:
+    def shell_complete(self, ctx: Any, incomplete: str) -> list[Any]:
         if incomplete.startswith("-"):
             return super().shell_complete(ctx, incomplete)
-        wants_model = "weights" in self.declarations and not (ctx.args or ctx.params["weights"])
-        return _model_completions(incomplete) if wants_model else []
+        model = next((flag for flag in self.flags if flag.name == "weights"), None)
+        is_given = ctx.args or ctx.params.get("weights")
+        return list(model.shell_complete(ctx, incomplete)) if model and not is_given else []
 
     def invoke(self, ctx: Any) -> None:
         if ctx.params["help"]:
@@ -206,12 +198,12 @@ def _read_settings(params: Mapping[str, Any], commands: Mapping[str, Command]) -
     return settings
 
 
-def _model_completions(start: str) -> list[CompletionItem]:
+def _completions(declaration: Declaration) -> list[str]:
     """With none, the shell completes the names of files."""
-    from rlx_run.checkpoint.hub.downloads import downloads, scan_cache
+    names = list(declaration.type.choices)
+    if declaration.type.metavar == "MODEL":
+        from rlx_run.checkpoint.hub.downloads import downloads, scan_cache
 
-    try:
-        names = [*Settings.read().aliases, *(download.name for download in downloads(scan_cache()))]
-    except RlxError:
-        names = []
-    return [CompletionItem(name) for name in names if name.startswith(start)]
+        with suppress(RlxError):
+            names = [*Settings.read().aliases, *(one.name for one in downloads(scan_cache()))]
+    return names

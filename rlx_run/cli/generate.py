@@ -14,7 +14,8 @@ from rlx_run.options.generation import GenerationOptions
 from rlx_run.options.loading import ModelOptions
 
 if TYPE_CHECKING:
-    from rlx_run.runner.results import Generation, Stream
+    from rlx_run.runner.results import Generation
+    from rlx_run.runner.stream import Stream
 
 EXAMPLES = """\
 rlx-run {name} MODEL "Name three rivers."
@@ -37,7 +38,7 @@ def generate(
     ) and not output.json:
         raise UsageError(Message("{} needs {json}, which is where they are printed", flags[0]))
     from rlx_run.runner.checks import check_prompt
-    from rlx_run.text.chat.prompt import user_prompt
+    from rlx_run.text.chat.inputs import user_prompt
 
     content = _read(given, invocation)
     builder = family.builder(**vars(model))

@@ -44,7 +44,7 @@ def serve(
     from rlx_run.runner.companions import load_together
     from rlx_run.server import app
     from rlx_run.server.guard import is_loopback
-    from rlx_run.text.chat.prompt import chat_prompt
+    from rlx_run.text.chat.rendering import chat_prompt
 
     builder = FAMILIES["run"].builder(**vars(model)).progress(terminal.progress)
     with app.bind(options) as listener, ExitStack() as stack:

@@ -1,1 +1,1 @@
-"""Token ids in, token ids out: scheduling, sampling, and the one generation loop."""
+"""Token ids in, token ids out: scheduling, sampling, and the one loop."""

@@ -8,7 +8,7 @@ from rlx_run.backends.base import Backend, prefill
 from rlx_run.backends.span import Span
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.engine.cache.disk import DiskCache
-from rlx_run.engine.drafts.model import DraftModel
+from rlx_run.engine.draft_model.model import DraftModel
 from rlx_run.engine.request import Request
 from rlx_run.engine.sampling import Sampler
 from rlx_run.engine.scheduler import Scheduler, without_draft

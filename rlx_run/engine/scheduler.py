@@ -99,7 +99,7 @@ class Scheduler:
         turns += [(task, 1) for task in sorted(prompts, key=self._tokens_left)]
         ends: dict[Task, int] = {}
         for task, divisor in turns:
-            if tokens == 0:
+            if tokens <= 0:
                 break
             if (task.is_scored and rows == 0) or task.done or task in self._to_save:
                 continue
@@ -112,6 +112,8 @@ class Scheduler:
             end = min(
                 len(task.tokens), start + (tokens + self.totals["steps"] % divisor) // divisor
             )
+            if task.is_indivisible:
+                end = len(task.tokens)
             first_row = max(start, task.first_wanted) if task.is_scored else end
             end = min(end, first_row + rows // divisor)
             if place := self._place_to_save(task, start, end, prompts):
@@ -156,7 +158,7 @@ class Scheduler:
             if parent and parent.lease.pages:
                 found = self.cache.fork(task.lease, parent.lease, parent.computed, len(task.tokens))
             else:
-                found = self.cache.open(task.lease, task.tokens, task.first_wanted)
+                found = self.cache.open(task.lease, task.tokens, task.reusable)
         if found is not None and task.begin(found):
             self.totals.update(prompt_tokens=len(task.tokens), cached_tokens=found)
         return found is not None
@@ -197,7 +199,7 @@ def without_draft(task: Task, span: Span) -> Span:
 def _span(task: Task, end: int) -> Span:
     start = task.computed
     wanted = max(0, end - max(start, task.first_wanted))
-    return Span(task.lease.sequence, task.tokens[start:end], start, wanted)
+    return Span(task.lease.sequence, task.tokens[start:end], start, wanted, second=task.second)
 
 
 def _will_serve(running: Task, waiting: Task) -> bool:
@@ -206,7 +208,7 @@ def _will_serve(running: Task, waiting: Task) -> bool:
 
 
 def _are_alike(running: Task, waiting: Task, start: int, end: int) -> bool:
-    is_due = end <= min(len((running.parent or running).tokens), waiting.first_wanted)
+    is_due = end <= min(len((running.parent or running).tokens), waiting.reusable)
     may_share = is_due and running.lease.salt == waiting.lease.salt
     return may_share and running.tokens[start:end] == waiting.tokens[start:end]
 

@@ -12,6 +12,10 @@ class Task(ABC):
     # A task that continues another's tokens starts from a copy of that one's pages.
     parent: "Task | None" = None
     error: Exception | None = None
+    cancelled = False  # Any thread may set it.
+    # Each token of such a task sees the later ones too, so one step runs all, and none is reused.
+    is_indivisible = False
+    second = 0  # in a pair of texts for an encoder, the position at which the second begins
     reply_start = 0  # how many of its first tokens the next turn of a conversation will repeat
 
     def __init__(self, tokens: list[int], lease: Lease) -> None:
@@ -29,6 +33,16 @@ class Task(ABC):
     @abstractmethod
     def first_wanted(self) -> int:
         """The place of the first token whose logits are still needed."""
+
+    @property
+    def has_news(self) -> bool:
+        """Whether its owner has something to read."""
+        return self.done
+
+    @property
+    def reusable(self) -> int:
+        """How many of its first tokens may come from the cache."""
+        return 0 if self.is_indivisible else self.first_wanted
 
     @property
     def is_decoding(self) -> bool:
@@ -62,5 +76,6 @@ class Task(ABC):
     def record(self, ran: Sequence[int], logits: Floats) -> None:
         """Takes the tokens that a step ran, and the rows of logits for the last of them."""
 
-    @abstractmethod
-    def fail(self, error: Exception) -> None: ...
+    def fail(self, error: Exception) -> None:
+        if not self.done:
+            self.error = error

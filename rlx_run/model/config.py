@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from rlx_run.checkpoint.base import Checkpoint, Metadata
+from rlx_run.checkpoint.embedding_keys import MOST_TOKENS
 from rlx_run.checkpoint.hf.config import MAX_HEAD_DIM
-from rlx_run.checkpoint.hf.pooling import MOST_TOKENS
 from rlx_run.errors import RlxError
 from rlx_run.model.gguf_keys import NEUTRAL_SETTINGS
 from rlx_run.model.pooling import PoolingConfig

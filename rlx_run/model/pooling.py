@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rlx_run.checkpoint.base import Checkpoint
-from rlx_run.checkpoint.hf.pooling import DEFAULT_PROMPT, NORMALIZES, POOLING_TYPES, PROMPTS
+from rlx_run.checkpoint.embedding_keys import DEFAULT_PROMPT, NORMALIZES, POOLING_TYPES, PROMPTS
 from rlx_run.errors import RlxError
 
 

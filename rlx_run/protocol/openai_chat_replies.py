@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 from rlx_run import __version__
-from rlx_run.engine.request import Token
 from rlx_run.engine.sampling import Candidate, TokenLogprob
 from rlx_run.native import ARITHMETIC_VERSION
 from rlx_run.protocol.bodies import Json
@@ -15,7 +14,7 @@ from rlx_run.protocol.openai_chat import ChatRequest, CompletionRequest
 from rlx_run.protocol.reply_blocks import Blocks
 from rlx_run.protocol.request import Choice
 from rlx_run.runner.base import LlamaBaseRunner
-from rlx_run.runner.results import Generation
+from rlx_run.runner.results import Generation, Token
 
 Row = tuple[str, float | None, dict[str, float] | None, int]  # of a completion's log-probabilities
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from rlx_run.engine.request import Token, TokenInCall
 from rlx_run.files import to_json
-from rlx_run.text.tools.finder import ToolCall, call_id
+from rlx_run.runner.results import Token
+from rlx_run.text.tools.calls import ToolCall, call_id
 
 Kind = Literal["reasoning", "text", "call"]
 # An unfinished call is read whole each time, so a long one is read at ever fewer of its tokens.
@@ -47,7 +47,7 @@ class Blocks:
         yield from self._write("text", token.text)
         for call in calls:
             yield from self._finish(call)
-        if isinstance(token, TokenInCall) and self._streams_calls:
+        if token.preview and self._streams_calls:
             self._unread += 1
             is_due = (
                 not self._open or len(self._open.text) < self._unread * CHARACTERS_READ_PER_TOKEN

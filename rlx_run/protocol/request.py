@@ -9,10 +9,12 @@ from rlx_run.errors import UsageError, log
 from rlx_run.options.generation import CHAT_REPLY_TOKENS, GenerationOptions, TemplateOptions
 from rlx_run.protocol.bodies import Json
 from rlx_run.runner.base import LlamaBaseRunner
+from rlx_run.text.chat.inputs import make_prompt
 from rlx_run.text.chat.messages import clean_messages
 from rlx_run.text.chat.oldest_turns import fitted
-from rlx_run.text.chat.prompt import Prompt, chat_prompt, make_prompt
-from rlx_run.text.reply import may_reason
+from rlx_run.text.chat.prompt import Prompt
+from rlx_run.text.chat.rendering import chat_prompt
+from rlx_run.text.reasoning import may_reason
 
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "seed")
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]

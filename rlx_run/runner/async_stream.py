@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 from typing import Generic, Self
 
-from rlx_run.engine.request import Token
 from rlx_run.options.keywords import Parsed
-from rlx_run.runner.results import Generation, Stream
+from rlx_run.runner.results import Generation, Token
+from rlx_run.runner.stream import Stream
 
 
 class AsyncStream(AsyncIterator[str], Generic[Parsed]):

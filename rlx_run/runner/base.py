@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any, ClassVar, Self, Unpack
 
 from rlx_run.backends.base import Backend, prefill
-from rlx_run.backends.cpu.threads import ThreadPool
 from rlx_run.backends.span import Sequence as TokenSequence
 from rlx_run.backends.span import Span
+from rlx_run.backends.threads import ThreadPool
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.engine.cache.disk import DiskCache
 from rlx_run.engine.cache.folder import CacheFolder
+from rlx_run.engine.cache.prefixes import Lease
 from rlx_run.engine.engine import Engine
 from rlx_run.engine.request import Request
 from rlx_run.engine.sampling import TokenLogprob
@@ -27,11 +28,15 @@ from rlx_run.runner.checks import check_ids, check_memory, check_prompt
 from rlx_run.runner.driver import Driver
 from rlx_run.runner.embedder import Embedder, Ranked, texts_of
 from rlx_run.runner.many import ahead, seeded
-from rlx_run.runner.results import Generation, Stream
+from rlx_run.runner.results import Generation
 from rlx_run.runner.source import ModelSource
+from rlx_run.runner.stream import Stream
+from rlx_run.text.chat.inputs import PromptInput, make_prompt, token_ids
 from rlx_run.text.chat.messages import Turn, clean_messages
-from rlx_run.text.chat.prompt import Prompt, PromptInput, make_prompt, token_ids
-from rlx_run.text.grammar.constraint import Guide
+from rlx_run.text.chat.prompt import Prompt
+from rlx_run.text.constraints import Constraints
+from rlx_run.text.reasoning import prompt_end
+from rlx_run.text.reply import Reply
 
 
 class LlamaBaseRunner:
@@ -72,7 +77,7 @@ class LlamaBaseRunner:
         )
         self._source, self.require = source, source.require
         self._embedder = None if source.use == "generate" else Embedder(source, self._driver)
-        self._guide = Guide(self.tokenizer, self.config.vocab_size)
+        self._constraints = Constraints(self.tokenizer, self.config.vocab_size)
         self._progress = progress
         self._by_hand: Span | None = None  # the last that `prefill` or `decode` ran
         self._load_s = time.perf_counter() - source.opened_at
@@ -256,9 +261,10 @@ class LlamaBaseRunner:
         check_ids(options.logit_bias or (), self.config)
         if self._driver.engine.draft_model and not options.speculate:
             log.warning(Message("{no_speculate} leaves {draft_weights} unused"))
-        constraint = self._guide.constraint(prompt, options)
-        request = Request(prompt, options, self.max_seq, self._kv_tokens, constraint, cache_prompt)
-        return Stream(request, self._driver, self._progress, self.backend, self._load_s)
+        reply = Reply(prompt, options, self._constraints.for_reply(prompt.reply_format, options))
+        lease = Lease(cache_prompt, options.cache_salt or "", prompt_end(prompt))
+        request = Request(prompt.ids, lease, options, reply, self.max_seq, self._kv_tokens)
+        return Stream(prompt, request, reply, self._driver, self._progress, self._load_s)
 
     def step(self) -> bool:
         """Runs a step for a caller that polls its streams. False once all of them have ended."""

@@ -1,6 +1,6 @@
 """Loads a server's models. They share one pool of threads, and one budget of memory."""
 
-from rlx_run.backends.cpu.threads import ThreadPool
+from rlx_run.backends.threads import ThreadPool
 from rlx_run.errors import UsageError
 from rlx_run.options.generation import Use
 from rlx_run.options.loading import ModelOptions

@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Unpack
 
-from rlx_run.engine.request import Token
 from rlx_run.errors import RlxError, log
 from rlx_run.files import (
     expanded,
@@ -20,10 +19,11 @@ from rlx_run.files import (
 from rlx_run.options.generation import CHAT_REPLY_TOKENS, GenerationOptions
 from rlx_run.options.keywords import GenerationKeywords
 from rlx_run.runner.base import LlamaBaseRunner
-from rlx_run.runner.results import Generation
+from rlx_run.runner.results import Generation, Token
+from rlx_run.text.chat.inputs import make_prompt
 from rlx_run.text.chat.messages import clean_messages
 from rlx_run.text.chat.oldest_turns import fitted
-from rlx_run.text.chat.prompt import Prompt, make_prompt
+from rlx_run.text.chat.prompt import Prompt
 
 FORMAT, VERSION = "rlx-run chat", 1
 

@@ -6,9 +6,9 @@ from rlx_run.backends.base import Backend
 from rlx_run.backends.budget import USUAL_CONTEXT
 from rlx_run.backends.cache.groups import CacheGroups
 from rlx_run.backends.cpu.backend import CpuBackend
-from rlx_run.backends.cpu.threads import ThreadPool
 from rlx_run.backends.span import PAGE_TOKENS
-from rlx_run.engine.drafts.model import DraftModel
+from rlx_run.backends.threads import ThreadPool
+from rlx_run.engine.draft_model.model import DraftModel
 from rlx_run.errors import Message, Option, RlxError, log
 from rlx_run.native import standard_floats
 from rlx_run.options.loading import ModelOptions

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from rlx_run.engine.engine import Engine
-from rlx_run.engine.request import Request, Token
+from rlx_run.engine.request import Request
+from rlx_run.engine.task import Task
 from rlx_run.errors import RlxError
 from rlx_run.native import standard_floats
 from rlx_run.progress import Progress
@@ -20,32 +21,35 @@ class Driver:
         self._engine: Engine | None = engine
         self._start_in_this_process()
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: Task) -> None:
         self.engine.add(request)
 
-    def tokens(self, request: Request, progress: Progress) -> Iterator[Token]:
-        """Those of a submitted request that have not been read."""
-        prompt_length, reported = len(request.prompt.ids), 0
-        while not request.done or request.output:
-            if request.output:
-                yield request.output.popleft()
-                continue
+    def wait_for(self, request: Request, progress: Progress) -> bool:
+        """Runs steps until it has a token to read. False if it has ended instead."""
+        while not request.has_news:
+            before = min(request.computed, request.prompt_length)
             self.step(request)
-            read = prompt_length if request.done else min(request.computed, prompt_length)
-            if read > reported:
-                progress("Reading the prompt", read, prompt_length)
-            reported = read
+            read = (
+                request.prompt_length
+                if request.done
+                else min(request.computed, request.prompt_length)
+            )
+            if read > before:
+                progress("Reading the prompt", read, request.prompt_length)
+        if request.output:
+            return True
         self._save_prompts()
         if request.error:
             raise request.error
+        return False
 
-    def step(self, request: Request | None = None) -> None:
+    def step(self, request: Task | None = None) -> None:
         """Runs one, unless another thread's serves `request` first."""
         with self.turn(request) as engine:
             if engine:
                 engine.step()
 
-    def withdraw(self, request: Request) -> None:
+    def withdraw(self, request: Task) -> None:
         """From any thread. Its pages are free at once, or at the end of the step under way."""
         request.cancelled = True
         if self._process == os.getpid():
@@ -55,11 +59,11 @@ class Driver:
                     self._end_turn()
 
     @contextmanager
-    def turn(self, request: Request | None = None) -> Iterator[Engine | None]:
+    def turn(self, request: Task | None = None) -> Iterator[Engine | None]:
         """Waits for sole use of the engine, or (None) for another thread to serve `request`."""
 
         def served() -> bool:
-            return request is not None and (request.done or bool(request.output))
+            return request is not None and request.has_news
 
         engine, mine = self.engine, False
         try:

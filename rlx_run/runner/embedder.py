@@ -1,25 +1,24 @@
 """Runs a model that embeds or ranks. Texts of any lengths share a step, with no padding."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections import deque
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
-from rlx_run.backends.base import Backend, prefill
-from rlx_run.backends.span import PAGE_TOKENS, Span
-from rlx_run.backends.span import Sequence as TokenSequence
 from rlx_run.checkpoint.blocks import Floats
-from rlx_run.errors import Message, ModelLostError, UsageError, log
-from rlx_run.native import softmax_weights
+from rlx_run.engine.cache.prefixes import Lease
+from rlx_run.engine.embedding import Embedding
+from rlx_run.errors import Message, RlxError, UsageError, log
+from rlx_run.native import softmax_weights, standard_floats
 from rlx_run.options.generation import EmbeddingOptions
 from rlx_run.progress import Progress, silent
 from rlx_run.runner.checks import check_ids, check_memory
 from rlx_run.runner.driver import Driver
 from rlx_run.runner.source import ModelSource
 from rlx_run.text.framing import Framed
-
-MOST_SPARE_PAGES = 64
 
 
 class Ranked(TypedDict):
@@ -43,7 +42,6 @@ class Embedder:
         assert source.config.pooling
         self._source, self._config, self._pooling = source, source.config, source.config.pooling
         self._driver, self.framer = driver, source.framer
-        self._spare_pages: list[Any] = []  # new ones would cost a page fault for every few tokens
 
     def embed(
         self,
@@ -72,17 +70,34 @@ class Embedder:
             log.warning(Message("{truncate} cut {} of the {}s", f"{cut:,}", noun))
         return framed
 
-    def steps(self, framed: Iterable[Framed], options: EmbeddingOptions) -> Iterator[Floats]:
-        """The rows of each step. Between steps, other threads and models get their turns."""
-        batch, size = list[Framed](), 0
-        for one in framed:
-            check_memory(len(one.ids), self._driver.engine.backend)
-            batch.append(one)
-            if (size := size + len(one.ids)) >= self._driver.engine.prefill_chunk:
-                yield self._run(batch, options)
-                batch, size = [], 0
-        if batch:
-            yield self._run(batch, options)
+    def steps(
+        self, framed: Iterable[Framed], options: EmbeddingOptions
+    ) -> Generator[Floats, None, None]:
+        """The rows in order, a few at a time. Other threads' texts share the steps."""
+        engine, unread, salt = self._driver.engine, iter(framed), os.urandom(16).hex()
+        tasks: deque[Embedding] = deque()
+        try:
+            while True:
+                # Enough are queued to fill each step. Only these may share cached pages.
+                waiting = sum(len(task.tokens) - task.computed for task in tasks if not task.done)
+                while waiting < 2 * engine.prefill_chunk and (one := next(unread, None)):
+                    check_memory(len(one.ids), engine.backend)
+                    lease = Lease(cache_prompt=False, salt=salt, prompt_end=len(one.ids))
+                    tasks.append(Embedding(one.ids, lease, not self._config.IS_CAUSAL, one.second))
+                    self._driver.submit(tasks[-1])
+                    waiting += len(one.ids)
+                if not tasks:
+                    return
+                self._driver.step(tasks[0])
+                rows = []
+                with standard_floats():
+                    while tasks and tasks[0].done:
+                        rows.append(self._finished(tasks.popleft(), options))
+                if rows:
+                    yield np.array(rows, np.float32)
+        finally:
+            for task in tasks:
+                self._driver.withdraw(task)
 
     def joined(
         self, framed: list[Framed], steps: list[Floats], options: EmbeddingOptions
@@ -90,30 +105,9 @@ class Embedder:
         none = np.empty((0, self._source.width_for(options)), np.float32)
         return Embedded(np.concatenate([none, *steps]), sum(len(one.ids) for one in framed))
 
-    def _run(self, batch: list[Framed], options: EmbeddingOptions) -> Floats:
-        with self._driver.turn() as engine:
-            assert engine
-            spans = [
-                Span(self._sequence(len(ids)), ids, 0, 1, second=second) for ids, second, _ in batch
-            ]
-            try:
-                if self._config.IS_CAUSAL:  # and so a long text can be read a chunk at a time
-                    spans = [_last_chunk(engine.backend, s, engine.prefill_chunk) for s in spans]
-                rows = engine.backend.step(spans)
-            except ModelLostError:
-                engine.is_lost = True
-                raise
-            engine.is_lost = False
-            engine.totals.update(steps=1, prompt_tokens=sum(len(one.ids) for one in batch))
-            self._spare_pages += (page for span in spans for page in span.sequence.pages)
-            del self._spare_pages[MOST_SPARE_PAGES:]
-            return np.array([self._finished(row, options) for row in rows], np.float32)
-
-    def _sequence(self, length: int) -> TokenSequence:
-        count = min(math.ceil(length / PAGE_TOKENS), len(self._spare_pages))
-        return TokenSequence([self._spare_pages.pop() for _ in range(count)])
-
-    def _finished(self, row: Floats, options: EmbeddingOptions) -> Any:
+    def _finished(self, task: Embedding, options: EmbeddingOptions) -> Any:
+        if (row := task.row) is None:
+            raise task.error or RlxError("this text was withdrawn")
         if self._pooling.kind == "rank":  # the sigmoid of one logit, or the softmax of yes and no
             weights, total = softmax_weights(np.append(row, np.float32(0))[:2])
             return weights[:1] / np.float32(total)
@@ -121,13 +115,6 @@ class Embedder:
         length = math.sqrt(math.fsum((vector * vector).tolist()))  # an exact sum has no order
         scaled = vector / length if self._pooling.normalizes and length else vector
         return scaled[: self._source.width_for(options)]  # a model's own cut follows the scaling
-
-
-def _last_chunk(backend: Backend, span: Span, chunk: int) -> Span:
-    """Runs the chunks before it."""
-    start = (len(span.tokens) - 1) // chunk * chunk
-    list(prefill(backend, Span(span.sequence, span.tokens[:start], 0, 0), chunk))
-    return Span(span.sequence, span.tokens[start:], start, 1)
 
 
 def texts_of(given: Iterable[str], name: str) -> list[str]:

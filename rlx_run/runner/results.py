@@ -1,27 +1,26 @@
-"""What a generation gives: a stream of text, and then a result."""
+"""What a generation gives: tokens, and then a result."""
 
-import weakref
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any, Generic, Self, cast
+from typing import Any, Generic, Literal, NamedTuple, cast
 
-from rlx_run.engine.request import FinishReason, Request, Token
 from rlx_run.engine.sampling import TokenLogprob
 from rlx_run.errors import CutShortError, Message, RlxError, UsageError
 from rlx_run.files import parse_json
 from rlx_run.options.generation import GenerationOptions
 from rlx_run.options.keywords import Parsed
-from rlx_run.progress import Progress
-from rlx_run.runner.driver import Driver
-from rlx_run.text.grammar.constraint import GrammarConstraint
-from rlx_run.text.tools.finder import ToolCall
+from rlx_run.text.tools.calls import Preview, ToolCall
 
-# These are in the JSON only when they say something, so that older golden files still match.
-OPTIONAL_FIELDS = (
-    "_options", "prompt_logprobs", "choice_probabilities", "out_of_memory", "truncated_tokens",
-    "token",
-)  # fmt: skip
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+class Token(NamedTuple):
+    id: int
+    text: str
+    reasoning: str
+    logprob: TokenLogprob | None
+    tool_calls: tuple[ToolCall, ...] = ()
+    preview: Preview | None = None  # of a call that is still being written
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,9 @@ class Generation(Generic[Parsed]):
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints."""
-        return asdict(replace(self, _options=None), dict_factory=_without_unused_fields)
+        values = asdict(replace(self, _options=None))
+        del values["_options"]
+        return values
 
     def to_message(self) -> dict[str, Any]:
         """The reply as the next message of its conversation, in OpenAI's form."""
@@ -99,100 +100,3 @@ class Generation(Generic[Parsed]):
         if self.tool_calls:
             message["tool_calls"] = [call.to_openai() for call in self.tool_calls]
         return message
-
-
-def _without_unused_fields(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {k: v for k, v in fields if k not in OPTIONAL_FIELDS or not (v is None or v is False)}
-
-
-class Stream(Iterator[str], Generic[Parsed]):
-    """Pieces of text, generated as they are asked for. Close or drop it to stop early."""
-
-    def __init__(
-        self, request: Request, driver: Driver, progress: Progress, backend: str, load_s: float
-    ) -> None:
-        self._request, self._driver, self._progress = request, driver, progress
-        self._backend, self._load_s = backend, load_s
-        self._tokens: list[Token] = []
-        self._is_checked = False
-        self._withdraw = weakref.finalize(self, driver.withdraw, request)
-        driver.submit(request)
-
-    def __next__(self) -> str:
-        return next(token.text for token in self.tokens() if token.text)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        """Any thread may call it."""
-        self._withdraw()
-
-    def result(self) -> Generation[Parsed]:
-        """Generates whatever is left, and returns the whole."""
-        for _ in self.tokens():
-            pass
-        request, tokens, options = self._request, self._tokens, self._request.options
-        if request.finish_reason is None:
-            raise RlxError("this stream was closed before its end")
-        return Generation(
-            text="".join(token.text for token in tokens),
-            reasoning="".join(token.reasoning for token in tokens).strip("\n") or None,
-            tool_calls=[call for token in tokens for call in token.tool_calls],
-            token_ids=[token.id for token in tokens],
-            prompt_token_ids=request.prompt.ids,
-            finish_reason=request.finish_reason,
-            seed=request.sampler.seed,
-            cached_tokens=request.cached_tokens or 0,
-            backend=self._backend,
-            logprobs=None if options.logprobs is None else [t.logprob for t in tokens if t.logprob],
-            timings=Timings(
-                self._load_s,
-                request.first_token_at - request.started_at,
-                request.last_token_at - request.first_token_at,
-                request.drafted_tokens,
-                request.accepted_tokens,
-            ),
-            prompt_logprobs=None if options.prompt_logprobs is None else request.prompt_logprobs,
-            _options=options,
-            choice_probabilities=request.choice_probabilities,
-            out_of_memory=request.ran_out_of_memory,
-            truncated_tokens=request.prompt.truncated_tokens if options.truncate else None,
-        )
-
-    def tokens(self) -> Iterator[Token]:
-        """In place of text: each token's `id`, `text`, `reasoning`, `logprob` and `tool_calls`."""
-        for token in self._driver.tokens(self._request, self._progress):
-            self._tokens.append(token)
-            yield token
-        self._check_end()
-
-    @property
-    def stop_string(self) -> str | None:
-        """The one that ended the reply, if any has."""
-        return self._request.stop_string
-
-    def advance(self) -> None:
-        """Runs one step, unless a token is ready for `poll`."""
-        if not self._request.done:
-            self._driver.step(self._request)
-
-    def poll(self) -> tuple[list[Token], bool]:
-        """The tokens that are ready, without running a step, and whether they are the last."""
-        is_done, output = self._request.done, self._request.output
-        self._tokens += (ready := [output.popleft() for _ in range(len(output))])
-        return ready, is_done
-
-    def _check_end(self) -> None:
-        """Outside the engine's turn, since checking a schema takes a while."""
-        request, tokens = self._request, self._tokens
-        if self._is_checked:
-            return
-        is_whole = request.finish_reason in ("stop", "tool_calls")
-        if isinstance(request.constraint, GrammarConstraint):
-            calls = [call for token in tokens for call in token.tool_calls]
-            request.constraint.check("".join(token.text for token in tokens), calls, is_whole)
-        self._is_checked = True

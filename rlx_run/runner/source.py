@@ -11,12 +11,12 @@ import numpy as np
 
 from rlx_run.backends.base import Backend
 from rlx_run.backends.choose import load_backend
-from rlx_run.backends.cpu.threads import ThreadPool
+from rlx_run.backends.threads import ThreadPool
 from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.adapter import Adapter, read_adapter
 from rlx_run.checkpoint.base import Metadata
+from rlx_run.checkpoint.embedding_keys import DIMENSIONS
 from rlx_run.checkpoint.hf.adapter_files import with_files_of_adapters
-from rlx_run.checkpoint.hf.pooling import DIMENSIONS
 from rlx_run.checkpoint.hf.settings import SAMPLING_KEYS
 from rlx_run.checkpoint.locate import locate, open_checkpoint
 from rlx_run.checkpoint.requantize import requantize

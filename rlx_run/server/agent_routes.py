@@ -7,7 +7,6 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from rlx_run.engine.request import Token
 from rlx_run.errors import RlxError, UsageError
 from rlx_run.files import to_json
 from rlx_run.protocol.anthropic import CountRequest, MessagesRequest, MessageWriter
@@ -16,6 +15,7 @@ from rlx_run.protocol.errors import error_body
 from rlx_run.protocol.openai_responses import ResponsesRequest, ResponseWriter, messages_of
 from rlx_run.protocol.reply_blocks import Blocks
 from rlx_run.protocol.request import Choice
+from rlx_run.runner.results import Token
 from rlx_run.server.guard import API_KEY
 from rlx_run.server.replies import (
     JsonReply,

@@ -1,7 +1,6 @@
 """/v1/embeddings and /v1/rerank."""
 
 import asyncio
-from collections.abc import Iterator
 
 from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -18,11 +17,6 @@ FLAGS = {"embed": "--embedding-weights", "rerank": "--rerank-weights"}
 
 def routes(service: Service) -> APIRouter:
     router = APIRouter(prefix="/v1", tags=["Embeddings"])
-    turn = asyncio.Lock()  # requests take a step each, in order, so that none waits for a long one
-
-    async def next_in_turn(steps: Iterator[Floats]) -> Floats | None:
-        async with turn:
-            return await run_in_threadpool(lambda: next(steps, None))
 
     async def answer(request: EmbeddingRequest | RerankRequest, http: Request) -> Response:
         texts, options = request.task()
@@ -32,8 +26,10 @@ def routes(service: Service) -> APIRouter:
         with service.admitted() as warnings:
             framed = await run_in_threadpool(runner.embedder.frame, texts, options)
             steps, done = runner.embedder.steps(framed, options), list[Floats]()
-            while (rows := await next_in_turn(steps)) is not None:
+            # These threads wait for steps, so they come from a pool that no other route needs.
+            while (rows := await asyncio.to_thread(lambda: next(steps, None))) is not None:
                 if await http.is_disconnected():
+                    await asyncio.to_thread(steps.close)
                     return Response(status_code=CLIENT_GONE)
                 done.append(rows)
             result = runner.embedder.joined(framed, done, options)

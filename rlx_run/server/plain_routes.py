@@ -7,13 +7,13 @@ from fastapi import APIRouter, Query, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import AliasChoices, Field
 
-from rlx_run.engine.request import Token
 from rlx_run.options.generation import GenerationOptions
 from rlx_run.protocol.bodies import PLAIN_OPTIONS, Json, PlainOptions, Strict
 from rlx_run.protocol.request import Choice, NeutralRequest
+from rlx_run.runner.results import Token
 from rlx_run.server.replies import JsonReply, event, event_stream
 from rlx_run.server.service import Running, Service
-from rlx_run.text.chat.prompt import make_prompt, user_prompt
+from rlx_run.text.chat.inputs import make_prompt, user_prompt
 
 USUAL_SYSTEM = "You are a helpful assistant."
 

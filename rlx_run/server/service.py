@@ -16,12 +16,12 @@ from fastapi.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
-from rlx_run.engine.request import Token
 from rlx_run.errors import Message, UsageError, log
 from rlx_run.options.generation import Use
 from rlx_run.protocol.request import Choice, NeutralRequest
 from rlx_run.runner.base import LlamaBaseRunner
-from rlx_run.runner.results import Generation, Stream
+from rlx_run.runner.results import Generation, Token
+from rlx_run.runner.stream import Stream
 from rlx_run.server.guard import API_KEY
 from rlx_run.server.metrics import Metrics
 from rlx_run.server.replies import warning_headers

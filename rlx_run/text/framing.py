@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlx_run.checkpoint.base import Metadata
-from rlx_run.checkpoint.hf.pooling import LOWERCASES
+from rlx_run.checkpoint.embedding_keys import LOWERCASES
 from rlx_run.checkpoint.vocabulary import ENDING_KEY, USUAL_ENDING
 from rlx_run.errors import Message, PromptTooLongError, RlxError, UsageError
 from rlx_run.model.pooling import PoolingConfig

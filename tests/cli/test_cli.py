@@ -48,7 +48,8 @@ def test_the_json_object(cli):
     result = cli(*RUN, "--prompt-ids", "1, 2,3", "-n", 2, "--json", "--logprobs", 3).json
     assert list(result) == [
         *("text", "reasoning", "tool_calls", "token_ids", "prompt_token_ids", "finish_reason"),
-        *("seed", "cached_tokens", "backend", "logprobs", "timings"),
+        *("seed", "cached_tokens", "backend", "logprobs", "timings", "prompt_logprobs"),
+        *("choice_probabilities", "out_of_memory", "truncated_tokens"),
     ]
     assert (result["prompt_token_ids"], result["finish_reason"]) == ([1, 2, 3], "length")
     assert list(result["timings"]) == [
@@ -305,4 +306,4 @@ def test_logprob_tokens_adds_each_tokens_text(cli):
     assert "".join(entry["token"] for entry in entries) == result["text"]
     assert "hello" in "".join(entry["token"] for entry in result["prompt_logprobs"])
     assert list(entries[0]["top"][0]) == ["id", "logprob", "token"]
-    assert "token" not in cli(*request).json["logprobs"][0]
+    assert cli(*request).json["logprobs"][0]["token"] is None

@@ -7,8 +7,8 @@ from support import BONSAI, LLAMA2, LLAMA32, QWEN2, QWEN35, outcome
 
 from rlx_run import load
 from rlx_run.backends.base import not_finite
-from rlx_run.engine.drafts.model import DraftModel
-from rlx_run.engine.drafts.policy import STEPS_BETWEEN_TRIALS, Costs
+from rlx_run.engine.draft_model.model import DraftModel
+from rlx_run.engine.draft_model.policy import STEPS_BETWEEN_TRIALS, Costs
 
 TEXT = random.Random(0).choices(range(256), k=300)
 OPTIONS = {"max_tokens": 80, "logprobs": 2, "ignore_eos": True}

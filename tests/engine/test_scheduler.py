@@ -6,12 +6,12 @@ its sliding window, if it has one, hold the tokens again.
 
 import random
 import zlib
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from support import BONSAI
 
-from rlx_run import RlxError, load
+from rlx_run import RlxError
 from rlx_run.backends.base import not_finite
 from rlx_run.backends.budget import Budget
 from rlx_run.backends.cache.groups import CacheGroups, Pages
@@ -19,14 +19,13 @@ from rlx_run.backends.cache.states import States
 from rlx_run.backends.cache.store import HostStore
 from rlx_run.backends.cache.windows import Windows
 from rlx_run.backends.span import PAGE_TOKENS
+from rlx_run.engine.cache.prefixes import Lease
+from rlx_run.engine.embedding import Embedding
 from rlx_run.engine.engine import Engine
 from rlx_run.engine.request import Request
 from rlx_run.engine.scheduler import MOST_RUNNING, MOST_SCORED_TOKENS
 from rlx_run.options.generation import GenerationOptions
-from rlx_run.text.chat.prompt import Prompt
-from rlx_run.text.grammar.constraint import Choices
 
-TOKENIZER = load(BONSAI).tokenizer
 VOCABULARY, POISON = 200, 199
 both_kinds = pytest.mark.parametrize("recurrent", [False, True], ids=["attention", "hybrid"])
 
@@ -106,18 +105,36 @@ class FakeBackend:
         return [logits_after(held[: at + 1]) for at in range(span.end - span.wanted, span.end)]
 
 
+@dataclass
+class Endless:
+    """A guide that allows every token, and never ends a reply."""
+
+    labels: dict
+    is_free = False
+
+    def restrict(self, logits):
+        return logits
+
+    def is_answer(self, token_id):
+        return True
+
+    def push(self, token_id, is_last):
+        return False
+
+
 class Bench:
     def __init__(self, pages=1000, chunk=256, recurrent=False, window=0):
         self.backend = FakeBackend(pages, recurrent, window, chunk)
         self.engine = Engine(self.backend, chunk, None)
 
     def add(self, ids, max_tokens=3, cache_prompt=True, **options):
-        checked = GenerationOptions(
-            max_tokens=max_tokens, ignore_eos="choice" not in options, **options
+        labels = {label: list(label.encode()) for label in options.pop("choice", ())}
+        checked, room = (
+            GenerationOptions(max_tokens=max_tokens, **options),
+            self.backend.budget.kv_tokens,
         )
-        prompt, room = Prompt(TOKENIZER, None, ids), self.backend.budget.kv_tokens
-        choices = Choices(prompt, checked) if checked.choice else None
-        self.engine.add(request := Request(prompt, checked, 10**6, room, choices, cache_prompt))
+        lease = Lease(cache_prompt, prompt_end=len(ids))
+        self.engine.add(request := Request(ids, lease, checked, Endless(labels), 10**6, room))
         return request
 
     def run(self, until=None):
@@ -145,9 +162,7 @@ def text(length, seed=0):
 
 def guess_well(request, most):
     """A draft that goes wrong somewhere."""
-    count = min(
-        most, len(request.prompt.ids) + request.options.max_tokens - len(request.tokens) - 1
-    )
+    count = min(most, request.prompt_length + request.options.max_tokens - len(request.tokens) - 1)
     draft = greedy(request.tokens, count)[len(request.tokens) :]
     return [token if (token + at) % 3 else 0 for at, token in enumerate(draft)]
 
@@ -180,8 +195,8 @@ def test_any_mix_gets_its_solo_results_and_gives_back_its_pages(
         rng.choice(asked)[0].cancelled |= rng.random() < 0.1
     bench.run()
     for request, prompt, count in asked:
-        if request.options.choice and not request.cancelled:
-            alone = (solo := Bench()).add(prompt, count, choice=request.options.choice)
+        if (labels := request._guide.labels) and not request.cancelled:
+            alone = (solo := Bench()).add(prompt, count, choice=labels)
             solo.run()
             assert (request.choice_probabilities or {}) == alone.choice_probabilities
         elif not request.cancelled:
@@ -379,3 +394,23 @@ def test_where_a_prompt_resumes_past_its_window():
     assert cached([*document, 101, *text(50, 2)]) == 1984  # another question
     # An earlier parting is known only once it has happened.
     assert [cached([*document[:777], 101 + n, *text(900, n)]) for n in range(3)] == [0, 768, 768]
+
+
+@pytest.mark.parametrize("is_indivisible", [False, True])
+def test_texts_to_embed_share_steps_with_a_reply(is_indivisible):
+    bench, texts = Bench(chunk=64), [text(100) + text(length, length) for length in (3, 50, 90)]
+    reply = bench.add(text(9, 1), 20)
+    tasks = [Embedding(ids, Lease(False), is_indivisible, 0) for ids in texts]
+    for task in tasks:
+        bench.engine.add(task)
+    bench.run()
+    assert [task.row.tolist() for task in tasks] == [logits_after(ids).tolist() for ids in texts]
+    assert (reply.tokens, bench.engine.stats()["steps"]) == (
+        greedy(text(9, 1), 20),
+        pytest.approx(21, abs=1),
+    )
+    reused = sum(map(len, texts)) + 28 - bench.tokens_run
+    assert reused == (0 if is_indivisible else 2 * 96)
+    assert max(len(span.tokens) for step in bench.backend.steps for span in step) == (
+        190 if is_indivisible else pytest.approx(48, abs=16)
+    )

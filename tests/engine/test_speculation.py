@@ -7,7 +7,7 @@ from support import BONSAI, LLAMA2, LLAMA32, ROOT, outcome
 
 from rlx_run import load
 from rlx_run.backends.cpu.backend import CpuBackend
-from rlx_run.engine.drafts.ngrams import Drafter
+from rlx_run.engine.ngram_drafts import Drafter
 
 REPEATING = [5, 6, 7, 8, 9] * 6
 

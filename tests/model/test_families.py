@@ -66,7 +66,7 @@ def test_the_shape_of_qwen3_30b_a3b_matches_llama_cpp(answer_of, tmp_path, shape
         rows = [runner.prefill(IDS[:n]) for n in lengths]
     with load(path, max_memory_gb=path.stat().st_size / 2e9) as runner:
         assert np.array_equal(runner.prefill(IDS[:5]), rows[0])
-        left = " ".join(tensor.name for tensor in runner._budget.left_in_file)
+        left = " ".join(tensor.name for tensor in runner._driver.engine.backend.budget.left_in_file)
         assert set(re.findall(r"[a-z]+(?=.weight)", left)) == {"exps", "embd"}  # the least read
     path.unlink()
     assert_near(rows, expected, 0.5)

@@ -2,7 +2,7 @@
 
 from rlx_run import load
 from rlx_run.options.generation import GenerationOptions
-from rlx_run.text.chat.prompt import chat_prompt
+from rlx_run.text.chat.rendering import chat_prompt
 from support import BONSAI, LLAMA2, LLAMA32
 
 TOKENIZERS = {model: load(model).tokenizer for model in (BONSAI, LLAMA2, LLAMA32)}

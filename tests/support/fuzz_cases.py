@@ -4,7 +4,8 @@ import json
 import re
 
 from rlx_run.protocol.openai_chat import OTHER_NAMES, ChatRequest, CompletionRequest
-from rlx_run.text.chat.jinja_syntax import JINJA2_FILTERS, TEXT_METHODS
+from rlx_run.text.chat import jinja_filters
+from rlx_run.text.chat.jinja_syntax import TEXT_METHODS
 from rlx_run.text.grammar.schema import KNOWN
 
 ODD = [None, True, False, 0, -1, 1, 2, 0.5, 1e308, -1e308, 10**30, 2**63, 10**400, [], {}, [[]]]
@@ -13,7 +14,17 @@ NAMES = ["a", "b", "name", "type", "", "é", '"', "$ref"]
 FORMATS = ["date", "date-time", "time", "email", "uuid4", "path", "int8", "url", "isbn", "base64"]
 ATOMS = ["a", "[a-c]", ".", r"\d", r"\w", "é", r"\p{L}", "[^a]", r"\b", "^", "$", r"\1", "[]", "\\"]
 REPEATS = ["", "", "", "*", "+", "?", "{2}", "{0,3}", "{1000}", "{99999999999}", "{3,1}", "*?"]
-FILTERS = [*JINJA2_FILTERS, "tojson", "length", "trim", "join", "list", "first", "string", "items"]
+FILTERS = [
+    *jinja_filters.FILTERS,
+    "tojson",
+    "length",
+    "trim",
+    "join",
+    "list",
+    "first",
+    "string",
+    "items",
+]
 FILTERS += ["batch", "slice", "indent", "replace", "format", "sort", "map", "reverse", "default"]
 
 

@@ -15,6 +15,7 @@ from support import BONSAI, LLAMA2, LLAMA32, outcome
 from rlx_run import CutShortError, RlxError, UsageError, load
 from rlx_run.options.generation import GenerationOptions
 from rlx_run.text.reply_grammar import grammar_for
+from rlx_run.text.tools import formats
 
 RUNNERS = {model.stem: load(model) for model in (BONSAI, LLAMA2, LLAMA32)}
 RUNNER = RUNNERS[BONSAI.stem]
@@ -90,7 +91,9 @@ def test_a_number_stays_within_its_bounds():
     vocabulary, accepted = LLTokenizer("byte"), 0
     for names, bounds in itertools.product(keys, itertools.combinations(ends, 2)):
         schema = {"type": "number", **dict(zip(names, bounds, strict=True))}
-        matcher = LLMatcher(vocabulary, grammar_for(GenerationOptions(schema=schema), "bare").text)
+        matcher = LLMatcher(
+            vocabulary, grammar_for(GenerationOptions(schema=schema), formats.FORMATS["bare"]).text
+        )
         for spelling in spellings:
             tokens = [*spelling.encode(), vocabulary.eos_token]
             if matcher.validate_tokens(tokens) == len(tokens):

@@ -9,6 +9,7 @@ from support import BONSAI, edit_json, rewrite
 from support.chats import TOOLS
 
 from rlx_run import RlxError, load
+from rlx_run.text.chat.jinja_filters import UNSUPPORTED
 from rlx_run.text.chat.template import render
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -34,6 +35,7 @@ ARGUMENTS = METHOD_ARGUMENTS | {
 }
 # What no template has a use for: bytes, tables of characters, chance, and Python's own objects.
 LEFT_OUT = {"encode", "maketrans", "translate", "format_map", "random", "attr", "pprint"}
+LEFT_OUT |= set(UNSUPPORTED)
 LEFT_OUT |= {"filter", "test", "tojson"}  # the last is Transformers' own, and tested with it
 VALUES = ["text", "numbers", "mapping", "turns", "half", "1", "none", "absent"]
 LAZY = {"batch", "slice", "map", "select", "reject", "selectattr", "rejectattr", "items", "unique"}
@@ -113,11 +115,13 @@ def test_syntax(source, expected):
         "{{ 'a'.center(10**9) }}",
         "{{ '{:>9999999999}'.format(1) }}",
         "{{ 'a' | center(10**9) }}",
+        "{{ 'a' | center(width=10**9) }}",
+        "{{ 'a b' | urlencode }}",
         "{% for _ in range(9999) %}{{ text.upper()[0] }}{% endfor %}",
         "{{ _text('a').__class__.__mro__[0] }}",
         "{{ _text('a')._call('format') }}",
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_what_would_crash_or_hang_is_refused(source):
     with pytest.raises(RlxError, match="chat template failed"):

@@ -8,7 +8,8 @@ from support import BONSAI, LLAMA2
 from rlx_run import load
 from rlx_run.options.generation import GenerationOptions
 from rlx_run.text.chat.prompt import Prompt
-from rlx_run.text.reply import Reply, StopStrings
+from rlx_run.text.reply import Reply
+from rlx_run.text.stop_strings import StopStrings
 
 BYTES, PIECES = load(BONSAI).tokenizer, load(LLAMA2).tokenizer
 
@@ -16,7 +17,7 @@ BYTES, PIECES = load(BONSAI).tokenizer, load(LLAMA2).tokenizer
 def pieces_of(ids, tokenizer=BYTES, prompt=None, **options):
     reply, pieces = Reply(prompt or Prompt(tokenizer, "", [65]), GenerationOptions(**options)), []
     for count, token in enumerate(ids, 1):
-        pieces.append(reply.push(token, token in tokenizer.end_ids, last=count == len(ids)))
+        pieces.append(reply.read(token, token in tokenizer.end_ids, last=count == len(ids)))
         if reply.stopped:
             break
     return pieces

@@ -19,6 +19,7 @@ from rlx_run import RlxError, load
 from rlx_run.engine.sampling import Sampler
 from rlx_run.options.generation import GenerationOptions
 from rlx_run.text.reply_grammar import grammar_for
+from rlx_run.text.tools import formats
 
 RUNNER = load(BONSAI)
 CLOSING = {"temperature": 1, "logit_bias": dict.fromkeys(b'"]},@', 4)}
@@ -158,7 +159,7 @@ def test_the_grammar_takes_just_the_dates_that_exist(name, texts):
         GenerationOptions(schema={"type": "string", "format": name}),
         LLTokenizer("byte"),
     )
-    matcher = LLMatcher(bytewise, grammar_for(options, "bare").text)
+    matcher = LLMatcher(bytewise, grammar_for(options, formats.FORMATS["bare"]).text)
     taken = [t for t in texts if matcher.validate_tokens([*f'"{t}"'.encode()]) == len(t) + 2]
     assert taken == list(filter(exists, texts))
 

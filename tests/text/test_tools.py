@@ -15,7 +15,7 @@ from rlx_run import load
 from rlx_run.checkpoint.base import string_table
 from rlx_run.engine.sampling import Sampler
 from rlx_run.text.tools.finder import CallFinder
-from rlx_run.text.tools.formats import FORMS as FORM_SPELLINGS
+from rlx_run.text.tools.formats import FORMATS
 
 OTHER = {"type": "function", "function": {"name": "other", "parameters": varied_schema(3)}}
 QUESTION = [{"role": "user", "content": "Is it warm?"}]
@@ -91,7 +91,7 @@ def tagged(arguments, name="f"):
     ],
 )
 def test_calls_are_found_and_nothing_else_is_lost(form, reply, text, calls, size):
-    finder, ends = CallFinder(form, {"f"}, [1]), range(size, len(reply) + size, size)
+    finder, ends = CallFinder(FORMATS[form], {"f"}, [1]), range(size, len(reply) + size, size)
     texts, found = zip(
         *(finder.push(reply[e - size : e], e >= len(reply)) for e in ends), strict=True
     )
@@ -103,7 +103,7 @@ def test_calls_are_found_and_nothing_else_is_lost(form, reply, text, calls, size
     assert len({call.id for call in found}) == len(calls)
 
 
-@pytest.mark.parametrize("form", FORM_SPELLINGS)
+@pytest.mark.parametrize("form", FORMATS)
 def test_what_is_streamed_of_a_call_is_a_start_of_its_json(form):
     arguments = {
         "s": 'é "\\ </p\n' * 3,
@@ -118,8 +118,8 @@ def test_what_is_streamed_of_a_call_is_a_start_of_its_json(form):
     if form == "xml":
         values = {k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()}
         text = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values.items())
-    finder, starts, calls = CallFinder(form, tools, [1]), set(), []
-    for letter in [*FORM_SPELLINGS[form].written([("f", text)]), ""]:
+    finder, starts, calls = CallFinder(FORMATS[form], tools, [1]), set(), []
+    for letter in [*FORMATS[form].written([("f", text)]), ""]:
         calls += finder.push(letter, last=not letter)[1]
         starts.add(finder.preview and finder.preview())
     whole, starts = calls[0].to_openai()["function"]["arguments"], starts - {None}
@@ -196,7 +196,7 @@ def test_a_string_is_not_begun_as_a_number_is(smollm2):
 
 
 def test_the_previews_of_a_long_call_take_memory_in_step_with_it():
-    finder, count = CallFinder("tagged", {"f": {}}, [1]), 4000
+    finder, count = CallFinder(FORMATS["tagged"], {"f": {}}, [1]), 4000
     finder.push('Well. <tool_call>{"name": "f", "arguments": {"a": "', False)
     tracemalloc.start()
     previews = [(finder.push("word", False), finder.preview)[1] for _ in range(count)]
@@ -207,8 +207,8 @@ def test_the_previews_of_a_long_call_take_memory_in_step_with_it():
 
 
 def test_prose_is_not_held_back():
-    assert CallFinder("bare", {"f"}, []).push("Hi", False) == ("Hi", ())
-    assert CallFinder("tagged", {"f"}, []).push("Hi <", False) == ("Hi", ())
+    assert CallFinder(FORMATS["bare"], {"f"}, []).push("Hi", False) == ("Hi", ())
+    assert CallFinder(FORMATS["tagged"], {"f"}, []).push("Hi <", False) == ("Hi", ())
 
 
 @pytest.mark.parametrize(("model", "template"), FORMS)

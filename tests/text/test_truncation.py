@@ -23,9 +23,9 @@ def test_that_part_goes_and_the_template_stays(cli, part, flags):
     assert f"{ran.json['truncated_tokens']:,} tokens were cut" in ran.err
 
 
-def test_the_field_is_there_only_with_the_flag(cli):
+def test_the_field_is_null_without_the_flag(cli):
     request = ["run", BONSAI, "hi", "-n", 1, "--json"]
-    assert "truncated_tokens" not in cli(*request).json
+    assert cli(*request).json["truncated_tokens"] is None
     assert cli(*request, "--truncate", "tail").json["truncated_tokens"] == 0
 
 

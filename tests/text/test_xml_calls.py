@@ -10,7 +10,8 @@ from support import QWEN35, SHARED, needs_shared
 from rlx_run import RlxError, load
 from rlx_run.engine.sampling import Sampler
 from rlx_run.options.generation import GenerationOptions
-from rlx_run.text.chat.prompt import chat_prompt
+from rlx_run.text.chat.rendering import chat_prompt
+from rlx_run.text.tools import formats
 from rlx_run.text.tools.finder import CallFinder
 
 QUESTION = [{"role": "user", "content": "Go"}]
@@ -24,7 +25,7 @@ def call(name="f", **values):
 
 
 def found_in(reply, schema, size=999):
-    finder = CallFinder("xml", {"f": {"parameters": schema}}, [1])
+    finder = CallFinder(formats.FORMATS["xml"], {"f": {"parameters": schema}}, [1])
     ends = range(size, len(reply) + size, size)
     pieces = [finder.push(reply[end - size : end], end >= len(reply)) for end in ends]
     return "".join(text for text, _ in pieces), [c.arguments for _, some in pieces for c in some]
@@ -190,5 +191,8 @@ def test_the_published_template_and_the_parser_agree():
     )
     turns.append({"role": "tool", "content": "done"})
     prompt = chat_prompt(load(QWEN35).tokenizer, turns, options)
-    assert (prompt.tool_form, prompt.text.endswith("assistant\n<think>\n")) == ("xml", True)
+    assert (prompt.reply_format, prompt.text.endswith("assistant\n<think>\n")) == (
+        formats.FORMATS["xml"],
+        True,
+    )
     assert found_in(prompt.text.partition("</think>")[2], SCHEMA)[1] == [arguments]

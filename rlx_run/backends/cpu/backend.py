@@ -10,8 +10,8 @@ from rlx_run.backends.cache.groups import CacheGroups
 from rlx_run.backends.cache.store import HostStore
 from rlx_run.backends.cpu.lowering import Lowering
 from rlx_run.backends.cpu.packing import pack, tiled_bytes
-from rlx_run.backends.cpu.threads import ThreadPool
 from rlx_run.backends.span import Span
+from rlx_run.backends.threads import ThreadPool
 from rlx_run.backends.widening import runnable, warn_of_widening
 from rlx_run.checkpoint.blocks import Bytes, Floats
 from rlx_run.model.ops import Op

@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 
 from rlx_run.checkpoint.base import Metadata
-from rlx_run.checkpoint.hf.pooling import NORMALIZES
+from rlx_run.checkpoint.embedding_keys import NORMALIZES
 from rlx_run.native import core
 
 OTHER_NAMES = {

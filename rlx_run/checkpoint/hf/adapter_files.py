@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from rlx_run.checkpoint.base import Checkpoint, Metadata, string_table
+from rlx_run.checkpoint.embedding_keys import EMBEDDING_PREFIX
 from rlx_run.checkpoint.hf import peft, pooling
 from rlx_run.checkpoint.hf.config import HfModel
 from rlx_run.checkpoint.hf.tokenizer import (
@@ -32,7 +33,7 @@ def with_files_of_adapters(
     ]
     for folder in folders:
         if (folder / pooling.MODULES).is_file():
-            kept = {k: v for k, v in base.metadata.items() if not k.startswith(pooling.PREFIX)}
+            kept = {k: v for k, v in base.metadata.items() if not k.startswith(EMBEDDING_PREFIX)}
             own = pooling.keys(folder, base.architecture, model.IS_ENCODER)
             base = replace(base, metadata=Metadata(base.metadata.source, kept | own))
     if not (folders and tokenizers):

@@ -8,15 +8,15 @@ import numpy as np
 
 from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.base import EMBEDDING, HEAD, Checkpoint, Metadata
-from rlx_run.checkpoint.detect import format_of
 from rlx_run.checkpoint.hf import pooling
 from rlx_run.checkpoint.hf.config import HfModel
-from rlx_run.checkpoint.hf.safetensors import with_other_shards
+from rlx_run.checkpoint.hf.safetensors import is_safetensors, with_other_shards
 from rlx_run.checkpoint.hf.tokenizer import (
     find_tokenizer,
     read_encoder_tokenizer,
     read_hf_tokenizer,
 )
+from rlx_run.checkpoint.mapped import first_bytes, not_weights
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import Message, RlxError, log
 
@@ -43,7 +43,8 @@ def read_hf_folder(path: Path, file: Path, model: HfModel) -> Checkpoint:
     def read_tensors() -> dict[str, Tensor]:
         files = with_other_shards(file)
         for shard in files:
-            format_of(shard)
+            if not is_safetensors(first_bytes(shard)):
+                raise not_weights(shard)
         tensors = model.read_tensors(files)
         if model.settings.value("tie_word_embeddings", bool, False):
             _tie(tensors, path)

@@ -5,18 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from rlx_run.checkpoint.base import Metadata
+from rlx_run.checkpoint.embedding_keys import (
+    DEFAULT_PROMPT,
+    DIMENSIONS,
+    LOWERCASES,
+    MOST_TOKENS,
+    NORMALIZES,
+    POOLING_TYPES,
+    PROMPTS,
+)
 from rlx_run.checkpoint.hf.allowed import check_keys, unsupported
 from rlx_run.errors import RlxError
 from rlx_run.files import parse_json, read_json_object, read_text
 
-POOLING_TYPES = {"mean": 1, "first": 2, "last": 3, "rank": 4}  # llama.cpp's numbers
-PREFIX = "rlx.embedding."
-NORMALIZES, LOWERCASES, MOST_TOKENS, DIMENSIONS, DEFAULT_PROMPT, PROMPTS = (
-    PREFIX + name
-    for name in (
-        "normalizes", "lowercases", "most_tokens", "dimensions", "default_prompt", "prompts.",
-    )
-)  # fmt: skip
 MODULES, GENERAL = "modules.json", "config_sentence_transformers.json"
 TRANSFORMER_FILES = [f"sentence_{name}_config.json" for name in ("bert", "roberta", "xlm-roberta")]
 FILES = (MODULES, GENERAL, *TRANSFORMER_FILES, "2_Normalize/config.json")

@@ -16,6 +16,10 @@ DTYPES |= {"I8": blocks.PLAIN_INT8, "Q4": blocks.PLAIN_NIBBLES}
 DERIVED = ("rotary_emb.inv_freq", ".position_ids")  # older checkpoints store what the config says
 
 
+def is_safetensors(start: bytes) -> bool:
+    return start[4:9] == b"\0\0\0\0{"
+
+
 def shards_of(index: Path) -> list[Path]:
     for shard in (shards := _listed_in(index)):
         if not shard.is_file():

@@ -21,7 +21,9 @@ from rlx_run.checkpoint.vocabulary import (
     GPT2_WORDS,
     JSON_KEY,
     MATCH_FLAGS,
+    MAX_TOKENS,
     PRE_TOKENIZERS,
+    PREFIX_SPACE_KEY,
     TokenType,
     added_type,
     piece_type,
@@ -32,9 +34,7 @@ from rlx_run.native import core
 
 # A SentencePiece model comes first: it has the true scores, which tokenizer.json only implies.
 TOKENIZER_FILES = ("tokenizer.model", "tokenizer.json")
-MAX_TOKENS = 1 << 22
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
-PREFIX_SPACE_KEY = "tokenizer.rlx.add_prefix_space"  # of byte-level BPE; llama.cpp has none
 END_IDS_KEY = "tokenizer.ggml.eos_token_ids"
 SPEC_KEYS = "model added_tokens normalizer pre_tokenizer post_processor decoder padding truncation"
 BPE_KEYS = "type=bpe vocab merges unk_token fuse_unk byte_fallback"

@@ -10,11 +10,10 @@ from typing import NamedTuple
 import huggingface_hub as hub
 from huggingface_hub import CachedFileInfo, CachedRepoInfo, CachedRevisionInfo, HFCacheInfo
 
-from rlx_run.checkpoint.detect import names_a_model, weights_in
+from rlx_run.checkpoint.detect import HUB_NAME, names_a_model, weights_in
 from rlx_run.checkpoint.hf.safetensors import INDEX, shards_of
 from rlx_run.checkpoint.hub.fetch import NOT_CACHED, files_by_name
 from rlx_run.checkpoint.hub.files import choose_files
-from rlx_run.checkpoint.locate import HUB_NAME
 from rlx_run.errors import RlxError
 from rlx_run.files import accessing, expanded
 from rlx_run.options.base import did_you_mean

@@ -15,9 +15,9 @@ from tempfile import TemporaryDirectory
 import huggingface_hub as hub
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from rlx_run.checkpoint.detect import first_bytes, format_of
+from rlx_run.checkpoint.detect import format_of
 from rlx_run.checkpoint.gguf.reader import read_gguf
-from rlx_run.checkpoint.mapped import TruncatedError
+from rlx_run.checkpoint.mapped import TruncatedError, first_bytes
 from rlx_run.errors import Message, RlxError, log
 
 TIMEOUT_S = 30

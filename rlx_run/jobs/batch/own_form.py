@@ -11,8 +11,8 @@ from rlx_run.options.generation import CONSTRAINTS, GenerationOptions
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.many import seeded
 from rlx_run.text.chat.control_guard import guarded
+from rlx_run.text.chat.inputs import token_ids, user_prompt
 from rlx_run.text.chat.messages import clean_messages
-from rlx_run.text.chat.prompt import token_ids, user_prompt
 
 FRAMING = ("system", "raw")
 

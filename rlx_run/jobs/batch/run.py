@@ -19,7 +19,7 @@ from rlx_run.options.commands import BatchOptions
 from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.source import ModelSource
-from rlx_run.text.chat.prompt import user_prompt
+from rlx_run.text.chat.inputs import user_prompt
 
 
 def run_batch(
@@ -56,4 +56,4 @@ def _check(source: ModelSource, job: Job) -> None:
         if job.options.is_bound and not job.options.choice:
             from rlx_run.text.reply_grammar import grammar_for
 
-            grammar_for(job.options, prompt.tool_form or "bare")
+            grammar_for(job.options, prompt.reply_format)

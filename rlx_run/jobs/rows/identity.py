@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rlx_run.checkpoint.hf.pooling import DIMENSIONS, LOWERCASES
+from rlx_run.checkpoint.embedding_keys import DIMENSIONS, LOWERCASES
 from rlx_run.checkpoint.vocabulary import FLAGS_KEY
 from rlx_run.errors import RlxError
 from rlx_run.files import expanded, read_text

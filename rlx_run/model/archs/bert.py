@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from rlx_run.checkpoint.base import Checkpoint
+from rlx_run.checkpoint.embedding_keys import POOLING_TYPES
 from rlx_run.checkpoint.hf.config import HfModel
-from rlx_run.checkpoint.hf.pooling import POOLING_TYPES
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import Message, RlxError
 from rlx_run.model.archs.base import Architecture

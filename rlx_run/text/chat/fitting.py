@@ -6,7 +6,8 @@ from itertools import groupby, takewhile
 from typing import Any
 
 from rlx_run.errors import Message, RlxError, log
-from rlx_run.text.chat.omissions import Messages, omissions
+from rlx_run.text.chat.messages import Messages
+from rlx_run.text.chat.omissions import omissions
 
 Change = Callable[[Messages], Messages]
 RESULT_ROLES = ("tool", "ipython")

@@ -12,7 +12,8 @@ from typing import Any, NoReturn
 import minijinja
 
 from rlx_run.errors import RlxError
-from rlx_run.text.chat.jinja_syntax import JINJA2_FILTERS, TEXT_METHODS, adapted
+from rlx_run.text.chat.jinja_filters import FILTERS
+from rlx_run.text.chat.jinja_syntax import TEXT_METHODS, adapted
 
 # A template may run this many instructions, and more for each character of its input.
 FUEL, FUEL_PER_CHARACTER = 1_000_000, 20
@@ -64,9 +65,9 @@ class Helpers:
         self._characters_left = characters
 
     def environment_settings(self) -> dict[str, Any]:
-        borrowed = {name: partial(self._jinja2_filter, name) for name in JINJA2_FILTERS}
+        filters = {name: partial(self._filter, name) for name in FILTERS}
         return {
-            "filters": {"tojson": self._to_json, **borrowed},
+            "filters": {"tojson": self._to_json, **filters},
             "tests": {
                 "iterable": lambda value: isinstance(value, Iterable),
                 "sequence": lambda value: isinstance(value, Sequence | Mapping),
@@ -84,15 +85,10 @@ class Helpers:
 
         return _Methods(call)
 
-    def _jinja2_filter(self, name: str, value: Any, *arguments: Any, **keywords: Any) -> Any:
-        import jinja2
-
-        if name == "center":
-            self._check_widths(*arguments, *keywords.values())
-        texts = [one for one in (*arguments, *keywords.values()) if isinstance(one, str)]
-        self._spend(1000 + len(str(value)) * max(map(len, texts), default=10))
-        result = jinja2.Environment().call_filter(name, value, arguments, keywords)
-        return str(result) if isinstance(result, str) else result
+    def _filter(self, name: str, value: Any, *arguments: Any, **keywords: Any) -> Any:
+        self._spend(1000 + len(str(value)))
+        self._check_widths(*(arguments if name == "center" else ()), keywords.get("width"))
+        return FILTERS[name](value, *arguments, **keywords)
 
     def _to_json(
         self,

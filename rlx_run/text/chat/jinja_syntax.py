@@ -3,14 +3,11 @@
 import re
 from functools import lru_cache
 
+from rlx_run.text.chat.jinja_filters import FILTERS
+
 # MiniJinja has `replace`, `join` and `format`, and meters what they make. Python does the rest.
 TEXT_METHODS = {name for name in dir(str) if not name.startswith("_")}
 TEXT_METHODS -= {"replace", "join", "format", "format_map", "encode", "maketrans", "translate"}
-# MiniJinja lacks these, or differs. Jinja2 is imported only when a template uses one.
-JINJA2_FILTERS = (
-    "center", "e", "escape", "filesizeformat", "float", "forceescape", "int", "pprint", "truncate",
-    "urlencode", "urlize", "wordcount", "wordwrap", "xmlattr",
-)  # fmt: skip
 WORD_OPERATORS = {"and", "or", "not", "in", "is", "if", "elif", "else"}
 
 _STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
@@ -18,9 +15,7 @@ _TOKEN = re.compile(rf"{_STRING}|\w+|\s+|.", re.S)
 _TAG_START = re.compile(r"\{#.*?(?:#\}|\Z)|\{%[-+]?\s*raw\b.*?(?:endraw|\Z)|(\{[{%])", re.S)
 _GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _TEXT_CALL = re.compile(rf"\.({'|'.join(sorted(TEXT_METHODS))})\(")
-_PASSED_TO_PYTHON = re.compile(
-    rf"is\s+(not\s+)?(iterable|sequence)\b|\|\s*({'|'.join(JINJA2_FILTERS)})\b"
-)
+_PASSED_TO_PYTHON = re.compile(rf"is\s+(not\s+)?(iterable|sequence)\b|\|\s*({'|'.join(FILTERS)})\b")
 _PERCENT_FORMAT = re.compile(r"\s*%\s*(?:(?=\()|(\w(?:[\w.]|\[[^\[\]]*\]|\([^()]*\))*+)(?![\[(|]))")
 _TAG = re.compile(r"\{[{%].*?(?:[%}]\}|\Z)", re.S)
 _NESTING = re.compile(

@@ -6,9 +6,10 @@ from typing import Any
 
 from rlx_run.errors import RlxError
 from rlx_run.files import parse_json
-from rlx_run.text.tools.finder import ToolCall, call_id
+from rlx_run.text.tools.calls import ToolCall
 
-Turn = Mapping[str, Any]
+Turn = Mapping[str, Any]  # a message as a caller gives it
+Messages = list[dict[str, Any]]
 
 MAX_MESSAGES = 10_000
 # Templates drop a message whose role they do not know, so other roles are refused.
@@ -24,21 +25,6 @@ def clean_messages(messages: Sequence[Turn]) -> list[dict[str, Any]]:
     if len(messages) > MAX_MESSAGES:
         raise RlxError(f"there are {len(messages):,} messages; the limit is {MAX_MESSAGES:,}")
     return [_clean(message, f"message {number}") for number, message in enumerate(messages, 1)]
-
-
-def with_short_ids(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Mistral's templates refuse the id of a call unless it has nine characters."""
-
-    def short(given: Any) -> str:
-        return given if isinstance(given, str) and len(given) == 9 else call_id(given)[-9:]
-
-    def changed(message: dict[str, Any]) -> dict[str, Any]:
-        if message["role"] == "tool":
-            return message | {"tool_call_id": short(message.get("tool_call_id"))}
-        calls = [call | {"id": short(call.get("id"))} for call in message.get("tool_calls", ())]
-        return message | {"tool_calls": calls} if calls else message
-
-    return list(map(changed, messages))
 
 
 def _clean(message: Turn, where: str) -> dict[str, Any]:

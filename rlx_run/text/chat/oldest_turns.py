@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable
 
-from rlx_run.text.chat.omissions import Messages
+from rlx_run.text.chat.messages import Messages
 from rlx_run.text.chat.prompt import Prompt
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from rlx_run.errors import RlxError
+from rlx_run.text.chat.messages import Messages
 
-Messages = list[dict[str, Any]]
 MARKER_START = "8675309"  # digits pass through upper, trim and tojson
 # Ids only pair calls with results, and models are trained without the reasoning of earlier turns.
 UNSPOKEN = {"role", "id", "tool_call_id", "reasoning_content", "reasoning", "thinking"}

@@ -3,20 +3,17 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rlx_run.errors import Message, PromptTooLongError
 from rlx_run.options.generation import GenerationOptions
-from rlx_run.text.chat.messages import clean_messages
-from rlx_run.text.chat.omissions import Messages
+from rlx_run.text.chat.messages import Messages, clean_messages
+from rlx_run.text.chat.prompt import Prompt
 
-if TYPE_CHECKING:
-    from rlx_run.text.chat.prompt import Prompt
-
-Make = Callable[[Any], "Prompt"]
+Make = Callable[[Any], Prompt]
 
 
-def truncated(make: Make, given: Any, options: GenerationOptions, max_seq: int) -> "Prompt":
+def truncated(make: Make, given: Any, options: GenerationOptions, max_seq: int) -> Prompt:
     """The chat template, the tools, system messages and a continued message all stay whole."""
     for_reply = options.max_tokens if options.max_tokens <= max_seq // 2 else max_seq // 4
     part, limit, whole = str(options.truncate), max_seq - for_reply, make(given)
@@ -43,7 +40,7 @@ def truncated(make: Make, given: Any, options: GenerationOptions, max_seq: int) 
 
 def _cut_conversation(
     make: Make, messages: Messages, options: GenerationOptions, limit: int
-) -> "Prompt | None":
+) -> Prompt | None:
     """Cuts the longest message, so that a short question stays. `head` first drops old turns."""
 
     def since(start: int) -> Messages:
@@ -58,7 +55,7 @@ def _cut_conversation(
     texts = [m for m in closed if m["role"] != "system" and isinstance(m["content"], str)]
     if longest := max(texts, key=lambda message: len(message["content"]), default=None):
 
-        def with_text(text: str) -> "Prompt":
+        def with_text(text: str) -> Prompt:
             return make([m | {"content": text} if m is longest else m for m in kept])
 
         if prompt := _cut_text(with_text, longest["content"], str(options.truncate), limit):
@@ -66,7 +63,7 @@ def _cut_conversation(
     return make(since(starts[fitting])) if fitting < len(starts) else None
 
 
-def _cut_text(make: Make, text: str, part: str, limit: int) -> "Prompt | None":
+def _cut_text(make: Make, text: str, part: str, limit: int) -> Prompt | None:
     """None if not even one character of it fits."""
     prompt = make(text)
 

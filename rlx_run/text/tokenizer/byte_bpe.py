@@ -8,8 +8,7 @@ from itertools import chain, islice
 import regex
 
 from rlx_run.checkpoint.base import Metadata
-from rlx_run.checkpoint.hf.tokenizer import PREFIX_SPACE_KEY
-from rlx_run.checkpoint.vocabulary import PRE_TOKENIZERS, USUAL_PRE_TOKENIZER
+from rlx_run.checkpoint.vocabulary import PRE_TOKENIZERS, PREFIX_SPACE_KEY, USUAL_PRE_TOKENIZER
 from rlx_run.errors import Message, RlxError, UsageError
 from rlx_run.native import core
 from rlx_run.text.tokenizer.base import Tokenizer

@@ -1,43 +1,14 @@
 """Finds tool calls in a reply as it streams. Models mix the forms up, so the reading is lenient."""
 
-import hashlib
-import json
-import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from rlx_run.files import finite, to_json
-from rlx_run.text.tools.formats import FORMS, MISTRAL_ARGUMENTS, MISTRAL_ID, Form
+from rlx_run.text.tools.calls import Preview, ToolCall, call_id
+from rlx_run.text.tools.formats import ReplyFormat, leading_json
 
 ARGUMENT_KEYS = ("arguments", "parameters")
 BARE_STARTS = ('{"name"', '{"type"', '[{"name"')
-MISTRAL_HEAD = re.compile(
-    rf"\s*+([\w.:/-]++)(?:{re.escape(MISTRAL_ID)}\w*+)?{re.escape(MISTRAL_ARGUMENTS)}"
-)
-JSON_HEAD = re.compile(
-    r'[\s\[]*+\{\s*+(?:"type":\s*+"function",\s*+)?"name":\s*+"([^"]++)",\s*+'
-    r'"(?:arguments|parameters)":(?=\s*+\{)'
-)
-# The name of a call that is still being written, and a start of its arguments' JSON.
-Preview = Callable[[], tuple[str, str] | None]
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    id: str
-    name: str
-    arguments: dict[str, Any]
-
-    def to_openai(self) -> dict[str, Any]:
-        function = {"name": self.name, "arguments": to_json(self.arguments)}
-        return {"id": self.id, "type": "function", "function": function}
-
-
-def call_id(*what: object) -> str:
-    """As repeatable as the rest of the reply."""
-    return f"call_{hashlib.sha256(ascii(what).encode()).hexdigest()[:24]}"
 
 
 class CallFinder:
@@ -45,7 +16,7 @@ class CallFinder:
 
     def __init__(
         self,
-        form: Form,
+        form: ReplyFormat,
         tools: Mapping[str, dict[str, Any]],
         prompt_ids: Sequence[int],
         must_call: bool = False,
@@ -53,7 +24,7 @@ class CallFinder:
     ) -> None:
         self._form, self._tools, self._prompt_ids = form, tools, prompt_ids
         self._must_call = must_call
-        self._opening, self._closing = FORMS[form].opening, FORMS[form].closing
+        self._opening, self._closing = form.opening, form.closing
         self._held = ""  # always the end of what has been pushed
         self._pushed: list[str] = []
         self._may_be_bare = not (self._opening and answers_in_json)
@@ -91,7 +62,9 @@ class CallFinder:
             may_be_whole = last or (
                 closing in body if closing else body.rstrip().endswith(("}", "]"))
             )
-            value, rest = self._leading_call(body) if may_be_whole else (None, "")
+            value, rest = None, ""
+            if may_be_whole:
+                value, rest = self._form.leading_call(body, self._tools, self._must_call)
             # A model may end its turn, or open the next call, in place of the closing tag.
             is_closed = value is not None and (
                 rest.startswith((closing, opening)) or (last and closing.startswith(rest))
@@ -108,24 +81,9 @@ class CallFinder:
         text, self._held = text + self._held[:safe], self._held[safe:]
         return text
 
-    def _leading_call(self, text: str) -> tuple[Any, str]:
-        if self._form == "xml" and not text.lstrip().startswith(("{", "[")):
-            from rlx_run.text.tools.xml_calls import leading_call
-
-            return leading_call(text, self._tools, self._must_call)
-        if head := MISTRAL_HEAD.match(text):
-            arguments, rest = _leading_json(text[head.end() :])
-            return (None if arguments is None else {"name": head[1], "arguments": arguments}), rest
-        value, rest = _leading_json(text)
-        several = [value]  # in one tag, but without a list's brackets
-        while self._closing and several[-1] and (more := rest.lstrip(",; \n")).startswith("{"):
-            value, rest = _leading_json(more)
-            several.append(value)
-        return several if several[1:] and value else value, rest
-
     def _bare(self) -> list[ToolCall]:
         calls = []
-        while found := self._calls((leading := _leading_json(self._held))[0]):
+        while found := self._calls((leading := leading_json(self._held))[0]):
             calls += found
             self._held = leading[1].lstrip(";,").removeprefix(self._closing)
         return calls
@@ -147,31 +105,15 @@ class CallFinder:
             case {"name": str(name), **rest} if name in self._tools:
                 arguments = rest.get("arguments", rest.get("parameters", {}))
                 if isinstance(arguments, str):
-                    arguments = _leading_json(arguments)[0]
+                    arguments = leading_json(arguments)[0]
                 if isinstance(arguments, dict) and rest.keys() <= {"type", "id", *ARGUMENT_KEYS}:
                     return arguments
         return None
 
     def _preview(self, pieces: int, length: int) -> tuple[str, str] | None:
-        from rlx_run.text.tools.partial_json import settled_start, value_so_far
-        from rlx_run.text.tools.xml_calls import call_so_far
+        from rlx_run.text.tools.partial_json import settled_start
 
         body = "".join(self._pushed[:pieces])[-length:]
-        if head := JSON_HEAD.match(body) or MISTRAL_HEAD.match(body):
-            name, arguments = head[1], value_so_far(body[head.end() :])
-        elif self._form == "xml":
-            name, arguments = call_so_far(body, self._tools, self._must_call)
-        else:
-            return None
+        name, arguments = self._form.call_so_far(body, self._tools, self._must_call)
         is_call = name in self._tools and isinstance(arguments, dict)
         return (name, settled_start(arguments)) if is_call else None
-
-
-def _leading_json(text: str) -> tuple[Any, str]:
-    """The value that the text starts with, or None, and what follows it."""
-    try:
-        decoder = json.JSONDecoder(parse_float=finite, parse_constant=finite)
-        value, end = decoder.raw_decode(text := text.lstrip())
-    except (ValueError, RecursionError):
-        return None, text
-    return value, text[end:].lstrip()

@@ -1,26 +1,43 @@
-"""The forms in which models write tool calls."""
+"""The formats in which models write their replies. Each knows its markers, parser and grammar."""
 
+import json
 import re
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
-Form = Literal["tagged", "list", "xml", "bare", "mistral list", "mistral"]
+from rlx_run.files import finite
+from rlx_run.text.tokenizer.base import Tokenizer
+from rlx_run.text.tools.calls import call_id
+
+Json = dict[str, Any]
+Tools = Mapping[str, Json]
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
-MISTRAL_OPEN, MISTRAL_ID, MISTRAL_ARGUMENTS = MISTRAL_TAGS = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
 NAME = "NAME"
-JSON_HEAD = '{"name": "NAME", "arguments": '
+JSON_HEAD = re.compile(
+    r'[\s\[]*+\{\s*+(?:"type":\s*+"function",\s*+)?"name":\s*+"([^"]++)",\s*+'
+    r'"(?:arguments|parameters)":(?=\s*+\{)'
+)
 
 
-class Spelling(NamedTuple):
-    """opening, start, head, a call's arguments, tail, end, closing."""
+@dataclass(frozen=True)
+class ReplyFormat:
+    """A call is written as: opening, start, head, its arguments, tail, end, closing."""
 
-    opening: str  # without one, only a whole reply can be a call
-    start: str
-    head: str
-    tail: str
-    end: str
-    closing: str
-    is_list: bool = False  # several calls share one opening, with commas between them
+    opening: str = OPEN  # Without one, only a whole reply can be a call.
+    start: str = "\n"
+    head: str = '{"name": "NAME", "arguments": '
+    tail: str = "}"
+    end: str = "\n"
+    closing: str = CLOSE
+    is_list: bool = False  # Several calls share one opening, with commas between them.
     between: str = "\n"  # one opening's calls and the next
+    taught_by: tuple[str, ...] = ()  # A template that has all of these writes this format.
+    family_token: str | None = None  # A model that has this token was trained on this format.
+
+    REASONING_TAGS: ClassVar[tuple[str, str]] = ("<think>", "</think>")
+    CONTROL_TAGS: ClassVar[tuple[str, ...]] = ()  # control tokens that are part of a call
+    IS_EXACT: ClassVar[bool] = True  # whether its grammar can hold all that one for JSON does
 
     def written(self, calls: list[tuple[str, str]]) -> str:
         """Of each call's name and arguments."""
@@ -29,22 +46,151 @@ class Spelling(NamedTuple):
         whole = (self.opening + self.start + group + self.end + self.closing for group in groups)
         return self.between.join(whole)
 
+    def as_history(self, message: Json) -> Json:
+        """An earlier message, as a template of this format needs it."""
+        return message
 
-FORMS: dict[Form, Spelling] = {
-    "tagged": Spelling(OPEN, "\n", JSON_HEAD, "}", "\n", CLOSE),  # Hermes, Qwen2.5 and Qwen3
-    "list": Spelling(OPEN, "[", JSON_HEAD, "}", "]", CLOSE, is_list=True),  # SmolLM2
-    "xml": Spelling(OPEN, "\n", "<function=NAME>\n", "</function>", "\n", CLOSE),  # Qwen3.5
-    "bare": Spelling("", "", '{"name": "NAME", "parameters": ', "}", "", ""),  # Llama 3
-    "mistral list": Spelling(MISTRAL_OPEN, "[", JSON_HEAD, "}", "]", "", is_list=True),
-    "mistral": Spelling(MISTRAL_OPEN, "", NAME + MISTRAL_ARGUMENTS, "", "", "", between=""),
+    def leading_call(self, text: str, tools: Tools, must_call: bool) -> tuple[Any, str]:
+        """The call or list of calls that follows an opening, or None, and the text after it."""
+        value, rest = leading_json(text)
+        several = [value]  # in one tag, but without a list's brackets
+        while self.closing and several[-1] and (more := rest.lstrip(",; \n")).startswith("{"):
+            value, rest = leading_json(more)
+            several.append(value)
+        return several if several[1:] and value else value, rest
+
+    def call_so_far(self, text: str, tools: Tools, must_call: bool) -> tuple[str, Any]:
+        """The name and the arguments of a call that is still being written."""
+        return _json_so_far(JSON_HEAD, text)
+
+    def argument_rules(self, rule: str, schema: Any, loose: bool) -> list[str]:
+        """The rule of this name, for one tool's arguments, and those that it needs."""
+        from rlx_run.text.grammar.schema import prepared
+
+        return [f"{rule}: %json {prepared(schema, loose)}"]
+
+    def around_calls(self, calls: str) -> tuple[str, list[str]]:
+        """The grammar of a reply that is only calls, and any rules that all tools share."""
+        return calls, []
+
+
+class XmlFormat(ReplyFormat):
+    """Its models also fall back to JSON."""
+
+    IS_EXACT = False
+
+    def leading_call(self, text: str, tools: Tools, must_call: bool) -> tuple[Any, str]:
+        from rlx_run.text.tools import xml_calls
+
+        read = (
+            super().leading_call if text.lstrip().startswith(("{", "[")) else xml_calls.leading_call
+        )
+        return read(text, tools, must_call)
+
+    def call_so_far(self, text: str, tools: Tools, must_call: bool) -> tuple[str, Any]:
+        from rlx_run.text.tools import xml_calls
+
+        read = super().call_so_far if JSON_HEAD.match(text) else xml_calls.call_so_far
+        return read(text, tools, must_call)
+
+    def argument_rules(self, rule: str, schema: Any, loose: bool) -> list[str]:
+        from rlx_run.text.tools.xml_grammar import ArgumentRules
+
+        return ArgumentRules(rule, schema, loose).rules
+
+    def around_calls(self, calls: str) -> tuple[str, list[str]]:
+        """Its models leave a blank line after their reasoning."""
+        from rlx_run.text.tools.xml_grammar import SHARED_RULES
+
+        return f'"\\n\\n"? {calls}', SHARED_RULES
+
+
+class MistralFormat(ReplyFormat):
+    CONTROL_TAGS = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
+    HEAD = re.compile(r"\s*+([\w.:/-]++)(?:\[CALL_ID\]\w*+)?\[ARGS\]")
+
+    def as_history(self, message: Json) -> Json:
+        """Its templates refuse the id of a call unless it has nine characters."""
+
+        def short(given: Any) -> str:
+            return given if isinstance(given, str) and len(given) == 9 else call_id(given)[-9:]
+
+        if message["role"] == "tool":
+            return message | {"tool_call_id": short(message.get("tool_call_id"))}
+        calls = [call | {"id": short(call.get("id"))} for call in message.get("tool_calls", ())]
+        return message | {"tool_calls": calls} if calls else message
+
+    def leading_call(self, text: str, tools: Tools, must_call: bool) -> tuple[Any, str]:
+        if not (head := self.HEAD.match(text)):
+            return super().leading_call(text, tools, must_call)
+        arguments, rest = leading_json(text[head.end() :])
+        return (None if arguments is None else {"name": head[1], "arguments": arguments}), rest
+
+    def call_so_far(self, text: str, tools: Tools, must_call: bool) -> tuple[str, Any]:
+        return _json_so_far(JSON_HEAD if JSON_HEAD.match(text) else self.HEAD, text)
+
+
+# A template has the first format that it teaches.
+FORMATS = {
+    # Qwen3.5
+    "xml": XmlFormat(head="<function=NAME>\n", tail="</function>", taught_by=(OPEN, "<function=")),
+    # Hermes, Qwen2.5 and Qwen3
+    "tagged": ReplyFormat(taught_by=(OPEN,)),
+    # SmolLM2
+    "list": ReplyFormat(start="[", end="]", is_list=True, family_token="<jupyter_script>"),
+    "mistral": MistralFormat(
+        "[TOOL_CALLS]",
+        "",
+        "NAME[ARGS]",
+        "",
+        "",
+        "",
+        between="",
+        taught_by=("[TOOL_CALLS]", "[ARGS]"),
+    ),
+    "mistral list": MistralFormat(
+        "[TOOL_CALLS]", "[", end="]", closing="", is_list=True, taught_by=("[TOOL_CALLS]",)
+    ),
+    # Llama 3
+    "bare": ReplyFormat(
+        "",
+        "",
+        '{"name": "NAME", "parameters": ',
+        "}",
+        "",
+        "",
+        taught_by=('"parameters"',),
+        family_token="<|python_tag|>",
+    ),
 }
 
 
-def form_taught_by(template: str) -> Form | None:
+def format_taught_by(template: str) -> ReplyFormat | None:
     if not re.search(r"\btools\b", template):
         return None
-    if OPEN in template:
-        return "xml" if "<function=" in template else "tagged"
-    if MISTRAL_OPEN in template:
-        return "mistral" if MISTRAL_ARGUMENTS in template else "mistral list"
-    return "bare" if '"parameters"' in template else None
+    known = (one for one in FORMATS.values() if one.taught_by)
+    return next((one for one in known if all(part in template for part in one.taught_by)), None)
+
+
+def format_trained_on(tokenizer: Tokenizer) -> ReplyFormat:
+    known = (one for one in FORMATS.values() if one.family_token)
+    own = (one for one in known if tokenizer.id_of(str(one.family_token)) is not None)
+    return next(own, FORMATS["tagged"])
+
+
+def leading_json(text: str) -> tuple[Any, str]:
+    """The value that the text starts with, or None, and what follows it."""
+    try:
+        decoder = json.JSONDecoder(parse_float=finite, parse_constant=finite)
+        value, end = decoder.raw_decode(text := text.lstrip())
+    except (ValueError, RecursionError):
+        return None, text
+    return value, text[end:].lstrip()
+
+
+def _json_so_far(head: re.Pattern[str], text: str) -> tuple[str, Any]:
+    from rlx_run.text.tools.partial_json import value_so_far
+
+    return (
+        (found[1], value_so_far(text[found.end() :])) if (found := head.match(text)) else ("", None)
+    )

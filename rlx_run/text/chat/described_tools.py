@@ -3,12 +3,9 @@
 from typing import Any
 
 from rlx_run.files import to_json
-from rlx_run.text.chat.omissions import Messages
-from rlx_run.text.tokenizer.base import Tokenizer
-from rlx_run.text.tools.formats import FORMS, Form
+from rlx_run.text.chat.messages import Messages
+from rlx_run.text.tools.formats import ReplyFormat
 
-# A token that only one family has, and the form that the family was trained on.
-FORM_BY_TOKEN: dict[str, Form] = {"<jupyter_script>": "list", "<|python_tag|>": "bare"}
 OFFER = "You can call these functions:\n<tools>{tools}</tools>\n\n{rule}"
 MAY_CALL = """\
 When a function can do what the user asks, reply with the call alone, in exactly this form:
@@ -21,13 +18,8 @@ Never repeat a call. When a result answers the task, call the function that give
 answer."""
 
 
-def own_form(tokenizer: Tokenizer) -> Form:
-    known = (form for token, form in FORM_BY_TOKEN.items() if tokenizer.id_of(token) is not None)
-    return next(known, "tagged")
-
-
 def with_tools_as_text(
-    messages: Messages, tools: tuple[Any, ...], form: Form, must_call: bool
+    messages: Messages, tools: tuple[Any, ...], form: ReplyFormat, must_call: bool
 ) -> Messages:
     """The tools join the system message, and their results become turns of the user's."""
     turns: Messages = []
@@ -40,13 +32,13 @@ def with_tools_as_text(
                 content = f"{turns.pop()['content']}\n{content}"
             turns.append({"role": role, "content": content})
         elif calls := [call["function"] for call in message.get("tool_calls", ())]:
-            written = FORMS[form].written([(c["name"], to_json(c["arguments"])) for c in calls])
+            written = form.written([(c["name"], to_json(c["arguments"])) for c in calls])
             turns.append({"role": role, "content": "\n".join(filter(None, (content, written)))})
         else:
             turns.append(message)
     if not tools:
         return turns
-    example = FORMS[form].written([("function_name", '{"argument_name": "value"}')])
+    example = form.written([("function_name", '{"argument_name": "value"}')])
     rule = (MUST_CALL if must_call else MAY_CALL).format(example=example)
     offer = OFFER.format(tools=to_json(list(tools)), rule=rule)
     own = [turns.pop(0)["content"]] if turns[0]["role"] == "system" else []

@@ -1,0 +1,10 @@
+"""The keys that say how a model embeds. GGUF itself has one only for the pooling."""
+
+POOLING_TYPES = {"mean": 1, "first": 2, "last": 3, "rank": 4}  # llama.cpp's numbers
+EMBEDDING_PREFIX = "rlx.embedding."
+NORMALIZES, LOWERCASES, MOST_TOKENS, DIMENSIONS, DEFAULT_PROMPT, PROMPTS = (
+    EMBEDDING_PREFIX + name
+    for name in (
+        "normalizes", "lowercases", "most_tokens", "dimensions", "default_prompt", "prompts.",
+    )
+)  # fmt: skip

@@ -1,1 +1,0 @@
-"""Guesses of the next tokens, which one step can check together."""

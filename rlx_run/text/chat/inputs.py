@@ -1,0 +1,75 @@
+"""Makes the prompt that a model is given, from ids, raw text or a conversation."""
+
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from rlx_run.errors import Message, RlxError, UsageError
+from rlx_run.options.generation import NEED_A_TEMPLATE, GenerationOptions
+from rlx_run.text.chat.messages import Turn, clean_messages
+from rlx_run.text.chat.prompt import Prompt
+from rlx_run.text.chat.rendering import chat_prompt
+from rlx_run.text.chat.truncation import truncated
+from rlx_run.text.tokenizer.base import Tokenizer
+
+PromptInput = str | Sequence[int] | Sequence[Turn]
+
+
+def make_prompt(
+    tokenizer: Tokenizer,
+    given: PromptInput,
+    options: GenerationOptions,
+    max_seq: int | None = None,
+    special: bool = True,
+) -> Prompt:
+    """`max_seq` is for `--truncate`. `special` says whether raw text may spell control tokens."""
+    if options.truncate and max_seq:
+        make = partial(make_prompt, tokenizer, options=options, special=special)
+        return truncated(make, given, options, max_seq)
+    if isinstance(given, Sequence) and given and isinstance(given[0], Mapping):
+        return chat_prompt(tokenizer, given, options)  # type: ignore[arg-type]
+    if flags := options.changed(*NEED_A_TEMPLATE):
+        raise UsageError(
+            Message("{} needs a chat template, and this prompt goes through none", flags[0])
+        )
+    if isinstance(given, str):
+        return Prompt(tokenizer, given, tokenizer.split(given, special))
+    return Prompt(tokenizer, None, token_ids(given))
+
+
+def user_prompt(
+    tokenizer: Tokenizer,
+    given: PromptInput,
+    options: GenerationOptions,
+    system: str | None = None,
+    raw: bool = False,
+    max_seq: int | None = None,
+) -> Prompt:
+    """As on the command line: text is a user's turn if there is a template, and stays text."""
+    if isinstance(given, str) and not raw:
+        if not given:
+            raise UsageError("the prompt is empty")
+        if not (
+            tokenizer.chat_template
+            or options.changed("chat_template", "tools")
+            or system is not None
+        ):
+            return make_prompt(tokenizer, given, options, max_seq, special=False)
+        given = [{"role": "user", "content": given}]
+    if system is not None:
+        messages = clean_messages(given)  # type: ignore[arg-type]
+        if messages[0]["role"] == "system":
+            raise RlxError(
+                Message("these messages have a system message already; leave out {system}")
+            )
+        given = [{"role": "system", "content": system}, *messages]
+    return make_prompt(tokenizer, given, options, max_seq)
+
+
+def token_ids(given: Any) -> list[int]:
+    ids = list(given) if isinstance(given, Iterable) and not isinstance(given, bytes) else [None]
+    kinds: set[type] = set(map(type, ids))
+    if bool in kinds or not all(issubclass(kind, numbers.Integral) for kind in kinds):
+        raise UsageError(f"expected a list of token ids, not {given!r:.60}")
+    return [int(i) for i in ids]  # type: ignore[arg-type]

@@ -1,0 +1,66 @@
+"""Follows a reply into its reasoning and out again."""
+
+from rlx_run.errors import Message, log
+from rlx_run.options.generation import GenerationOptions
+from rlx_run.text.chat.prompt import Prompt
+
+
+def opens_reasoning(prompt: Prompt) -> bool:
+    """Some templates write the opening tag themselves."""
+    return (prompt.text or "").rstrip().endswith(prompt.reply_format.REASONING_TAGS[0])
+
+
+def prompt_end(prompt: Prompt) -> int:
+    """How many of its tokens the next turn will repeat. Templates drop the reasoning of earlier
+    turns, with any tags that they wrote for it."""
+    ids, tokenizer = prompt.ids, prompt.tokenizer
+    think = tokenizer.id_of(prompt.reply_format.REASONING_TAGS[0])
+    for at in reversed(range(len(ids) if prompt.is_chat and think in ids else 0)):
+        if ids[at] == think:
+            return at
+        if tokenizer.is_control(ids[at]):  # which began the reply's turn
+            break
+    return len(ids)
+
+
+def may_reason(prompt: Prompt, options: GenerationOptions) -> bool:
+    """Reasoning opens a chat reply. A constrained one starts at once, unless it was asked for."""
+    if (
+        not prompt.is_chat
+        or options.special
+        or prompt.tokenizer.id_of(prompt.reply_format.REASONING_TAGS[1]) is None
+    ):
+        return False
+    return not options.is_bound or bool(options.think) or opens_reasoning(prompt)
+
+
+class Reasoning:
+    def __init__(self, prompt: Prompt, options: GenerationOptions) -> None:
+        self.opening, self._closing = map(
+            prompt.tokenizer.id_of, prompt.reply_format.REASONING_TAGS
+        )
+        self.may_open = may_reason(prompt, options)  # until the answer has begun
+        self.is_open = self.may_open and opens_reasoning(prompt)
+        self._tokens_left = options.think_budget
+        if options.think_budget is not None and not self.may_open:
+            log.warning(
+                Message("{think_budget} has no effect, because this reply has no reasoning")
+            )
+
+    @property
+    def due_token(self) -> int | None:
+        """The tag that must come next, if the budget is used up."""
+        return self._closing if self.is_open and self._tokens_left == 0 else None
+
+    def takes(self, token_id: int) -> bool:
+        """Whether this token would be part of the reasoning, or one of its tags."""
+        return self.is_open or (self.may_open and token_id == self.opening)
+
+    def push(self, token_id: int) -> bool:
+        """Whether the token is one of the two tags."""
+        if self.is_open and self._tokens_left:
+            self._tokens_left -= 1
+        opens = self.may_open and token_id == self.opening
+        if is_tag := opens or (self.is_open and token_id == self._closing):
+            self.is_open, self.may_open = opens, False
+        return is_tag
