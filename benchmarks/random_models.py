@@ -52,6 +52,7 @@ SMALL = {arch: Shape(arch) for arch in ("llama", "qwen2", "qwen3")} | {
     "qwen35moe": replace(HYBRID, arch="qwen35moe", hadamard_block=0, experts=5, experts_used=2),
     "gemma3": Shape("gemma3", layers=3, tied=True, window=40),
     "phi3": Shape("phi3"),
+    "granite": Shape("granite", tied=True),
     "bert": Shape("bert", kv_heads=8, context=512, tied=True),
 }
 
@@ -271,6 +272,9 @@ def family_keys(shape: Shape) -> dict[str, Any]:
         keys["rope.freq_base"] = 1e6
     if shape.arch == "phi3":
         keys["rope.dimension_count"] = shape.head_dim * 3 // 4
+    if shape.arch == "granite":
+        keys |= {"embedding_scale": 12.0, "attention.scale": 0.11}
+        keys |= {"residual_scale": 0.263, "logit_scale": 4.0}
     if shape.arch == "bert":
         keys |= {"attention.layer_norm_epsilon": 1e-12, "pooling_type": 1}
     return keys

@@ -54,7 +54,7 @@ BY_TEXT = {
 }
 
 SOME_TYPES = dict.fromkeys(
-    ("qwen3moe", "qwen35moe", "gemma3", "phi3", "bert"), ("F16", "Q1_0", "Q4_K")
+    ("qwen3moe", "qwen35moe", "gemma3", "phi3", "granite", "bert"), ("F16", "Q1_0", "Q4_K")
 )
 SOME_TYPES["qwen35"] = ("F16", "Q1_0", "Q2_0", "PTQ1_0")
 # A model's name: its weights, or the type and architecture of random ones; flags; requests.

@@ -9,7 +9,7 @@ from rlx_run.checkpoint.base import Checkpoint
 from rlx_run.checkpoint.rules import open_gguf
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
-from rlx_run.model.archs import bert, gemma3, llama, phi3, qwen2, qwen3, qwen35
+from rlx_run.model.archs import bert, gemma3, granite, llama, phi3, qwen2, qwen3, qwen35
 from rlx_run.model.archs.base import Architecture
 from rlx_run.model.config import LlamaBaseConfig
 from rlx_run.model.gguf_keys import HARMLESS_KEYS
@@ -28,6 +28,7 @@ ARCHITECTURES: dict[str, Architecture] = {
     "qwen35moe": qwen35.QWEN35_MOE,
     "gemma3": gemma3.GEMMA3,
     "phi3": phi3.PHI3,
+    "granite": granite.GRANITE,
     "bert": bert.BERT,
 }
 

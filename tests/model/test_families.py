@@ -1,4 +1,4 @@
-"""Experts, sliding windows, Gemma 3 and Phi, against Transformers and llama.cpp."""
+"""Experts, sliding windows, Gemma 3, Phi and Granite, against Transformers and llama.cpp."""
 
 import itertools
 import json
@@ -20,7 +20,7 @@ from rlx_run.checkpoint.tensor import Tensor
 IDS = np.random.default_rng(0).integers(0, 100_000, 700).tolist()
 SHORT, LONG = 5, 150  # the second is past every window, and past the original context of LongRoPE
 MIXTRAL = Shape("llama", ffn=256, experts=4, experts_used=2)
-SHAPES = {name: SMALL[name] for name in ("qwen3moe", "qwen35moe", "gemma3", "phi3")}
+SHAPES = {name: SMALL[name] for name in ("qwen3moe", "qwen35moe", "gemma3", "phi3", "granite")}
 SHAPES["mixtral"] = MIXTRAL
 IN_THE_FILE = {"max_memory_gb": 0.2, "max_seq": 10**6}  # which leaves no room for weights
 
@@ -82,6 +82,7 @@ def test_the_shape_of_qwen3_30b_a3b_matches_llama_cpp(answer_of, tmp_path, shape
         ("gemma3", "Q4_0", "f16"),
         ("gemma3", "F16", "q8"),
         ("phi3", "Q4_K", "f16"),
+        ("granite", "Q4_K", "f16"),
     ],
 )
 def test_the_same_bits_everywhere(tmp_path, monkeypatch, caplog, name, type_name, kv_type):

@@ -19,6 +19,8 @@ SLIDING, FULL = "sliding_attention", "full_attention"
 LONGROPE = {"type": "longrope", "short_factor": [1 + i / 20 for i in range(9)]}
 LONGROPE["long_factor"] = [1 + i * i / 4 for i in range(9)]
 GEMMA = {"sliding_window": 40, "query_pre_attn_scalar": 13}
+GRANITE = {"embedding_multiplier": 12, "attention_multiplier": 0.11, "residual_multiplier": 0.263}
+GRANITE |= {"logits_scaling": 4, "rms_norm_eps": 0.5}  # so large that its scaling shows
 
 CONFIGS = {
     "mistral": {"model_type": "mistral", "sliding_window": 40},
@@ -49,6 +51,15 @@ CONFIGS = {
     "phi3": {"model_type": "phi3", "sliding_window": 47},
     "phi3 with longrope": {"model_type": "phi3", "partial_rotary_factor": 0.75}
     | {"rope_scaling": LONGROPE, "original_max_position_embeddings": 64},
+    "granite": {"model_type": "granite"} | GRANITE,
+    "granite 4": {"model_type": "granitemoehybrid", "position_embedding_type": "rope"}
+    | {
+        "layer_types": ["attention"] * LAYERS,
+        "num_local_experts": 0,
+        "shared_intermediate_size": 56,
+    }
+    | {"mamba_n_heads": 4}
+    | GRANITE,
 }
 
 
@@ -80,6 +91,9 @@ def feed_forward_shapes(config, layer):
                 "mlp.gate_up_proj.weight": (2 * INNER, HIDDEN),
                 "mlp.down_proj.weight": (HIDDEN, INNER),
             }
+        case "granitemoehybrid":
+            shapes = {"shared_mlp.input_linear.weight": (2 * 56, HIDDEN)}
+            shapes["shared_mlp.output_linear.weight"] = HIDDEN, 56
         case "mixtral":
             shapes = {"block_sparse_moe.gate.weight": (4, HIDDEN)}
             for expert in range(4):
