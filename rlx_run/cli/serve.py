@@ -1,7 +1,6 @@
 """`serve`."""
 
 import os
-import secrets
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -41,6 +40,8 @@ def serve(
     model.required_weights()
     if os.environ.get("RLX_API_KEY") == "" and not options.api_key:  # a secret that failed to load
         raise UsageError("RLX_API_KEY is empty; give it a key, or unset it to serve without one")
+    import secrets
+
     from rlx_run.runner.companions import load_together
     from rlx_run.server import app
     from rlx_run.server.guard import is_loopback

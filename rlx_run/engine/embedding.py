@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rlx_run.checkpoint.blocks import Floats
-from rlx_run.engine.cache.prefixes import Lease
+from rlx_run.engine.cache.tree import Lease
 from rlx_run.engine.task import Task
 
 

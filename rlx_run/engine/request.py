@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, Protocol
 
 from rlx_run.checkpoint.blocks import Floats
-from rlx_run.engine.cache.prefixes import Lease
+from rlx_run.engine.cache.tree import Lease
 from rlx_run.engine.choices import LabelScorer
 from rlx_run.engine.ngram_drafts import Drafter
 from rlx_run.engine.sampling import Sampler, TokenLogprob, token_logprob

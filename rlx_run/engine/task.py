@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
 from rlx_run.checkpoint.blocks import Floats
-from rlx_run.engine.cache.prefixes import Lease
+from rlx_run.engine.cache.tree import Lease
 from rlx_run.engine.sampling import Sampler
 
 

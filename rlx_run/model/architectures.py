@@ -1,15 +1,16 @@
 """The architectures that run, by their names in GGUF."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import import_module
 from pathlib import Path
+from typing import cast
 
 from rlx_run.checkpoint.adapter import Adapter
 from rlx_run.checkpoint.base import Checkpoint
 from rlx_run.checkpoint.rules import open_gguf
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
-from rlx_run.model.archs import bert, gemma3, granite, llama, phi3, qwen2, qwen3, qwen35
 from rlx_run.model.archs.base import Architecture
 from rlx_run.model.config import LlamaBaseConfig
 from rlx_run.model.gguf_keys import HARMLESS_KEYS
@@ -19,18 +20,36 @@ from rlx_run.model.ops import Op, in_order
 from rlx_run.model.weights import Weights
 from rlx_run.native import standard_floats
 
-ARCHITECTURES: dict[str, Architecture] = {
-    "llama": llama.LLAMA,
-    "qwen2": qwen2.QWEN2,
-    "qwen3": qwen3.QWEN3,
-    "qwen3moe": qwen3.QWEN3_MOE,
-    "qwen35": qwen35.QWEN35,
-    "qwen35moe": qwen35.QWEN35_MOE,
-    "gemma3": gemma3.GEMMA3,
-    "phi3": phi3.PHI3,
-    "granite": granite.GRANITE,
-    "bert": bert.BERT,
+# Each one's file in archs/, and its name there.
+_ROWS = {
+    "llama": "llama.LLAMA",
+    "qwen2": "qwen2.QWEN2",
+    "qwen3": "qwen3.QWEN3",
+    "qwen3moe": "qwen3.QWEN3_MOE",
+    "qwen35": "qwen35.QWEN35",
+    "qwen35moe": "qwen35.QWEN35_MOE",
+    "gemma3": "gemma3.GEMMA3",
+    "phi3": "phi3.PHI3",
+    "granite": "granite.GRANITE",
+    "bert": "bert.BERT",
 }
+
+
+class _Table(Mapping[str, Architecture]):
+    """A file is imported only when it is needed, since each would add to the time of every run."""
+
+    def __getitem__(self, arch: str) -> Architecture:
+        module, name = _ROWS[arch].split(".")
+        return cast(Architecture, getattr(import_module(f"rlx_run.model.archs.{module}"), name))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_ROWS)
+
+    def __len__(self) -> int:
+        return len(_ROWS)
+
+
+ARCHITECTURES = _Table()
 
 
 @standard_floats()

@@ -13,7 +13,7 @@ from rlx_run.backends.threads import ThreadPool
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.engine.cache.disk import DiskCache
 from rlx_run.engine.cache.folder import CacheFolder
-from rlx_run.engine.cache.prefixes import Lease
+from rlx_run.engine.cache.tree import Lease
 from rlx_run.engine.engine import Engine
 from rlx_run.engine.request import Request
 from rlx_run.engine.sampling import TokenLogprob
@@ -157,6 +157,7 @@ class LlamaBaseRunner:
                     make_prompt(self.tokenizer, prompt, job, self.max_seq),
                     seeded(job, row),
                     cache_prompt=False,
+                    job=job,
                 )
             except RlxError as error:  # in its turn, so that the results before it are not lost
                 return error.within(f"prompt {row + 1}")
@@ -252,9 +253,13 @@ class LlamaBaseRunner:
 
     @standard_floats()
     def submit(
-        self, prompt: Prompt, options: GenerationOptions, cache_prompt: bool = True
+        self,
+        prompt: Prompt,
+        options: GenerationOptions,
+        cache_prompt: bool = True,
+        job: object = None,
     ) -> Stream:
-        """`stream`, for the commands, which make their own prompts."""
+        """`stream`, for the commands, which make their own prompts. A job's rows share a `job`."""
         self.require("generate")
         check_prompt(prompt, self.config, self.max_seq)
         check_memory(len(prompt.ids), self._driver.engine.backend)
@@ -262,7 +267,7 @@ class LlamaBaseRunner:
         if self._driver.engine.draft_model and not options.speculate:
             log.warning(Message("{no_speculate} leaves {draft_weights} unused"))
         reply = Reply(prompt, options, self._constraints.for_reply(prompt.reply_format, options))
-        lease = Lease(cache_prompt, options.cache_salt or "", prompt_end(prompt))
+        lease = Lease(cache_prompt, options.cache_salt or "", prompt_end(prompt), job)
         request = Request(prompt.ids, lease, options, reply, self.max_seq, self._kv_tokens)
         return Stream(prompt, request, reply, self._driver, self._progress, self._load_s)
 

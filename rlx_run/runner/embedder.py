@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 
 from rlx_run.checkpoint.blocks import Floats
-from rlx_run.engine.cache.prefixes import Lease
+from rlx_run.engine.cache.tree import Lease
 from rlx_run.engine.embedding import Embedding
 from rlx_run.errors import Message, RlxError, UsageError, log
 from rlx_run.native import softmax_weights, standard_floats

@@ -19,7 +19,7 @@ from rlx_run.backends.cache.states import States
 from rlx_run.backends.cache.store import HostStore
 from rlx_run.backends.cache.windows import Windows
 from rlx_run.backends.span import PAGE_TOKENS
-from rlx_run.engine.cache.prefixes import Lease
+from rlx_run.engine.cache.tree import Lease
 from rlx_run.engine.embedding import Embedding
 from rlx_run.engine.engine import Engine
 from rlx_run.engine.request import Request

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 from random_models import SMALL, write_model
 from served import running, serving
-from support import BONSAI, LLAMA32, QWEN35
+from support import BONSAI, LLAMA32, QWEN35, outcome
 
 from rlx_run import load
 
@@ -116,3 +116,17 @@ def test_beyond_loopback_the_server_makes_a_key(flags):
 
 def test_the_api_page_runs_no_script(server):
     assert "/v1/completions" in server.call("/docs").json["paths"]
+
+
+def test_only_the_rows_of_one_job_share_part_of_a_page():
+    runner, prompts = (
+        load(BONSAI, prefill_chunk=32),
+        [[*TEXT[:20], n, *TEXT[20:50]] for n in range(260, 266)],
+    )
+    rows = list(runner.generate_many(prompts[:4], max_tokens=2, logprobs=1))
+    assert [row.cached_tokens for row in rows][::3] == [0, 20]
+    assert outcome(rows[3]) == outcome(load(BONSAI).generate(prompts[3], max_tokens=2, logprobs=1))
+    (of_another_job,) = runner.generate_many(prompts[4:5], max_tokens=2)
+    assert (
+        of_another_job.cached_tokens == runner.generate(prompts[5], max_tokens=2).cached_tokens == 0
+    )

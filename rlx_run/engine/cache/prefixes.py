@@ -1,10 +1,11 @@
 """Pages of keys and values, shared among sequences that start alike, and kept after they end.
 
-Pages form a tree: each holds the tokens that follow those of its parent. A full page is never
-written again, and so is shared as it is. Of any other, a sequence takes a copy.
+A full page is never written again, and so is shared as it is. Of any other, a sequence takes a
+copy.
 
 A hit shows in counts and in timing, so a stranger could guess a prompt one token at a time. A hit
 therefore ends only where a page, an earlier prompt or its reply ended. Each salt has its own tree.
+The rows of one job have one owner, and so they may part at any token.
 
 A model may have other cache groups, which count against the same memory. A prompt then resumes
 only where all of them can.
@@ -12,72 +13,16 @@ only where all of them can.
 
 import math
 from collections import OrderedDict
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary
 
 from rlx_run.backends.base import Backend
-from rlx_run.backends.cache.group import CacheGroup, Occasion, Place, Prefix
+from rlx_run.backends.cache.group import CacheGroup, Occasion, Place
 from rlx_run.backends.span import PAGE_TOKENS, Sequence
 from rlx_run.engine.cache.disk import DiskCache
 from rlx_run.engine.cache.folder import page_key, root_key
-
-
-@dataclass(eq=False)
-class Node:
-    key: bytes
-    tokens: tuple[int, ...]
-    page: Any
-    parent: "Node | None" = None
-    children: dict[tuple[int, ...], "Node"] = field(default_factory=dict)
-    # The children in which a prompt ended, by their tokens up to that end.
-    endings: dict[tuple[int, ...], "Node"] = field(default_factory=dict)
-    users: int = 0
-
-    def matches(self, tokens: tuple[int, ...]) -> Iterator[tuple[int, "Node"]]:
-        """The children that hold the first of these tokens, and how many. The longest is first."""
-        for count in range(len(tokens), 0, -1):
-            for listed in (self.children, self.endings):
-                if node := listed.get(tokens[:count]):
-                    yield count, node
-
-    def detach(self) -> None:
-        assert self.parent
-        del self.parent.children[self.tokens]
-        for count in range(1, len(self.tokens)):
-            if self.parent.endings.get(self.tokens[:count]) is self:
-                del self.parent.endings[self.tokens[:count]]
-
-
-@dataclass(eq=False)
-class Lease:
-    """The memory of one sequence. Its first pages are those of `nodes`, and the rest its own."""
-
-    cache_prompt: bool  # whether memory is worth spending to keep other prompts meanwhile
-    salt: str = ""
-    prompt_end: int = 0  # a sequence that holds so many of its first tokens may reuse them all
-    root: Node | None = None
-    sequence: Sequence = field(default_factory=Sequence)
-    nodes: list[Node] = field(default_factory=list)
-    expected: int | None = None  # tokens that the cache held when the sequence began to wait
-
-    @property
-    def pages(self) -> list[Any]:
-        return self.sequence.pages
-
-    def prefix(self, tokens: list[int], length: int) -> Prefix:
-        return Prefix(tokens, length, self.prompt_end, lambda count: self.node_after(count).key)
-
-    def node_after(self, count: int) -> Node:
-        """The last of so many of its first pages, or the root."""
-        assert self.root
-        return self.nodes[count - 1] if count else self.root
-
-    def renewed(self) -> "Lease":
-        """One on the same terms, with no memory."""
-        return Lease(self.cache_prompt, self.salt, self.prompt_end)
+from rlx_run.engine.cache.tree import Lease, Node
 
 
 class PrefixCache:
@@ -228,7 +173,7 @@ class PrefixCache:
     def _copy_best(self, lease: Lease, wanted: tuple[int, ...]) -> int:
         """Adds a page with as many of these tokens as any has, and returns their number."""
         parent = lease.node_after(len(lease.nodes))
-        found, best = next(parent.matches(wanted), (0, None))
+        found, best = parent.best_child(wanted, lease.job)
         content = self._store.read(best.page) if best else None
         for count in range(len(wanted), found, -1):
             place = Place(parent.key, wanted[:count])
@@ -244,7 +189,9 @@ class PrefixCache:
         """Turns the first of the lease's own pages into a node, unless there is one like it."""
         parent, at = lease.node_after(len(lease.nodes)), len(lease.nodes)
         if (node := parent.children.get(tokens)) is None:
-            node = Node(page_key(parent.key, tokens), tokens, lease.pages[at], parent)
+            node = Node(
+                page_key(parent.key, tokens), tokens, lease.pages[at], parent, job=lease.job
+            )
             parent.children[tokens], self.idle[node] = node, None
         if 0 < (count := lease.prompt_end - at * PAGE_TOKENS) < len(tokens):
             parent.endings[tokens[:count]] = node

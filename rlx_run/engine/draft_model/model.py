@@ -14,7 +14,8 @@ import numpy as np
 from rlx_run.backends.base import Backend
 from rlx_run.backends.span import Span
 from rlx_run.checkpoint.blocks import Floats
-from rlx_run.engine.cache.prefixes import Lease, PrefixCache
+from rlx_run.engine.cache.prefixes import PrefixCache
+from rlx_run.engine.cache.tree import Lease
 from rlx_run.engine.draft_model.policy import Chances, Costs
 from rlx_run.engine.request import Request
 from rlx_run.errors import RlxError, log

@@ -49,7 +49,7 @@ def start(runner: LlamaBaseRunner, job: Job, row: Row) -> Callable[[], Record]:
     if request.stream:
         raise UsageError("a batch cannot stream")
     choices = request.neutral().choices(runner, options.picked(TemplateOptions.declarations()))
-    streams = [runner.submit(prompt, own, cache_prompt=False) for prompt, own in choices]
+    streams = [runner.submit(prompt, own, cache_prompt=False, job=job) for prompt, own in choices]
 
     def finish() -> Record:
         results = [stream.result() for stream in streams]

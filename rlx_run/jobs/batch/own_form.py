@@ -42,7 +42,7 @@ def start(runner: LlamaBaseRunner, job: Job, row: Row) -> Callable[[], Record]:
     ):
         raise RlxError("a cell spells a control token, which a raw prompt would take for one")
     prompt = user_prompt(runner.tokenizer, content, options, system, framing.raw, runner.max_seq)
-    stream = runner.submit(prompt, options, cache_prompt=False)
+    stream = runner.submit(prompt, options, cache_prompt=False, job=job)
 
     def finish() -> Record:
         result = stream.result()

@@ -1,11 +1,12 @@
 """The filters of Jinja2 that MiniJinja lacks, or has with other results."""
 
-import html
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
+
+ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&#34;", "'": "&#39;"})
 
 
 def _number(kind: type, value: Any, default: Any = None, base: int = 10) -> Any:
@@ -17,7 +18,7 @@ def _number(kind: type, value: Any, default: Any = None, base: int = 10) -> Any:
 
 
 def _escape(value: Any) -> str:
-    return html.escape(str(value)).replace("&quot;", "&#34;").replace("&#x27;", "&#39;")
+    return str(value).translate(ENTITIES)
 
 
 def _truncate(
