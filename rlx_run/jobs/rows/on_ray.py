@@ -47,7 +47,8 @@ def records_on_ray(
         for result in ahead(submitted, TASKS_AHEAD * workers):
             yield from ray.get(result)
     except ray.exceptions.RayError as error:
-        raise RlxError(f"a Ray worker failed: {getattr(error, 'cause', None) or error}") from None
+        cause = getattr(error, "cause", None) or error
+        raise RlxError(Message("a Ray worker failed: {}", cause)) from None
     finally:
         ray.shutdown()
 
