@@ -62,7 +62,8 @@ def _vocabulary(base: Checkpoint, model: type[HfModel], folders: list[Path]) -> 
             continue  # it would only bring back the base's settings
         if END_IDS_KEY in own:  # the base's end tokens still end a reply
             ends = [*own[END_IDS_KEY], *keys.get(END_IDS_KEY, ())]
-            ends += [i for i in [keys.get("tokenizer.ggml.eos_token_id")] if i in range(2**31)]
+            if 0 <= (eos := keys.value("tokenizer.ggml.eos_token_id", int, -1)) < 2**31:
+                ends.append(eos)
             own[END_IDS_KEY] = np.array(list(dict.fromkeys(ends)), np.uint32)
         keys |= own
     return keys
