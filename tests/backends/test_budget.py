@@ -121,4 +121,4 @@ def test_a_reply_that_the_memory_shortens_says_so(cli):
     assert (batch.status, json.loads(batch.out)["out_of_memory"]) == (4, True)
     assert "the memory is full" in batch.err
     for other_limit in (["-n", 5], ["--max-seq", 64]):
-        assert "out_of_memory" not in cli("run", *request, "-p", "x", "--json", *other_limit).json
+        assert not cli("run", *request, "-p", "x", "--json", *other_limit).json["out_of_memory"]

@@ -61,7 +61,7 @@ def test_the_json_object(cli):
     ]
     for token, entry in zip(result["token_ids"], result["logprobs"], strict=True):
         assert len(entry["top"]) == 3
-        assert entry["top"][0] == {"id": token, "logprob": entry["logprob"]}
+        assert entry["top"][0] == {"id": token, "logprob": entry["logprob"], "token": None}
     assert cli(*RUN, "-p", "x", "-n", 1, "--json").json["logprobs"] is None
 
 

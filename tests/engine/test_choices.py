@@ -112,10 +112,10 @@ def test_a_label_that_does_not_fit():
         load(BONSAI, max_seq=30).generate(PROMPT, choice=["a", "abcde"])
 
 
-def test_the_field_appears_only_with_a_choice(cli):
+def test_the_field_is_null_without_a_choice(cli):
     request = ["run", "-w", BONSAI, "-p", "x", "--json", "-n", 4]
     shares = cli(*request, "--choice", "spam", "--choice", "ham").json["choice_probabilities"]
     line = b'{"prompt": "x", "choice": ["spam", "ham"]}'
     record = json.loads(cli("batch", "-w", BONSAI, "-i", "-", "-o", "-", stdin=line).out)
     assert (list(shares), record["choice_probabilities"]) == (["spam", "ham"], shares)
-    assert "choice_probabilities" not in cli(*request).json
+    assert cli(*request).json["choice_probabilities"] is None

@@ -153,7 +153,7 @@ def test_states_count_against_both_sizes(cli, model, tmp_path):
     assert "411.5 kB of state" in cli("inspect", "-w", model).out
     request = ["run", "-w", model, "--prompt-ids", 1]
     cli(*request, "--kv-cache-size", "400kB").refused(1, "must hold a page of 32 tokens")
-    cli(*request, "--cache-dir", tmp_path, "--cache-size", "200kB").refused(2, "and a state")
+    cli(*request, "--cache-dir", tmp_path, "--cache-size", "200kB").refused(2, "295,176 bytes")
 
     with load(model, kv_cache_size="2MB", cache_dir=tmp_path, cache_size="1MB") as runner:
         for first in range(9):
