@@ -29,6 +29,9 @@ class Message:
     def __str__(self) -> str:
         return spelled(self, keyword_name)
 
+    def __repr__(self) -> str:
+        return repr(str(self))
+
 
 def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")

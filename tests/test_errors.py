@@ -21,3 +21,7 @@ def test_an_error_keeps_its_options_within_another_and_across_processes():
     outer = pickle.loads(pickle.dumps(ERROR.within(Option("lora"))))
     assert options_named(outer) == ["lora", "top_k", "max_seq", "no_think"]
     assert spelled(outer) == f"--lora: {spelled(ERROR)}"
+
+
+def test_an_error_shows_its_text_when_it_is_printed_in_a_list():
+    assert "is past `top_k`" in str([ERROR])

@@ -37,7 +37,7 @@ Constraint: TypeAlias = "Choices | GrammarConstraint"
 
 
 class Constraints:
-    """Makes them for one model."""
+    """Makes the constraints of one model's replies, which share its vocabulary."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size

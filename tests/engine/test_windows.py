@@ -95,3 +95,10 @@ def test_a_released_job_with_a_window_keeps_its_digest(tmp_path):
     assert now.config.context_length == then.config.context_length > 40
     then.config = replace(then.config, context_length=40)
     assert identity.of_model(now, ModelOptions()) == identity.of_model(then, ModelOptions())
+
+
+def test_a_kept_window_page_counts_once(model):
+    """The prompt ends inside the third page, which then has two names."""
+    runner = load(model)
+    runner.generate(TEXT[:70], **OPTIONS)
+    assert runner.stats()["window_pages_kept"] == 3

@@ -85,7 +85,7 @@ class CacheGroup(Generic[P]):
 
     @property
     def kept_bytes(self) -> int:
-        """Of an entry, when it is kept or on disk."""
+        """The size of an entry that is kept, or on disk."""
         return self.store.size
 
     # Its share of the memory.
@@ -95,7 +95,7 @@ class CacheGroup(Generic[P]):
         return math.ceil(length / PAGE_TOKENS)
 
     def set_limits(self, pages: int, cache_size: int | None) -> None:
-        """Beside one sequence's entries, there is room for so many pages."""
+        """Sizes the group for a memory that holds `pages` beside one sequence's entries."""
 
     def needed(self, sequence: Sequence, length: int) -> int:
         """How many entries must be free for it to grow to this length."""
@@ -142,6 +142,9 @@ class CacheGroup(Generic[P]):
 
     def keep(self, sequence: Sequence, prefix: Prefix, occasion: Occasion, room: int) -> None:
         """The sequence has computed the prefix. `room` is the most entries that may be kept."""
+
+    def forget(self, place: Place) -> None:
+        """The engine has dropped the page that ends here."""
 
     def for_disk(self, prefix: Prefix) -> Iterator[tuple[Place, Any]]:
         """Kept entries that are yet to be saved for a finished sequence, most useful first."""

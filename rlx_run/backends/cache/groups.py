@@ -53,7 +53,7 @@ class CacheGroups:
         )
 
     def bytes_for(self, tokens: int) -> int:
-        """Of one sequence."""
+        """The memory that one sequence of this length takes."""
         others = sum(group.entries_for(tokens) * group.entry_bytes for group in self.others)
         return self.pages.entries_for(tokens) * self._page_bytes + others
 
@@ -65,7 +65,7 @@ class CacheGroups:
         return all(group.can_resume_at(sequence, position) for group in self.others)
 
     def fork(self, source: Sequence, target: Sequence, shared_pages: int) -> None:
-        """All but the pages."""
+        """Copies every group but the pages, which the engine shares itself."""
         for group in self.others:
             group.fork(source, target, shared_pages)
 

@@ -8,8 +8,17 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
-from rlx_run.backends.cache.group import CacheGroup, Occasion, Part, Place, Prefix, most_kept_tokens
+from rlx_run.backends.cache.group import (
+    CacheGroup,
+    Disk,
+    Occasion,
+    Part,
+    Place,
+    Prefix,
+    most_kept_tokens,
+)
 from rlx_run.backends.cache.store import entry_with
 from rlx_run.backends.span import PAGE_TOKENS, Sequence, Span
 
@@ -36,6 +45,11 @@ class Windows(CacheGroup[WindowPart]):
         self.tokens = tokens
         held = LONGEST_RETREAT + tokens + max(prefill_chunk, PAGE_TOKENS)
         self.most_pages = math.ceil(held / PAGE_TOKENS) + 1  # that one sequence holds at a time
+
+    def start_over(self, disk: Disk | None) -> None:
+        super().start_over(disk)
+        # A kept page in which a prompt ended has that as a second name, and counts only once.
+        self._endings = WeakValueDictionary[Place, Any]()
 
     def pages_seen(self, start: int, end: int) -> range:
         """The numbers of those that the tokens from `start` up to `end` read or write."""
@@ -96,20 +110,24 @@ class Windows(CacheGroup[WindowPart]):
             numbers = [at for at in sorted(part.pages) if at * PAGE_TOKENS < prefix.length]
         part.offered = max(part.offered, new.stop)
         for at in filter(part.pages.__contains__, numbers):
-            for place in prefix.places_of(at):
-                self.kept.setdefault(place, part.pages[at])
-                self.kept.move_to_end(place)
+            place, *endings = prefix.places_of(at)
+            self._endings |= dict.fromkeys(endings, self.kept.setdefault(place, part.pages[at]))
+            self.kept.move_to_end(place)
+
+    def forget(self, place: Place) -> None:
+        self.kept.pop(place, None)
 
     def for_disk(self, prefix: Prefix) -> Iterator[tuple[Place, Any]]:
         for at in reversed(range(math.ceil(prefix.length / PAGE_TOKENS))):
-            places = filter(self.kept.__contains__, prefix.places_of(at))
-            yield from ((place, self.kept[place]) for place in places)
+            if (page := self.kept.get((places := prefix.places_of(at))[0])) is not None:
+                yield from ((place, page) for place in places)
 
     def _longest_kept(self, prefix: Prefix, at: int) -> tuple[int, Any]:
         """The page that holds the most of the tokens that belong in page `at`, and their number."""
         start = at * PAGE_TOKENS
         for end in range(min(start + PAGE_TOKENS, len(prefix.tokens)), start, -1):
-            if (page := self.kept.get(place := prefix.place(at, end))) is not None:
+            place = prefix.place(at, end)
+            if (page := self.kept.get(place, self._endings.get(place))) is not None:
                 return end - start, page
             if self.disk and (content := self.disk.load(self, place)) is not None:
                 return end - start, entry_with(self.store, content)

@@ -15,7 +15,7 @@ from rlx_run.checkpoint.gguf.reader import PART_NAME
 from rlx_run.checkpoint.hf import peft
 from rlx_run.checkpoint.hub.files import NoChoiceError, choose_files
 from rlx_run.checkpoint.hub.stand_in import TIMEOUT_S, check_stand_in
-from rlx_run.errors import HubUnreachableError, RlxError, log
+from rlx_run.errors import HubUnreachableError, Message, RlxError, log
 from rlx_run.progress import Progress, silent
 
 Check = Callable[[Path], None] | None
@@ -51,8 +51,12 @@ def fetch(
         if selector and found.is_file():  # its reader notices a missing part
             return found
         raise type(error)(
-            f"{error}. The cache may lack files that change the model's output; "
-            f"to run what it has, name {found}"
+            Message(
+                "{}. The cache may lack files that change the model's output; "
+                "to run what it has, name {}",
+                error,
+                found,
+            )
         ) from None
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from rlx_run.backends.cache.group import CacheGroup, Place
 from rlx_run.checkpoint.blocks import Bytes
 from rlx_run.engine.cache.folder import CacheFolder, file_name
-from rlx_run.errors import RlxError, log
+from rlx_run.errors import Message, RlxError, log
 
 COPIED_AT_ONCE_BYTES = 4 << 20
 MAX_QUEUED_BYTES = 64 << 20  # past this, a page that is about to be overwritten is not saved
@@ -107,7 +107,7 @@ class DiskCache:
         except (RlxError, OSError) as error:
             if not self._has_warned:
                 self._has_warned = True
-                log.warning("the prompt was not cached: %s", error)
+                log.warning(Message("the prompt was not cached: {}", error))
 
     def _queue(self, job: Callable[[], None], size: int = 0) -> None:
         self._is_behind()  # which forgets the jobs that are done

@@ -49,9 +49,9 @@ class PrefixCache:
             stats |= {f"{group.NAME}_in_use": group.in_use, f"{group.NAME}_kept": len(group.kept)}
         return stats
 
-    def can_run_another(self, share: int) -> bool:
+    def can_run_another(self, multiple: int) -> bool:
         """Whether every group runs less than this multiple of the sequences that it should."""
-        return all(group.in_use < share * group.most_running for group in self._others)
+        return all(group.in_use < multiple * group.most_running for group in self._others)
 
     def stops(self, lease: Lease) -> list[int]:
         return [at for group in self._others for at in group.stops(lease.sequence)]
@@ -69,6 +69,7 @@ class PrefixCache:
         found = self._find_pages(lease, tokens, reusable)
         for group in self._others:
             whole = group.resume(lease.sequence, lease.prefix(tokens, found))
+            # Only the first may shorten the hit, since it cannot be taken back from a group.
             found = whole if whole == found or group is self._others[0] else 0
         self.grow(lease, length)
         return found
@@ -222,6 +223,9 @@ class PrefixCache:
         oldest, _ = self.idle.popitem(last=False)
         if self._disk:
             self._disk.before_overwriting(oldest.page)
+        assert oldest.parent
+        for group in self._others:
+            group.forget(Place(oldest.parent.key, oldest.tokens))
         oldest.detach()
         return oldest.page
 

@@ -18,7 +18,7 @@ from rlx_run.engine.cache.prefixes import PrefixCache
 from rlx_run.engine.cache.tree import Lease
 from rlx_run.engine.draft_model.policy import Chances, Costs
 from rlx_run.engine.request import Request
-from rlx_run.errors import RlxError, log
+from rlx_run.errors import Message, RlxError, log
 
 # Reading about so many tokens costs the small model what its drafts save on one token of a reply.
 READ_PER_TOKEN_SAVED = 32
@@ -62,7 +62,7 @@ class DraftModel:
             follower = self._caught_up(request, chances, most)
             return self._propose(request, follower, chances, most) if follower else []
         except (RlxError, MemoryError) as error:
-            log.warning("the draft model has failed, and is no longer used: %s", error)
+            log.warning(Message("the draft model has failed, and is no longer used: {}", error))
             self._has_failed = True
             self.start_over()
             return []
