@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, Protocol
 
 from rlx_run.checkpoint.blocks import Floats
@@ -27,7 +27,8 @@ class Guide(Protocol):
     def is_free(self) -> bool:
         """Whether any token may come next."""
 
-    def restrict(self, logits: Floats) -> Floats: ...
+    def restrict(self, logits: Floats, drawn: Callable[[Floats], int]) -> Floats:
+        """`drawn` tells which token some logits would give."""
 
     def is_answer(self, token_id: int) -> bool:
         """Whether this token would belong to the answer, and not to what comes before it."""
@@ -134,14 +135,17 @@ class Request(Task):
     def _advance(self, logits: Floats) -> int | None:
         """Chooses the next token from the logits after the last. None if a whole label is due."""
         guide, sampler, top = self._guide, self.sampler, self.options.logprobs
-        allowed = guide.restrict(logits)
-        if guide.labels and guide.is_answer(sampler.pick(sampler.penalized(allowed))):
+        allowed = guide.restrict(logits, self._drawn)
+        if guide.labels and guide.is_answer(self._drawn(allowed)):
             self._check_labels_fit()  # again, after any reasoning
             self.later_branches = self._scorer.start(self, logits, self._append_label)
             return None
         token_id = sampler.sample(allowed)
         self._append(token_id, None if top is None else token_logprob(logits, token_id, top))
         return token_id
+
+    def _drawn(self, logits: Floats) -> int:
+        return self.sampler.pick(self.sampler.penalized(logits))
 
     def _check_labels_fit(self) -> None:
         longest = max(map(len, self._guide.labels.values()))

@@ -7,14 +7,14 @@ from rlx_run.text.chat.prompt import Prompt
 
 def opens_reasoning(prompt: Prompt) -> bool:
     """Some templates write the opening tag themselves."""
-    return (prompt.text or "").rstrip().endswith(prompt.reply_format.REASONING_TAGS[0])
+    return (prompt.text or "").rstrip().endswith(prompt.tokenizer.reasoning_tags[0])
 
 
 def prompt_end(prompt: Prompt) -> int:
     """How many of its tokens the next turn will repeat. Templates drop the reasoning of earlier
     turns, with any tags that they wrote for it."""
     ids, tokenizer = prompt.ids, prompt.tokenizer
-    think = tokenizer.id_of(prompt.reply_format.REASONING_TAGS[0])
+    think = tokenizer.id_of(prompt.tokenizer.reasoning_tags[0])
     for at in reversed(range(len(ids) if prompt.is_chat and think in ids else 0)):
         if ids[at] == think:
             return at
@@ -28,7 +28,7 @@ def may_reason(prompt: Prompt, options: GenerationOptions) -> bool:
     if (
         not prompt.is_chat
         or options.special
-        or prompt.tokenizer.id_of(prompt.reply_format.REASONING_TAGS[1]) is None
+        or prompt.tokenizer.id_of(prompt.tokenizer.reasoning_tags[1]) is None
     ):
         return False
     return not options.is_bound or bool(options.think) or opens_reasoning(prompt)
@@ -36,9 +36,7 @@ def may_reason(prompt: Prompt, options: GenerationOptions) -> bool:
 
 class Reasoning:
     def __init__(self, prompt: Prompt, options: GenerationOptions) -> None:
-        self.opening, self._closing = map(
-            prompt.tokenizer.id_of, prompt.reply_format.REASONING_TAGS
-        )
+        self.opening, self._closing = map(prompt.tokenizer.id_of, prompt.tokenizer.reasoning_tags)
         self.may_open = may_reason(prompt, options)  # until the answer has begun
         self.is_open = self.may_open and opens_reasoning(prompt)
         self._tokens_left = options.think_budget

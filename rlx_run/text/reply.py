@@ -1,7 +1,9 @@
 """One reply as text. It tells the engine which tokens may come, and when the reply is whole."""
 
 import codecs
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -12,8 +14,12 @@ from rlx_run.text.constraints import Choices, Constraint
 from rlx_run.text.reasoning import Reasoning
 from rlx_run.text.stop_strings import StopStrings
 from rlx_run.text.tools.calls import Preview, ToolCall
+from rlx_run.text.tools.calls_in_reasoning import CallsInReasoning
 from rlx_run.text.tools.finder import CallFinder
 from rlx_run.text.tools.formats import CLOSE, OPEN
+
+if TYPE_CHECKING:
+    from rlx_run.text.tools.call_guard import CallGuard
 
 
 class Piece(NamedTuple):
@@ -46,24 +52,33 @@ class Reply:
 
         self._calls, self._many_calls = None, options.parallel_tool_calls
         self._call_tags = set(map(tokenizer.id_of, (OPEN, CLOSE)))
+        self._early_calls: CallsInReasoning | None = None
+        self._guard: CallGuard | None = None
+        self._guarded = -1  # the number of the last call that had a guard
+        # A guard follows tokens, and so cannot start from text that a stop string holds back.
+        self._may_guard = constraint is None and not stops and not options.ignore_eos
+        self._has_answered = self.has_called = False
         if options.functions:
             form, is_json = prompt.reply_format, options.schema is not None
-            self._calls = CallFinder(
-                form, options.functions, prompt.ids, options.must_call, is_json
+            new_finder = partial(
+                CallFinder, form, options.functions, prompt.ids, options.must_call, is_json
             )
+            self._calls = new_finder()
+            if form.opening and constraint is None:
+                self._early_calls = CallsInReasoning(form.opening, new_finder)
             self._call_tags.update(map(tokenizer.id_of, form.CONTROL_TAGS))
 
     @property
     def is_free(self) -> bool:
-        return self._constraint is None and self._reasoning.due_token is None
+        return not (self._constraint or self._guard) and self._reasoning.due_token is None
 
-    def restrict(self, logits: Floats) -> Floats:
+    def restrict(self, logits: Floats, drawn: Callable[[Floats], int]) -> Floats:
         """A constraint starts after the reasoning, which may hold anything but an end token."""
         reasoning = self._reasoning
         if reasoning.due_token is not None:
             allowed = np.arange(len(logits)) == reasoning.due_token
         elif self._constraint is None:
-            return logits
+            return self._guard.restrict(logits, drawn) if self._guard else logits
         elif reasoning.is_open:
             allowed = np.ones(len(logits), bool)
             allowed[list(self._tokenizer.end_ids)] = False
@@ -81,6 +96,8 @@ class Reply:
         if self._constraint and not is_end and self.is_answer(token_id):
             is_whole = self._constraint.push(token_id)
         self.pieces.append(self.read(token_id, is_end, last=is_whole or is_last))
+        if self._calls and self._may_guard:
+            self._follow_call(self._calls, token_id)
         return is_whole or self.stopped
 
     def check(self, is_whole: bool) -> None:
@@ -94,10 +111,6 @@ class Reply:
     @property
     def stop_string(self) -> str | None:
         return self._stops.hit
-
-    @property
-    def has_called(self) -> bool:
-        return self._calls is not None and self._calls.count > 0
 
     @property
     def stopped(self) -> bool:
@@ -121,7 +134,26 @@ class Reply:
         calls: tuple[ToolCall, ...] = ()
         if self._calls:
             answer, calls = self._calls.push(answer, last or bool(self._stops.hit))
+        self._has_answered |= bool(text.strip()) and not thinking
+        reasoning = text if thinking else ""
+        if early := self._early_calls:
+            reasoning = early.push(reasoning)
+            if is_end and not self._has_answered:
+                rest, calls = early.finish()
+                reasoning += rest
+            elif last or self._has_answered or self._stops.hit:
+                reasoning += early.release()
+        self.has_called |= bool(calls)
         preview = self._calls.preview if self._calls and not (last or self.stopped) else None
-        return Piece(
-            answer, text if thinking else "", calls if self._many_calls else calls[:1], preview
-        )
+        return Piece(answer, reasoning, calls if self._many_calls else calls[:1], preview)
+
+    def _follow_call(self, finder: CallFinder, token_id: int) -> None:
+        is_mid_character = bool(self._utf8.getstate()[0])
+        if self._guard:
+            self._guard.push(token_id)
+        elif self._guarded < finder.count and not is_mid_character and (begun := finder.begun):
+            from rlx_run.text.tools.call_guard import CallGuard
+
+            self._guard, self._guarded = CallGuard(self._tokenizer, begun), finder.count
+        if self._guard and (self._guard.is_done or self._guarded < finder.count):
+            self._guard = None

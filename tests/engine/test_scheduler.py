@@ -112,7 +112,7 @@ class Endless:
     labels: dict
     is_free = False
 
-    def restrict(self, logits):
+    def restrict(self, logits, drawn):
         return logits
 
     def is_answer(self, token_id):

@@ -1,6 +1,7 @@
 """Conversations, and the prompts that they make."""
 
 from rlx_run import load
+from rlx_run.engine.sampling import Sampler
 from rlx_run.options.generation import GenerationOptions
 from rlx_run.text.chat.rendering import chat_prompt
 from support import BONSAI, LLAMA2, LLAMA32
@@ -22,3 +23,15 @@ CALL = {
     "type": "function",
     "function": {"name": "weather", "arguments": {"z": "é", "a": [1.5, None]}},
 }
+
+
+def script(monkeypatch, runner, text):
+    """Has the model write this text, wherever a grammar lets it."""
+    ids = runner.tokenizer.encode(text, special=True) + [min(runner.tokenizer.end_ids)] * 999
+
+    def scripted(self, logits):
+        logits = logits.copy()
+        logits[ids[self._generated.total()]] += 1000
+        return logits
+
+    monkeypatch.setattr(Sampler, "penalized", scripted)

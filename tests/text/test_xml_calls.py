@@ -6,9 +6,9 @@ import jsonschema
 import pytest
 from schemas import varied_schema
 from support import QWEN35, SHARED, needs_shared
+from support.chats import script
 
 from rlx_run import RlxError, load
-from rlx_run.engine.sampling import Sampler
 from rlx_run.options.generation import GenerationOptions
 from rlx_run.text.chat.rendering import chat_prompt
 from rlx_run.text.tools import formats
@@ -75,24 +75,10 @@ def test_a_value_has_the_type_of_its_schema(schema, text, value):
         ('<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>', "", [{"a": 1}]),
         (call("unknown") + call(), call("unknown"), [{}]),
         (call(a=1)[:-20], None, []),
-        (call(a=1).replace("</parameter>", ""), None, []),
     ],
 )
 def test_calls_are_found_and_nothing_else_is_lost(reply, text, calls, size):
     assert found_in(reply, {}, size) == (reply if text is None else text, calls)
-
-
-def script(monkeypatch, runner, text):
-    """Has the model write this text, wherever a grammar lets it."""
-    ids = iter(runner.tokenizer.encode(text) + [min(runner.tokenizer.end_ids)] * 999)
-    sample = Sampler.sample
-
-    def scripted(self, logits):
-        logits = logits.copy()
-        logits[next(ids)] += 1000
-        return sample(self, logits)
-
-    monkeypatch.setattr(Sampler, "sample", scripted)
 
 
 TREE = {"type": "object", "properties": {"kids": {"type": "array", "items": {"$ref": "#/$defs/T"}}}}

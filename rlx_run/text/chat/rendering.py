@@ -54,7 +54,7 @@ def chat_prompt(
         raise RlxError("the chat template never reads `messages`, and so would lose the prompt")
     rendered = render_whole(cleaned, render, source, calls_as_text)
     reply_format = form or Prompt.reply_format
-    opening, closing = reply_format.REASONING_TAGS
+    opening, closing = tokenizer.reasoning_tags
     if options.continue_final_message:
         rendered = _up_to_the_mark(rendered, cleaned)
     elif think is False and rendered.rstrip().endswith(opening):  # it always opens one

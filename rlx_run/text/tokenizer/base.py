@@ -14,6 +14,7 @@ from rlx_run.native import core
 from rlx_run.text.tokenizer.roles import CONTROL_TYPES, TokenRoles
 
 MAX_TEXT_LENGTH = 8_000_000  # characters: sixty for each token of a 131,072-token context
+REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 
 
 class Tokenizer(ABC):
@@ -124,6 +125,12 @@ class Tokenizer(ABC):
     @property
     def control_ids(self) -> dict[str, int]:
         return self._roles.control_ids
+
+    @property
+    def reasoning_tags(self) -> tuple[str, str]:
+        """What its model opens and closes its reasoning with."""
+        own = (tags for tags in REASONING_TAGS if self.id_of(tags[1]) is not None)
+        return next(own, REASONING_TAGS[0])
 
     def first_difference(self, other: "Tokenizer") -> int | None:
         """An ordinary token that the other spells differently, or lacks."""

@@ -1,7 +1,7 @@
 """A call of a tool."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,3 +25,12 @@ class ToolCall:
 def call_id(*what: object) -> str:
     """As repeatable as the rest of the reply."""
     return f"call_{hashlib.sha256(ascii(what).encode()).hexdigest()[:24]}"
+
+
+def tool_meant(written: str, names: Collection[str]) -> str | None:
+    """Models change the case of a name, and put OpenAI's `functions.` before it."""
+    if written in names:
+        return written
+    plain = written.strip(" \"'").removeprefix("functions.").casefold()
+    alike = [name for name in names if name.casefold() == plain]
+    return alike[0] if len(alike) == 1 else None

@@ -1,14 +1,13 @@
 """The formats in which models write their replies. Each knows its markers, parser and grammar."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
-from rlx_run.files import finite
 from rlx_run.text.tokenizer.base import Tokenizer
 from rlx_run.text.tools.calls import call_id
+from rlx_run.text.tools.lenient_json import leading_json
 
 Json = dict[str, Any]
 Tools = Mapping[str, Json]
@@ -18,6 +17,13 @@ JSON_HEAD = re.compile(
     r'[\s\[]*+\{\s*+(?:"type":\s*+"function",\s*+)?"name":\s*+"([^"]++)",\s*+'
     r'"(?:arguments|parameters)":(?=\s*+\{)'
 )
+FENCE = re.compile(r"\s*+```(?:json)?")
+
+
+class Begun(NamedTuple):
+    name: str
+    text: str  # that has followed the name so far
+    syntax: str  # of all that must follow it, in the rules of call_guard.py
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,8 @@ class ReplyFormat:
     taught_by: tuple[str, ...] = ()  # A template that has all of these writes this format.
     family_token: str | None = None  # A model that has this token was trained on this format.
 
-    REASONING_TAGS: ClassVar[tuple[str, str]] = ("<think>", "</think>")
+    # At the start of a line, these begin a call whose opening the model left out.
+    UNOPENED: ClassVar[tuple[str, ...]] = ('{"name"',)
     CONTROL_TAGS: ClassVar[tuple[str, ...]] = ()  # control tokens that are part of a call
     IS_EXACT: ClassVar[bool] = True  # whether its grammar can hold all that one for JSON does
 
@@ -52,12 +59,22 @@ class ReplyFormat:
 
     def leading_call(self, text: str, tools: Tools, must_call: bool) -> tuple[Any, str]:
         """The call or list of calls that follows an opening, or None, and the text after it."""
+        if fence := FENCE.match(text):
+            value, rest = leading_json(text[fence.end() :])
+            return value, rest.removeprefix("```").lstrip()
         value, rest = leading_json(text)
         several = [value]  # in one tag, but without a list's brackets
         while self.closing and several[-1] and (more := rest.lstrip(",; \n")).startswith("{"):
             value, rest = leading_json(more)
             several.append(value)
+        if self.closing and (after_braces := rest.lstrip("} \n")).startswith(self.closing):
+            rest = after_braces
         return several if several[1:] and value else value, rest
+
+    def begun_call(self, text: str) -> Begun | None:
+        """The call whose name follows an opening, once its arguments have started."""
+        found = JSON_HEAD.match(text)
+        return found and Begun(found[1], text[found.end() :], 'arguments "}"')
 
     def call_so_far(self, text: str, tools: Tools, must_call: bool) -> tuple[str, Any]:
         """The name and the arguments of a call that is still being written."""
@@ -77,13 +94,16 @@ class ReplyFormat:
 class XmlFormat(ReplyFormat):
     """Its models also fall back to JSON."""
 
+    UNOPENED = ("<function=", *ReplyFormat.UNOPENED)
     IS_EXACT = False
 
     def leading_call(self, text: str, tools: Tools, must_call: bool) -> tuple[Any, str]:
         from rlx_run.text.tools import xml_calls
 
         read = (
-            super().leading_call if text.lstrip().startswith(("{", "[")) else xml_calls.leading_call
+            super().leading_call
+            if text.lstrip().startswith(("{", "[", "`"))
+            else xml_calls.leading_call
         )
         return read(text, tools, must_call)
 
@@ -92,6 +112,13 @@ class XmlFormat(ReplyFormat):
 
         read = super().call_so_far if JSON_HEAD.match(text) else xml_calls.call_so_far
         return read(text, tools, must_call)
+
+    def begun_call(self, text: str) -> Begun | None:
+        from rlx_run.text.tools.xml_calls import START
+
+        if found := START.match(text):
+            return Begun(found[1], text[found.end() :], "UP_TO_AN_END_TAG")
+        return super().begun_call(text)
 
     def argument_rules(self, rule: str, schema: Any, loose: bool) -> list[str]:
         from rlx_run.text.tools.xml_grammar import ArgumentRules
@@ -128,6 +155,12 @@ class MistralFormat(ReplyFormat):
 
     def call_so_far(self, text: str, tools: Tools, must_call: bool) -> tuple[str, Any]:
         return _json_so_far(JSON_HEAD if JSON_HEAD.match(text) else self.HEAD, text)
+
+    def begun_call(self, text: str) -> Begun | None:
+        found = self.HEAD.match(text)
+        return (
+            Begun(found[1], text[found.end() :], "arguments") if found else super().begun_call(text)
+        )
 
 
 # A template has the first format that it teaches.
@@ -176,16 +209,6 @@ def format_trained_on(tokenizer: Tokenizer) -> ReplyFormat:
     known = (one for one in FORMATS.values() if one.family_token)
     own = (one for one in known if tokenizer.id_of(str(one.family_token)) is not None)
     return next(own, FORMATS["tagged"])
-
-
-def leading_json(text: str) -> tuple[Any, str]:
-    """The value that the text starts with, or None, and what follows it."""
-    try:
-        decoder = json.JSONDecoder(parse_float=finite, parse_constant=finite)
-        value, end = decoder.raw_decode(text := text.lstrip())
-    except (ValueError, RecursionError):
-        return None, text
-    return value, text[end:].lstrip()
 
 
 def _json_so_far(head: re.Pattern[str], text: str) -> tuple[str, Any]:

@@ -9,7 +9,7 @@ VALUE
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from rlx_run.errors import log
@@ -17,13 +17,20 @@ from rlx_run.files import finite
 from rlx_run.text.grammar.schema import CONSTRAINING
 from rlx_run.text.grammar.schema_branches import JSON_TYPES, branches, has_type_of, literals
 from rlx_run.text.grammar.schema_rewrites import FREE_FORMATS, Node
+from rlx_run.text.tools.calls import tool_meant
 
 START = re.compile(r"\s*+<function=([^>\n]*+)>")
+KEY = re.compile(r"<parameter=([^>\n]*+)>\n?+")
+BEGUN_PARAMETER = re.compile(rf"\s*+{KEY.pattern}(.*)", re.S)
+END = re.compile(r"\s*+(?:</function>\s*+|(?=</tool_call>))")
 PARAMETER = re.compile(
-    r"\s*+<parameter=([^>\n]*+)>\n?+(.*?)\n?</parameter>(?=\s*+(?:<parameter=|</function>))", re.S
+    rf"\s*+{KEY.pattern}(.*?)\n?</parameter>(?=\s*+(?:<parameter=|</function>|</tool_call>))", re.S
 )
-BEGUN_PARAMETER = re.compile(r"\s*+<parameter=([^>\n]*+)>\n?+(.*)", re.S)
-END = re.compile(r"\s*+</function>\s*+")
+UNCLOSED_PARAMETER = re.compile(
+    rf"\s*+{KEY.pattern}(.*?)\n(?=</function>\s*+(?:</tool_call>|\Z))", re.S
+)
+# A value with one of these lines has swallowed a part of a call.
+LOST_TAG = re.compile(r"^(?:</?tool_call>|<function=|</function>$|<parameter=)", re.M)
 PYTHON_WORDS = {"True": True, "False": False, "None": None}  # as the template writes them
 
 
@@ -31,18 +38,25 @@ def leading_call(text: str, tools: Mapping[str, Node], must_call: bool) -> tuple
     """The call that the text starts with, as other forms give it, or None; and what follows it."""
     if not (start := START.match(text)):
         return None, text
-    at, written = start.end(), {}
-    while parameter := PARAMETER.match(text, at):
-        written[parameter[1]], at = parameter[2], parameter.end()
+    at, written = start.end(), list[tuple[str, str]]()
+    while parameter := PARAMETER.match(text, at) or UNCLOSED_PARAMETER.match(text, at):
+        written.append(
+            (
+                parameter[1],
+                parameter[2] if parameter.re is PARAMETER else _unclosed(*parameter.groups()),
+            )
+        )
+        at = parameter.end()
     if not (end := END.match(text, at)):
         return None, text
-    tool = tools.get(start[1], {})
+    tool = tools.get(tool_meant(start[1], tools) or "", {})
     root, is_enforced = tool.get("parameters") or {}, must_call or bool(tool.get("strict"))
     try:
         objects = branches(root, root)
+        declared = {key for node in objects for key in node.get("properties", ())}
         arguments = {
             key: _typed(value, branches(_schema_of(key, objects), root), is_enforced)
-            for key, value in written.items()
+            for key, value in _repaired(written, declared).items()
         }
     except ValueError as error:
         log.warning("the call of %s stays text, since %s", start[1], error)
@@ -57,17 +71,50 @@ def call_so_far(text: str, tools: Mapping[str, Node], must_call: bool) -> tuple[
     at = start.end()
     while parameter := PARAMETER.match(text, at):
         at = parameter.end()
-    whole, root = text[:at], tools.get(start[1], {}).get("parameters") or {}
+    tool = tools.get(tool_meant(start[1], tools) or "", {})
+    whole, root = text[:at], tool.get("parameters") or {}
     if begun := BEGUN_PARAMETER.match(text, at):
         schema = (
             root["properties"].get(begun[1]) if isinstance(root.get("properties"), dict) else None
         )
         if isinstance(schema, dict) and schema.get("type") == "string" and takes_raw_text(schema):
-            value = begun[2].partition("</parameter>")[0]
-            value = re.sub(r"\n?(<[/a-z]{0,10})?\Z", "", value, count=1)  # its tag may have begun
+            # From its first tag on, which may only have begun, the value may yet be repaired.
+            tag = rf"\n?(?:</?(?:parameter|function|{re.escape(begun[1])})|(?:<[/\w]*+)?\Z)"
+            value = re.split(tag, begun[2], maxsplit=1)[0]
             whole += f"<parameter={begun[1]}>\n{value}\n</parameter>"
     call, _ = leading_call(whole + "</function>", tools, must_call)
     return start[1], call and call["arguments"]
+
+
+def _repaired(written: list[tuple[str, str]], declared: Collection[str]) -> dict[str, str]:
+    """Puts back a missing </parameter>. Raises ValueError if a value has two readings."""
+    values, missing = dict[str, str](), {*declared} - {key for key, _ in written}
+    for key, value in written:
+        while tag := next((tag for tag in KEY.finditer(value) if tag[1] in missing), None):
+            before = value[: tag.start()]
+            if not (before[-1:] in "\n" or tag[0].endswith("\n")) or "</parameter>" in before:
+                raise ValueError(f"it is not clear where the value of {key} ends")
+            _add(values, key, _unclosed(key, before.removesuffix("\n")))
+            missing.remove(key := tag[1])
+            value = value[tag.end() :]
+        if "<parameter" not in value and "</parameter>" in value:  # its tag was written twice
+            value = re.sub(r"(?:(?:\A|\n)</parameter>){1,4}\Z", "", value)
+        _add(values, key, value)
+    return values
+
+
+def _unclosed(key: str, value: str) -> str:
+    """Models also close a value with a tag of its own name."""
+    if f"<{key}" in value or not value.endswith(tag := f"</{key}>"):
+        return value
+    return value.removesuffix(tag).removesuffix("\n")
+
+
+def _add(values: dict[str, str], key: str, value: str) -> None:
+    if LOST_TAG.search(value):
+        raise ValueError(f"it is not clear where the value of {key} ends")
+    if values.setdefault(key, value) != value:
+        raise ValueError(f"it has two values for {key}")
 
 
 def takes_raw_text(branch: Node) -> bool:
