@@ -109,8 +109,17 @@ class HubUnreachableError(RlxError):
     exit_status = 3
 
 
+class ModelNotFoundError(RlxError):
+    """A server was asked for a model that it does not have."""
+
+
 class PromptTooLongError(RlxError):
     """A prompt does not fit the context, or the memory for it."""
+
+    def __init__(self, message: object, tokens: int = 0, limit: int = 0) -> None:
+        """The prompt's length and the most that would fit, where they are known."""
+        super().__init__(message)
+        self.tokens, self.limit = tokens, limit
 
 
 class ModelError(RlxError):

@@ -23,11 +23,11 @@ from pathlib import Path
 import jsonschema
 import referencing
 from support import BONSAI, QWEN35, fuzz_cases
+from support.server import app_for
 
 from rlx_run import RlxError, load
 from rlx_run.options.commands import ServerOptions
 from rlx_run.options.generation import GenerationOptions
-from rlx_run.server.app import make_app
 from rlx_run.text.chat.rendering import chat_prompt
 from rlx_run.text.tools.xml_calls import leading_call
 
@@ -38,8 +38,8 @@ HI = [{"role": "user", "content": "Hi"}]
 
 class Target:
     def __init__(self, folder):
-        self.runner, self.file = load(BONSAI, max_seq=512, threads=1), Path(folder) / "t.jinja"
-        self.app = make_app({"generate": self.runner}, ServerOptions(), {"chat_template": "chatml"})
+        self.app, self.runner = app_for(BONSAI, ServerOptions(), max_seq=512, threads=1)
+        self.file = Path(folder) / "t.jinja"
         self.hybrid = load(QWEN35, max_seq=4096, threads=1)
         self.loop = asyncio.new_event_loop()
 

@@ -28,6 +28,13 @@ class Budget:
     limit: Message | str  # why there is no more room
 
 
+def working_bytes(program: list[ops.Op], context: int, options: ModelOptions) -> int:
+    """The memory for the activations of a step."""
+    routed = (op.used * op.width // 2 for op in program if isinstance(op, ops.Experts))
+    widest = max(*routed, *(matrix.shape[-1] for op in program for matrix in op.matrices), 0)
+    return min(options.prefill_chunk, context, USUAL_CONTEXT) * widest * ROW_BYTES
+
+
 def plan(
     sizes: Mapping[Tensor, int],
     mappable: set[Tensor],
@@ -48,9 +55,7 @@ def plan(
     limit = Message("{:.2f} GB is free", free / 1e9)
     if given <= free:
         limit = Message("{max_memory_gb} is {:g}", given / 1e9)
-    routed = (op.used * op.width // 2 for op in program if isinstance(op, ops.Experts))
-    widest = max(*routed, *(matrix.shape[-1] for matrix in sizes), 0)
-    working = BASE_BYTES + min(options.prefill_chunk, context, USUAL_CONTEXT) * widest * ROW_BYTES
+    working = BASE_BYTES + working_bytes(program, context, options)
     fixed = working + sum(size for matrix, size in sizes.items() if matrix not in mappable)
 
     least_tokens = min(context + PAGE_TOKENS, LEAST_CONTEXT)

@@ -4,7 +4,7 @@ import itertools
 from importlib.util import find_spec
 
 from rlx_run.backends.base import Backend
-from rlx_run.backends.threads import ThreadPool
+from rlx_run.backends.resources import UNSHARED, Resources
 from rlx_run.errors import Message, RlxError, log
 from rlx_run.model.ops import Op
 from rlx_run.options.loading import ModelOptions
@@ -16,13 +16,13 @@ def load_backend(
     options: ModelOptions,
     context: int,
     progress: Progress,
-    pool: ThreadPool | None = None,
+    shared: Resources = UNSHARED,
 ) -> Backend:
     def load(device: str) -> Backend:
         if device == "cpu":
             from rlx_run.backends.cpu.backend import CpuBackend
 
-            return CpuBackend(program, options, context, progress, pool)
+            return CpuBackend(program, options, context, progress, shared)
         if device == "reference":
             from rlx_run.backends.reference import ReferenceBackend
 

@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,6 +33,17 @@ PROMPT_SETTINGS = (
     "tokenizer.ggml.bos_token_id",
     "tokenizer.ggml.eos_token_id",
 )
+_may_download = ContextVar("may_download", default=True)
+
+
+@contextmanager
+def without_downloads() -> Iterator[None]:
+    """For a model, and for the adapters and the draft model that its options name."""
+    token = _may_download.set(False)
+    try:
+        yield
+    finally:
+        _may_download.reset(token)
 
 
 def locate(
@@ -53,7 +65,7 @@ def locate(
             raise RlxError(f"no such file or folder: {name}{hint if is_a_word else ''}")
     from rlx_run.checkpoint.hub.fetch import fetch
 
-    return fetch(match[1], match[2], match[3], progress, check)
+    return fetch(match[1], match[2], match[3], progress, check, _may_download.get())
 
 
 def open_checkpoint(

@@ -53,7 +53,9 @@ class Flag(TyperOption):
             param_decls=[name, flag, *declaration.other_flags],
             type_descriptor=None,  # type: ignore[arg-type]
             is_flag=is_switch,
-            multiple=declaration.type.cli_type is list or declaration.holds_input,
+            multiple=declaration.type.cli_type is list
+            or declaration.holds_input
+            or declaration.takes_more,
             help=declaration.help,
             autocompletion=lambda ctx, args, incomplete: _completions(declaration),
         )
@@ -160,7 +162,8 @@ class Command(TyperCommand):
                         f"{flag_name(name)} was given more than once; it takes one value"
                     )
                 value = value[0]
-            values[name] = Value(value, flag_name(name))
+            value, *more = value if self.declarations[name].takes_more else [value]
+            values[name] = Value(value, flag_name(name), more=tuple(more))
         return values
 
     def _reporting(self, given: Layer, settings: Settings) -> AbstractContextManager[None]:

@@ -40,7 +40,7 @@ def generate(
     from rlx_run.runner.checks import check_prompt
     from rlx_run.text.chat.inputs import user_prompt
 
-    content = _read(given, invocation)
+    content = _read(given, invocation, may_be_empty=given.raw or options.suffix is not None)
     builder = family.builder(**vars(model))
     source = builder.progress(terminal.progress).open_source("generate")
     max_seq = model.max_seq or source.config.context_length
@@ -88,20 +88,18 @@ def generate(
             )
         if is_early:
             log.warning("the reply was cut short: %s", cause)
-    log.info(
-        "%s",
-        _summary(result, untemplated=bool(prompt.text and not prompt.is_chat and not given.raw)),
-    )
+    is_meant_raw = given.raw or options.suffix is not None
+    log.info("%s", _summary(result, bool(prompt.text and not prompt.is_chat and not is_meant_raw)))
 
 
-def _read(given: PromptOptions, invocation: Invocation) -> Any:
+def _read(given: PromptOptions, invocation: Invocation, may_be_empty: bool) -> Any:
     """Ids, messages or text. Read before the model, so that a mistake shows at once."""
     if given.prompt_ids is not None:
         return given.prompt_ids
     messages = None if given.messages is None else _read_messages(given.messages)
     if messages and not given.prompt and not given.prompt_file:
         return messages
-    if not (text := read_prompt(given, invocation)) and not given.raw:
+    if not (text := read_prompt(given, invocation)) and not may_be_empty:
         raise UsageError("the prompt is empty")
     return [*messages, {"role": "user", "content": text}] if messages else text
 

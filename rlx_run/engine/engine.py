@@ -47,6 +47,17 @@ class Engine:
     def add(self, request: Task) -> None:
         self._scheduler.requests.append(request)
 
+    @property
+    def cache_bytes(self) -> int:
+        """What running and finished sequences hold."""
+        return self._scheduler.cache.held_bytes
+
+    def limit_cache(self, size: float) -> None:
+        """From the next sweep on. It must leave room for the longest task."""
+        tokens, groups = self.backend.budget.kv_tokens, self.backend.groups
+        is_less = size < groups.bytes_for(tokens)
+        self._scheduler.cache_tokens = groups.tokens_in(size) if is_less else tokens
+
     def stats(self) -> dict[str, int]:
         requests, cache = self._scheduler.requests.copy(), self._scheduler.cache
         running = sum(bool(request.lease.pages) for request in requests)

@@ -34,6 +34,7 @@ class Scheduler:
         self.cache = PrefixCache(backend, disk)
         self.requests: list[Task] = []  # in order of arrival; any thread may append
         self.totals = Counter[str]()
+        self.cache_tokens = self.cache.tokens  # any thread may set it, for the next sweep
         self._to_save: set[Task] = set()  # whose part of this step ends at such a place
 
     def pick(self) -> dict[Task, Span]:
@@ -72,6 +73,11 @@ class Scheduler:
                     request.branches.remove(branch)
                 room = MOST_SCORED_TOKENS - len(request.branches)
                 request.branches += islice(request.later_branches, room)
+        if (tokens := self.cache_tokens) != self.cache.tokens:
+            self.cache.resize(tokens)
+            for _ in (tasks := self._tasks()):
+                if self.cache.is_overdrawn:
+                    self._preempt(tasks)
         if self._disk:
             self._disk.save_some()
 

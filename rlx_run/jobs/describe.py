@@ -4,9 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from rlx_run.backends.cache.groups import CacheGroups
-from rlx_run.backends.cpu.packing import tiled_bytes
 from rlx_run.backends.span import PAGE_TOKENS
-from rlx_run.backends.widening import runnable
 from rlx_run.checkpoint.adapter import Adapter
 from rlx_run.errors import RlxError, log, spelled
 from rlx_run.families import commands_for
@@ -79,7 +77,6 @@ def _adapter(adapter: Adapter) -> dict[str, Any]:
 
 
 def _memory(source: ModelSource, options: ModelOptions) -> dict[str, int]:
-    matrices = {matrix for op in source.program for matrix in op.matrices}
     context = source.context_limit(options.max_seq)
     groups = CacheGroups.of(source.program, options.prefill_chunk)
     state_bytes = groups.states.entry_bytes
@@ -88,7 +85,7 @@ def _memory(source: ModelSource, options: ModelOptions) -> dict[str, int]:
     if groups.windows.tokens:
         at_full_context = groups.bytes_for(context) - state_bytes
     return {
-        "weights_bytes": sum(tiled_bytes(runnable(m, options.packed)) for m in matrices),
+        "weights_bytes": source.packed_bytes(options),
         "state_bytes": state_bytes,
         "kv_bytes_per_token": per_token,
         "context": context,

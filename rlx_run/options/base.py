@@ -24,6 +24,8 @@ class Declaration(NamedTuple):
     has_variable: bool = False  # RLX_ and its name, in the environment
     is_flag_only: bool = False  # and never a setting, because it deletes or writes without asking
     holds_input: bool = False  # so giving it twice is an error, since the first would be lost
+    takes_more: bool = False  # than one value, of which the first is the option's own
+    is_per_model: bool = False  # A server applies it to its first model, and to no other.
     in_requests: bool = False  # an HTTP field of the same name, which can never name a file
     # In the settings, a relative path starts at their folder if the file is there, or always.
     may_name_file: bool = False

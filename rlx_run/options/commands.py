@@ -105,14 +105,32 @@ class ServerOptions(Options):
         256, integer(1, 4096), "The most requests running or waiting. More get status 429."
     )
     alias: str | None = own(
-        None, word("NAME"), "The name that clients see for the model.", is_flag_only=True
+        None, word("NAME"), "The name that clients see for the first model.", is_flag_only=True
     )
+    only_named: bool = own(False, FLAG, "Serve only the models on the command line.")
     embedding_weights: str | None = model(
         None, path("MODEL"), "Also serve this at /v1/embeddings.", may_name_file=True
     )
     rerank_weights: str | None = model(
         None, path("MODEL"), "Also serve this at /v1/rerank.", may_name_file=True
     )
+    truncate: str | None = prompting(
+        None,
+        types.TRUNCATION,
+        "Cut this part of a text too long to embed or rank; alone, its tail.",
+    )
+
+
+class ServedModelOptions(ModelOptions):
+    weights: str | None = model(
+        None,
+        path("MODEL"),
+        "A file, a folder, an alias or an owner/name. Repeatable; the first is the default.",
+        "--model", "-w", "-m",
+        has_variable=True,
+        may_name_file=True,
+        takes_more=True,
+    )  # fmt: skip
 
 
 class RequestDefaults(SystemOptions, SamplingOptions):

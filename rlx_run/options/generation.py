@@ -45,6 +45,9 @@ class VectorOptions(EmbeddingOptions):
 class RerankOptions(EmbeddingOptions):
     USE = "rerank"
     query: str | None = prompting(None, types.TEXT, "What the documents are scored against.")
+    max_tokens_per_doc: int | None = prompting(
+        None, integer(1), "Score only so many of the first tokens of each document."
+    )
 
 
 class TemplateOptions(Options):
@@ -56,6 +59,10 @@ class TemplateOptions(Options):
         "Use a Jinja file, llama2, llama3 or chatml as the template.",
         kind="template",
         may_name_file=True,
+        is_per_model=True,
+    )
+    chat_template_kwargs: dict[str, Any] | None = prompting(
+        None, types.VARIABLES, "Give the chat template these variables.", kind="template"
     )
     date: str = prompting(
         DEFAULT_DATE, types.DATE, "The date for templates, or 'today'.", kind="template"
@@ -109,6 +116,12 @@ class GenerationOptions(ReplyOptions):
 
     continue_final_message: bool = prompting(
         False, FLAG, "Continue the assistant's last message.", "--continue", kind="template"
+    )
+    suffix: str | None = prompting(
+        None,
+        types.TEXT,
+        "Write what belongs between the prompt and this text.",
+        overrides=("system", "template"),
     )
     truncate: str | None = prompting(
         None, types.PARTS, "Cut this part of a prompt that is too long."

@@ -46,6 +46,7 @@ class ModelKeywords(TypedDict, total=False):
 
 class GenerationKeywords(TypedDict, Generic[Parsed], total=False):
     chat_template: str | PathLike[str] | None
+    chat_template_kwargs: Mapping[str, Any] | str | None
     date: str | date | None
     think: bool | None
     think_budget: int | None
@@ -64,6 +65,7 @@ class GenerationKeywords(TypedDict, Generic[Parsed], total=False):
     special: bool | None
     speculate: bool | None
     continue_final_message: bool | None
+    suffix: str | None
     truncate: str | None
     ignore_eos: bool | None
     cache_salt: str | None

@@ -1,5 +1,6 @@
 """The options that say which model is loaded, and how. Each can be set by an RLX_ variable."""
 
+from functools import partial
 from typing import Any
 
 from rlx_run.errors import Message, UsageError
@@ -8,6 +9,7 @@ from rlx_run.options.base import Options, options_in
 from rlx_run.options.types import FLAG, SIZE, choice, integer, number, path
 
 model = options_in("Model", has_variable=True)
+per_model = partial(model, is_per_model=True)
 resources = options_in("Speed and memory", has_variable=True)
 
 
@@ -34,22 +36,22 @@ class WeightsOptions(Options):
 class SourceOptions(WeightsOptions):
     """Where a model comes from."""
 
-    tokenizer: str | None = model(
+    tokenizer: str | None = per_model(
         None,
         path(),
         "Use this tokenizer: a .json, .model or .bin file, a GGUF or a folder.",
         may_name_file=True,
     )
-    config: Any = model(
+    config: Any = per_model(
         None, types.CONFIG, "Use this config.json in place of the model's own.", may_name_file=True
     )
-    format: str | None = model(
+    format: str | None = per_model(
         None, choice("gguf", "safetensors", "llama2c"), "Read the weights as this format."
     )
 
 
 class WeightTypeOptions(SourceOptions):
-    quantize: str | None = model(
+    quantize: str | None = per_model(
         None,
         choice("F16", "BF16", "Q8_0", "Q4_0", "Q1_0", "Q2_0"),
         "Convert the weight matrices to this type.",
@@ -63,7 +65,7 @@ class ModelOptions(WeightTypeOptions):
     max_seq: int | None = model(
         None, integer(1, 2**31 - 1), "The context size in tokens; by default, the model's.", "-c"
     )
-    lora: tuple[types.Lora, ...] = model(
+    lora: tuple[types.Lora, ...] = per_model(
         (), types.LORAS, "Apply a LoRA adapter: a GGUF or a PEFT folder. May be repeated."
     )
     device: tuple[str, ...] = resources(
@@ -90,4 +92,5 @@ class ModelOptions(WeightTypeOptions):
         path("MODEL"),
         "A smaller model of the same family, which speeds up replies.",
         may_name_file=True,
+        is_per_model=True,
     )

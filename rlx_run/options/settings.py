@@ -23,6 +23,7 @@ class Value(NamedTuple):
     value: Any
     source: str  # in words, such as "RLX_THREADS"
     origin: Literal["flag", "argument", "environment", "setting"] = "flag"
+    more: tuple[Any, ...] = ()  # that followed it, for a flag that takes more
 
 
 Layer = dict[str, Value]

@@ -266,6 +266,11 @@ def _tools(value: Any) -> tuple[dict[str, Any], ...]:
     return _bounded(tuple(tools))
 
 
+def _variables(value: Any) -> dict[str, Any] | None:
+    given = parse_json(value, Option("chat_template_kwargs")) if isinstance(value, str) else value
+    return _bounded(_checked(given, isinstance(given, dict))) or None
+
+
 def _tool_choice(value: Any) -> str:
     match value:
         case str(name) | {"type": "function", "function": {"name": str(name)}}:
@@ -358,6 +363,14 @@ TOOL_CHOICE = OptionType(
     "auto, none, required, or the name of a tool",
     _tool_choice,
     "str | Mapping[str, Any]",
+    takes_table=True,
+)
+VARIABLES = OptionType(
+    str,
+    "JSON",
+    "a JSON object of at most 1 MiB",
+    _variables,
+    "Mapping[str, Any] | str",
     takes_table=True,
 )
 ORIGINS = several("ORIGIN", r"\*|[\w-]+://[^/\s]+", "* or an origin, such as https://example.com")

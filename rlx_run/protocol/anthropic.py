@@ -2,16 +2,18 @@
 
 import base64
 import json
+import re
 import secrets
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from rlx_run.errors import ModelError, UsageError
-from rlx_run.protocol.bodies import PLAIN_OPTIONS, Items, Json, Strict
-from rlx_run.protocol.content import function_tool, text_of, unsupported
-from rlx_run.protocol.errors import OPENAI_NAMES
+from rlx_run.errors import ModelError, UsageError, log
+from rlx_run.files import to_json
+from rlx_run.protocol.bodies import PLAIN_OPTIONS, Items, Json, ModelName, Strict
+from rlx_run.protocol.content import function_tool, leave_out, record_of, result_text, unsupported
+from rlx_run.protocol.errors import OPENAI_NAMES, Dialect
 from rlx_run.protocol.reply_blocks import Block, Blocks, Change
 from rlx_run.protocol.request import THINK_BUDGETS, NeutralRequest
 from rlx_run.runner.results import Generation
@@ -31,14 +33,15 @@ MESSAGES_NAMES = OPENAI_NAMES | {
     "think": "thinking",
     "think_budget": "thinking.budget_tokens",
 }
+# Coding clients put this line first. It is not meant for the model, and as it changes with each
+# request, it would keep the whole prompt from being cached.
+BILLING_LINE = "x-anthropic-billing-header:"
+# Deferred tools are shown from the start, since the search for them may be a hosted tool.
+TOOL_HINTS = ("cache_control", "eager_input_streaming", "defer_loading", "allowed_callers")
+HOSTED_BLOCK = re.compile(r"(server|mcp)_tool_use|\w+_tool_result|search_result")
 SIGNATURE_PREFIX = "rlx-run:"  # of one that carries omitted thinking, for the client to send back
 FIELD_NAMES = {"reasoning": "thinking", "text": "text", "call": "partial_json"}
 DELTA_TYPES = {"reasoning": "thinking_delta", "text": "text_delta", "call": "input_json_delta"}
-
-
-class Turn(Strict):
-    role: Literal["user", "assistant", "system"]
-    content: str | Items[Json]
 
 
 class Thinking(Strict):
@@ -63,15 +66,18 @@ class OutputConfig(Strict):
     format: Format | None = None
 
 
-class KeptThinking(Strict):
-    """The one edit of the context that changes nothing."""
+class TurnConfig(Strict):
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
 
-    type: Annotated[str, Field(pattern="^clear_thinking_")]
-    keep: Literal["all"]
+
+class Turn(Strict):
+    role: Literal["user", "assistant", "system"]
+    content: str | Items[Json]
+    output_config: TurnConfig = TurnConfig()  # from this turn on
 
 
 class CountRequest(Strict):
-    model: str = Field("", description="Any name gets the one model that writes text.")
+    model: ModelName = ""
     messages: Items[Turn]
     system: str | Items[Json] = ""
     tools: Items[Json] = []  # noqa: RUF012 - pydantic copies it
@@ -79,25 +85,37 @@ class CountRequest(Strict):
     thinking: Thinking = Thinking(type="adaptive")
     output_config: OutputConfig = OutputConfig()
     # These change no result.
-    context_management: dict[Literal["edits"], Items[KeptThinking]] = {}  # noqa: RUF012
+    context_management: dict[Literal["edits"], Items[Json]] = {}  # noqa: RUF012
     cache_control: Any = None
 
     def neutral(self) -> NeutralRequest:
+        if any(edit.get("keep") != "all" for edit in self.context_management.get("edits", ())):
+            log.warning("context_management has no effect; the model sees the whole conversation")
         system = [Turn(role="system", content=self.system)] if self.system else []
         messages = joined_turns([p for turn in (*system, *self.messages) for p in _parts(turn)])
+        efforts = (turn.output_config.effort for turn in reversed(self.messages))
+        effort = next(filter(None, efforts), self.output_config.effort)
         choice, output, budget = self.tool_choice, self.output_config, self.thinking.budget_tokens
         think = {"enabled": True, "disabled": False}.get(self.thinking.type)
         named = {"type": "function", "function": {"name": choice.name}}
         options = {
             "continue_final_message": bool(messages) and messages[-1]["role"] == "assistant",
-            "tools": list(map(_tool, self.tools)),
+            "tools": self._functions(),
             "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
             "think": think,
-            "think_budget": THINK_BUDGETS.get(output.effort) if budget is None else budget,
+            "think_budget": THINK_BUDGETS.get(effort) if budget is None else budget,
             "schema": output.format and output.format.content,
         }
         return NeutralRequest(options | self._sampling(), messages)
+
+    def _functions(self) -> list[Json]:
+        own = [tool for tool in self.tools if tool.get("type") in (None, "custom")]
+        for tool in self.tools:
+            if tool.get("type") not in (None, "custom"):
+                # A client that offers only a search wants its results, and not a guess at them.
+                leave_out(tool, required=not own or tool.get("name") == self.tool_choice.name)
+        return list(map(_tool, own))
 
     def _sampling(self) -> Json:
         return {}
@@ -140,8 +158,18 @@ def _parts(turn: Turn) -> Iterator[Json]:
         raise UsageError("a message of the user's has no content")
     for block in blocks:
         match turn.role, block:
-            case role, {"type": "text", "text": str(text)}:
+            case "system", {"type": "text", "text": str(text)} if text.startswith(BILLING_LINE):
+                if rest := text.partition("\n")[2].lstrip("\n"):
+                    yield {"role": "system", "content": rest}
+            case (role, {"type": "text", "text": str(text)}) | (
+                role,
+                {"type": "document", "source": {"type": "text", "data": str(text)}},
+            ):
                 yield {"role": role, "content": text}
+            case role, {"type": str(kind)} if HOSTED_BLOCK.fullmatch(kind):
+                yield {"role": role, "content": record_of(block)}
+            case "assistant", {"type": "redacted_thinking"}:  # which only its own model can read
+                yield {"role": "assistant", "content": ""}
             case "assistant", {"type": "thinking", "thinking": str(text)}:
                 text = text or _thinking_in(block.get("signature"))
                 yield {"role": "assistant", "content": "", "reasoning_content": text}
@@ -154,7 +182,7 @@ def _parts(turn: Turn) -> Iterator[Json]:
                 call = {"id": id_, "function": {"name": name, "arguments": given}}
                 yield {"role": "assistant", "content": "", "tool_calls": [call]}
             case "user", {"type": "tool_result", "tool_use_id": str(id_)}:
-                result = text_of(block.get("content") or "", {"text": "text"}, "a tool's result")
+                result = result_text(block.get("content") or "", {"text": "text"})
                 text = "Error: " * bool(block.get("is_error")) + result
                 yield {"role": "tool", "tool_call_id": id_, "content": text}
             case _:
@@ -171,14 +199,21 @@ def _thinking_in(signature: Any) -> str:
 
 
 def _tool(tool: Json) -> Json:
-    if tool.get("type") not in (None, "custom") or "input_schema" not in tool:
+    if "input_schema" not in tool:
         raise unsupported("a tool", tool)
-    return function_tool(tool, "input_schema", hints=("cache_control", "eager_input_streaming"))
+    if examples := (tool := dict(tool)).pop("input_examples", None):
+        tool["description"] = f"{tool.get('description', '')}\nExamples: {to_json(examples)}"
+    return function_tool(tool, "input_schema", TOOL_HINTS)
 
 
-def anthropic_error(message: str, status: int) -> Json:
+def _reshaped(body: Json, status: int) -> Json:
     kind = ERROR_TYPES.get(status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    return {"type": "error", "error": {"type": kind, "message": body["error"]["message"]}}
+
+
+MESSAGES = Dialect(
+    MESSAGES_NAMES, "prompt is too long: {tokens} tokens > {limit} maximum", _reshaped
+)
 
 
 class MessageWriter:
@@ -236,8 +271,11 @@ class MessageWriter:
         yield {"type": "message_delta", "delta": ending, "usage": usage}
         yield {"type": "message_stop"}
 
-    def failure(self, error: Json, status: int) -> Json:
-        return anthropic_error(error["message"], status)
+    def heartbeat(self) -> Json:
+        return {"type": "ping"}
+
+    def failure(self, body: Json, status: int) -> Json:
+        return _reshaped(body, status)
 
     def _content(self, block: Block) -> Json:
         if block.kind == "call":

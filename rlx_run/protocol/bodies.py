@@ -8,6 +8,9 @@ from rlx_run.options.generation import GenerationOptions
 
 Json = dict[str, Any]
 MAX_FIELDS = 200
+ModelName = Annotated[
+    str, Field(description="One of /v1/models. Another name with no slash gets the default model.")
+]
 PLAIN_OPTIONS = [name for name, one in GenerationOptions.declarations().items() if one.in_requests]
 T = TypeVar("T")
 # Otherwise pydantic describes each of a million wrong items, for each branch of a union.

@@ -4,7 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlx_run.errors import UsageError, log
+from rlx_run.files import to_json
 from rlx_run.protocol.bodies import Json
+
+MEDIA = ("image", "input_image", "document", "input_file", "input_audio")
+OPAQUE_KEYS = ("id", "status", "cache_control", "encrypted_content")
 
 
 def text_of(content: Any, keys: Mapping[str, str], what: str) -> str:
@@ -17,6 +21,46 @@ def text_of(content: Any, keys: Mapping[str, str], what: str) -> str:
         case [*parts] if all(isinstance(part, dict) for part in parts):
             return "\n".join(text_of(part, keys, what) for part in parts)
     raise unsupported(what, content)
+
+
+def result_text(content: Any, keys: Mapping[str, str]) -> str:
+    """Of a tool's result. An error for a picture in it would end the agent's session for good."""
+    if not isinstance(content, list):
+        return text_of(content, keys, "a tool's result")
+    return "\n".join(_result_part(part, keys) for part in content)
+
+
+def _result_part(part: Any, keys: Mapping[str, str]) -> str:
+    match part:
+        case {"type": "document", "source": {"type": "text", "data": str(text)}}:
+            return text
+        case {"type": str(kind)} if kind in MEDIA:
+            log.warning("a tool's result holds a part of the type %s, which is left out", kind)
+            return f"[The tool returned a part of the type {kind}, which you cannot see.]"
+        case {"type": str(kind)} if kind not in keys:
+            return record_of(part)
+    return text_of([part], keys, "a tool's result")
+
+
+def record_of(item: Json) -> str:
+    """What a hosted tool did earlier in a conversation, as text that the model can read."""
+
+    def readable(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: readable(one) for key, one in value.items() if key not in OPAQUE_KEYS}
+        return list(map(readable, value)) if isinstance(value, list) else value
+
+    try:
+        return to_json(readable(item))
+    except RecursionError:
+        raise UsageError("a message is nested too deep") from None
+
+
+def leave_out(tool: Json, required: bool) -> None:
+    """Of a tool that the vendor's servers would run."""
+    if required or not isinstance(tool.get("type"), str):
+        raise unsupported("a tool", tool)
+    log.warning("the tool %.60s is left out, since this server runs no tools", tool["type"])
 
 
 def function_tool(tool: Json, schema_key: str, hints: tuple[str, ...] = ()) -> Json:

@@ -1,10 +1,11 @@
-"""Errors in OpenAI's shape, with each option called by the name of its field."""
+"""Errors as each API words them, with each option called by the name of its field."""
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from rlx_run.errors import (
+    ModelNotFoundError,
     PromptTooLongError,
     RlxError,
     SchemaNotMetError,
@@ -23,11 +24,13 @@ OPENAI_NAMES = {
 }
 OPENAI_NAMES |= {
     "schema": "response_format",
+    "think": "reasoning_effort",
     "dimensions": "dimensions",
     "prompt_name": "prompt_name",
 }
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 ERROR_CODES: dict[type, str] = {
+    ModelNotFoundError: "model_not_found",
     PromptTooLongError: "context_length_exceeded",
     SchemaNotMetError: "schema_not_met",
 }
@@ -39,19 +42,28 @@ def in_field_names(what: object, names: Mapping[str, str]) -> str:
     return spelled(what, lambda option: names.get(option) or flag_name(option))
 
 
+class Dialect(NamedTuple):
+    """How one API reports errors. The defaults are those of OpenAI's chat completions."""
+
+    names: Mapping[str, str] = OPENAI_NAMES
+    # Agents look for these very words, and then shorten their history.
+    overflow: str = "This model's maximum context length is {limit} tokens"
+    reshape: Callable[[Json, int], Json] = lambda body, status: body  # of OpenAI's body
+
+
+OPENAI = Dialect()
+
+
 def error_body(
-    cause: RlxError | str,
-    status: int = 400,
-    param: str | None = None,
-    names: Mapping[str, str] = OPENAI_NAMES,
+    cause: RlxError | str, status: int = 400, param: str | None = None, dialect: Dialect = OPENAI
 ) -> Json:
-    message, named = (
-        in_field_names(cause, names),
-        [names[n] for n in options_named(cause) if n in names],
-    )
+    """In OpenAI's shape."""
+    message = in_field_names(cause, dialect.names)
+    if isinstance(cause, PromptTooLongError) and cause.tokens:
+        message = f"{dialect.overflow.format(tokens=cause.tokens, limit=cause.limit)} ({message})"
+    named = (dialect.names[name] for name in options_named(cause) if name in dialect.names)
     kind = ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    code = ERROR_CODES.get(type(cause))
-    param = param or next(iter(named), None)
+    param, code = param or next(named, None), ERROR_CODES.get(type(cause))
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 

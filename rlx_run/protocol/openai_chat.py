@@ -6,7 +6,15 @@ from pydantic import Field, model_validator
 
 from rlx_run.errors import UsageError
 from rlx_run.options.types import GrammarText
-from rlx_run.protocol.bodies import PLAIN_OPTIONS, Items, PlainOptions, Strict, Texts, as_several
+from rlx_run.protocol.bodies import (
+    PLAIN_OPTIONS,
+    Items,
+    ModelName,
+    PlainOptions,
+    Strict,
+    Texts,
+    as_several,
+)
 from rlx_run.protocol.content import tool_options, warn_of_verbosity
 from rlx_run.protocol.request import Effort, NeutralRequest, effort_options
 
@@ -50,7 +58,7 @@ class ResponseFormat(Strict):
 
 
 class Shared(PlainOptions):  # type: ignore[misc]
-    model: str = Field("", description="Any name gets the one model that is being served.")
+    model: ModelName = ""
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     stop: str | Items[str] | None = None
     logit_bias: dict[Any, Any] | None = None
@@ -72,7 +80,7 @@ class Shared(PlainOptions):  # type: ignore[misc]
     prompt_cache_options: Any = None
     prompt_cache_retention: str = ""
     safety_identifier: str = ""
-    id_slot: Literal[-1] = -1
+    id_slot: int = -1
     repeat_last_n: Literal[-1] = -1
 
     @model_validator(mode="before")
@@ -105,10 +113,6 @@ class Shared(PlainOptions):  # type: ignore[misc]
         }
 
 
-class TemplateSettings(Strict):
-    enable_thinking: bool | None = None
-
-
 class ChatRequest(Shared):
     messages: Items[dict[str, Any]]
     system: str | None = Field(None, description="Used if the messages have no system message.")
@@ -128,7 +132,7 @@ class ChatRequest(Shared):
         "disabled", description="With auto, the oldest turns are left out if the context is full."
     )
     verbosity: Literal["low", "medium", "high"] = "medium"
-    chat_template_kwargs: TemplateSettings = TemplateSettings()
+    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
     modalities: Items[Literal["text"]] = []  # noqa: RUF012
 
     def neutral(self) -> NeutralRequest:
@@ -140,7 +144,8 @@ class ChatRequest(Shared):
         options = self._shared_options() | self._tool_options()
         options["logprobs"] = self.top_logprobs if self.logprobs else None
         options["continue_final_message"] = self.continue_final_message
-        options["think"] = self.chat_template_kwargs.enable_thinking
+        options["chat_template_kwargs"] = variables = dict(self.chat_template_kwargs)
+        options["think"] = variables.pop("enable_thinking", None)
         options |= effort_options(self.reasoning_effort)
         if self.think_budget is not None:
             options["think_budget"] = self.think_budget
@@ -169,7 +174,7 @@ class CompletionRequest(Shared):
     echo: bool = False
     logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
     best_of: Literal[1] = 1
-    suffix: Literal[""] = ""
+    suffix: str = Field("", description="The reply is what belongs between the prompt and this.")
 
     @property
     def count(self) -> int:
@@ -183,6 +188,7 @@ class CompletionRequest(Shared):
         if self.stream and self.echo and self.logprobs is not None:
             raise UsageError("echo with logprobs cannot be streamed")
         options = self._shared_options() | {"logprobs": self.logprobs}
+        options["suffix"] = self.suffix or None
         options["prompt_logprobs"] = self.logprobs if self.echo else None
         return NeutralRequest(
             options, prompts=as_several(self.prompt), n=self.n, usual_max_tokens=COMPLETION_TOKENS

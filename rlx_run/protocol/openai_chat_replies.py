@@ -13,10 +13,10 @@ from rlx_run.protocol.bodies import Json
 from rlx_run.protocol.openai_chat import ChatRequest, CompletionRequest
 from rlx_run.protocol.reply_blocks import Blocks
 from rlx_run.protocol.request import Choice
-from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.results import Generation, Token
 
 Row = tuple[str, float | None, dict[str, float] | None, int]  # of a completion's log-probabilities
+NOTHING = Token(0, "", "", None)
 
 
 class Response:
@@ -24,12 +24,16 @@ class Response:
 
     ID_PREFIX, WHOLE, CHUNK = "", "", ""
 
-    def __init__(self, runner: LlamaBaseRunner, request: Any, choices: list[Choice]) -> None:
-        self._tokenizer, self._request, self._choices = runner.tokenizer, request, choices
+    def __init__(self, model: str, request: Any, choices: list[Choice]) -> None:
+        self._tokenizer, self._request, self._choices = (
+            choices[0].prompt.tokenizer,
+            request,
+            choices,
+        )
         self._head = {
             "id": f"{self.ID_PREFIX}-{secrets.token_hex(12)}",
             "created": int(time.time()),
-            "model": runner.name,
+            "model": model,
             "system_fingerprint": f"rlx-run-{__version__}-arithmetic-{ARITHMETIC_VERSION}",
         }
 
@@ -51,14 +55,16 @@ class Response:
 
     def chunks(self, index: int, event: Token | Generation) -> Iterator[Json]:
         if isinstance(event, Generation):
-            nothing = self._delta(index, Token(0, "", "", None))
-            yield self._chunk(index, nothing | self._ending(event))
+            yield self._chunk(index, self._delta(index, NOTHING) | self._ending(event))
         elif any((content := self._delta(index, event)).values()):
             yield self._chunk(index, content)
 
     def last_chunks(self, results: Sequence[Generation]) -> Iterator[Json]:
         if self._request.stream_options.include_usage:
             yield self._head | {"object": self.CHUNK, "choices": [], "usage": self._usage(results)}
+
+    def heartbeat(self) -> Json:
+        return self._chunk(0, self._delta(0, NOTHING))
 
     def _ending(self, result: Generation) -> Json:
         rare = {name: getattr(result, name) for name in ("choice_probabilities", "out_of_memory")}
@@ -206,7 +212,7 @@ def _characters(utf8: bytes) -> int:
 
 
 def response_to(
-    runner: LlamaBaseRunner, request: ChatRequest | CompletionRequest, choices: list[Choice]
+    model: str, request: ChatRequest | CompletionRequest, choices: list[Choice]
 ) -> Response:
     kind = ChatResponse if isinstance(request, ChatRequest) else CompletionResponse
-    return kind(runner, request, choices)
+    return kind(model, request, choices)

@@ -1,47 +1,30 @@
-"""OpenAI's Responses API: its request, and its reply as events."""
+"""OpenAI's Responses API: its request."""
 
-import itertools
-import secrets
-import time
-from collections.abc import Iterator
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from rlx_run.errors import UsageError, log
-from rlx_run.protocol.bodies import PLAIN_OPTIONS, Items, Json, Strict
-from rlx_run.protocol.content import (
-    function_tool,
-    text_of,
-    tool_options,
-    unsupported,
-    warn_of_verbosity,
-)
-from rlx_run.protocol.errors import OPENAI_NAMES
+from rlx_run.protocol.bodies import PLAIN_OPTIONS, Items, Json, ModelName, Strict
+from rlx_run.protocol.content import record_of, result_text, text_of, unsupported, warn_of_verbosity
+from rlx_run.protocol.errors import OPENAI_NAMES, Dialect
 from rlx_run.protocol.openai_chat import JsonSchema
-from rlx_run.protocol.reply_blocks import Block, Blocks, Change
 from rlx_run.protocol.request import Effort, NeutralRequest, effort_options
-from rlx_run.runner.results import Generation
+from rlx_run.protocol.responses_tools import SEARCH, Toolbox
 from rlx_run.text.chat.fitting import joined_turns
 
-KEY_BYTES = 16  # of the random part that the ids of a response and its items share
-ITEM_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
-EVENT_NAMES = {
-    "reasoning": "reasoning_text",
-    "text": "output_text",
-    "call": "function_call_arguments",
-}
 TEXT_KEYS = dict.fromkeys(("input_text", "output_text", "reasoning_text", "summary_text"), "text")
 TEXT_KEYS["refusal"] = "refusal"
-ECHOED = {
-    "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id",
-    "reasoning", "store", "temperature", "text", "tool_choice", "tools", "top_p", "truncation",
-}  # fmt: skip
 RESPONSES_NAMES = OPENAI_NAMES | {
     "max_tokens": "max_output_tokens",
     "schema": "text.format",
     **dict.fromkeys(("think", "think_budget"), "reasoning.effort"),
 }
+RESPONSES = Dialect(RESPONSES_NAMES, "Your input exceeds the context window of this model")
+HOSTED_ITEM = re.compile(r"\w+_call(_output)?|mcp_\w+")
+# All of these but the first are parts of what hosted tools give.
+Included = Annotated[str, Field(pattern=r"^(reasoning\.encrypted_content$|\w+_call\w*\.)")]
 
 
 class Format(JsonSchema):
@@ -56,10 +39,11 @@ class Text(Strict):
 class Reasoning(Strict):
     effort: Effort | None = None
     summary: str | None = None
+    context: str | None = None  # The chat template decides whose reasoning the model sees.
 
 
 class ResponsesRequest(Strict):
-    model: str = Field("", description="Any name gets the one model that writes text.")
+    model: ModelName = ""
     input: str | Items[Json] = []  # noqa: RUF012 - pydantic copies it
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -76,11 +60,13 @@ class ResponsesRequest(Strict):
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
     truncation: Literal["auto", "disabled"] = "disabled"
+    chat_template_kwargs: Json | None = None
     # These change no result.
     cache_salt: str | None = None
-    include: Items[Literal["reasoning.encrypted_content"]] = []  # noqa: RUF012
+    include: Items[Included] = []  # noqa: RUF012
     background: Literal[False] = False
     top_logprobs: Literal[0] = 0
+    max_tool_calls: int | None = None  # of hosted tools
     stream_options: Any = None
     metadata: Any = None
     client_metadata: Any = None
@@ -97,159 +83,71 @@ class ResponsesRequest(Strict):
             [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         )
 
-    def neutral(self, messages: list[Json]) -> NeutralRequest:
+    def neutral(self, messages: list[Json], toolbox: Toolbox) -> NeutralRequest:
         """`messages` are the whole conversation: its own, after those of any previous response."""
         if self.reasoning.summary:
             log.warning("the reasoning comes whole, as reasoning_text, and with no summary")
         first = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        choice, form = self.tool_choice, self.text.format
+        form = self.text.format
         if (form.type == "json_schema") != ("content" in form.model_fields_set):
             raise UsageError("text.format has a schema if, and only if, its type is json_schema")
-        if isinstance(choice, dict) and choice.get("type") == "function":
-            choice = {"type": "function", "function": {"name": choice.get("name")}}
-        elif isinstance(choice, dict) and choice.get("type") != "allowed_tools":
-            raise unsupported("a tool_choice", choice)
         warn_of_verbosity(self.text.verbosity)
-        options = self.model_dump(include={*PLAIN_OPTIONS, "parallel_tool_calls"})
+        options = self.model_dump(
+            include={*PLAIN_OPTIONS, "parallel_tool_calls", "chat_template_kwargs"}
+        )
         options["max_tokens"] = self.max_output_tokens
         options["schema"] = {"json_object": {"type": "object"}, "json_schema": form.content}.get(
             form.type
         )
-        options |= tool_options(list(map(_tool, self.tools)), choice)
+        options |= toolbox.options(self.tool_choice)
         options |= effort_options(self.reasoning.effort)
         return NeutralRequest(
             options, joined_turns(first + messages), drops_old_turns=self.truncation == "auto"
         )
 
 
-def response_id_of(item_id: str) -> str:
-    return f"resp_{item_id.partition('_')[2][: 2 * KEY_BYTES]}"
+def messages_of(items: list[Json], toolbox: Toolbox) -> list[Json]:
+    spoken = (item for item in items if item.get("type") != "additional_tools")
+    return joined_turns([_message({"type": "message"} | item, toolbox) for item in spoken])
 
 
-def messages_of(items: list[Json]) -> list[Json]:
-    return joined_turns(list(map(_message, items)))
+def _message(item: Json, toolbox: Toolbox) -> Json:
+    def call(call_id: str, name: str, arguments: Any) -> Json:
+        function = {"name": toolbox.name_for(name, item.get("namespace")), "arguments": arguments}
+        calls = [{"id": call_id, "function": function}]
+        return {"role": "assistant", "content": "", "tool_calls": calls}
 
-
-def _message(item: Json) -> Json:
-    match {"type": "message"} | item:
+    match item:
         case {"type": "message", "role": str(role), "content": content}:
             return {"role": "system" if role == "developer" else role, "content": _text(content)}
         case {"type": "reasoning"}:
             thoughts = _text(item.get("content") or item.get("summary") or "")
             return {"role": "assistant", "content": "", "reasoning_content": thoughts}
-        case {
-            "type": "function_call",
-            "call_id": str(id_),
-            "name": str(name),
-            "arguments": str(given),
-        }:
-            call = {"id": id_, "function": {"name": name, "arguments": given}}
-            return {"role": "assistant", "content": "", "tool_calls": [call]}
-        case {"type": "function_call_output", "call_id": str(id_), "output": output}:
-            return {"role": "tool", "tool_call_id": id_, "content": _text(output)}
-    raise unsupported("an input item", {"type": "message"} | item)
+        case {"type": "function_call", "call_id": str(id_), "name": str(name), "arguments": str()}:
+            return call(id_, name, item["arguments"])
+        case {"type": "custom_tool_call", "call_id": str(id_), "name": str(name), "input": str()}:
+            return call(id_, name, {"input": item["input"]})
+        case {"type": "tool_search_call", "call_id": str(id_)}:
+            return call(id_, SEARCH, item.get("arguments"))
+        case {"type": "function_call_output" | "custom_tool_call_output", "call_id": str(id_)}:
+            result = result_text(item.get("output"), TEXT_KEYS)
+            return {"role": "tool", "tool_call_id": id_, "content": result}
+        case {"type": "tool_search_output", "call_id": str(id_)}:
+            found = "The tools that were found are now among yours."
+            result = found if item.get("tools") else "No tool was found."
+            return {"role": "tool", "tool_call_id": id_, "content": result}
+        case {"type": "tool_search_call" | "tool_search_output"}:  # a hosted search has no call_id
+            return {"role": "assistant", "content": record_of(item | {"tools": None})}
+        case {"type": str(kind)} if _is_hosted(kind):
+            return {"role": "assistant", "content": record_of(item)}
+    raise unsupported("an input item", item)
+
+
+def _is_hosted(kind: str) -> bool:
+    """Computers and image generators give pictures."""
+    is_refused = kind.startswith(("function", "custom", "computer", "image"))
+    return bool(HOSTED_ITEM.fullmatch(kind)) and not is_refused
 
 
 def _text(content: Any) -> str:
     return text_of(content, TEXT_KEYS, "content")
-
-
-def _tool(tool: Json) -> Json:
-    if tool.get("type") != "function":
-        raise unsupported("a tool", tool)
-    return function_tool(tool, "parameters", hints=("output_schema",))
-
-
-class ResponseWriter:
-    def __init__(self, model: str, request: ResponsesRequest, blocks: Blocks) -> None:
-        self._blocks, self._numbers, self._key = (
-            blocks,
-            itertools.count(),
-            secrets.token_hex(KEY_BYTES),
-        )
-        self.body: Json = request.model_dump(include=ECHOED, by_alias=True) | {
-            "id": f"resp_{self._key}",
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": model,
-            "status": "in_progress",
-            "output": [],
-            **dict.fromkeys(("error", "incomplete_details", "usage")),
-        }
-        if request.text.format.type != "json_schema":
-            self.body["text"]["format"] = {"type": request.text.format.type}
-
-    def start(self) -> Iterator[Json]:
-        yield self._event("created", response=self.body)
-        yield self._event("in_progress", response=self.body)
-
-    def change(self, change: Change) -> Iterator[Json]:
-        block, name = change.block, EVENT_NAMES[change.block.kind]
-        at, is_call = {"output_index": block.index}, block.kind == "call"
-        place: Json = at | {"item_id": self._id(block)} | ({} if is_call else {"content_index": 0})
-        logprobs: Json = {"logprobs": []} if block.kind == "text" else {}
-        if change.step == "open":
-            empty: Json = (
-                self._item(block) | {"status": "in_progress"} | ({} if is_call else {"content": []})
-            )
-            yield self._event("output_item.added", **at, item=empty)
-            if not is_call:
-                yield self._event("content_part.added", **place, part=_part(block))
-        elif change.step == "add":
-            yield self._event(f"{name}.delta", **place, **logprobs, delta=change.text)
-        else:
-            if is_call:
-                yield self._event(f"{name}.done", **place, name=block.name, arguments=block.text)
-            else:
-                yield self._event(f"{name}.done", **place, **logprobs, text=block.text)
-                yield self._event("content_part.done", **place, part=_part(block))
-            yield self._event("output_item.done", **at, item=self._item(block))
-
-    def end(self, result: Generation, stop_string: str | None) -> Iterator[Json]:
-        prompt, reply = len(result.prompt_token_ids), len(result.token_ids)
-        is_cut = result.finish_reason == "length"
-        self.body |= {
-            "status": "incomplete" if is_cut else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "output": [self._item(block) for block in self._blocks.all if block.is_whole],
-            "usage": {
-                "input_tokens": prompt,
-                "input_tokens_details": {
-                    "cached_tokens": result.cached_tokens,
-                    "cache_write_tokens": 0,
-                },
-                "output_tokens": reply,
-                "output_tokens_details": {"reasoning_tokens": self._blocks.reasoning_tokens},
-                "total_tokens": prompt + reply,
-            },
-        }
-        yield self._event(self.body["status"], response=self.body)
-
-    def failure(self, error: Json, status: int) -> Json:
-        cause = {"code": "server_error", "message": error["message"]}
-        return self._event("failed", response=self.body | {"status": "failed", "error": cause})
-
-    def _event(self, kind: str, **fields: Any) -> Json:
-        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
-
-    def _id(self, block: Block) -> str:
-        return f"{ITEM_PREFIXES[block.kind]}_{self._key}{block.index:x}"
-
-    def _item(self, block: Block) -> Json:
-        item = {"id": self._id(block), "status": "completed" if block.is_whole else "incomplete"}
-        if block.kind == "call":
-            return item | {
-                "type": "function_call",
-                "call_id": block.id,
-                "name": block.name,
-                "arguments": block.text,
-            }
-        if block.kind == "reasoning":
-            return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
-        return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
-
-
-def _part(block: Block) -> Json:
-    if block.kind == "reasoning":
-        return {"type": "reasoning_text", "text": block.text}
-    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}

@@ -5,13 +5,15 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
-from rlx_run.errors import UsageError, log
+from rlx_run.errors import log
 from rlx_run.options.generation import CHAT_REPLY_TOKENS, GenerationOptions, TemplateOptions
 from rlx_run.protocol.bodies import Json
 from rlx_run.runner.base import LlamaBaseRunner
+from rlx_run.runner.checks import check_ids
+from rlx_run.text.chat.infill import RelatedFile, infill_prompt
 from rlx_run.text.chat.inputs import make_prompt
-from rlx_run.text.chat.messages import clean_messages
-from rlx_run.text.chat.oldest_turns import fitted
+from rlx_run.text.chat.messages import Messages, clean_messages
+from rlx_run.text.chat.oldest_turns import fitted, longest_prompt, without_old_calls
 from rlx_run.text.chat.prompt import Prompt
 from rlx_run.text.chat.rendering import chat_prompt
 from rlx_run.text.reasoning import may_reason
@@ -32,6 +34,8 @@ class NeutralRequest:
     messages: list[Json] | None = None
     prompts: Sequence[str | list[int]] = ()  # in place of messages
     system: str | None = None  # for messages that have none
+    related_files: Sequence[RelatedFile] = ()  # for a prompt that has a suffix
+    earlier_ids: Sequence[int] = ()  # that go before the prompt
     n: int = 1  # choices for each prompt
     drops_old_turns: bool = False  # if the context is full
     usual_max_tokens: int = CHAT_REPLY_TOKENS
@@ -40,12 +44,15 @@ class NeutralRequest:
         """`defaults` are the server's. The choices of a prompt get consecutive seeds."""
         options = self.generation_options(runner, defaults)
         if self.messages is None:
-            prompts = [make_prompt(runner.tokenizer, one, options) for one in self.prompts]
+            prompts = [self._plain_prompt(runner, one, options) for one in self.prompts]
         else:
             system = defaults.get("system") if self.system is None else self.system
             prompts = [self._chat_prompt(runner, options, system)]
             if self.options.get("think") and not may_reason(prompts[0], options):
-                raise UsageError("reasoning was asked for, but this model does not reason")
+                log.warning("this model does not reason, and answers at once")
+        if self.earlier_ids:
+            check_ids(self.earlier_ids, runner.config)
+            prompts = [replace(one, parts=[*self.earlier_ids, *one.parts]) for one in prompts]
         seeds = [
             None if options.seed is None else (options.seed + i) % 2**64 for i in range(self.n)
         ]
@@ -56,6 +63,8 @@ class NeutralRequest:
     ) -> GenerationOptions:
         given = {name: value for name, value in self.options.items() if value is not None}
         given = {name: value for name, value in defaults.items() if self._takes(name)} | given
+        if variables := defaults.get("chat_template_kwargs") and given.get("chat_template_kwargs"):
+            given["chat_template_kwargs"] = defaults["chat_template_kwargs"] | variables
         options = {"max_tokens": self.usual_max_tokens} | runner.with_recommended(given)
         # As in llama.cpp and vLLM, -1 is no limit, or any seed.
         for name, meant in (("max_tokens", runner.max_seq), ("top_k", None), ("seed", None)):
@@ -82,6 +91,13 @@ class NeutralRequest:
             return not (self.options.get("regex") or self.options.get("grammar"))
         return default != "system"
 
+    def _plain_prompt(
+        self, runner: LlamaBaseRunner, given: str | list[int], options: GenerationOptions
+    ) -> Prompt:
+        if self.related_files and isinstance(given, str):
+            return infill_prompt(runner.tokenizer, given, options.suffix or "", self.related_files)
+        return make_prompt(runner.tokenizer, given, options)
+
     def _chat_prompt(
         self, runner: LlamaBaseRunner, options: GenerationOptions, system: str | None
     ) -> Prompt:
@@ -91,18 +107,22 @@ class NeutralRequest:
         if not self.drops_old_turns:
             return chat_prompt(runner.tokenizer, messages, options)
         first = list(takewhile(lambda message: message["role"] == "system", messages))
-        start, prompt = fitted(
-            lambda turns: chat_prompt(runner.tokenizer, first + turns, options),
-            messages[len(first) :],
-            0,
-            runner.max_length,
-            options.max_tokens,
-        )
+        turns, limits = messages[len(first) :], (runner.max_length, options.max_tokens)
+
+        def render(turns: Messages) -> Prompt:
+            return chat_prompt(runner.tokenizer, first + turns, options)
+
+        start, prompt = fitted(render, turns, 0, *limits)
         if start:
             log.warning(
                 "the context is full: the model no longer sees the first %d messages", start
             )
-        return replace(prompt, dropped_messages=start)
+        calls = 0
+        if turns and turns[-1]["role"] != "user" and not prompt.fits(longest_prompt(*limits)):
+            calls, prompt = without_old_calls(render, turns[start:], *limits)
+        if calls:
+            log.warning("the context is full: %d old calls and results are left out", calls)
+        return replace(prompt, dropped_messages=start + calls)
 
 
 def effort_options(effort: Effort | None) -> dict[str, Any]:

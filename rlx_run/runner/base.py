@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any, ClassVar, Self, Unpack
 
 from rlx_run.backends.base import Backend, prefill
+from rlx_run.backends.resources import UNSHARED, Resources
 from rlx_run.backends.span import Sequence as TokenSequence
 from rlx_run.backends.span import Span
-from rlx_run.backends.threads import ThreadPool
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.engine.cache.disk import DiskCache
 from rlx_run.engine.cache.folder import CacheFolder
@@ -24,6 +24,7 @@ from rlx_run.options.keywords import GenerationKeywords, Parsed
 from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.async_stream import AsyncStream
+from rlx_run.runner.cache_memory import CacheMemory
 from rlx_run.runner.checks import check_ids, check_memory, check_prompt
 from rlx_run.runner.driver import Driver
 from rlx_run.runner.embedder import Embedder, Ranked, texts_of
@@ -53,7 +54,7 @@ class LlamaBaseRunner:
         source: ModelSource,
         options: ModelOptions,
         progress: Progress,
-        pool: ThreadPool | None = None,
+        shared: Resources = UNSHARED,
     ) -> None:
         if source.use != "generate" and (unusable := options.changed("draft_weights", "cache_dir")):
             log.warning(Message("{} has no effect on a model that writes no text", unusable[0]))
@@ -63,11 +64,11 @@ class LlamaBaseRunner:
         self.tokenizer = source.tokenizer
         self.max_seq = source.context_limit(options.max_seq)
         if options.draft_weights is None:
-            backend, draft_model = source.load(options, progress, pool), None
+            backend, draft_model = source.load(options, progress, shared), None
         else:
             from rlx_run.runner.drafting import load_with_draft_model
 
-            backend, draft_model = load_with_draft_model(source, options, progress, pool)
+            backend, draft_model = load_with_draft_model(source, options, progress, shared)
         self._kv_tokens = backend.budget.kv_tokens
         self.backend = backend.name
         self._driver = Driver(
@@ -75,6 +76,7 @@ class LlamaBaseRunner:
                 backend, options.prefill_chunk, _disk_cache(source, options, backend), draft_model
             )
         )
+        self.cache_memory = CacheMemory(self._driver)
         self._source, self.require = source, source.require
         self._embedder = None if source.use == "generate" else Embedder(source, self._driver)
         self._constraints = Constraints(self.tokenizer, self.config.vocab_size)

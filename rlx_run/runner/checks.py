@@ -26,7 +26,7 @@ def check_prompt(prompt: Prompt, config: LlamaBaseConfig, max_seq: int, start: i
         )
         if max_seq < (longest := config.longest_context):
             message = Message("{}, or raise {max_seq}, up to {}", message, longest)
-        raise PromptTooLongError(message)
+        raise PromptTooLongError(message, count, max_seq)
     if not prompt.ids:
         raise UsageError("the prompt is empty")
     check_ids(prompt.ids, config)
@@ -46,4 +46,4 @@ def check_memory(tokens: int, backend: Backend) -> None:
         if tokens <= budget.most_kv_tokens:
             remedy = "{}. Set {max_seq} to {} to reserve their memory before the weights are loaded"
             message = Message(remedy, message, tokens)
-        raise PromptTooLongError(message)
+        raise PromptTooLongError(message, tokens, budget.kv_tokens)

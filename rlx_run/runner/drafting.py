@@ -6,6 +6,7 @@ from rlx_run.backends.base import Backend
 from rlx_run.backends.budget import USUAL_CONTEXT
 from rlx_run.backends.cache.groups import CacheGroups
 from rlx_run.backends.cpu.backend import CpuBackend
+from rlx_run.backends.resources import Resources
 from rlx_run.backends.span import PAGE_TOKENS
 from rlx_run.backends.threads import ThreadPool
 from rlx_run.engine.draft_model.model import DraftModel
@@ -18,7 +19,7 @@ from rlx_run.runner.source import ModelSource
 
 @standard_floats()
 def load_with_draft_model(
-    source: ModelSource, options: ModelOptions, progress: Progress, pool: ThreadPool | None
+    source: ModelSource, options: ModelOptions, progress: Progress, shared: Resources
 ) -> tuple[Backend, DraftModel]:
     own = ModelOptions(weights=options.draft_weights, prefill_chunk=options.prefill_chunk)
     try:
@@ -27,16 +28,17 @@ def load_with_draft_model(
         _check_vocabulary(source, small)
         if options.max_memory_gb or options.kv_cache_size:
             own = replace(own, kv_cache_size=_sequence_bytes(small, options))
-        pool = pool or ThreadPool(options.threads)
-        backend = CpuBackend(small.program, own, small.config.context_length, progress, pool)
+        shared = shared._replace(pool=shared.pool or ThreadPool(options.threads))
+        backend = CpuBackend(small.program, own, small.config.context_length, progress, shared)
     except RlxError as error:
         raise error.within(Option("draft_weights")) from None
     if small.weight_bytes > source.weight_bytes / 2:
         log.warning("the draft model is over half the size of the main one, and will gain little")
-    options = less_memory(options, small.weight_bytes + (own.kv_cache_size or 0), "the draft model")
+    taken = small.weight_bytes + (own.kv_cache_size or 0)
+    options = less_memory(options, taken, "the draft model")
     vocab_sizes = small.config.vocab_size, source.config.vocab_size
     draft_model = DraftModel(backend, vocab_sizes, options.prefill_chunk)
-    return source.load(options, progress, pool), draft_model
+    return source.load(options, progress, shared.less_memory(taken)), draft_model
 
 
 def less_memory(options: ModelOptions, size: int, user: str) -> ModelOptions:

@@ -52,11 +52,12 @@ class Driver:
     def withdraw(self, request: Task) -> None:
         """From any thread. Its pages are free at once, or at the end of the step under way."""
         request.cancelled = True
-        if self._process == os.getpid():
-            with self._changed:
-                if not self._busy:
-                    self._busy = True
-                    self._end_turn()
+        self._sweep_soon()
+
+    def limit_cache(self, size: float) -> None:
+        """From any thread. The rest is free at once, or at the end of the step under way."""
+        self.engine.limit_cache(size)
+        self._sweep_soon()
 
     @contextmanager
     def turn(self, request: Task | None = None) -> Iterator[Engine | None]:
@@ -105,6 +106,13 @@ class Driver:
                     pass  # the end of a turn hands over more pages
                 if not disk.wait():
                     break
+
+    def _sweep_soon(self) -> None:
+        if self._process == os.getpid():
+            with self._changed:
+                if not self._busy:
+                    self._busy = True
+                    self._end_turn()
 
     def _end_turn(self) -> None:
         try:

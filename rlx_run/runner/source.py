@@ -11,7 +11,7 @@ import numpy as np
 
 from rlx_run.backends.base import Backend
 from rlx_run.backends.choose import load_backend
-from rlx_run.backends.threads import ThreadPool
+from rlx_run.backends.resources import UNSHARED, Resources
 from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.adapter import Adapter, read_adapter
 from rlx_run.checkpoint.base import Metadata
@@ -116,9 +116,7 @@ class ModelSource:
         return "generate" if pooling is None else "rerank" if pooling.kind == "rank" else "embed"
 
     def require(self, use: Use) -> None:
-        if use != self.use:
-            kind, _, remedy = USES[self.use]
-            raise RlxError(f"{self.name} is {kind}, and cannot {USES[use][1]}; use {remedy}")
+        require(self.name, self.use, use)
 
     def width_for(self, options: EmbeddingOptions) -> int:
         """Of its result for one text."""
@@ -145,6 +143,14 @@ class ModelSource:
     def weight_bytes(self) -> int:
         return sum(matrix.nbytes for matrix in {m for op in self.program for m in op.matrices})
 
+    def packed_bytes(self, options: ModelOptions) -> int:
+        """The memory that its weights take once they are loaded on the CPU."""
+        from rlx_run.backends.cpu.packing import tiled_bytes
+        from rlx_run.backends.widening import runnable
+
+        matrices = {matrix for op in self.program for matrix in op.matrices}
+        return sum(tiled_bytes(runnable(matrix, options.packed)) for matrix in matrices)
+
     @cached_property
     def vocabulary(self) -> Metadata:
         return self.checkpoint.read_vocabulary()
@@ -170,10 +176,10 @@ class ModelSource:
 
     @standard_floats()
     def load(
-        self, options: ModelOptions, progress: Progress = silent, pool: ThreadPool | None = None
+        self, options: ModelOptions, progress: Progress = silent, shared: Resources = UNSHARED
     ) -> Backend:
         context = options.max_seq or self.config.context_length
-        return load_backend(self.program, options, context, progress, pool)
+        return load_backend(self.program, options, context, progress, shared)
 
     @cached_property
     @standard_floats()
@@ -217,6 +223,12 @@ class ModelSource:
                 Message("{max_seq} is past the model's own {} tokens, where {}", longest, what)
             )
         return max_seq or self.config.context_length
+
+
+def require(name: str, use: Use, wanted: Use) -> None:
+    if use != wanted:
+        kind, _, remedy = USES[use]
+        raise RlxError(f"{name} is {kind}, and cannot {USES[wanted][1]}; use {remedy}")
 
 
 def check_runnable(stand_in: Path, options: SourceOptions | None = None) -> None:

@@ -12,44 +12,42 @@ from rlx_run.files import to_json
 from rlx_run.protocol.anthropic import CountRequest, MessagesRequest, MessageWriter
 from rlx_run.protocol.bodies import Json
 from rlx_run.protocol.errors import error_body
-from rlx_run.protocol.openai_responses import ResponsesRequest, ResponseWriter, messages_of
+from rlx_run.protocol.openai_responses import ResponsesRequest, messages_of
+from rlx_run.protocol.openai_responses_replies import ResponseWriter
 from rlx_run.protocol.reply_blocks import Blocks
 from rlx_run.protocol.request import Choice
+from rlx_run.protocol.responses_tools import Toolbox, tools_in
 from rlx_run.runner.results import Token
 from rlx_run.server.guard import API_KEY
-from rlx_run.server.replies import (
-    JsonReply,
-    event,
-    event_stream,
-    field_names,
-    status_of,
-    warning_headers,
-)
+from rlx_run.server.replies import JsonReply, dialect_of, event, status_of, streamed
 from rlx_run.server.response_store import ResponseStore
-from rlx_run.server.service import Running, Service
+from rlx_run.server.running import Running, Visit
+from rlx_run.server.service import Service
 
 Writer = MessageWriter | ResponseWriter
 
 
 def routes(service: Service) -> APIRouter:
-    router, runner, store = APIRouter(prefix="/v1"), service.runner, ResponseStore()
+    router, store = APIRouter(prefix="/v1"), ResponseStore()
 
     @router.post("/responses", tags=["OpenAI"])
     async def create_response(request: ResponsesRequest, http: Request) -> Response:
         """Answers a list of items, after those of any previous response."""
-        key, messages = http.scope[API_KEY], list[Json]()
+        key, messages, toolbox = http.scope[API_KEY], list[Json](), Toolbox()
 
-        def prepare() -> list[Choice]:
+        def prepare(visit: Visit) -> list[Choice]:
+            items = store.resolved(key, request.items)
+            toolbox.add([*request.tools, *tools_in(items)])
             if request.previous_response_id is not None:
                 previous = store.find(key, request.previous_response_id)
                 messages.extend(json.loads(previous.messages))
-                messages.extend(messages_of(json.loads(previous.output)))
-            messages.extend(messages_of(store.resolved(key, request.items)))
-            return service.choices(request.neutral(messages))
+                messages.extend(messages_of(json.loads(previous.output), toolbox))
+            messages.extend(messages_of(items, toolbox))
+            return visit.choices(request.neutral(messages, toolbox))
 
-        running = await service.start(http, prepare)
+        running = await service.start(http, request.model, prepare)
         blocks = Blocks(running.choices[0].prompt.ids, request.stream)
-        writer = ResponseWriter(runner.name, request, blocks)
+        writer = ResponseWriter(running.model, request, blocks, toolbox)
 
         def keep() -> None:
             if request.store:
@@ -73,20 +71,21 @@ def routes(service: Service) -> APIRouter:
     @router.post("/messages", tags=["Anthropic"])
     async def create_message(request: MessagesRequest, http: Request) -> Response:
         """Answers a conversation, or continues the assistant's last message."""
-        running = await service.start(http, lambda: service.choices(request.neutral()))
+        running = await service.start(
+            http, request.model, lambda visit: visit.choices(request.neutral())
+        )
         blocks = Blocks(ids := running.choices[0].prompt.ids, request.streams_calls)
-        writer = MessageWriter(runner.name, request, blocks, len(ids))
+        writer = MessageWriter(running.model, request, blocks, len(ids))
         return await _answer(running, blocks, writer, request.stream)
 
     @router.post("/messages/count_tokens", tags=["Anthropic"])
     async def count_tokens(request: CountRequest, http: Request) -> Response:
         """Of the prompt, with its template and tools."""
-        runner.require("generate")
-        with service.admitted() as warnings:
+        async with service.visit(http, request.model, "generate") as visit:
             count = await run_in_threadpool(
-                lambda: len(service.choices(request.neutral())[0].prompt.ids)
+                lambda: len(visit.choices(request.neutral())[0].prompt.ids)
             )
-        return JsonReply({"input_tokens": count}, headers=warning_headers(http.scope, warnings))
+        return JsonReply({"input_tokens": count}, headers=visit.headers)
 
     return router
 
@@ -111,17 +110,17 @@ async def _answer(
                 for one in last:
                     yield one
 
-    async def written() -> AsyncIterator[str]:
-        try:
-            async for one in events():
-                yield event(to_json(one), one["type"])
-        except RlxError as error:  # too late for a status
-            body = error_body(error, names=field_names(running.scope))
-            one = writer.failure(body["error"], status_of(error))
-            yield event(to_json(one), one["type"])
+    def failure(error: RlxError) -> str:
+        body = error_body(error, dialect=dialect_of(running.scope))
+        return _framed(writer.failure(body, status_of(error)))
 
     if is_streamed:
-        return event_stream(written(), running.headers)
+        pieces = (_framed(one) async for one in events())
+        return streamed(pieces, lambda: _framed(writer.heartbeat()), failure, running.headers)
     async for _ in events():
         pass
     return JsonReply(writer.body, headers=running.headers)
+
+
+def _framed(one: Json) -> str:
+    return event(to_json(one), one["type"])

@@ -3,10 +3,8 @@
 import os
 import signal
 import socket
-from collections.abc import Mapping
 from functools import partial
 from types import FrameType
-from typing import Any
 
 import uvicorn
 from fastapi import FastAPI, Request
@@ -19,30 +17,27 @@ from rlx_run import __version__
 from rlx_run.errors import RlxError, log
 from rlx_run.files import accessing
 from rlx_run.options.commands import ServerOptions
-from rlx_run.options.generation import Use
 from rlx_run.protocol.errors import invalid_body
-from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.server import (
     agent_routes,
     connections,
     embedding_routes,
+    ollama_routes,
     openai_routes,
     page_routes,
     plain_routes,
 )
 from rlx_run.server.guard import Guard
-from rlx_run.server.replies import JsonReply, error_reply, in_shape_for, status_of
+from rlx_run.server.models.catalog import Catalog
+from rlx_run.server.models.residency import Residency
+from rlx_run.server.replies import JsonReply, dialect_of, error_reply, status_of
 from rlx_run.server.service import Service
 
 WARM_UP_TOKENS = 16
 BACKLOG = 2048
 
 
-def make_app(
-    runners: dict[Use, LlamaBaseRunner],
-    options: ServerOptions,
-    defaults: Mapping[str, Any] = {},
-) -> FastAPI:
+def make_app(catalog: Catalog, residency: Residency, options: ServerOptions) -> FastAPI:
     app = FastAPI(
         title="rlx-run",
         version=__version__,
@@ -50,10 +45,11 @@ def make_app(
         docs_url=None,  # its script would come from a CDN, and could read the page's chats
         redoc_url=None,
     )
-    service = Service(runners, options.max_requests, defaults)
+    service = Service(catalog, residency, options.max_requests)
     app.include_router(openai_routes.routes(service))
     app.include_router(agent_routes.routes(service))
-    app.include_router(embedding_routes.routes(service))
+    app.include_router(embedding_routes.routes(service, options.truncate))
+    app.include_router(ollama_routes.routes(service))
     app.include_router(plain_routes.routes(service))
     page_routes.add_to(app)
     app.add_middleware(Guard, options=options, responses=service.metrics.responses)
@@ -83,7 +79,7 @@ def make_app(
 
     @app.exception_handler(RequestValidationError)
     async def invalid(http: Request, error: RequestValidationError) -> JsonReply:
-        return JsonReply(in_shape_for(http.scope, invalid_body(error.errors()), 400), 400)
+        return JsonReply(dialect_of(http.scope).reshape(invalid_body(error.errors()), 400), 400)
 
     return app
 
@@ -119,14 +115,15 @@ class _Server(uvicorn.Server):
 
 def serve(
     listener: socket.socket,
-    runners: dict[Use, LlamaBaseRunner],
+    catalog: Catalog,
+    residency: Residency,
     options: ServerOptions,
-    defaults: Mapping[str, Any],
 ) -> None:
     """Returns after SIGTERM, once the requests under way have been answered."""
-    app = make_app(runners, options, defaults)
-    if runner := runners.get("generate"):
-        runner.prefill([0] * min(WARM_UP_TOKENS, runner.max_seq))
+    app = make_app(catalog, residency, options)
+    for entry, runner in residency.loaded():
+        if entry.card.use == "generate":
+            runner.prefill([0] * min(WARM_UP_TOKENS, runner.max_seq))
     config = uvicorn.Config(
         app,
         http=partial(connections.Connection, connections.connection_limit(), {}),  # type: ignore[arg-type]
@@ -141,6 +138,6 @@ def serve(
     with accessing(f"port {options.port}", "listen on"):
         listener.listen(BACKLOG)
     host = f"[{options.host}]" if ":" in options.host else options.host
-    names = ", ".join(runner.name for runner in runners.values())
+    names = ", ".join(entry.name for entry in catalog.served) or "your models"
     log.info("serving %s on http://%s:%d", names, host, listener.getsockname()[1])
     server.run([listener])

@@ -1,15 +1,17 @@
 """What /metrics reports."""
 
+import collections
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from rlx_run.runner.base import LlamaBaseRunner
+from rlx_run.server.models.residency import Residency
 
 # By their names in the runner's `stats`.
 GAUGES = {
+    "models_loaded": ("models_loaded", "Models in memory."),
     "running": ("requests_running", "Requests that hold pages."),
     "waiting": ("requests_waiting", "Requests in the queue."),
     "pages_in_use": ("kv_pages_in_use", "Pages that requests hold."),
@@ -20,6 +22,7 @@ GAUGES = {
     "window_pages_kept": ("window_pages_kept", "Pages of windows, kept for later prompts."),
 }
 COUNTERS = {
+    "model_loads": "Times that a model was loaded.",
     "steps": "Steps of the model.",
     "shared_steps": "Steps that served more than one request.",
     "prompt_tokens": "Tokens of prompts, cached ones included.",
@@ -31,8 +34,8 @@ FIRST_TOKEN_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
 class Metrics(Collector):
-    def __init__(self, runners: list[LlamaBaseRunner]) -> None:
-        self._runners, self.registry = runners, CollectorRegistry()
+    def __init__(self, residency: Residency) -> None:
+        self._residency, self.registry = residency, CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
         self.responses = Counter(
@@ -47,8 +50,10 @@ class Metrics(Collector):
 
     def stats(self) -> dict[str, int]:
         """Summed over the server's models."""
-        each = [runner.stats() for runner in self._runners]
-        return {key: sum(stats[key] for stats in each) for key in each[0]}
+        stats = collections.Counter(self._residency.totals)
+        for _, runner in self._residency.loaded():
+            stats.update(runner.stats(), models_loaded=1)
+        return stats
 
     def collect(self) -> Iterator[Metric]:
         stats = self.stats()

@@ -35,6 +35,7 @@ def add_to(app: FastAPI) -> None:
     app.mount("/page", StaticFiles(directory=PAGE))
     one_at_a_time = asyncio.Lock()  # which bounds the memory, and leaves threads for the model
 
+    @app.head("/", include_in_schema=False)  # which is how Ollama's clients look for a server
     @app.get("/", include_in_schema=False)
     async def chat_page() -> FileResponse:
         return FileResponse(PAGE / "index.html", headers=HEADERS)

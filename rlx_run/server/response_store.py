@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 
 from rlx_run.files import to_json
 from rlx_run.protocol.bodies import Json
-from rlx_run.protocol.openai_responses import response_id_of
+from rlx_run.protocol.openai_responses_replies import response_id_of
 
 MOST_RESPONSES, MOST_BYTES = 1000, 128 << 20
 MOST_BYTES_EACH = 8 << 20  # or a chain of them could outgrow the limit on a request's body

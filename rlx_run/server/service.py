@@ -1,15 +1,14 @@
-"""Between the event loop and the runner: admits requests, and relays their tokens."""
+"""Admits requests, finds their models, and runs the steps."""
 
 import asyncio
 import hashlib
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any
 
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
@@ -18,16 +17,19 @@ from starlette.types import Scope
 
 from rlx_run.errors import Message, UsageError, log
 from rlx_run.options.generation import Use
-from rlx_run.protocol.request import Choice, NeutralRequest
+from rlx_run.protocol.request import Choice
 from rlx_run.runner.base import LlamaBaseRunner
-from rlx_run.runner.results import Generation, Token
-from rlx_run.runner.stream import Stream
-from rlx_run.server.guard import API_KEY
+from rlx_run.runner.checks import check_memory, check_prompt
+from rlx_run.runner.source import require
+from rlx_run.server.guard import API_KEY, CLIENT_GONE
 from rlx_run.server.metrics import Metrics
-from rlx_run.server.replies import warning_headers
+from rlx_run.server.models.catalog import Catalog
+from rlx_run.server.models.entry import Entry
+from rlx_run.server.models.residency import Hold, Residency
+from rlx_run.server.running import Running, Visit
 
 RETRY_AFTER_S = 2
-Event = tuple[int, Token | Generation]  # of the choice with this index
+Prepare = Callable[[Visit], list[Choice]]
 _warnings = ContextVar[list[logging.LogRecord] | None]("warnings", default=None)
 
 
@@ -42,114 +44,67 @@ class _ToTheClient(logging.Handler):
 log.addHandler(_ToTheClient(logging.WARNING))
 
 
-class Running:
-    """The choices of one request."""
-
-    def __init__(self, scope: Scope, on_first_token: Callable[[], None]) -> None:
-        self.scope = scope
-        self.choices: list[Choice] = []
-        self.streams: list[Stream] = []
-        self.warnings: list[logging.LogRecord] = []
-        self._on_first_token = on_first_token
-        self._begun, self._ended = set[int](), set[int]()
-        self._results: dict[int, Generation] = {}
-        self._events: asyncio.Queue[tuple[int, Token | Exception | None]] = asyncio.Queue()
-
-    def collect(self) -> bool:
-        """Takes the tokens that are ready. True once every choice has ended."""
-        for index, stream in enumerate(self.streams):
-            if index not in self._ended:
-                tokens, is_done = stream.poll()
-                if tokens and index not in self._begun:
-                    self._begun.add(index)
-                    self._on_first_token()
-                for token in [*tokens, *[None] * is_done]:
-                    self._events.put_nowait((index, token))
-                self._ended |= {index} if is_done else set()
-        return len(self._ended) == len(self.streams)
-
-    def fail(self, error: Exception) -> None:
-        self._events.put_nowait((0, error))
-
-    async def events(self) -> AsyncIterator[Event]:
-        while len(self._results) < len(self.streams):
-            index, event = await self._events.get()
-            if isinstance(event, Exception):
-                raise event
-            if event is None:
-                self._results[index] = await run_in_threadpool(self.streams[index].result)
-            yield index, event or self._results[index]
-
-    async def results(self) -> list[Generation]:
-        async for _ in self.events():
-            pass
-        return [result for _, result in sorted(self._results.items())]
-
-    @property
-    def headers(self) -> dict[str, str]:
-        headers = warning_headers(self.scope, self.warnings)
-        if dropped := self.choices[0].prompt.dropped_messages:
-            headers["Rlx-Dropped-Messages"] = str(dropped)
-        return headers
-
-
 class Service:
-    """One thread runs the steps, however many requests there are."""
+    """One thread runs the steps, however many requests and models there are."""
 
-    def __init__(
-        self,
-        runners: dict[Use, LlamaBaseRunner],
-        most_choices: int,
-        defaults: Mapping[str, Any],
-    ) -> None:
-        """The first of the `runners` is the main one. `defaults` fill omitted fields."""
-        self.defaults = defaults
-        self.runners, self.runner = runners, next(iter(runners.values()))
-        self.metrics = Metrics(list(runners.values()))
+    def __init__(self, catalog: Catalog, residency: Residency, most_choices: int) -> None:
+        self.catalog, self.residency, self.metrics = catalog, residency, Metrics(residency)
         self._most_choices, self._choices = most_choices, 0
         self._running: list[Running] = []
         self._stepper = ThreadPoolExecutor(1, "rlx-steps")
         self._last_run: Future[None] | None = None  # one that has not begun sees any new request
         self._watchers: set[asyncio.Task[None]] = set()  # the loop holds tasks only weakly
 
-    async def start(
-        self, http: Request, prepare: Callable[[], list[Choice]], count: int = 1
-    ) -> Running:
-        """`prepare` makes `count` choices, off the event loop: a long prompt takes a while."""
-        self.runner.require("generate")
-        self._check_room(count)
-        arrived_at, first_token_s = time.perf_counter(), self.metrics.first_token_s
-        running = Running(
-            http.scope, lambda: first_token_s.observe(time.perf_counter() - arrived_at)
+    async def find(self, name: str, use: Use | None) -> Entry:
+        entry = self.catalog.served_as(name) or await run_in_threadpool(
+            self.catalog.find, name, use
         )
+        require(entry.name, entry.card.use, use or entry.card.use)
+        return entry
+
+    @asynccontextmanager
+    async def visit(
+        self, http: Request, name: str, use: Use | None, count: int = 1
+    ) -> AsyncIterator[Visit]:
+        """Waits for the model of this name. The request takes `count` places in the queue."""
+        self._check_room(count)
         self._choices += count
-        _warnings.set(running.warnings)
+        hold = None
         try:
-            await run_in_threadpool(self._submit, running, prepare)
-        except BaseException:
+            hold = Hold(await self.find(name, use))
+            await _unless_gone(http, self.residency.acquire(hold))
+            _warnings.set(warnings := list[logging.LogRecord]())
+            yield Visit(http.scope, hold, warnings)
+        finally:
             self._choices -= count
-            raise
+            if hold:
+                self.residency.release(hold)
+
+    async def reserve(self, http: Request, visit: Visit, lengths: Sequence[int]) -> None:
+        """Waits until there is memory for sequences of these lengths."""
+        visit.hold.needs = list(map(visit.runner.cache_memory.needed_for, lengths))
+        await _unless_gone(http, self.residency.acquire(visit.hold))
+
+    async def start(self, http: Request, name: str, prepare: Prepare, count: int = 1) -> Running:
+        """`prepare` makes `count` choices, off the event loop: a long prompt takes a while."""
+        arrived_at, first_token_s = time.perf_counter(), self.metrics.first_token_s
+        async with AsyncExitStack() as stack:
+            visit = await stack.enter_async_context(self.visit(http, name, "generate", count))
+            choices, lengths = await run_in_threadpool(_prepared, visit, prepare)
+            await self.reserve(http, visit, lengths)
+            running = Running(
+                visit, choices, lambda: first_token_s.observe(time.perf_counter() - arrived_at)
+            )
+            await run_in_threadpool(_submit, running)
+            for stream in running.streams:
+                stack.callback(stream.close)
+            watcher = asyncio.create_task(_close_on_hang_up(http, stack.pop_all()))
+        self._watchers.add(watcher)
+        watcher.add_done_callback(self._watchers.discard)
         self._running.append(running)
         if self._last_run is None or self._last_run.running() or self._last_run.done():
             self._last_run = self._stepper.submit(self._run_steps, asyncio.get_running_loop())
-        watcher = asyncio.create_task(self._close_on_hang_up(http, running, count))
-        self._watchers.add(watcher)
-        watcher.add_done_callback(self._watchers.discard)
         return running
-
-    def choices(self, request: NeutralRequest) -> list[Choice]:
-        return request.choices(self.runner, self.defaults)
-
-    @contextmanager
-    def admitted(self) -> Iterator[list[logging.LogRecord]]:
-        """A place in the queue, for a request that runs its own steps. Yields its warnings."""
-        self._check_room(1)
-        self._choices += 1
-        _warnings.set(warnings := list[logging.LogRecord]())
-        try:
-            yield warnings
-        finally:
-            self._choices -= 1
 
     def _check_room(self, count: int) -> None:
         if count > self._most_choices:
@@ -164,42 +119,75 @@ class Service:
         if self._choices + count > self._most_choices:
             raise HTTPException(429, "the queue is full", {"Retry-After": str(RETRY_AFTER_S)})
 
-    def _submit(self, running: Running, prepare: Callable[[], list[Choice]]) -> None:
-        running.choices = [_salted(choice, running.scope) for choice in prepare()]
-        with ExitStack() as on_failure:
-            for choice in running.choices:
-                running.streams.append(on_failure.enter_context(self.runner.submit(*choice)))
-            on_failure.pop_all()
-
     def _run_steps(self, loop: asyncio.AbstractEventLoop) -> None:
         """In its own thread, which never waits for the loop to send a step's tokens."""
         with suppress(RuntimeError):  # the loop has stopped
             has_work = True
             while has_work:
-                try:
-                    has_work = self.runner.step()
-                except Exception as error:
-                    loop.call_soon_threadsafe(self._fail_all, error)
-                    return
-                loop.call_soon_threadsafe(self._collect)
+                has_work = False
+                for runner in dict.fromkeys(running.runner for running in self._running.copy()):
+                    try:
+                        has_work |= runner.step()
+                    except Exception as error:
+                        loop.call_soon_threadsafe(self._fail_all, runner, error)
+                    loop.call_soon_threadsafe(self._collect)
 
     def _collect(self) -> None:
         self._running = [running for running in self._running if not running.collect()]
 
-    def _fail_all(self, error: Exception) -> None:
-        while self._running:
-            self._running.pop().fail(error)
+    def _fail_all(self, runner: LlamaBaseRunner, error: Exception) -> None:
+        for running in self._running:
+            if running.runner is runner:
+                running.fail(error)
+        self._running = [running for running in self._running if running.runner is not runner]
 
-    async def _close_on_hang_up(self, http: Request, running: Running, count: int) -> None:
-        """The end of the response counts as one, so this also tidies up after an error."""
+
+def _prepared(visit: Visit, prepare: Prepare) -> tuple[list[Choice], list[int]]:
+    """The choices, and the most tokens that each may come to hold."""
+    runner, choices, lengths = visit.runner, prepare(visit), []
+    for prompt, options in choices:
+        check_prompt(prompt, runner.config, runner.max_seq)  # before any model makes way for it
+        check_memory(len(prompt.ids), runner.cache_memory.backend)
+        label = max(
+            (len(label.encode(errors="replace")) for label in options.choice or ()), default=0
+        )
+        lengths.append(min(len(prompt.ids) + options.max_tokens + label, runner.max_length))
+    return [_salted(choice, visit.scope) for choice in choices], lengths
+
+
+def _submit(running: Running) -> None:
+    with ExitStack() as on_failure:
+        for choice in running.choices:
+            running.streams.append(on_failure.enter_context(running.runner.submit(*choice)))
+        on_failure.pop_all()
+
+
+async def _hang_up(http: Request) -> None:
+    """The end of the response counts as one."""
+    with suppress(HTTPException):  # a GET may bring a body too, and go past a limit
+        while (await http.receive())["type"] != "http.disconnect":
+            pass
+
+
+async def _close_on_hang_up(http: Request, stack: AsyncExitStack) -> None:
+    async with stack:
+        await _hang_up(http)
+
+
+async def _unless_gone(http: Request, waiting: Awaitable[None]) -> None:
+    """No model is unloaded for a client that has given up."""
+    work = asyncio.ensure_future(waiting)
+    await asyncio.sleep(0)  # which is all that it takes, unless the model is not ready
+    if not work.done():
+        gone = asyncio.ensure_future(_hang_up(http))
         try:
-            with suppress(HTTPException):  # a GET may bring a body too, and go past a limit
-                while (await http.receive())["type"] != "http.disconnect":
-                    pass
+            await asyncio.wait((work, gone), return_when=asyncio.FIRST_COMPLETED)
         finally:
-            self._choices -= count
-            for stream in running.streams:
-                stream.close()
+            gone.cancel()
+            has_left = work.cancel()
+        if has_left:
+            raise HTTPException(CLIENT_GONE, "the client has gone")
+    work.result()
 
 
 def _salted(choice: Choice, scope: Scope) -> Choice:

@@ -94,9 +94,11 @@ class Framer:
             )
         return inner
 
-    def _pair(self, query: Encoded, options: EmbeddingOptions, document: str, what: str) -> Framed:
+    def _pair(self, query: Encoded, options: RerankOptions, document: str, what: str) -> Framed:
         """As in Transformers, the longer of the two is cut first."""
         encoded = self._encode(document, what)
+        if (most := options.max_tokens_per_doc) and most < encoded.length:
+            encoded = Encoded(encoded.ids[:most], most)
         texts = [query.ids, encoded.ids]
         if excess := self._excess(
             query.length + encoded.length, options, f"{what}, with the query,"

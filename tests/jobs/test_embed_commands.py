@@ -146,7 +146,13 @@ def test_rerank(cli, download, tmp_path):
 @pytest.fixture(scope="module")
 def server(model, download):
     with serving(
-        "-w", BONSAI, "--embedding-weights", model, "--rerank-weights", download(CROSS_ENCODER)
+        "-w",
+        BONSAI,
+        "--embedding-weights",
+        model,
+        "--rerank-weights",
+        download(CROSS_ENCODER),
+        "--only-named",
     ) as served:
         yield served
 

@@ -2,22 +2,20 @@
 
 import itertools
 import json
-import threading
 from types import SimpleNamespace
 
 import anthropic
 import openai
 import pytest
-import uvicorn
-from served import serving, wait_for
+from served import serving
 from support import BONSAI
+from support.server import in_this_process
 
 from rlx_run import load
 from rlx_run.engine.sampling import Sampler
 from rlx_run.errors import UsageError
-from rlx_run.options.commands import ServerOptions
 from rlx_run.protocol.anthropic import MessagesRequest
-from rlx_run.server import app, response_store
+from rlx_run.server import response_store
 
 SCHEMA = {
     "type": "object",
@@ -37,20 +35,12 @@ REPLY = f"<think>\nHm.</think>\nWell.\n{CALL}\n{CALL}"
 @pytest.fixture(scope="module")
 def server():
     """In this process, so that a test can write the model's replies and see its prompts."""
-    runner, options = load(BONSAI), ServerOptions(port=0, api_key="key")
-    made = app.make_app({"generate": runner}, options, {"chat_template": "chatml"})
-    running = uvicorn.Server(uvicorn.Config(made, log_level="error"))
-    with app.bind(options) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        (thread := threading.Thread(target=running.run, args=([listener],))).start()
-        wait_for(lambda: running.started)
+    with in_this_process(BONSAI, api_key="key") as served:
         yield SimpleNamespace(
-            runner=runner,
-            openai=openai.OpenAI(base_url=f"{url}/v1", api_key="key", max_retries=0),
-            anthropic=anthropic.Anthropic(base_url=url, api_key="key", max_retries=0),
+            runner=served.runner,
+            openai=openai.OpenAI(base_url=f"{served.url}/v1", api_key="key", max_retries=0),
+            anthropic=anthropic.Anthropic(base_url=served.url, api_key="key", max_retries=0),
         )
-        running.should_exit = True
-        thread.join()
 
 
 @pytest.fixture
@@ -351,8 +341,8 @@ def test_errors_use_each_apis_own_fields(server):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ({"tools": [{"type": "web_search"}]}, "'web_search'"),
-        ({"tools": [RESPONSES_TOOL | {"defer_loading": True}]}, "defer_loading"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "'web_search'"),
+        ({"tools": [RESPONSES_TOOL | {"async": True}]}, "async"),
         ({"tool_choice": {"type": "file_search"}}, "'file_search'"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "'input_image'"),
         ({"input": [{"type": "computer_call"}]}, "'computer_call'"),
@@ -378,23 +368,6 @@ def test_a_response_refuses_by_name(server, body, cause):
             "'web_search_20250305'",
         ),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "'image'"),
-        (
-            {
-                "messages": [
-                    {
-                        "role": "user",
-                        "content": [
-                            {
-                                "type": "tool_result",
-                                "tool_use_id": "1",
-                                "content": [{"type": "image"}],
-                            }
-                        ],
-                    }
-                ]
-            },
-            "'image'",
-        ),
         ({"messages": []}, "at least one"),
         ({"messages": [{"role": "user", "content": []}]}, "no content"),
         ({"max_tokens": None}, "max_tokens"),
@@ -430,7 +403,7 @@ def test_flags_name_the_model_and_set_the_defaults():
         "-w", BONSAI, "--alias", "mine", "-n", 7, "--temperature", 1.5, "--seed", 3
     ) as served:
         client = openai.OpenAI(base_url=f"{served.url}/v1", api_key="none")
-        assert [model.id for model in client.models.list()] == ["mine"]
+        assert client.models.list().data[0].id == "mine"
         response = client.responses.create(model="m", input=HELLO)
         assert (response.model, response.output_text) == ("mine", expected)
         chat = client.chat.completions.create(model="m", messages=HELLO, max_completion_tokens=2)

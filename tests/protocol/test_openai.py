@@ -20,7 +20,7 @@ RUNNER = load(BONSAI)
 
 @pytest.fixture(scope="module")
 def server():
-    with serving("-w", BONSAI) as served:
+    with serving("-w", BONSAI, "--only-named") as served:
         yield served
 
 

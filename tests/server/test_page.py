@@ -37,7 +37,7 @@ if a < b:
 
 @pytest.fixture(scope="module")
 def server():
-    with serving("-w", LLAMA32) as served:
+    with serving("-w", LLAMA32, "--only-named") as served:
         yield served
 
 

@@ -78,7 +78,7 @@ def test_methods_tests_and_filters_agree_with_jinja2():
         except Exception:  # it makes no sense for this value
             continue
         try:
-            ours = render(source, "2024-01-01", **context())
+            ours = render(source, "2024-01-01", context())
         except RlxError as error:
             ours = error
         differences |= {} if ours == expected else {expression: (ours, expected)}
@@ -104,7 +104,7 @@ def test_methods_tests_and_filters_agree_with_jinja2():
     ],
 )
 def test_syntax(source, expected):
-    assert render(source, "2024-01-01", tools=None) == expected
+    assert render(source, "2024-01-01", {"tools": None}) == expected
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_syntax(source, expected):
 )
 def test_what_would_crash_or_hang_is_refused(source):
     with pytest.raises(RlxError, match="chat template failed"):
-        render(source, "2024-01-01", text="a" * 9999)
+        render(source, "2024-01-01", {"text": "a" * 9999})
 
 
 @pytest.mark.parametrize("place", ["list", "file", "gguf", "flag"])

@@ -33,9 +33,9 @@ class CacheGroups:
         self.optional: list[CacheGroup[Any]] = [states, windows]
         self.others = [group for group in self.optional if group.entry_bytes]
         self.can_rewind = all(group.CAN_REWIND for group in self.others)
-        self._page_bytes = max(pages.entry_bytes, PAGE_TOKENS)  # Memory is counted in pages.
+        self.page_bytes = max(pages.entry_bytes, PAGE_TOKENS)  # Memory is counted in pages.
         for group in self.others:
-            group.cost = math.ceil(group.entry_bytes / self._page_bytes)
+            group.cost = math.ceil(group.entry_bytes / self.page_bytes)
 
     @classmethod
     def of(cls, program: list[ops.Op], prefill_chunk: int | None) -> Self:
@@ -55,10 +55,10 @@ class CacheGroups:
     def bytes_for(self, tokens: int) -> int:
         """The memory that one sequence of this length takes."""
         others = sum(group.entries_for(tokens) * group.entry_bytes for group in self.others)
-        return self.pages.entries_for(tokens) * self._page_bytes + others
+        return self.pages.entries_for(tokens) * self.page_bytes + others
 
     def tokens_in(self, size: float) -> int:
-        lengths = range(PAGE_TOKENS, (int(size) // self._page_bytes + 1) * PAGE_TOKENS, PAGE_TOKENS)
+        lengths = range(PAGE_TOKENS, (int(size) // self.page_bytes + 1) * PAGE_TOKENS, PAGE_TOKENS)
         return bisect_right(lengths, size, key=self.bytes_for) * PAGE_TOKENS
 
     def can_resume_at(self, sequence: Sequence, position: int) -> bool:

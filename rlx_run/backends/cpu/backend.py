@@ -10,6 +10,7 @@ from rlx_run.backends.cache.groups import CacheGroups
 from rlx_run.backends.cache.store import HostStore
 from rlx_run.backends.cpu.lowering import Lowering
 from rlx_run.backends.cpu.packing import pack, tiled_bytes
+from rlx_run.backends.resources import UNSHARED, Resources
 from rlx_run.backends.span import Span
 from rlx_run.backends.threads import ThreadPool
 from rlx_run.backends.widening import runnable, warn_of_widening
@@ -43,7 +44,7 @@ class CpuBackend:
         options: ModelOptions,
         context: int,
         progress: Progress,
-        pool: ThreadPool | None = None,
+        shared: Resources = UNSHARED,
     ) -> None:
         tier = chosen_tier()
         self.name = f"cpu-{tier}"
@@ -51,11 +52,11 @@ class CpuBackend:
         sizes = {matrix: tiled_bytes(source) for matrix, source in sources.items()}
         mappable = {matrix for matrix, source in sources.items() if source.mapped}
         self.groups = groups = CacheGroups.of(program, options.prefill_chunk)
-        self.budget = plan(sizes, mappable, program, groups, context, options)
+        self.budget = plan(sizes, mappable, program, groups, context, options, shared.free_memory)
         if options.packed:
             warn_of_widening(sources)
-        self.pool = pool or ThreadPool(options.threads)
-        matrices = pack(sources, self.budget.left_in_file, tier, self.pool.native, progress)
+        self.pool = shared.pool or ThreadPool(options.threads)
+        matrices = pack(sources, self.budget.left_in_file, tier, self.pool, progress)
         self._file_checks = {matrix.check_unchanged for matrix in self.budget.left_in_file}
         self._lowered = Lowering(program, matrices, tier)
         native = self._lowered.program

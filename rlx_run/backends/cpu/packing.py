@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from rlx_run.backends.cache.store import allocate
+from rlx_run.backends.threads import ThreadPool
 from rlx_run.checkpoint.blocks import F16
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.native import core
@@ -22,7 +23,7 @@ def pack(
     sources: Mapping[Tensor, Tensor],
     left_in_file: Collection[Tensor],
     tier: str,
-    pool: core.Pool,
+    pool: ThreadPool,
     progress: Progress,
 ) -> dict[Tensor, list[core.Matrix]]:
     """`sources` has each matrix of the model, as `runnable` gives it. A stack gives several."""
@@ -43,7 +44,8 @@ def pack(
         layout = "F16_SHORT" if _is_short(source) else type_name
         matrices[tensor] = [core.Matrix(tier, layout, height, columns, tiles) for tiles in stack]
         for first, slab in source.slabs():
-            if not matrices[tensor][first // height].fill(pool, first % height, slab):
-                raise tensor.not_finite()
+            with pool.turn() as threads:  # other models' steps run between the slabs
+                if not matrices[tensor][first // height].fill(threads, first % height, slab):
+                    raise tensor.not_finite()
         progress("Loading", used, total)
     return matrices

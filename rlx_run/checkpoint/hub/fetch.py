@@ -15,7 +15,7 @@ from rlx_run.checkpoint.gguf.reader import PART_NAME
 from rlx_run.checkpoint.hf import peft
 from rlx_run.checkpoint.hub.files import NoChoiceError, choose_files
 from rlx_run.checkpoint.hub.stand_in import TIMEOUT_S, check_stand_in
-from rlx_run.errors import HubUnreachableError, Message, RlxError, log
+from rlx_run.errors import HubUnreachableError, Message, ModelNotFoundError, RlxError, log
 from rlx_run.progress import Progress, silent
 
 Check = Callable[[Path], None] | None
@@ -26,7 +26,12 @@ NOT_CACHED = (
 
 
 def fetch(
-    repo: str, revision: str | None, selector: str | None, progress: Progress, check: Check = None
+    repo: str,
+    revision: str | None,
+    selector: str | None,
+    progress: Progress = silent,
+    check: Check = None,
+    may_download: bool = True,
 ) -> Path:
     """The local GGUF, or folder of safetensors. The network is used only for what is absent."""
 
@@ -43,6 +48,9 @@ def fetch(
     commit, found = _among_cached_files(repo, revision, wanted) or (revision, None)
     if found and found.name == selector and not PART_NAME.fullmatch(found.name):
         return found
+    if not may_download:
+        state = "not downloaded whole" if found else "not downloaded"
+        raise ModelNotFoundError(f"{repo} is {state}; the server's owner can `rlx-run pull` it")
     try:
         return _download(repo, commit, selector, progress, check)
     except RlxError as error:

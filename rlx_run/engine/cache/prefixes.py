@@ -29,15 +29,29 @@ class PrefixCache:
     def __init__(self, backend: Backend, disk: DiskCache | None) -> None:
         self._budget, self._groups, self._disk = backend.budget, backend.groups, disk
         self._store, self._others = backend.groups.pages.store, backend.groups.others
-        # Memory is counted in pages, of which an entry of another group takes its cost.
-        self.capacity = (tokens := self._budget.kv_tokens) // PAGE_TOKENS
         for group in self._others:
             group.start_over(disk)
-            self.capacity += group.entries_for(tokens) * group.cost
         self.in_use = self._most_in_use = 0
         # Least recently used first. A parent is used whenever its child is, so the first is a leaf.
         self.idle: OrderedDict[Node, None] = OrderedDict()
         self._roots = WeakValueDictionary[str, Node]()  # Each lives while something needs it.
+        self.resize(self._budget.kv_tokens)
+
+    def resize(self, tokens: int) -> None:
+        """Leaves room for one sequence of so many tokens, and drops what is kept beyond that."""
+        # Memory is counted in pages, of which an entry of another group takes its cost.
+        others = sum(group.entries_for(tokens) * group.cost for group in self._others)
+        self.tokens, self.capacity = tokens, tokens // PAGE_TOKENS + others if tokens else 0
+        self._trim()
+
+    @property
+    def is_overdrawn(self) -> bool:
+        """Whether running sequences hold more than its size."""
+        return self._available() < 0
+
+    @property
+    def held_bytes(self) -> int:
+        return (self.capacity - self._unused()) * self._groups.page_bytes
 
     def stats(self) -> dict[str, int]:
         stats = {
@@ -231,8 +245,6 @@ class PrefixCache:
 
     def _trim(self) -> None:
         """Drops what is kept, until all the groups fit together."""
-        if not self._others:
-            return
         for group in self._others:
             group.trim(self._room(group))
         while self._unused() < 0:

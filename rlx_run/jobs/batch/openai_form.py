@@ -53,7 +53,7 @@ def start(runner: LlamaBaseRunner, job: Job, row: Row) -> Callable[[], Record]:
 
     def finish() -> Record:
         results = [stream.result() for stream in streams]
-        whole = response_to(runner, request, choices).whole(results)
+        whole = response_to(runner.name, request, choices).whole(results)
         whole |= {"id": f"{whole['id'].partition('-')[0]}-{row.line}", "created": 0}  # repeatable
         response = {"status_code": 200, "request_id": f"req_{row.line}", "body": whole}
         record = _record(row) | {"response": response}

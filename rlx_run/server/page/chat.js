@@ -1,6 +1,6 @@
 // The page's controls.
 
-import { chatChunks, markdownHtml, modelInfo } from "./client.js";
+import { chatChunks, chatModels, markdownHtml } from "./client.js";
 import * as storage from "./storage.js";
 import { PATIENCE_MS, Transcript } from "./transcript.js";
 
@@ -42,7 +42,7 @@ function show() {
   const turns = storage.turnsOf(chatKey);
   const busy = Boolean(running);
   [$("stop").hidden, $("regenerate").hidden, $("messages").ariaBusy] = [!busy, busy, busy];
-  $("send").disabled = $("chats").disabled = $("new").disabled = busy;
+  $("send").disabled = $("chats").disabled = $("models").disabled = $("new").disabled = busy;
   $("regenerate").disabled = $("delete").disabled = busy || !turns.length;
   return transcript.show(turns, noteOf);
 }
@@ -51,6 +51,17 @@ function listChats() {
   const title = (key) => storage.turnsOf(key)[0]?.[0].content.slice(0, 60) ?? "New chat";
   const keys = [...new Set([chatKey, ...storage.chatKeys()])].sort().reverse();
   $("chats").replaceChildren(...keys.map((key) => new Option(title(key), key, false, key === chatKey)));
+}
+
+// This tab's choice, or else the last one of any tab, or else the server's default.
+async function chosenModel(signal) {
+  const models = await chatModels(settings.key, signal);
+  const name = $("models").value || storage.stored(storage.MODEL_KEY, "");
+  const model = models.find(({ id }) => id === name) ?? models[0];
+  $("models").replaceChildren(...models.map(({ id }) => new Option(id, id, false, id === model.id)));
+  [$("models").hidden, $("model").hidden] = [models.length < 2, models.length > 1];
+  $("model").textContent = model.id;
+  return model;
 }
 
 function openChat(key = storage.newChatKey()) {
@@ -104,11 +115,10 @@ async function answer(earlier, question, reply, again) {
 
   let [tokens, firstAt, frame, cut] = [0, 0, 0, null];
   try {
-    const model = await modelInfo(settings.key, controller.signal); // the server may have been restarted
-    $("model").textContent = model.id;
+    const model = await chosenModel(controller.signal); // the server may have been restarted
     const { messages, skipped, room } = request(earlier, question, model);
     const sampling = SAMPLING.filter((name) => settings[name]).map((name) => [name, settings[name]]);
-    for await (const { choices: [choice], usage, dropped } of chatChunks(messages, sampling, settings.key, controller.signal)) {
+    for await (const { choices: [choice], usage, dropped } of chatChunks(model.id, messages, sampling, settings.key, controller.signal)) {
       const { content = "", reasoning_content: reasoning = "" } = choice?.delta ?? {};
       reply.dropped ??= skipped + dropped;
       reply.room = room;
@@ -180,7 +190,7 @@ function loadSettings(values = storage.stored(storage.SETTINGS_KEY, {})) {
 async function connect() {
   const { key } = settings;
   try {
-    $("model").textContent = (await modelInfo(key)).id;
+    await chosenModel();
     if (retry === connect) report("");
     transcript.forgetFailures();
     show();
@@ -238,6 +248,7 @@ $("regenerate").onclick = once(() => regenerate(storage.turnsOf(chatKey).at(-1)[
 $("retry").onclick = () => retry();
 $("new").onclick = () => (openChat(), $("input").focus());
 $("chats").onchange = () => openChat($("chats").value);
+$("models").onchange = () => storage.store(storage.MODEL_KEY, $("models").value);
 $("delete").onclick = () => {
   if (!confirm("Delete this chat?")) return;
   storage.deleteChat(chatKey);

@@ -15,8 +15,11 @@ async function call(path, key, options) {
   throw new Error(error?.message ?? `The server answered with status ${response.status}.`);
 }
 
-export async function modelInfo(key, signal) {
-  return (await (await call("v1/models", key, { signal })).json()).data[0];
+// Those that write text, the default first. If there is none, the server says why when it is asked.
+export async function chatModels(key, signal) {
+  const { data } = await (await call("v1/models", key, { signal })).json();
+  const writers = data.filter(({ use }) => use === "generate");
+  return writers.length ? writers : data.slice(0, 1);
 }
 
 export async function markdownHtml(text, key) {
@@ -28,8 +31,8 @@ const jsonNumber = (text) => (/^\d+$/.test(text) ? BigInt(text) : JSON.stringify
 
 // `sampling` holds pairs of a name and a number as it was typed.
 // The first chunk says how many of the oldest messages did not fit the context.
-export async function* chatChunks(messages, sampling, key, signal) {
-  const rest = JSON.stringify({ messages, truncation: "auto", stream: true, stream_options: { include_usage: true } });
+export async function* chatChunks(model, messages, sampling, key, signal) {
+  const rest = JSON.stringify({ model, messages, truncation: "auto", stream: true, stream_options: { include_usage: true } });
   const body = `{${sampling.map(([name, text]) => `"${name}":${jsonNumber(text)},`).join("")}${rest.slice(1)}`;
   const response = await call("v1/chat/completions", key, { method: "POST", body, signal });
   yield { choices: [], dropped: Number(response.headers.get("Rlx-Dropped-Messages")) };

@@ -4,6 +4,7 @@
 const CHAT_PREFIX = "rlx-run.v1.chat.";
 const DELETED_PREFIX = "rlx-run.v1.deleted.";
 export const SETTINGS_KEY = "rlx-run.v1.settings";
+export const MODEL_KEY = "rlx-run.v1.model";
 export const PLACE_KEY = "rlx-run.v1.place";
 export const DRAFTS_KEY = "rlx-run.v1.draft";
 

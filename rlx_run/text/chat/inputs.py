@@ -7,6 +7,7 @@ from typing import Any
 
 from rlx_run.errors import Message, RlxError, UsageError
 from rlx_run.options.generation import NEED_A_TEMPLATE, GenerationOptions
+from rlx_run.text.chat.infill import infill_prompt
 from rlx_run.text.chat.messages import Turn, clean_messages
 from rlx_run.text.chat.prompt import Prompt
 from rlx_run.text.chat.rendering import chat_prompt
@@ -27,12 +28,16 @@ def make_prompt(
     if options.truncate and max_seq:
         make = partial(make_prompt, tokenizer, options=options, special=special)
         return truncated(make, given, options, max_seq)
+    if options.suffix is not None and not isinstance(given, str):
+        raise UsageError(Message("{suffix} needs plain text as its prompt"))
     if isinstance(given, Sequence) and given and isinstance(given[0], Mapping):
         return chat_prompt(tokenizer, given, options)  # type: ignore[arg-type]
     if flags := options.changed(*NEED_A_TEMPLATE):
         raise UsageError(
             Message("{} needs a chat template, and this prompt goes through none", flags[0])
         )
+    if isinstance(given, str) and options.suffix is not None:
+        return infill_prompt(tokenizer, given, options.suffix)
     if isinstance(given, str):
         return Prompt(tokenizer, given, tokenizer.split(given, special))
     return Prompt(tokenizer, None, token_ids(given))
@@ -47,7 +52,9 @@ def user_prompt(
     max_seq: int | None = None,
 ) -> Prompt:
     """As on the command line: text is a user's turn if there is a template, and stays text."""
-    if isinstance(given, str) and not raw:
+    if isinstance(given, str) and options.suffix is not None and system is not None:
+        raise UsageError(Message("{suffix} cannot be used with {system}"))
+    if isinstance(given, str) and not raw and options.suffix is None:
         if not given:
             raise UsageError("the prompt is empty")
         if not (

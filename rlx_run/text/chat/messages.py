@@ -59,6 +59,10 @@ def _call(call: Any, where: str) -> dict[str, Any]:
     if isinstance(call, ToolCall):
         call = call.to_openai()
     match call:
+        case {"custom": {"name": str(name), "input": str(text)}}:  # which takes text, not JSON
+            return _call(
+                {**call, "custom": None, "name": name, "arguments": {"input": text}}, where
+            )
         case {"function": {"name": str(name), **function}} | {"name": str(name), **function}:
             arguments = function.get("arguments") or {}
             if isinstance(arguments, str):

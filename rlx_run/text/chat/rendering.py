@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from rlx_run.errors import Message, RlxError, UsageError, log
 from rlx_run.options.generation import GenerationOptions
@@ -14,6 +15,7 @@ from rlx_run.text.tokenizer.base import Tokenizer
 from rlx_run.text.tools.formats import format_taught_by, format_trained_on
 
 CONTINUE_HERE = "\ufdd1 "  # a noncharacter, and a space that shows whether the template trims
+OWN_VARIABLES = re.compile(r"messages|tools|add_generation_prompt|(bos|eos|pad|unk)_token")
 
 
 def chat_prompt(
@@ -32,19 +34,21 @@ def chat_prompt(
         cleaned, tools = with_tools_as_text(cleaned, tools, form, options.must_call), ()
     elif options.functions and not options.must_call:
         raise UsageError(Message("this chat template ignores tools; leave out {no_describe_tools}"))
-    think = options.think
+    variables = _variables(options, source)
+    think = variables.get("enable_thinking") if options.think is None else options.think
     if think is None and options.choice and options.think_budget is None:
         think = False
     settings = {
         "add_generation_prompt": not options.continue_final_message,
         "tools": guarded(tools, tokenizer.control_ids) if tools else None,
+        **guarded(variables, tokenizer.control_ids),
         **tokenizer.named_tokens(),
         **({} if think is None else {"enable_thinking": think}),
     }
 
     def render(turns: Messages) -> str:
         turns = guarded(turns, tokenizer.control_ids)
-        return template.render(source, options.date, messages=turns, **settings)
+        return template.render(source, options.date, settings | {"messages": turns})
 
     def calls_as_text(turns: Messages) -> Messages:
         return with_tools_as_text(turns, (), form or format_trained_on(tokenizer), False)
@@ -83,12 +87,24 @@ def _template_source(tokenizer: Tokenizer, options: GenerationOptions) -> str:
             )
         )
     for name, variable in (
-        ("think", "enable_thinking|<think>"),
+        ("think", r"enable_thinking|<think>|\[THINK\]"),
         ("date", "strftime_now|date_string"),
     ):
         if (flags := options.changed(name)) and not re.search(variable, source):
             log.warning(Message("{} has no effect on this chat template", flags[0]))
     return source
+
+
+def _variables(options: GenerationOptions, source: str) -> dict[str, Any]:
+    """The caller's own, such as Qwen's `preserve_thinking`."""
+    variables = options.chat_template_kwargs or {}
+    for name in variables:
+        if OWN_VARIABLES.fullmatch(name):
+            raise UsageError(Message("{chat_template_kwargs} cannot set {}", name))
+        if name not in source:
+            unread = "this chat template does not read {!r:.40}, of {chat_template_kwargs}"
+            log.warning(Message(unread, name))
+    return variables
 
 
 def _with_its_end_marked(messages: Messages, options: GenerationOptions) -> Messages:

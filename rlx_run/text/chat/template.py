@@ -33,7 +33,7 @@ def read_template(name: str, for_tools: bool = False) -> str:
     return source
 
 
-def render(source: str, date: str, **context: Any) -> str:
+def render(source: str, date: str, context: dict[str, Any]) -> str:
     """Renders as Transformers does."""
     if len(source) > MAX_TEMPLATE_LENGTH:
         raise RlxError(f"the chat template is longer than {MAX_TEMPLATE_LENGTH:,} characters")

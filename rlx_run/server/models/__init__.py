@@ -1,0 +1,1 @@
+"""The server's models: which there are, and which of them are in memory."""

@@ -1,0 +1,89 @@
+"""A model that a server can load, described without reading its weights."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from rlx_run.backends.budget import working_bytes
+from rlx_run.checkpoint.locate import locate, without_downloads
+from rlx_run.families import FAMILIES
+from rlx_run.options.generation import Use
+from rlx_run.options.loading import ModelOptions
+from rlx_run.progress import Progress, silent
+from rlx_run.runner.source import ModelSource
+from rlx_run.text.chat.infill import markers_of
+
+
+class Card(NamedTuple):
+    use: Use
+    architecture: str
+    format: str
+    weight_type: str  # of most of the weights
+    parameters: int
+    context: int
+    width: int
+    chat_template: str
+    can_reason: bool
+    can_infill: bool
+    file_bytes: int
+    loaded_bytes: int  # with no sequence
+    modified_at: float
+    digest: str  # of its operations and its files, and not of all their bytes
+
+
+class Entry(NamedTuple):
+    name: str
+    options: ModelOptions  # Entries that have the same ones share the loaded model.
+    defaults: Mapping[str, Any]  # for the fields that a request omits
+    card: Card
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self.card.chat_template or self.defaults.get("chat_template"))
+
+    def open(self) -> ModelSource:
+        with without_downloads():
+            source = open_source(self.options)
+        source.name = self.name
+        return source
+
+
+def open_source(options: ModelOptions, progress: Progress = silent) -> ModelSource:
+    return FAMILIES["run"].builder(**vars(options)).progress(progress).open_source()
+
+
+def entry_for(name: str, options: ModelOptions, defaults: Mapping[str, Any]) -> Entry:
+    path = locate(options.required_weights()).absolute()
+    options = replace(options, weights=str(path))
+    return Entry(name, options, defaults, _card(options, path.stat().st_mtime))
+
+
+@lru_cache(1024)
+def _card(options: ModelOptions, modified_at: float) -> Card:
+    source = open_source(options)
+    config, tokenizer, types = source.config, source.tokenizer, Counter[str]()
+    for tensor in source.tensors.values():
+        types[tensor.type.name] += tensor.rows * tensor.shape[-1]
+    context = options.max_seq or config.context_length
+    size = source.packed_bytes(options) + working_bytes(source.program, context, options)
+    if options.draft_weights:
+        small = ModelOptions(weights=options.draft_weights)
+        size += ModelSource(small).packed_bytes(small)
+    return Card(
+        source.use,
+        config.arch,
+        source.checkpoint.format,
+        types.most_common(1)[0][0],
+        types.total(),
+        context,
+        config.hidden_size,
+        tokenizer.chat_template or "",
+        tokenizer.id_of(tokenizer.reasoning_tags[1]) is not None,
+        markers_of(tokenizer) is not None,
+        sum(tensor.nbytes for tensor in source.tensors.values()),
+        size,
+        modified_at,
+        source.identity,
+    )
