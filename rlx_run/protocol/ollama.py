@@ -40,6 +40,15 @@ class ShowRequest(Strict):
     options: Json = {}  # noqa: RUF012 - pydantic copies it
 
 
+class PullRequest(Strict):
+    model: ModelName = ""
+    name: str = Field("", description="The older name of `model`.")
+    stream: bool = True
+    insecure: bool = False
+    username: str = ""
+    password: str = ""
+
+
 class _Shared(Strict):
     model: ModelName = ""
     options: Json = {}  # noqa: RUF012

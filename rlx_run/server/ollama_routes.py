@@ -5,7 +5,7 @@ from fastapi.concurrency import run_in_threadpool
 
 from rlx_run import __version__
 from rlx_run.protocol.bodies import Json
-from rlx_run.protocol.ollama import ChatRequest, GenerateRequest, ShowRequest
+from rlx_run.protocol.ollama import ChatRequest, GenerateRequest, PullRequest, ShowRequest
 from rlx_run.protocol.ollama_replies import OllamaResponse, timestamp
 from rlx_run.server import chunks
 from rlx_run.server.models.entry import Entry
@@ -80,6 +80,12 @@ def routes(service: Service) -> APIRouter:
                 f"{architecture}.embedding_length": card.width,
             },
         }
+
+    @router.post("/pull")
+    async def pull(request: PullRequest) -> Json:
+        """Downloads nothing, and succeeds if the model is here. Apps call it before they start."""
+        await run_in_threadpool(service.catalog.named, request.model or request.name)
+        return {"status": "success"}
 
     @router.get("/version")
     async def version() -> Json:

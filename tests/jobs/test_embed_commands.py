@@ -254,3 +254,24 @@ def test_an_embedder_alone_serves_langchain(model, vectors):
             "--rerank-weights"
             in server.call("/v1/rerank", {"query": "", "documents": [""]}, **key).text
         )
+
+
+def test_coheres_clients_get_the_librarys_scores(download):
+    cohere = pytest.importorskip("cohere", reason="needs the clients extra")
+    weights, texts = download(CROSS_ENCODER), ["tax law", "cats purr and sleep", LONG * 3]
+    runner = load(weights)
+    expected = runner.rerank("pets", texts, truncate=True)
+
+    def scores(reply):
+        return [{"index": r.index, "relevance_score": r.relevance_score} for r in reply.results]
+
+    with serving("--rerank-weights", weights, "--truncate") as server:
+        old, new = (one("none", base_url=server.url) for one in (cohere.Client, cohere.ClientV2))
+        request = {"model": "rerank-v3.5", "query": "pets", "documents": texts}
+        assert scores(new.rerank(**request, top_n=2, priority=1)) == expected[:2]
+        cut = new.rerank(**request | {"documents": texts[:1]}, max_tokens_per_doc=1)
+        assert scores(cut) == runner.rerank("pets", ["tax"])
+        objects = [{"id": "7", "body": text} for text in texts]
+        reply = old.rerank(**request | {"documents": objects}, rank_fields=["body"])
+        assert scores(reply) == server.call("/rerank", request).json["results"] == expected
+        assert server.call("/rerank", request | {"truncate": False}).status == 400

@@ -6,13 +6,12 @@ from importlib import import_module
 import numpy as np
 import pytest
 from random_models import SMALL, write_model
-from support import ROOT, edit_json, outcome, rewrite
+from support import GRANITE, ROOT, edit_json, outcome, rewrite
 from support.folders import write_folder
 from support.peers import digest, top5, transformers_logits
 
 from rlx_run import load
 
-GRANITE = "ibm-granite/granite-4.0-350m"
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"name": "weather", "description": "Get the weather in a city", "parameters": CITY}
 TOOLS = [{"type": "function", "function": WEATHER}]

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from fastapi import FastAPI
 from served import serving, wait_for
-from support import FIXTURES, LLAMA32
+from support import BONSAI, FIXTURES, LLAMA32
 
 from rlx_run.server import page_routes
 
@@ -573,3 +573,20 @@ def test_scripts_have_their_type_whatever_the_system_says():
     mimetypes.add_type("text/plain", ".js")
     page_routes.add_to(FastAPI())
     assert mimetypes.guess_type("chat.js")[0] == "text/javascript"
+
+
+def test_the_picker_chooses_the_model_and_keeps_it(browser):
+    with (
+        serving("-w", LLAMA32, "-w", BONSAI, "--only-named", "-n", 3) as server,
+        browser.new_context(viewport={"width": 375, "height": 667}) as context,
+    ):
+        (page := context.new_page()).goto(server.url)
+        expect(page.locator("#models")).to_have_value(LLAMA32.name)
+        page.select_option("#models", BONSAI.name)
+        page.reload()
+        expect(page.locator("#models")).to_have_value(BONSAI.name)
+        page.fill("#input", "Hello")
+        with page.expect_response("**/completions") as answer:
+            page.press("#input", "Enter")
+        assert answer.value.request.post_data_json["model"] == BONSAI.name
+        assert page.evaluate("document.documentElement.scrollWidth") <= 375

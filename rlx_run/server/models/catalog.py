@@ -121,4 +121,6 @@ def _spellings(name: str) -> list[str]:
 
 
 def _not_found(name: str) -> RlxError:
-    return ModelNotFoundError(f"this server has no model {name!r:.100}; /v1/models lists its own")
+    return ModelNotFoundError(
+        f"this server has no model {name!r:.100}, and downloads none; /v1/models lists its models"
+    )

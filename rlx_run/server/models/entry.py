@@ -71,6 +71,7 @@ def _card(options: ModelOptions, modified_at: float) -> Card:
     if options.draft_weights:
         small = ModelOptions(weights=options.draft_weights)
         size += ModelSource(small).packed_bytes(small)
+    template = tokenizer.chat_template or ""
     return Card(
         source.use,
         config.arch,
@@ -79,8 +80,8 @@ def _card(options: ModelOptions, modified_at: float) -> Card:
         types.total(),
         context,
         config.hidden_size,
-        tokenizer.chat_template or "",
-        tokenizer.id_of(tokenizer.reasoning_tags[1]) is not None,
+        template,
+        any(tag in template for tag in tokenizer.reasoning_tags),
         markers_of(tokenizer) is not None,
         sum(tensor.nbytes for tensor in source.tensors.values()),
         size,

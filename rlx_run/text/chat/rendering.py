@@ -101,7 +101,7 @@ def _variables(options: GenerationOptions, source: str) -> dict[str, Any]:
     for name in variables:
         if OWN_VARIABLES.fullmatch(name):
             raise UsageError(Message("{chat_template_kwargs} cannot set {}", name))
-        if name not in source:
+        if not re.search(rf"\b{re.escape(str(name))}\b", source):
             unread = "this chat template does not read {!r:.40}, of {chat_template_kwargs}"
             log.warning(Message(unread, name))
     return variables
