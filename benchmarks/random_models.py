@@ -42,6 +42,7 @@ class Shape:
     experts_used: int = 0
     expert_ffn: int = 256
     window: int = 0
+    draft_block: str = ""  # the type of its matrices, if qwen35 has one
 
 
 HYBRID = Shape("qwen35", layers=5, key_heads=2, key_dim=64, value_dim=64, hadamard_block=128)
@@ -61,6 +62,22 @@ PUBLISHED = {
     "bonsai-8b": Shape("qwen3", 36, 4096, 12288, 32, 8, 128, 151669),
     "bonsai-27b": Shape("qwen35", 64, 5120, 17408, 24, 4, 256, 248320, value_heads=48),
     "bonsai-27b-8-layers": Shape("qwen35", 8, 5120, 17408, 24, 4, 256, 248320, value_heads=48),
+    **{
+        name: Shape(
+            "qwen35",
+            layers,
+            5120,
+            17408,
+            24,
+            4,
+            256,
+            248320,
+            value_heads=48,
+            hadamard_block=1024,
+            draft_block=block,
+        )
+        for name, layers, block in (("bonsai2-27b", 64, "Q4_0"), ("bonsai2-27b-8-layers", 8, ""))
+    },
     "bonsai2-4b": Shape(
         "qwen35", 32, 2560, 9216, 16, 4, 256, 248320, tied=True, value_heads=32, hadamard_block=512
     ),
@@ -163,12 +180,14 @@ def matrix_type(recipe: str, name: str, shape: Shape) -> str:
         return "Q6_K"
     if not name.startswith("blk."):
         return base
-    _, number, part = name.split(".")
+    _, number, part = name.split(".", 2)
     layer, eighth = int(number), shape.layers // 8
     favoured = not eighth <= layer < 7 * shape.layers // 8 or (layer - eighth) % 3 == 2
     match recipe, part:
         case _, "ssm_conv1d" | "ffn_gate_inp" | "ffn_gate_inp_shexp":
             return "F32"
+        case _ if layer == shape.layers:
+            return shape.draft_block
         case _, "ssm_alpha" | "ssm_beta" if shape.hadamard_block:
             return "F32"
         case "Q4_K_M" | "Q5_K_M", "attn_v" | "ffn_down" | "ffn_down_exps" if favoured:
@@ -244,6 +263,9 @@ def tensor_shapes(shape: Shape) -> Mapping[str, tuple[int, ...]]:
         recurrent = {k: v for k, v in layer.items() if k == "attn_norm" or k[:4] != "attn"}
         recurrent |= delta_net_shapes(shape)
         layers = [recurrent if (i + 1) % 4 else layer for i in range(shape.layers)]
+    if shape.draft_block:
+        norms = {f"nextn.{name}": (hidden,) for name in ("enorm", "hnorm", "shared_head_norm")}
+        layers.append(layer | norms | {"nextn.eh_proj": (hidden, 2 * hidden)})
     return outer | {f"blk.{i}.{k}": v for i, own in enumerate(layers) for k, v in own.items()}
 
 
@@ -265,6 +287,8 @@ def family_keys(shape: Shape) -> dict[str, Any]:
         keys["expert_feed_forward_length"] = shape.expert_ffn
     if shape.arch == "qwen35moe":
         keys["expert_shared_feed_forward_length"] = shape.expert_ffn
+    if shape.draft_block:
+        keys["nextn_predict_layers"] = 1
     if shape.window:
         keys["attention.sliding_window"] = shape.window
     if shape.arch == "gemma3":
@@ -338,7 +362,7 @@ def random_vector(rng: np.random.Generator, name: str, size: int) -> Tensor:
 
 def write_model(path: Path, recipe: str, shape: Shape = Shape()) -> Path:
     sizes = {
-        "block_count": shape.layers,
+        "block_count": shape.layers + bool(shape.draft_block),
         "context_length": shape.context,
         "embedding_length": shape.hidden,
         "feed_forward_length": shape.ffn,
@@ -363,7 +387,8 @@ def write_model(path: Path, recipe: str, shape: Shape = Shape()) -> Path:
     if shape.ternary:
         tensors = [without_threes(t) if t.type.name.startswith("Q2_0") else t for t in tensors]
     if shape.hadamard_block:
-        metadata |= hadamard_keys(shape.hadamard_block, shape.tied, tensors)
+        own = (one for one in tensors if not one.name.startswith(f"blk.{shape.layers}."))
+        metadata |= hadamard_keys(shape.hadamard_block, shape.tied, own)
     write_gguf(path, metadata, tensors)
     return path
 

@@ -5,10 +5,20 @@ from typing import Protocol
 
 from rlx_run.backends.budget import Budget
 from rlx_run.backends.cache.groups import CacheGroups
-from rlx_run.backends.span import Span
+from rlx_run.backends.span import Sequence, Span
 from rlx_run.backends.threads import ThreadPool
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.errors import ModelError, RlxError
+
+
+class DraftBlock(Protocol):
+    def last_hidden(self, sequence: Sequence, end: int) -> Floats:
+        """The model's hidden state after the first `end` tokens, from which it can resume."""
+
+    def step(
+        self, sequence: Sequence, token: int, position: int, previous: Floats
+    ) -> tuple[Floats, Floats]:
+        """The next token's logits, and a hidden state for a further step. The page must exist."""
 
 
 class Backend(Protocol):
@@ -19,6 +29,9 @@ class Backend(Protocol):
     @property
     def pool(self) -> ThreadPool | None:
         """Its threads, which are free between steps."""
+
+    @property
+    def draft_block(self) -> DraftBlock | None: ...
 
     def step(self, spans: list[Span]) -> Floats:
         """Runs a ragged batch, and returns the wanted rows of logits, in order."""

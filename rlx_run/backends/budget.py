@@ -74,8 +74,8 @@ def plan(
             left.add(matrix)
         elif matrix in mappable:
             used += size
-    if left:
-        size = sum(sizes[matrix] for matrix in left)
+    # A table that is only looked up is as fast from its file.
+    if size := sum(sizes[matrix] for matrix in left if shares[matrix]):
         log.warning(
             Message(
                 "{}: {:.2f} GB of weights stay in their file, which is slower", limit, size / 1e9

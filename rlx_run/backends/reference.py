@@ -23,7 +23,7 @@ from rlx_run.options.loading import ModelOptions
 
 
 class ReferenceBackend:
-    name, pool = "reference", None
+    name, pool, draft_block = "reference", None, None
 
     def __init__(self, program: list[ops.Op], options: ModelOptions, context: int) -> None:
         self._program, self._packed = program, options.packed

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from rlx_run.native import core
 
-PAGE_TOKENS = core.PAGE_TOKENS
+PAGE_TOKENS, MOST_TENTATIVE = core.PAGE_TOKENS, core.MOST_TENTATIVE
 
 
 @dataclass(eq=False)
@@ -29,3 +29,7 @@ class Span(NamedTuple):
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+
+def page_start(position: int) -> int:
+    return position - position % PAGE_TOKENS

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -54,6 +54,13 @@ class Metadata(dict[str, Any]):
         return Metadata(self.source, self.value(key, dict, {}))
 
 
+class Addition(NamedTuple):
+    """Tensors, and the keys that a GGUF has when it holds them."""
+
+    tensors: dict[str, Tensor]
+    keys: dict[str, Any]
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
@@ -63,6 +70,8 @@ class Checkpoint:
     shapes: Callable[[], dict[str, tuple[int, ...]]]
     read_tensors: Callable[[], dict[str, Tensor]]
     read_vocabulary: Callable[[], Metadata]  # GGUF's `tokenizer.*` keys
+    # A folder's draft block is read apart, since no logit depends on it.
+    read_draft_block: Callable[[], Addition] = lambda: Addition({}, {})
 
     @classmethod
     def of_tensors(

@@ -125,7 +125,10 @@ class Engine:
     def _draft(self, task: Task, most: int) -> list[int]:
         draft, model = task.draft(most), self.draft_model
         if model and len(draft) < LONG_DRAFT and isinstance(task, Request) and task.is_decoding:
-            return model.draft(task, min(most, task.longest_draft)) or draft
+            most = min(most, task.longest_draft)
+            with self._changing_pages():
+                has_room = self._scheduler.grow(task, len(task.tokens) + most)
+            return (model.draft(task, most) if has_room else []) or draft
         return draft
 
     def _run(self, work: dict[Task, Span]) -> None:

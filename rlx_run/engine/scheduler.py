@@ -7,7 +7,7 @@ from itertools import islice
 
 from rlx_run.backends.base import Backend
 from rlx_run.backends.cache.group import Occasion
-from rlx_run.backends.span import PAGE_TOKENS, Span
+from rlx_run.backends.span import PAGE_TOKENS, Span, page_start
 from rlx_run.engine.cache.disk import DiskCache
 from rlx_run.engine.cache.prefixes import PrefixCache
 from rlx_run.engine.task import Task
@@ -48,16 +48,21 @@ class Scheduler:
 
     def with_draft(self, task: Task, span: Span, draft: list[int]) -> Span:
         """The span as it was, if there are no pages for the draft."""
+        if not (draft and self.grow(task, span.end + len(draft))):
+            return span
+        tokens, wanted = span.tokens + draft, span.wanted + len(draft)
+        return span._replace(tokens=tokens, wanted=wanted, tentative=len(draft))
+
+    def grow(self, task: Task, length: int) -> bool:
+        """Only with pages that no other task needs to give up."""
         with suppress(*NO_MEMORY):
-            if draft and self.cache.grow(task.lease, span.end + len(draft)):
-                tokens, wanted = span.tokens + draft, span.wanted + len(draft)
-                return span._replace(tokens=tokens, wanted=wanted, tentative=len(draft))
-        return span
+            return self.cache.grow(task.lease, length)
+        return False
 
     def publish(self, task: Task) -> None:
         occasion: Occasion = "step"
         if task in self._to_save:
-            occasion = "reply" if task.computed == task.reply_start else "shared prefix"
+            occasion = "reply" if task.computed == task.reply_start else "stop"
         self.cache.publish(task.lease, task.tokens, task.shareable, occasion)
 
     def sweep(self) -> None:
@@ -133,12 +138,13 @@ class Scheduler:
     def _place_to_save(self, task: Task, start: int, end: int, prompts: list[Task]) -> int | None:
         """The first position after `start`, and up to `end`, from which another prompt may go on.
 
-        That is the start of the reply, or the last page that an earlier or a waiting prompt shares.
+        That is the start of the reply, a checkpoint before it, or the last page that an earlier or
+        a waiting prompt shares.
         """
         if self._backend.groups.can_rewind:
             return None
-        places = [task.reply_start, *self.cache.stops(task.lease)]
-        first = _page_start(start) + PAGE_TOKENS
+        places = [task.reply_start, *self.cache.stops(task.lease, task.reply_start)]
+        first = page_start(start) + PAGE_TOKENS
         for other in prompts:
             if not other.lease.pages and _are_alike(task, other, 0, first):
                 pages = range(first, end + 1, PAGE_TOKENS)
@@ -210,14 +216,10 @@ def _span(task: Task, end: int) -> Span:
 
 def _will_serve(running: Task, waiting: Task) -> bool:
     """Whether the next page of one's prompt is also the other's, which can then wait for it."""
-    return _are_alike(running, waiting, 0, _page_start(running.computed) + PAGE_TOKENS)
+    return _are_alike(running, waiting, 0, page_start(running.computed) + PAGE_TOKENS)
 
 
 def _are_alike(running: Task, waiting: Task, start: int, end: int) -> bool:
     is_due = end <= min(len((running.parent or running).tokens), waiting.reusable)
     may_share = is_due and running.lease.salt == waiting.lease.salt
     return may_share and running.tokens[start:end] == waiting.tokens[start:end]
-
-
-def _page_start(position: int) -> int:
-    return position - position % PAGE_TOKENS

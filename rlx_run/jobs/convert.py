@@ -42,4 +42,7 @@ def convert(options: WeightTypeOptions, output: Path, overwrite: bool, progress:
     if options.quantize:
         metadata["general.file_type"] = FILE_TYPES[options.quantize]
         metadata["general.quantization_version"] = 2
-    write_gguf(output, metadata, list(source.tensors.values()), progress)
+    tensors = source.tensors
+    if (block := checkpoint.read_draft_block()).tensors:
+        metadata, tensors = metadata | block.keys, tensors | source.prepared(block.tensors)
+    write_gguf(output, metadata, list(tensors.values()), progress)

@@ -15,8 +15,6 @@ from rlx_run.runner.source import ModelSource
 
 def describe(options: ModelOptions, progress: Progress) -> dict[str, Any]:
     """A model that cannot run is described as far as it can be, with the reason as `problem`."""
-    if options.draft_weights:
-        log.warning("the draft model is left out; inspect it on its own")
     source = ModelSource(options, progress)
     checkpoint = source.checkpoint
     report: dict[str, Any] = {
@@ -38,6 +36,8 @@ def describe(options: ModelOptions, progress: Progress) -> dict[str, Any]:
         return report | {"problem": spelled(error)}
     report |= _tensors(source)  # a file that is damaged, and not just unsupported, fails here
     try:
+        if options.draft_weights and not source.draft_file:
+            log.warning("the draft model is left out; inspect it on its own")
         report["tokenizer"] = _tokenizer(source)
         report["adapters"] = list(map(_adapter, source.adapters))
         report["memory"] = _memory(source, options)

@@ -103,12 +103,16 @@ def build_program(
     adapters: Sequence[Adapter],
     kv_type: str,
     context: int,
+    drafts: bool = False,
 ) -> list[Op]:
     """The operations that turn tokens into the logits of the wanted ones, or into a pooled row."""
     weights = Weights(checkpoint.path, tensors, adapters)
     basis = RotatedBasis(checkpoint.metadata, config.tied_embeddings)
-    layers = Layers(config, weights, basis, kv_type, context)
+    layers = Layers(config, weights, basis, kv_type, context, drafts)
     logits = ARCHITECTURES[config.arch].forward(config, layers)
     weights.refuse_leftovers()
     basis.refuse_leftovers(weights.skipped)
-    return in_order(logits)
+    program = in_order(logits)
+    if block := layers.draft_block:
+        program.insert(program.index(block.hidden) + 1, block)
+    return program

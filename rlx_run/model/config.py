@@ -122,7 +122,7 @@ class LlamaBaseConfig:
 
     def layer(self, index: int) -> LayerConfig:
         sizes = {name: getattr(self, name) for name in _LAYER_KEYS}
-        sizes |= {name: values[index] for name, values in self.sizes_by_layer}
+        sizes |= {name: values[min(index, len(values) - 1)] for name, values in self.sizes_by_layer}
         window = self.sliding_window if index in self.sliding_layers else 0
         return LayerConfig(**sizes, head_dim=self.head_dim, window=window)
 

@@ -1,7 +1,7 @@
 """The parts that forward passes are made of. Each takes its tensors by their names in GGUF."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -25,10 +25,14 @@ class Layers:
         basis: RotatedBasis,
         kv_type: str,
         context: int,
+        drafts: bool = False,
     ) -> None:
+        """If it `drafts`, one more layer follows the model's own, and needs every token."""
         self.kv_type, self.context, self.epsilon = kv_type, context, config.rms_norm_eps
         self._config, self.weights, self.basis = config, weights, basis
         self._embedding = weights.take(EMBEDDING, config.vocab_size, config.hidden_size)
+        self.drafts, self.last_layer = drafts, config.num_layers - 1 + drafts
+        self.draft_block: ops.DraftBlock | None = None
         self._shared_product = cache(Linear)  # the parts of a fused matrix have one lora_a
 
     def embed(self, scale: float = 1.0) -> Op:
@@ -138,7 +142,7 @@ class Layers:
 
     def logits(self, x: Op, cap: float = 0.0, divisor: float = 1.0) -> Op:
         """Or what a model that embeds or ranks has in their place."""
-        x, head = self.norm(x, "output_norm"), self._embedding
+        x = self.norm(x, "output_norm")
         if pooling := self._config.pooling:
             self.weights.skip(range(0), prefixes=(HEAD,))
             return self.linear(x, "cls.output", 2) if pooling.kind == "rank" else x  # yes and no
@@ -146,13 +150,19 @@ class Layers:
             x = replace(
                 x, weight=Tensor.of_floats(x.weight.name, x.weight.floats() / np.float32(divisor))
             )
-        if not self._config.tied_embeddings:
-            head = self.weights.take(HEAD, *head.shape)
-        return replace(self._adapted(Linear(self.basis.input_of(head, x), head), x, HEAD), cap=cap)
+        return replace(self.head(x), cap=cap)
+
+    def head(self, x: Op) -> Linear:
+        return self._adapted(Linear(self.basis.input_of(self._head, x), self._head), x, HEAD)
+
+    @cached_property
+    def _head(self) -> Tensor:
+        is_tied = self._config.tied_embeddings
+        return self._embedding if is_tied else self.weights.take(HEAD, *self._embedding.shape)
 
     def needed(self, layer: int, x: Op) -> Op:
         """Once the last layer has remembered every token, only the wanted ones go on."""
-        return ops.Wanted(x) if layer == self._config.num_layers - 1 else x
+        return ops.Wanted(x) if layer == self.last_layer else x
 
     def _experts(self, x: Op, h: Op, layer: int, experts: ExpertsConfig) -> Op:
         block, count, size, width = f"blk.{layer}", experts.count, experts.size, x.width

@@ -1,11 +1,11 @@
 """The operations that a backend must run. Each stands for its own result: a row for each token.
 
-backends/reference.py says exactly what they compute.
+backends/reference.py says exactly what they compute, but for the three that only make drafts.
 """
 
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model.rope import Rotation
@@ -213,6 +213,58 @@ class Pooled(Op):
     is_mean: bool
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Concat(Op):
+    x: Op
+    y: Op
+
+    @property
+    def width(self) -> int:
+        return self.x.width + self.y.width
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Previous(Op):
+    """In a draft block, the hidden state of the token before each one. The first gets zeros."""
+
+    size: int
+
+    @property
+    def width(self) -> int:
+        return self.size
+
+
+class BlockResults(NamedTuple):
+    logits: Op
+    hidden: Op  # which stands in for the model's own, when the next draft is made
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DraftBlock(Op):
+    """A small program of its own, which predicts the next token from a token and `Previous`.
+
+    The model's logits do not depend on it. It keeps its keys and values beside the model's.
+    """
+
+    hidden: Op  # the model's, for every token
+    results: BlockResults
+
+    @property
+    def program(self) -> list[Op]:
+        return in_order(self.results.logits)
+
+    @property
+    def matrices(self) -> list[Tensor]:
+        return [matrix for op in self.program for matrix in op.matrices]
+
+
+def with_inner(program: list[Op]) -> list[Op]:
+    """With the operations of any draft block before it."""
+    return [
+        one for op in program for one in (*(op.program if isinstance(op, DraftBlock) else ()), op)
+    ]
+
+
 def in_order(result: Op) -> list[Op]:
     """Every operation that `result` needs, each after its inputs, and `result` last."""
     inputs: dict[Op, list[Op]] = {}
@@ -228,7 +280,10 @@ def shares_read(program: list[Op]) -> dict[Tensor, float]:
     """How much of each matrix one token is multiplied by."""
     shares = {matrix: 0.0 for op in program for matrix in op.matrices}
     for op in program:
-        if not isinstance(op, Embed):
+        if isinstance(op, DraftBlock):  # It runs only while its drafts pay.
+            drafted = shares_read(op.program).items()
+            shares |= {matrix: max(shares[matrix], share / 10) for matrix, share in drafted}
+        elif not isinstance(op, Embed):
             share = op.used / op.scores.width if isinstance(op, Experts) else 1.0
             shares |= dict.fromkeys(op.matrices, share)
     return shares

@@ -37,7 +37,8 @@ using SpanFields =
                int, int, uint32_t, std::vector<Array<uint8_t>>, int>;
 
 bool run(Program& program, Pool& pool, const std::vector<SpanFields>& parts, Value result,
-         Array<float, 2> out) {
+         Array<float, 2> out, std::optional<Array<const float, 2>> given,
+         std::optional<Array<float, 2>> emitted) {
     std::vector<Span> spans;
     for (const auto& [tokens, start, wanted, pages, state, replayed, tentative, behind, window,
                       second] : parts) {
@@ -56,8 +57,11 @@ bool run(Program& program, Pool& pool, const std::vector<SpanFields>& parts, Val
             spans.back().window_pages.push_back(page.data());
         }
     }
+    Exchange exchange;
+    if (given) exchange.given = {given->data(), given->size()};
+    if (emitted) exchange.emitted = {emitted->data(), emitted->size()};
     const nb::gil_scoped_release released;
-    return program.run(pool, spans, result, out.data(), out.size());
+    return program.run(pool, spans, result, out.data(), out.size(), exchange);
 }
 
 void bind_program(nb::module_& m) {
@@ -143,6 +147,9 @@ void bind_program(nb::module_& m) {
         .def_prop_ro("journal_bytes", &Program::journal_bytes)
         .def_prop_ro("seconds", &Program::seconds)
         .def("embed", &Program::embed)
+        .def("given", &Program::given)
+        .def("emit", &Program::emit)
+        .def("concat", &Program::concat)
         .def("select", &Program::select)
         .def("pool", &Program::pool)
         .def("heads", &Program::heads)
@@ -164,7 +171,8 @@ void bind_program(nb::module_& m) {
         .def("rope", &Program::rope)
         .def("attention", &Program::attention)
         .def("delta_net", &Program::delta_net)
-        .def("run", &run, "pool"_a, "spans"_a, "result"_a, "out"_a.noconvert());
+        .def("run", &run, "pool"_a, "spans"_a, "result"_a, "out"_a.noconvert(),
+             "given"_a.noconvert() = nb::none(), "emitted"_a.noconvert() = nb::none());
 }
 
 void bind_math(nb::module_& m) {

@@ -56,7 +56,7 @@ void Program::reserve_scratch(size_t size) {
 }
 
 bool Program::run(Pool& pool, const std::vector<Span>& spans, Value result, float* out,
-                  size_t size) {
+                  size_t size, Exchange exchange) {
     const StandardFloats floats;
     for (auto& some : tokens_) some.clear();
     spans_ = 0;
@@ -83,7 +83,7 @@ bool Program::run(Pool& pool, const std::vector<Span>& spans, Value result, floa
         }
     }
     require(size == tokens(result).size() * result.width, "output of the wrong size");
-    pool_ = &pool, finite_ = true;
+    pool_ = &pool, exchange_ = exchange, finite_ = true;
     workers_.resize(pool.threads());
     for (RotationTable& table : rotations_) fill(table);
     for (Value value : outputs_) slots_[value.slot].reserve(row_count(value) * value.stride);

@@ -6,6 +6,7 @@
 #include <functional>
 #include <optional>
 #include <set>
+#include <span>
 #include <vector>
 
 #include "matrix.h"
@@ -27,6 +28,12 @@ struct Span {
     // For the layers with a sliding window. They are null behind it.
     std::vector<uint8_t*> window_pages{};
     int second = 0;  // in a pair of texts, the position at which the second begins
+};
+
+// Rows that a step takes from its caller, and rows besides its result that it hands back.
+struct Exchange {
+    std::span<const float> given{};
+    std::span<float> emitted{};
 };
 
 // What picks a token's row of a table.
@@ -116,6 +123,10 @@ class Program {
     const std::vector<double>& seconds() const { return seconds_; }
 
     Value embed(int slot, Matrix table, float scale = 1, Lookup by = Lookup::TOKEN);
+    // The rows of `Exchange::given`, and the copying of x to `Exchange::emitted`.
+    Value given(int slot, int width);
+    Value emit(Value x);
+    Value concat(int slot, Value x, Value y);
     Value select(int slot, Value x);
     // For each wanted token, the mean of its span's rows, or else the first of them.
     Value pool(int slot, Value x, bool is_mean);
@@ -149,7 +160,8 @@ class Program {
     Value delta_net(int slot, Value qkv, Value alpha, Value beta, const DeltaNet& net);
 
     // Writes the wanted rows of `result` to `out`. False if a value was not finite on the way.
-    bool run(Pool& pool, const std::vector<Span>& spans, Value result, float* out, size_t size);
+    bool run(Pool& pool, const std::vector<Span>& spans, Value result, float* out, size_t size,
+             Exchange exchange = {});
 
   private:
     struct Token {
@@ -216,6 +228,7 @@ class Program {
 
     // The step that is running.
     Pool* pool_ = nullptr;
+    Exchange exchange_;
     int spans_ = 0;                   // that have tokens
     std::vector<Token> tokens_[2];    // all of them, and the wanted ones
     std::vector<Choice> choices_;     // of each token, from its best expert on

@@ -23,6 +23,39 @@ Value Program::embed(int slot, Matrix table, float scale, Lookup by) {
     });
 }
 
+Value Program::given(int slot, int width) {
+    require(width > 0, "bad width");
+    const Value out{slot, width, false};
+    return append(out, [=, this] {
+        require(exchange_.given.size() == row_count(out) * width, "given rows of the wrong size");
+        for_each_row(out, [&](size_t token) {
+            std::copy_n(&exchange_.given[token * width], width, row(out, token));
+        });
+    });
+}
+
+Value Program::emit(Value x) {
+    require(!x.quantized_for, "only floats are emitted");
+    return append(x, [=, this] {
+        require(exchange_.emitted.size() == row_count(x) * x.width, "no room for emitted rows");
+        for_each_row(x, [&](size_t token) {
+            std::copy_n(row(x, token), x.width, &exchange_.emitted[token * x.width]);
+        });
+    });
+}
+
+Value Program::concat(int slot, Value x, Value y) {
+    require(!x.quantized_for && !y.quantized_for && x.wanted_only == y.wanted_only,
+            "parts of different shapes");
+    const Value out{slot, x.width + y.width, x.wanted_only};
+    return append(out, [=, this] {
+        for_each_row(out, [&](int token) {
+            float* rest = std::copy_n(row(x, token), x.width, row(out, token));
+            std::copy_n(row(y, token), y.width, rest);
+        });
+    });
+}
+
 Value Program::pool(int slot, Value x, bool is_mean) {
     require(!x.wanted_only && !x.quantized_for, "pooling takes all rows, as floats");
     const Value out{slot, x.width, true};

@@ -14,6 +14,7 @@ from rlx_run.options.base import (
     sampling,
     structure,
 )
+from rlx_run.options.loading import SpeculationOptions
 from rlx_run.options.types import FLAG, integer, number, path
 
 DEFAULT_DATE = "2024-07-26"
@@ -104,11 +105,10 @@ class SamplingOptions(Options):
     stop: tuple[str, ...] = reply((), types.STOPS, "End the reply before this text. Repeatable.")
 
 
-class ReplyOptions(SamplingOptions, TemplateOptions):
+class ReplyOptions(SpeculationOptions, SamplingOptions, TemplateOptions):
     """How tokens are chosen, and when a reply ends."""
 
     special: bool = reply(False, FLAG, "Keep control tokens in the output.")
-    speculate: bool = resources(True, FLAG, "Check several draft tokens in a step.")
 
 
 class GenerationOptions(ReplyOptions):

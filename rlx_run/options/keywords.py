@@ -30,6 +30,7 @@ class ModelKeywords(TypedDict, total=False):
     config: str | PathLike[str] | ModelConfig | None
     format: str | None
     quantize: str | None
+    speculate: bool | None
     packed: bool | None
     max_seq: int | None
     lora: str | PathLike[str] | Sequence[str | PathLike[str] | tuple[Any, float]] | None
@@ -62,8 +63,8 @@ class GenerationKeywords(TypedDict, Generic[Parsed], total=False):
     seed: int | None
     logit_bias: Mapping[int, float] | Mapping[str, float] | str | None
     stop: str | Sequence[str] | None
-    special: bool | None
     speculate: bool | None
+    special: bool | None
     continue_final_message: bool | None
     suffix: str | None
     truncate: str | None

@@ -58,7 +58,15 @@ class WeightTypeOptions(SourceOptions):
     )
 
 
-class ModelOptions(WeightTypeOptions):
+class SpeculationOptions(Options):
+    """Of a model, which then loads its drafter, and of each request."""
+
+    speculate: bool = resources(
+        True, FLAG, "Check several draft tokens in a step.", has_variable=False
+    )
+
+
+class ModelOptions(SpeculationOptions, WeightTypeOptions):
     """How a model is loaded and run."""
 
     packed: bool = model(True, FLAG, "Keep the weights as stored, or expand them to F32.")
@@ -90,7 +98,7 @@ class ModelOptions(WeightTypeOptions):
     draft_weights: str | None = resources(
         None,
         path("MODEL"),
-        "A smaller model of the same family, which speeds up replies.",
+        "A smaller model of the same family, or an mtp file, which speeds up replies.",
         may_name_file=True,
         is_per_model=True,
     )

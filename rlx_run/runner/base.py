@@ -14,6 +14,8 @@ from rlx_run.checkpoint.blocks import Floats
 from rlx_run.engine.cache.disk import DiskCache
 from rlx_run.engine.cache.folder import CacheFolder
 from rlx_run.engine.cache.tree import Lease
+from rlx_run.engine.draft_model.model import DraftModel
+from rlx_run.engine.draft_model.own_block import OwnBlock
 from rlx_run.engine.engine import Engine
 from rlx_run.engine.request import Request
 from rlx_run.engine.sampling import TokenLogprob
@@ -63,12 +65,8 @@ class LlamaBaseRunner:
         self.name = source.name
         self.tokenizer = source.tokenizer
         self.max_seq = source.context_limit(options.max_seq)
-        if options.draft_weights is None:
-            backend, draft_model = source.load(options, progress, shared), None
-        else:
-            from rlx_run.runner.drafting import load_with_draft_model
-
-            backend, draft_model = load_with_draft_model(source, options, progress, shared)
+        backend, draft_model = _load(source, options, progress, shared)
+        self._has_draft_weights = bool(options.draft_weights)
         self._kv_tokens = backend.budget.kv_tokens
         self.backend = backend.name
         self._driver = Driver(
@@ -266,7 +264,7 @@ class LlamaBaseRunner:
         check_prompt(prompt, self.config, self.max_seq)
         check_memory(len(prompt.ids), self._driver.engine.backend)
         check_ids(options.logit_bias or (), self.config)
-        if self._driver.engine.draft_model and not options.speculate:
+        if self._has_draft_weights and not options.speculate:
             log.warning(Message("{no_speculate} leaves {draft_weights} unused"))
         reply = Reply(prompt, options, self._constraints.for_reply(prompt.reply_format, options))
         lease = Lease(cache_prompt, options.cache_salt or "", prompt_end(prompt), job)
@@ -291,6 +289,17 @@ class LlamaBaseRunner:
             *_, logits = prefill(engine.backend, span, engine.prefill_chunk)
             self._by_hand = span
             return logits.ravel()
+
+
+def _load(
+    source: ModelSource, options: ModelOptions, progress: Progress, shared: Resources
+) -> tuple[Backend, DraftModel | None]:
+    if options.draft_weights and options.speculate and not source.draft_file:
+        from rlx_run.runner.drafting import load_with_draft_model
+
+        return load_with_draft_model(source, options, progress, shared)
+    backend = source.load(options, progress, shared)
+    return backend, OwnBlock(backend.draft_block) if backend.draft_block else None
 
 
 def _disk_cache(source: ModelSource, options: ModelOptions, backend: Backend) -> DiskCache | None:

@@ -9,7 +9,7 @@ from rlx_run.backends.cpu.backend import CpuBackend
 from rlx_run.backends.resources import Resources
 from rlx_run.backends.span import PAGE_TOKENS
 from rlx_run.backends.threads import ThreadPool
-from rlx_run.engine.draft_model.model import DraftModel
+from rlx_run.engine.draft_model.small_model import SmallModel
 from rlx_run.errors import Message, Option, RlxError, log
 from rlx_run.native import standard_floats
 from rlx_run.options.loading import ModelOptions
@@ -20,8 +20,10 @@ from rlx_run.runner.source import ModelSource
 @standard_floats()
 def load_with_draft_model(
     source: ModelSource, options: ModelOptions, progress: Progress, shared: Resources
-) -> tuple[Backend, DraftModel]:
-    own = ModelOptions(weights=options.draft_weights, prefill_chunk=options.prefill_chunk)
+) -> tuple[Backend, SmallModel]:
+    own = ModelOptions(
+        weights=options.draft_weights, prefill_chunk=options.prefill_chunk, speculate=False
+    )
     try:
         small = _open(own, progress)
         small.require("generate")
@@ -37,7 +39,7 @@ def load_with_draft_model(
     taken = small.weight_bytes + (own.kv_cache_size or 0)
     options = less_memory(options, taken, "the draft model")
     vocab_sizes = small.config.vocab_size, source.config.vocab_size
-    draft_model = DraftModel(backend, vocab_sizes, options.prefill_chunk)
+    draft_model = SmallModel(backend, vocab_sizes, options.prefill_chunk)
     return source.load(options, progress, shared.less_memory(taken)), draft_model
 
 

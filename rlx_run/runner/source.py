@@ -4,6 +4,7 @@ import hashlib
 import os
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from rlx_run.backends.choose import load_backend
 from rlx_run.backends.resources import UNSHARED, Resources
 from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.adapter import Adapter, read_adapter
-from rlx_run.checkpoint.base import Metadata
+from rlx_run.checkpoint.base import Addition, Metadata
 from rlx_run.checkpoint.embedding_keys import DIMENSIONS
 from rlx_run.checkpoint.hf.adapter_files import with_files_of_adapters
 from rlx_run.checkpoint.hf.settings import SAMPLING_KEYS
@@ -22,10 +23,10 @@ from rlx_run.checkpoint.locate import locate, open_checkpoint
 from rlx_run.checkpoint.requantize import requantize
 from rlx_run.checkpoint.stacks import with_stacked_experts
 from rlx_run.checkpoint.tensor import Tensor
-from rlx_run.errors import Message, RlxError, UsageError, log
+from rlx_run.errors import Message, Option, RlxError, UsageError, log
 from rlx_run.model.architectures import ARCHITECTURES, build_program, read_config
 from rlx_run.model.config import LlamaBaseConfig
-from rlx_run.model.ops import Op
+from rlx_run.model.ops import BlockResults, Op, with_inner
 from rlx_run.native import standard_floats
 from rlx_run.options.generation import USUAL_SAMPLING, EmbeddingOptions, Use
 from rlx_run.options.loading import ModelOptions, SourceOptions
@@ -55,7 +56,7 @@ class ModelSource:
         """`sampling_by_type` has the defaults of families that are known by their weight types."""
         if not isinstance(options.config, str | os.PathLike | LlamaBaseConfig | None):
             raise UsageError(f"config must be a path or a LlamaBaseConfig, not {options.config!r}")
-        self._options, self._sampling_by_type = options, sampling_by_type
+        self._options, self._sampling_by_type, self._progress = options, sampling_by_type, progress
         self.opened_at = time.perf_counter()
         checkpoint = open_checkpoint(options, ARCHITECTURES, progress, check_runnable)
         self._loras = [(locate(name, progress), x) for name, x in getattr(options, "lora", ())]
@@ -90,16 +91,73 @@ class ModelSource:
     @cached_property
     @standard_floats()
     def tensors(self) -> dict[str, Tensor]:
-        tensors = with_stacked_experts(self.checkpoint.read_tensors())
-        return requantize(tensors, getattr(self._options, "quantize", None))
+        return self.prepared(self.checkpoint.read_tensors())
 
     @cached_property
     @standard_floats()
     def program(self) -> list[Op]:
+        """With a draft block, if the model has one that is wanted."""
+        if block := self.draft_file:
+            try:
+                return self._program(block)
+            except RlxError as error:
+                self._program()  # the model's own faults are not the draft's
+                raise error.within(Option("draft_weights")) from None
+        options, row = self._options, ARCHITECTURES[self.config.arch]
+        if (
+            row.takes_draft_block
+            and self._may_draft
+            and not getattr(options, "draft_weights", None)
+        ):
+            try:
+                block = self.checkpoint.read_draft_block()
+                if any(
+                    name.endswith(".nextn.eh_proj.weight") for name in block.tensors | self.tensors
+                ):
+                    return self._program(block)
+            except RlxError as error:
+                program = self._program()
+                log.warning(Message("the model runs without its draft block: {}", error))
+                return program
+        return self._program()
+
+    @cached_property
+    def draft_file(self) -> Addition | None:
+        """What `draft_weights` names, if that is a draft block and not a whole model."""
+        if not (self._may_draft and (name := getattr(self._options, "draft_weights", None))):
+            return None
+        from rlx_run.runner.draft_file import read_draft_file
+
+        try:
+            return read_draft_file(name, self.checkpoint, self.config.num_layers, self._progress)
+        except RlxError as error:
+            raise error.within(Option("draft_weights")) from None
+
+    def prepared(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return requantize(with_stacked_experts(tensors), getattr(self._options, "quantize", None))
+
+    @property
+    def _may_draft(self) -> bool:
+        options = self._options
+        is_wanted = isinstance(options, ModelOptions) and options.speculate
+        return (
+            is_wanted
+            and self.use == "generate"
+            and "reference" not in getattr(options, "device", ())
+        )
+
+    def _program(self, block: Addition | None = None) -> list[Op]:
         kv_type = getattr(self._options, "kv_type", ModelOptions.kv_type)
         context = getattr(self._options, "max_seq", None) or self.config.context_length
+        checkpoint, tensors = self.checkpoint, self.tensors
+        if block:
+            metadata = Metadata(checkpoint.metadata.source, checkpoint.metadata | block.keys)
+            checkpoint, tensors = (
+                replace(checkpoint, metadata=metadata),
+                tensors | self.prepared(block.tensors),
+            )
         return build_program(
-            self.config, self.checkpoint, self.tensors, self.adapters, kv_type, context
+            self.config, checkpoint, tensors, self.adapters, kv_type, context, bool(block)
         )
 
     @cached_property
@@ -201,8 +259,11 @@ class ModelSource:
     @cached_property
     def identity(self) -> str:
         """Differs whenever the operations or the weights do, without reading many weights."""
-        digest, places = hashlib.sha256(), {op: at for at, op in enumerate(self.program)}
-        for op in self.program:
+        digest, places = (
+            hashlib.sha256(),
+            {op: at for at, op in enumerate(with_inner(self.program))},
+        )
+        for op in places:
             digest.update(type(op).__name__.encode())
             for field, value in vars(op).items():
                 digest.update(f" {field}=".encode())
@@ -211,7 +272,7 @@ class ModelSource:
                         repr((value.name, value.type, value.shape, value.origin)).encode()
                     )
                     digest.update(value.read(0, 1).tobytes())
-                else:
+                elif not isinstance(value, BlockResults):  # whose operations came before
                     digest.update(repr(places[value] if isinstance(value, Op) else value).encode())
         return digest.hexdigest()
 

@@ -9,7 +9,8 @@ from random_models import Shape, write_model
 from support import BONSAI, LLAMA2, QWEN35, ROOT, TIERS, outcome
 
 from rlx_run import load
-from rlx_run.backends.cpu.backend import CpuBackend, Page
+from rlx_run.backends.cpu.backend import CpuBackend
+from rlx_run.backends.cpu.pages import Page
 from rlx_run.backends.span import Sequence, Span
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model import ops
@@ -31,7 +32,7 @@ def test_attention_is_near_the_exact_one_whatever_a_page_held(monkeypatch, tier,
     backend = CpuBackend(program, ModelOptions(threads=2), 99, silent)
     size = backend.groups.pages.store.size
     assert size == backend.groups.pages.entry_bytes
-    stale = [Page(np.full(size, 0xFF, np.uint8)) for _ in range(3)]  # NaN
+    stale = [Page(np.full(size, 0xFF, np.uint8), size) for _ in range(3)]  # NaN
     found = backend.step([Span(Sequence(stale), range(70), 0, 70)])
     weights = np.tril(np.exp(q.astype(np.float64) @ k.T / head_dim**0.5))
     exact = weights @ v / weights.sum(axis=1, keepdims=True)

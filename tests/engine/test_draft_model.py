@@ -7,8 +7,8 @@ from support import BONSAI, LLAMA2, LLAMA32, QWEN2, QWEN35, outcome
 
 from rlx_run import load
 from rlx_run.backends.base import not_finite
-from rlx_run.engine.draft_model.model import DraftModel
 from rlx_run.engine.draft_model.policy import STEPS_BETWEEN_TRIALS, Costs
+from rlx_run.engine.draft_model.small_model import SmallModel
 
 TEXT = random.Random(0).choices(range(256), k=300)
 OPTIONS = {"max_tokens": 80, "logprobs": 2, "ignore_eos": True}
@@ -55,14 +55,14 @@ def test_any_mix_of_requests_gets_its_solo_results(free_guesses, model, small):
 
 
 def test_the_draft_model_reads_a_conversation_once(free_guesses, monkeypatch):
-    runner, starts, read = load(QWEN2, draft_weights=QWEN2), [], DraftModel._read
+    runner, starts, read = load(QWEN2, draft_weights=QWEN2), [], SmallModel._read
     first = runner.generate(TEXT[:200], **OPTIONS | SAMPLED)
 
     def noted(self, request, follower, *more, **named):
         starts.append(follower.computed)
         return read(self, request, follower, *more, **named)
 
-    monkeypatch.setattr(DraftModel, "_read", noted)
+    monkeypatch.setattr(SmallModel, "_read", noted)
     runner.generate(TEXT[:200] + first.token_ids + TEXT[200:], **OPTIONS | SAMPLED)
     assert min(starts) > 250
 
@@ -79,7 +79,7 @@ def test_a_draft_model_that_fails_is_set_aside(free_guesses, monkeypatch, caplog
     def fail(*_, **__):
         raise not_finite()
 
-    monkeypatch.setattr(DraftModel, "_read", fail)
+    monkeypatch.setattr(SmallModel, "_read", fail)
     result = load(QWEN2, draft_weights=QWEN2).generate(TEXT[:9], **OPTIONS | SAMPLED)
     assert outcome(result) == outcome(load(QWEN2).generate(TEXT[:9], **OPTIONS | SAMPLED))
     assert caplog.text.count("the draft model has failed") == 1

@@ -14,8 +14,8 @@ from rlx_run.checkpoint.blocks import Bytes
 KEPT_BYTES, KEPT_TOKENS = 512_000_000, 16384
 MOST_KEPT_TOKENS = 1 << 20  # if their pages are empty, because every layer has a window
 # Why a group is asked to keep something: a step has run, or has reached a prefix that prompts
-# share or the start of a reply, or the sequence has ended.
-Occasion = Literal["step", "shared prefix", "reply", "end"]
+# share, a checkpoint along a prompt or the start of a reply, or the sequence has ended.
+Occasion = Literal["step", "stop", "reply", "end"]
 
 
 class Place(NamedTuple):
@@ -136,8 +136,8 @@ class CacheGroup(Generic[P]):
         """Gives it what was kept for as much of the prefix as can be, and returns that length."""
         return prefix.length
 
-    def stops(self, sequence: Sequence) -> list[int]:
-        """Where a step should end, so that the group can keep a prefix that others share."""
+    def stops(self, sequence: Sequence, reply_start: int) -> list[int]:
+        """Where a step should end, so that the group can keep a prefix that others may share."""
         return []
 
     def keep(self, sequence: Sequence, prefix: Prefix, occasion: Occasion, room: int) -> None:

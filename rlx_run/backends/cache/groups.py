@@ -10,7 +10,7 @@ from typing import Any, Self
 from rlx_run.backends.cache.group import CacheGroup, Part
 from rlx_run.backends.cache.states import States
 from rlx_run.backends.cache.windows import Windows
-from rlx_run.backends.span import PAGE_TOKENS, Sequence, Span
+from rlx_run.backends.span import MOST_TENTATIVE, PAGE_TOKENS, Sequence, Span
 from rlx_run.model import ops
 
 
@@ -40,16 +40,20 @@ class CacheGroups:
     @classmethod
     def of(cls, program: list[ops.Op], prefill_chunk: int | None) -> Self:
         """Without a `prefill_chunk`, layers with a window keep every token too."""
-        attentions = [op for op in program if isinstance(op, ops.Attention)]
+        attentions = [op for op in ops.with_inner(program) if isinstance(op, ops.Attention)]
         sliding = [op for op in attentions if op.window and prefill_chunk]
         nets = [op for op in program if isinstance(op, ops.DeltaNet)]
+        # A draft block needs the last hidden state, which is as much a part of the state.
+        carried = sum(op.width for op in program if isinstance(op, ops.DraftBlock))
+        state = carried + sum(op.state_size for op in nets)
+        journal = MOST_TENTATIVE * carried + sum(op.journal_size for op in nets)
         window_bytes = PAGE_TOKENS * sum(op.token_bytes for op in sliding)
         return cls(
             Pages(PAGE_TOKENS * sum(op.token_bytes for op in attentions) - window_bytes),
             Windows(
                 window_bytes, max((op.window for op in sliding), default=0), prefill_chunk or 0
             ),
-            States(4 * sum(op.state_size for op in nets), 4 * sum(op.journal_size for op in nets)),
+            States(4 * state, 4 * journal),
         )
 
     def bytes_for(self, tokens: int) -> int:

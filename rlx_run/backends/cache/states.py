@@ -1,7 +1,8 @@
 """Recurrent layers. They have one state for all the tokens, which cannot be taken back.
 
 Tokens that may yet be rejected therefore wait in a journal, and the next step adds to the state
-those that were kept. Copies are saved at the start of a reply, and where prompts part.
+those that were kept. Copies are saved at the start of a reply, where prompts part, and at
+checkpoints along a prompt, for a later one that ends differently.
 """
 
 from collections import OrderedDict
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlx_run.backends.cache.group import KEPT_BYTES, CacheGroup, Disk, Occasion, Part, Place, Prefix
-from rlx_run.backends.span import PAGE_TOKENS, Sequence, Span
+from rlx_run.backends.span import PAGE_TOKENS, Sequence, Span, page_start
 from rlx_run.checkpoint.blocks import Bytes
 from rlx_run.errors import RlxError
 
@@ -17,6 +18,9 @@ FEWEST_KEPT, MOST_KEPT = 4, 64
 # Each step reads and writes every running state, so past this more of them add little speed.
 RUNNING_BYTES = 3_000_000_000
 MOST_REPLIES_REMEMBERED = 4096
+# How far before a reply the last checkpoint lies, give or take a page. Each earlier one is four
+# times as far, so a prompt whose last n tokens change reads at most 256 more, or 3n.
+NEAREST_CHECKPOINT, CHECKPOINT_SPACING = 224, 4
 
 
 @dataclass
@@ -27,6 +31,8 @@ class StatePart(Part):
     resumed_from: Place | None = None
     # How many tokens it shares with an earlier prompt that is no earlier turn of its conversation.
     shared: int = 0
+    resumed_at: int = 0
+    checkpoints: tuple[int, ...] = ()  # the nearest first
 
 
 class States(CacheGroup[StatePart]):
@@ -40,6 +46,7 @@ class States(CacheGroup[StatePart]):
     def start_over(self, disk: Disk | None) -> None:
         super().start_over(disk)
         self._replies: OrderedDict[Place, None] = OrderedDict()  # even if their states are gone
+        self._checkpoints: set[Place] = set()  # of those that are kept
 
     @property
     def kept_bytes(self) -> int:
@@ -70,11 +77,19 @@ class States(CacheGroup[StatePart]):
         return new + 1 if has_company and self.most_kept else new
 
     def trim(self, count: int) -> None:
-        """Drops from the more numerous kind, so that many replies cannot push out a prefix."""
+        """Drops from the more numerous kind, so that many replies cannot push out a prefix.
+
+        Checkpoints are only a guess, so they go first, until they hold a quarter of the room.
+        """
         while len(self.kept) > max(count, 0):
-            replies = [place for place in self.kept if place in self._replies]
-            prefixes = [place for place in self.kept if place not in self._replies]
-            del self.kept[max(replies, prefixes, key=len)[0]]
+            guesses = [place for place in self.kept if place in self._checkpoints]
+            others = [place for place in self.kept if place not in self._checkpoints]
+            replies = [place for place in others if place in self._replies]
+            prefixes = [place for place in others if place not in self._replies]
+            has_too_many = len(guesses) > (count + 1) // 4 or not others
+            oldest = (guesses if has_too_many else max(replies, prefixes, key=len))[0]
+            del self.kept[oldest]
+            self._checkpoints.discard(oldest)
 
     def can_resume_at(self, sequence: Sequence, position: int) -> bool:
         part = self.part(sequence)
@@ -108,12 +123,18 @@ class States(CacheGroup[StatePart]):
                 # A state from the disk does not tell its kind, but a prefix ends with a page.
                 self._save(place, state, begins_reply=bool(place.tokens))
                 self.store.write(part.entry, state)
-                part.settled, part.resumed_from = position, place
+                part.settled, part.resumed_at, part.resumed_from = position, position, place
                 return position
         return 0
 
-    def stops(self, sequence: Sequence) -> list[int]:
-        return [self.part(sequence).shared // PAGE_TOKENS * PAGE_TOKENS]
+    def stops(self, sequence: Sequence, reply_start: int) -> list[int]:
+        part, distance, checkpoints = self.part(sequence), NEAREST_CHECKPOINT, list[int]()
+        # None is needed just after the place from which this prompt could resume.
+        while (at := page_start(reply_start - distance)) > part.resumed_at + PAGE_TOKENS:
+            checkpoints.append(at)
+            distance *= CHECKPOINT_SPACING
+        part.checkpoints = tuple(checkpoints[: max(self.most_kept - 1, bool(self.disk))])
+        return [page_start(part.shared), *part.checkpoints]
 
     def keep(self, sequence: Sequence, prefix: Prefix, occasion: Occasion, room: int) -> None:
         part = self.part(sequence)
@@ -124,17 +145,21 @@ class States(CacheGroup[StatePart]):
         if occasion == "reply" and earlier and earlier in self.kept and earlier in self._replies:
             self.kept.move_to_end(earlier, last=False)
         self.trim(room - 1)
-        if room or self.disk:
+        is_guess = part.settled in part.checkpoints and part.settled != page_start(part.shared)
+        goes_to_disk = not is_guess or part.settled == part.checkpoints[0]
+        if room or (self.disk and goes_to_disk):
             state = self.store.read(part.entry)[: self.state_bytes].copy()
             place = prefix.place(part.settled // PAGE_TOKENS, part.settled)
-            self._save(place, state, begins_reply=occasion == "reply")
+            self._checkpoints -= {place}
+            self._checkpoints |= {place} if is_guess else set()
+            self._save(place, state, occasion == "reply", goes_to_disk)
 
     def _allocated(self, sequence: Sequence) -> StatePart:
         if (part := self.part(sequence)).entry is None:
             part.entry = self.store.new()
         return part
 
-    def _save(self, place: Place, state: Bytes, begins_reply: bool) -> None:
+    def _save(self, place: Place, state: Bytes, begins_reply: bool, to_disk: bool = True) -> None:
         """Adds a copy, or marks one as used."""
         self.kept[place] = state
         self.kept.move_to_end(place)
@@ -143,5 +168,5 @@ class States(CacheGroup[StatePart]):
             self._replies.move_to_end(place)
             if len(self._replies) > MOST_REPLIES_REMEMBERED:
                 self._replies.popitem(last=False)
-        if self.disk:
+        if self.disk and to_disk:
             self.disk.save(self, place, state)

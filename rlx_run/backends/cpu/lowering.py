@@ -12,8 +12,13 @@ from rlx_run.native import core
 
 class Lowering:
     def __init__(
-        self, operations: list[ops.Op], matrices: dict[Tensor, list[core.Matrix]], tier: str
+        self,
+        operations: list[ops.Op],
+        matrices: dict[Tensor, list[core.Matrix]],
+        tier: str,
+        emitted: ops.Op | None = None,
     ) -> None:
+        """A step also hands back the rows of `emitted`, or those that a draft block reads."""
         self.program = core.Program(tier)
         self.labels: list[str] = []  # of each native operation, for profiles
         self._matrices = matrices  # the program points into these
@@ -22,6 +27,8 @@ class Lowering:
         # What the last product or attention used. Its epilogue may write to none of these.
         self._job_slots: set[int] = set()
 
+        emitted = next((op.hidden for op in operations if isinstance(op, ops.DraftBlock)), emitted)
+        operations = [op for op in operations if not isinstance(op, ops.DraftBlock)]
         self._last_reader = {x: op for op in operations for x in op.inputs}
         for group in _groups(operations):
             if isinstance(group[0], ops.Linear):
@@ -30,6 +37,9 @@ class Lowering:
                 self._mix_experts(group[0])
             else:
                 self._live[group[0]] = {None: self._lower(group[0])}
+            if emitted in group:
+                self.labels.append("emit")
+                self.program.emit(self._live[group[0]][None])
             if isinstance(group[0], ops.Linear | ops.Attention):
                 self._job_slots = self._live_slots()
             for x in {x for op in group for x in op.inputs if self._last_reader[x] is op}:
@@ -43,6 +53,10 @@ class Lowering:
                 return program.embed(
                     self._slot("embed"), self._matrices[op.table][0], op.scale, core.Lookup[op.by]
                 )
+            case ops.Previous():
+                return program.given(self._slot("previous"), op.width)
+            case ops.Concat():
+                return program.concat(self._slot("concat"), inputs[0], inputs[1])
             case ops.Wanted():
                 return program.select(self._slot("select"), *inputs)
             case ops.Pooled():

@@ -30,7 +30,7 @@ MOST_TOKENS, MOST_WANTED = 512, 64  # in one pass through the model
 
 
 class GpuBackend:
-    pool = None
+    pool = draft_block = None
 
     def __init__(
         self,

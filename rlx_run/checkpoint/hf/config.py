@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from rlx_run.checkpoint.base import Metadata
+from rlx_run.checkpoint.base import Addition, Metadata
 from rlx_run.checkpoint.hf import weights
 from rlx_run.checkpoint.hf.allowed import check_keys
 from rlx_run.checkpoint.hf.names import DECODER_NAMES, gguf_name
@@ -111,6 +111,9 @@ class HfModel:
         tensors = {name: one for name, one in stored.items() if not name.startswith(self.NOT_RUN)}
         weights.join_block_scales(tensors)
         return tensors if self.IS_ENCODER else tensors | self.rope.tensors()
+
+    def read_draft_block(self, files: list[Path]) -> Addition:
+        return Addition({}, {})
 
     @classmethod
     def reordered(cls, tensor: Tensor, metadata: Metadata) -> Tensor:

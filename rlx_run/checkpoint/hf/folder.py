@@ -62,7 +62,10 @@ def read_hf_folder(path: Path, file: Path, model: HfModel) -> Checkpoint:
             else Metadata(path)
         )
 
-    return Checkpoint.of_tensors(path, "safetensors", metadata, read_tensors, read_vocabulary)
+    return replace(
+        Checkpoint.of_tensors(path, "safetensors", metadata, read_tensors, read_vocabulary),
+        read_draft_block=lambda: model.read_draft_block(with_other_shards(file)),
+    )
 
 
 def _tie(tensors: dict[str, Tensor], path: Path) -> None:

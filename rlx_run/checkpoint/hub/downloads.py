@@ -170,7 +170,7 @@ def _chosen(
     """Chosen among the hub's files, because what a name means does not depend on the cache."""
     files, listing = files_by_name(revision), _listing(repo, revision)
     with suppress(RlxError):
-        names = choose_files("", listing, selector, revision.snapshot_path.joinpath)
+        names = choose_files("", listing, selector, revision.snapshot_path.joinpath, files.get)
         return [files[name] for name in names if name in files and names[0] in files]
     return []
 

@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,7 @@ def fetch(
     wanted = selector
     with suppress(*NOT_CACHED):
         listing = [file.path for file in hub.get_cached_repo_tree(repo, revision=revision)]
-        files = choose_files(repo, listing, selector, cached)
+        files = choose_files(repo, listing, selector, cached, partial(_is_cached, repo, revision))
         wanted = files[0]
         return _entry_point(_snapshot(repo, revision, files, local_files_only=True), files)
     # Other clients fill the cache file by file, and leave no word of what else the hub has.
@@ -81,10 +82,11 @@ def _download(
                 f"{repo} is not in the cache whole, and HF_HUB_OFFLINE forbids downloading it"
             )
         info = hub.model_info(repo, revision=revision, timeout=TIMEOUT_S)
+        has = partial(_is_cached, repo, revision)
         listing = [file.rfilename for file in info.siblings or []]
-        files = choose_files(repo, listing, selector, lambda name: small_files(name) / name)
+        files = choose_files(repo, listing, selector, lambda name: small_files(name) / name, has)
         weights = [n for n in files if n.lower().endswith((".gguf", ".safetensors"))] or files[:1]
-        is_cached = all(hub.try_to_load_from_cache(repo, n, revision=revision) for n in weights)
+        is_cached = all(map(has, weights))
         if check and not is_cached and files[0] != peft.WEIGHTS:
             small = [name for name in files if name not in weights]
             folder = small_files(*small) if small else Path()
@@ -116,6 +118,10 @@ def _download(
         if re.search(r"\(os error (13|28|30|122)\)", str(error)):  # a disk that takes no more
             raise RlxError(f"cannot download {repo}: {error}") from None
         raise _unreachable(repo, f"the download failed: {error}") from None
+
+
+def _is_cached(repo: str, revision: str | None, name: str) -> bool:
+    return isinstance(hub.try_to_load_from_cache(repo, name, revision=revision), str)
 
 
 def _among_cached_files(

@@ -28,8 +28,12 @@ def choose_files(
     listing: Iterable[str],
     selector: str | None,
     local: Callable[[str], Path] | None = None,
+    has: Callable[[str], object] = lambda name: False,
 ) -> list[str]:
-    """The files that are needed, the weights first. `local` gives the path of a small file."""
+    """The files that are needed, the weights first.
+
+    `local` gives the path of a small file, and `has` tells whether a file is downloaded.
+    """
     names = sorted(listing)
     older = () if TOKENIZER_FILES[1] in names else OLDER_FILES
     side = [name for name in (*SIDE_FILES, *older) if name in names]
@@ -43,7 +47,8 @@ def choose_files(
         folder = re.escape(selector.removesuffix(PurePosixPath(selector).name))
         return [selector, *(n for n in names if re.fullmatch(rf"{folder}tok(enizer|\d+)\.bin", n))]
     if ggufs := [name for name in names if name.lower().endswith(".gguf")]:
-        chosen = selector if selector in ggufs else _choose_gguf(repo, ggufs, selector)
+        if (chosen := selector) not in ggufs:
+            chosen = _with_draft_block(_choose_gguf(repo, ggufs, selector), ggufs, has)
         if part := PART_NAME.fullmatch(chosen):
             return [f"{part['stem']}-{n + 1:05}{part['rest']}" for n in range(int(part["count"]))]
         return [chosen]
@@ -89,6 +94,16 @@ def _choose_gguf(repo: str, names: list[str], selector: str | None) -> str:
     raise NoChoiceError(
         f"choose one file of {repo}, by adding :TYPE or :FILE from: {', '.join(offered)}"
     )
+
+
+def _with_draft_block(plain: str, names: list[str], has: Callable[[str], object]) -> str:
+    """Its copy that has a draft block too, which gives the same replies sooner.
+
+    It is not worth a second download, so a plain file that is there already stays the choice.
+    """
+    pattern = re.escape(plain[: -len(".gguf")]) + r"[-.]mtp(-[a-z]+\d\w*)?\.gguf"
+    copy = next((name for name in names if re.fullmatch(pattern, name, re.I)), plain)
+    return plain if copy == plain or (has(plain) and not has(copy)) else copy
 
 
 def _of_type(names: list[str], wanted: str) -> list[str]:

@@ -67,8 +67,8 @@ class PrefixCache:
         """Whether every group runs less than this multiple of the sequences that it should."""
         return all(group.in_use < multiple * group.most_running for group in self._others)
 
-    def stops(self, lease: Lease) -> list[int]:
-        return [at for group in self._others for at in group.stops(lease.sequence)]
+    def stops(self, lease: Lease, reply_start: int) -> list[int]:
+        return [at for group in self._others for at in group.stops(lease.sequence, reply_start)]
 
     def peek(self, lease: Lease, tokens: list[int]) -> int:
         """How many of the first tokens are in full pages in memory."""

@@ -1,1 +1,1 @@
-"""A small model that proposes the next tokens of a large one, and when that pays."""
+"""A small model or a draft block that proposes the next tokens, and when that pays."""

@@ -1,66 +1,47 @@
-"""A small model that proposes the next tokens of a large one, which checks them in one step.
+"""Proposes the next tokens of a large model, which checks them in one step.
 
 Like every proposal, these never choose a token, and so change only the time that a reply takes.
 """
 
 import time
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import NamedTuple
 
-import numpy as np
-
-from rlx_run.backends.base import Backend
-from rlx_run.backends.span import Span
 from rlx_run.checkpoint.blocks import Floats
-from rlx_run.engine.cache.prefixes import PrefixCache
-from rlx_run.engine.cache.tree import Lease
 from rlx_run.engine.draft_model.policy import Chances, Costs
 from rlx_run.engine.request import Request
 from rlx_run.errors import Message, RlxError, log
 
-# Reading about so many tokens costs the small model what its drafts save on one token of a reply.
-READ_PER_TOKEN_SAVED = 32
-# It reads a chunk in each step, and must gain on the reply.
-LEAST_CHUNK = 32
-
 
 class Proposal(NamedTuple):
+    position: int
     token: int
     confidence: float
 
 
-@dataclass
-class Follower:
-    """The small model's own sequence for one request."""
-
-    lease: Lease
-    computed: int  # of the request's tokens. It has also run all the proposals but the last
-    proposals: list[Proposal] = field(default_factory=list)
-
-
-class DraftModel:
-    def __init__(self, backend: Backend, vocab_sizes: tuple[int, int], prefill_chunk: int) -> None:
-        """`vocab_sizes` are the small model's and the large one's. Their spare rows may differ."""
-        self._backend, self._prefill_chunk = backend, max(prefill_chunk, LEAST_CHUNK)
-        self._shared_size = min(vocab_sizes)
-        self._logits = np.full(vocab_sizes[1], -np.inf, np.float32)
+class DraftModel(ABC):
+    def __init__(self) -> None:
         self.costs = Costs()
         self._chances = defaultdict[bool, Chances](Chances)  # by whether the request samples
         self._has_failed = False
         self.start_over()
 
     def start_over(self) -> None:
-        self._cache, self._followers = PrefixCache(self._backend, None), dict[Request, Follower]()
+        self._proposals: dict[Request, list[Proposal]] = {}  # of each one's last draft
+
+    def sweep(self) -> None:
+        self._proposals = {one: made for one, made in self._proposals.items() if not one.done}
 
     def draft(self, request: Request, most: int) -> list[int]:
+        """The request must have pages for so many more tokens."""
         chances = self._chances[request.options.temperature > 0]
+        self._learn(request, chances)
         if self._has_failed or most < 1 or not self.costs.should_start(chances.overall.value):
             return []
         try:
-            follower = self._caught_up(request, chances, most)
-            return self._propose(request, follower, chances, most) if follower else []
+            unread = self._catch_up(request, most)
+            return [] if unread is None else self._propose(request, chances, most, unread)
         except (RlxError, MemoryError) as error:
             log.warning(Message("the draft model has failed, and is no longer used: {}", error))
             self._has_failed = True
@@ -70,69 +51,35 @@ class DraftModel:
             self.start_over()
             raise
 
-    def sweep(self) -> None:
-        """Keeps, for later prompts, the pages of requests that no longer run."""
-        for request in [request for request in self._followers if not request.lease.pages]:
-            follower = self._followers.pop(request)
-            self._cache.close(follower.lease, request.tokens[: follower.computed])
+    @abstractmethod
+    def _catch_up(self, request: Request, most: int) -> int | None:
+        """How many tokens its first step reads. None while it is far behind, or lacks memory."""
 
-    def _caught_up(self, request: Request, chances: Chances, most: int) -> Follower | None:
-        """None while it has a long prompt still to read, or lacks the memory."""
-        tokens = request.tokens
-        if not (follower := self._followers.get(request)):
-            lease = request.lease.renewed()
-            if (found := self._cache.open(lease, tokens, len(tokens) - 1)) is None:
-                return None
-            follower = self._followers[request] = Follower(lease, found)
-        if len(tokens) == follower.computed:  # the last step has not been recorded
-            return None
-        if proposals := follower.proposals:
-            pairs = zip(proposals, tokens[follower.computed :], strict=False)
-            right = sum(takewhile(bool, (proposal.token == token for proposal, token in pairs)))
-            for at, proposal in enumerate(
-                proposals[: min(right + 1, len(tokens) - follower.computed)]
-            ):
-                chances.learn(proposal.confidence, at < right)
-            follower.computed = min(
-                follower.computed + min(right, len(proposals) - 1), len(tokens) - 1
-            )
-            proposals.clear()
-        unread = len(tokens) - follower.computed
-        if unread > READ_PER_TOKEN_SAVED * request.longest_draft:
-            return None
-        if not self._cache.grow(follower.lease, len(tokens) + most):
-            return None
-        if unread > self._prefill_chunk:
-            self._read(request, follower, follower.computed + self._prefill_chunk, wanted=0)
-            return None
-        return follower
+    @abstractmethod
+    def _next_logits(self, request: Request, draft: list[int]) -> Floats:
+        """After the request's tokens and this draft, which grows by a token between calls."""
 
-    def _propose(
-        self, request: Request, follower: Follower, chances: Chances, most: int
-    ) -> list[int]:
-        draft, chance, sequence = list[int](), 1.0, follower.lease.sequence
-        is_timed = len(request.tokens) - follower.computed <= 2
-        started, logits = time.perf_counter(), self._read(request, follower, len(request.tokens), 1)
+    def _learn(self, request: Request, chances: Chances) -> None:
+        """From the last proposals, up to the first that was wrong."""
+        for position, token, confidence in self._proposals.pop(request, ()):
+            if position >= len(request.tokens):
+                break
+            chances.learn(confidence, is_right := request.tokens[position] == token)
+            if not is_right:
+                break
+
+    def _propose(self, request: Request, chances: Chances, most: int, unread: int) -> list[int]:
+        draft, chance, proposals = list[int](), 1.0, self._proposals.setdefault(request, [])
         while True:
-            self._logits[: self._shared_size] = logits[0, : self._shared_size]
-            proposal = Proposal(*request.sampler.propose(self._logits, len(draft)))
-            follower.proposals.append(proposal)
-            self.costs.add_proposal(time.perf_counter() - started if is_timed else None)
-            chance *= chances.at(proposal.confidence).value
+            started = time.perf_counter()
+            token, confidence = request.sampler.propose(
+                self._next_logits(request, draft), len(draft)
+            )
+            proposals.append(Proposal(len(request.tokens) + len(draft), token, confidence))
+            self.costs.add_proposal(time.perf_counter() - started if draft or unread <= 2 else None)
+            chance *= chances.at(confidence).value
             if not self.costs.pays_to_check(chance):
                 return draft
-            draft.append(proposal.token)
+            draft.append(token)
             if len(draft) == most or not self.costs.pays_to_propose(chance * chances.overall.value):
                 return draft
-            # Where a proposal could not be taken back, the whole draft runs again as tentative.
-            again = draft[-1:] if self._backend.groups.can_rewind else draft
-            span = Span(sequence, again, follower.computed + len(draft) - len(again), 1, len(again))
-            is_timed, started, logits = True, time.perf_counter(), self._backend.step([span])
-
-    def _read(self, request: Request, follower: Follower, end: int, wanted: int) -> Floats:
-        start, last = follower.computed, self._shared_size - 1
-        tokens = [min(token, last) for token in request.tokens[start:end]]
-        logits = self._backend.step([Span(follower.lease.sequence, tokens, start, wanted)])
-        follower.computed = end
-        self._cache.publish(follower.lease, request.tokens, end)
-        return logits

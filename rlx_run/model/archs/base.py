@@ -15,3 +15,4 @@ class Architecture(FileRules):
     config: type[LlamaBaseConfig]
     forward: Callable[[Any, Layers], Op]  # takes that config, and returns the logits
     takes_experts: bool = False
+    takes_draft_block: bool = False

@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from rlx_run.checkpoint.base import Checkpoint, Metadata
+from rlx_run.checkpoint.base import Addition, Checkpoint, Metadata
 from rlx_run.checkpoint.hf.config import DECODER_KEYS, HfModel
 from rlx_run.checkpoint.hf.names import DECODER_NAMES
+from rlx_run.checkpoint.hf.safetensors import read_safetensors
 from rlx_run.checkpoint.hf.weights import reordered_columns, reordered_rows
 from rlx_run.checkpoint.rope_math import fixed_precision
 from rlx_run.checkpoint.tensor import Tensor
@@ -20,7 +21,18 @@ from rlx_run.model.archs.base import Architecture
 from rlx_run.model.config import LlamaBaseConfig, check_rope_dims, check_sizes, marked_layers
 from rlx_run.model.gguf_keys import NEUTRAL_SETTINGS
 from rlx_run.model.layers import Layers
-from rlx_run.model.ops import DeltaNet, Gate, Op
+from rlx_run.model.ops import (
+    BlockResults,
+    Concat,
+    DeltaNet,
+    DraftBlock,
+    Gate,
+    Norm,
+    Op,
+    Previous,
+    Wanted,
+)
+from rlx_run.model.rope import Rotation
 
 SIZE_KEYS = {
     "rope_dims": "rope.dimension_count",
@@ -29,6 +41,12 @@ SIZE_KEYS = {
     "key_dim": "ssm.state_size",
     "values_size": "ssm.inner_size",
     "convolution_taps": "ssm.conv_kernel",
+}
+DRAFT_NAMES = {
+    "fc": "eh_proj",
+    "pre_fc_norm_embedding": "enorm",
+    "pre_fc_norm_hidden": "hnorm",
+    "norm": "shared_head_norm",
 }
 # llama.cpp needs the key. It shares pairs among an image's axes, and changes nothing for text.
 ROPE_SECTIONS = np.array([11, 11, 10, 0], np.int32)
@@ -43,7 +61,7 @@ class Qwen35Config(LlamaBaseConfig):
     key_dim: int
     values_size: int  # of all the value heads together
     convolution_taps: int
-    draft_layers: int = 0  # after the others. They predict further tokens, and are not run
+    draft_layers: int = 0  # after the others. The first can draft further tokens
 
     KEYS = (
         *LlamaBaseConfig.KEYS, *SIZE_KEYS.values(), "nextn_predict_layers",
@@ -78,17 +96,38 @@ class Qwen35Config(LlamaBaseConfig):
 
 
 def forward(config: Qwen35Config, layers: Layers) -> Op:
-    drafts = range(config.num_layers, config.num_layers + config.draft_layers)
-    layers.weights.skip(drafts, prefixes=("v.", "mm.", "mtp."))  # the first two are for images
-    rotation = layers.rotation(config.rope_dims)
-    x = layers.embed()
+    drafts = range(config.num_layers, config.num_layers + max(config.draft_layers, layers.drafts))
+    rotation, x = layers.rotation(config.rope_dims), layers.embed()
     for layer in range(config.num_layers):
         if layer in config.attention_layers:
             x = layers.attention(x, layer, rotation, head_norms=True, gated=True)
         else:
             x = _delta_net(config, layers, x, layer)
         x = layers.feed_forward(x, layer, "post_attention_norm")
-    return layers.logits(x)
+    if layers.drafts:
+        hidden = layers.norm(x, "output_norm")
+        logits: Op = layers.head(Wanted(hidden))
+        layers.draft_block = DraftBlock(hidden, _draft_block(layers, hidden, rotation))
+    else:
+        logits = layers.logits(x)
+    layers.weights.skip(drafts, prefixes=("v.", "mm.", "mtp."))  # the first two are for images
+    return logits
+
+
+def _draft_block(layers: Layers, hidden: Norm, rotation: Rotation) -> BlockResults:
+    """Multi-token prediction: one more layer reads a token, and the hidden state before it."""
+    layer, size = layers.last_layer, hidden.width
+    own = f"blk.{layer}.nextn"
+    token, before = (
+        layers.norm(layers.embed(), f"{own}.enorm"),
+        layers.norm(Previous(size), f"{own}.hnorm"),
+    )
+    x: Op = layers.linear(Concat(token, before), f"{own}.eh_proj", size)
+    x = layers.attention(x, layer, rotation, head_norms=True, gated=True)
+    x = layers.feed_forward(x, layer, "post_attention_norm")
+    weight = layers.weights.optional(f"{own}.shared_head_norm.weight", size) or hidden.weight
+    result = replace(hidden, x=x, weight=weight)
+    return BlockResults(layers.head(result), result)
 
 
 def _delta_net(config: Qwen35Config, layers: Layers, x: Op, layer: int) -> Op:
@@ -138,7 +177,7 @@ class HfQwen35(HfModel):
         linear_value_head_dim linear_num_key_heads linear_num_value_heads text_config vision_config
         language_model_only mtp_*
     """
-    NOT_RUN = ("model.visual.", "mtp.")  # the parts for images, and for drafts
+    NOT_RUN = ("model.visual.", "mtp.", "model.mtp.")  # the parts for images, and for drafts
     NAMES: ClassVar = DECODER_NAMES | {
         "post_attention_layernorm": "post_attention_norm",
         "linear_attn.in_proj_qkv": "attn_qkv",
@@ -169,6 +208,28 @@ class HfQwen35(HfModel):
 
     def read_tensors(self, files: list[Path]) -> dict[str, Tensor]:
         return {name: _with_gguf_values(one) for name, one in super().read_tensors(files).items()}
+
+    def read_draft_block(self, files: list[Path]) -> Addition:
+        layer = self.positive("num_hidden_layers")
+
+        def renamed(name: str) -> str:
+            if not (own := re.fullmatch(r"(?:model\.)?mtp\.(layers\.0\.)?(.+)", name)):
+                return f"other.{name}"
+            if own[1]:
+                return self.tensor_name(f"model.layers.{layer}.{own[2]}")
+            part, _, ending = own[2].partition(".")
+            return (
+                f"blk.{layer}.nextn.{DRAFT_NAMES[part]}.{ending}" if part in DRAFT_NAMES else name
+            )
+
+        stored = read_safetensors(files, renamed)
+        tensors = {
+            name: _with_gguf_values(t) for name, t in stored.items() if name.startswith("blk.")
+        }
+        kinds = self.gguf_keys()["attention.recurrent_layers"]
+        keys: dict[str, Any] = {"block_count": layer + 1, "nextn_predict_layers": 1}
+        keys |= {} if kinds is None else {"attention.recurrent_layers": np.append(kinds, False)}
+        return Addition(tensors, {f"{self.architecture}.{key}": one for key, one in keys.items()})
 
     @classmethod
     def reordered(cls, tensor: Tensor, metadata: Metadata) -> Tensor:
@@ -203,7 +264,7 @@ class HfQwen35Moe(HfQwen35):
 
 def _with_gguf_values(tensor: Tensor) -> Tensor:
     name = tensor.name
-    if name.endswith("_norm.weight") and ".ssm_" not in name:
+    if name.endswith("norm.weight") and ".ssm_" not in name:
         return Tensor.of_floats(name, tensor.floats() + np.float32(1))
     if name.endswith(".ssm_conv1d.weight") and len(tensor.shape) == 3 and tensor.shape[1] == 1:
         return Tensor.of_floats(name, tensor.floats()[:, 0])
@@ -218,6 +279,7 @@ QWEN35 = Architecture(
     Qwen35Config,
     forward,
     hf_models=dict.fromkeys(("qwen3_5", "qwen3_5_text"), HfQwen35),
+    takes_draft_block=True,
     usual_vocabulary={USUAL_PRE_TOKENIZER: "qwen35"},
 )
 QWEN35_MOE = replace(

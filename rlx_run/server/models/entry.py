@@ -68,7 +68,7 @@ def _card(options: ModelOptions, modified_at: float) -> Card:
         types[tensor.type.name] += tensor.rows * tensor.shape[-1]
     context = options.max_seq or config.context_length
     size = source.packed_bytes(options) + working_bytes(source.program, context, options)
-    if options.draft_weights:
+    if options.draft_weights and options.speculate and not source.draft_file:
         small = ModelOptions(weights=options.draft_weights)
         size += ModelSource(small).packed_bytes(small)
     template = tokenizer.chat_template or ""
