@@ -11,6 +11,7 @@ from support import FIXTURES, QWEN2, SHARED, SMOLLM2
 import rlx_run
 from rlx_run.checkpoint.locate import locate
 from rlx_run.cli.main import run
+from rlx_run.engine.draft_model.policy import Costs
 
 ANSWERS = FIXTURES / "peers.json"
 
@@ -119,3 +120,10 @@ def shaped_model():
         return path
 
     return make
+
+
+@pytest.fixture
+def free_guesses(monkeypatch):
+    """So that no test depends on how long a step took."""
+    monkeypatch.setattr(Costs, "pays_to_propose", lambda self, chance: chance > 0.1)
+    monkeypatch.setattr(Costs, "pays_to_check", lambda self, chance: True)

@@ -37,12 +37,17 @@ def serve(
 
     from rlx_run.server import app
     from rlx_run.server.guard import is_loopback
+    from rlx_run.server.models.flags import ModelFlags
     from rlx_run.server.models.residency import Residency
     from rlx_run.server.models.startup import first_models
 
-    with app.bind(options) as listener, Residency(model.threads, model.max_memory_gb) as residency:
-        given, values, settings = invocation.given, invocation.values, invocation.settings
-        catalog = first_models(residency, options, given, values, settings, terminal.progress)
+    given, values = invocation.given, invocation.values
+    flags = ModelFlags(values, invocation.settings)
+    with (
+        app.bind(options) as listener,
+        Residency(model.threads, flags.max_memory_gb()) as residency,
+    ):
+        catalog = first_models(residency, flags, options, given, values, terminal.progress)
         terminal.progress.enabled = False
         if not (is_loopback(options.host) or options.api_key or options.no_api_key):
             options = replace(options, api_key=(secrets.token_urlsafe(24),))

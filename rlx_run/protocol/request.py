@@ -74,7 +74,7 @@ class NeutralRequest:
             options |= {"top_p": None, "top_k": 1}
         if options.get("stop") in ("", [""]):
             del options["stop"]
-        if (options.get("seed") or 0) < 0:  # OpenAI's seeds are signed.
+        if isinstance(seed := options.get("seed"), int) and seed < 0:  # OpenAI's seeds are signed.
             options["seed"] += 2**64
         checked = GenerationOptions.from_keywords(options)
         # Clients send these with every request, and greedy decoding would warn of them each time.

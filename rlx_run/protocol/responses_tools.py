@@ -48,7 +48,7 @@ class Toolbox:
 
     def name_for(self, name: Any, namespace: Any = None) -> str:
         """What the model calls a tool."""
-        return self._names.get((namespace and str(namespace), str(name)), str(name))
+        return self._names.get((str(namespace) if namespace else None, str(name)), str(name))
 
     def origin_of(self, name: str) -> Origin:
         return self._origins[name]
@@ -74,7 +74,9 @@ class Toolbox:
         """A tool keeps its own name, which the client's prompt may use, unless that is taken."""
         origin = Origin(kind, name, namespace and namespace["name"])  # type: ignore[arg-type]
         if (shown := self._names.get((origin.namespace, name))) is None:
-            shown = name if name not in self._origins else f"{origin.namespace or 'top'}__{name}"
+            shown = name
+            while shown in self._origins:
+                shown = f"{origin.namespace or 'top'}__{shown}"
         if namespace and (about := namespace.get("description")):
             tool = tool | {"description": f"({about}) {tool.get('description') or ''}".strip()}
         self._names[origin.namespace, name], self._origins[shown] = shown, origin

@@ -201,13 +201,14 @@ class ModelSource:
     def weight_bytes(self) -> int:
         return sum(matrix.nbytes for matrix in {m for op in self.program for m in op.matrices})
 
-    def packed_bytes(self, options: ModelOptions) -> int:
+    def packed_bytes(self, options: ModelOptions, with_mappable: bool = True) -> int:
         """The memory that its weights take once they are loaded on the CPU."""
         from rlx_run.backends.cpu.packing import tiled_bytes
         from rlx_run.backends.widening import runnable
 
         matrices = {matrix for op in self.program for matrix in op.matrices}
-        return sum(tiled_bytes(runnable(matrix, options.packed)) for matrix in matrices)
+        sources = (runnable(matrix, options.packed) for matrix in matrices)
+        return sum(tiled_bytes(one) for one in sources if with_mappable or not one.mapped)
 
     @cached_property
     def vocabulary(self) -> Metadata:

@@ -24,7 +24,8 @@ def routes(service: Service) -> APIRouter:
         request: ChatRequest | GenerateRequest, http: Request, prepare: Prepare
     ) -> Response:
         if request.is_empty and request.unloads:
-            service.residency.unload(entry := await service.find(request.model, None))
+            entry = await run_in_threadpool(service.catalog.named, request.model)
+            service.residency.unload(entry)
             return JsonReply(OllamaResponse(entry.name, request).without_text("unload"))
         if request.is_empty:
             async with service.visit(http, request.model, None) as visit:

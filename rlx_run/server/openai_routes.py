@@ -22,9 +22,7 @@ def routes(service: Service) -> APIRouter:
         return await chunks.answer(running, writer, request.stream, ending="[DONE]")
 
     def described(entry: Entry) -> Json:
-        loaded = (
-            runner for one, runner in service.residency.loaded() if one.options == entry.options
-        )
+        loaded = (runner for one, runner in service.residency.loaded() if one.key == entry.key)
         return {
             "id": entry.name,
             "object": "model",

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from fastapi.concurrency import run_in_threadpool
 from starlette.types import Scope
 
+from rlx_run.errors import log
 from rlx_run.protocol.request import Choice, NeutralRequest
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.results import Generation, Token
@@ -32,6 +33,10 @@ class Visit:
         return warning_headers(self.scope, self._warnings)
 
     def choices(self, request: NeutralRequest) -> list[Choice]:
+        for name in self.entry.unused:
+            log.warning(
+                "the server does not take %s, which the alias %s sets", name, self.entry.name
+            )
         return request.choices(self.runner, self.entry.defaults)
 
 

@@ -73,7 +73,9 @@ def ggufs(patterns):
         ("ternary", "B-PQ2_0.gguf", "B-PQ2_0"),
         ("bonsai-2", None, "B-9B-Q2_0"),
         ("bonsai-2-27b", None, "B-27B-PQ2_0"),
-        ("bonsai-2.5", "ptq1_0", "B-PTQ1_0"),
+        ("bonsai-2.5", "ptq1_0", "B-PTQ1_0-mtp"),
+        ("bonsai-2.5", "B-PTQ1_0.gguf", "B-PTQ1_0"),
+        ("bonsai-2", "PQ2_0", "B-9B-PQ2_0-MTP-Q8_0"),
         ("bonsai-2.5", "Q2_0-mtp", "B-Q2_0-mtp"),
     ],
 )
@@ -128,3 +130,9 @@ def test_a_tokenizer_comes_along():
     assert choose_files("o/n", [*small, "tokenizer.bin", "big.bin"], small[0]) == small
     adapter = ["adapter_model.safetensors", "adapter_config.json", "chat_template.jinja"]
     assert choose_files("o/n", [*adapter, "training_args.bin"], None) == adapter
+
+
+def test_a_plain_file_that_is_downloaded_is_not_replaced_by_its_copy_with_a_draft_block():
+    files = list(ggufs(LISTINGS["bonsai-2.5"]))
+    assert choose_files("o/n", files, None, has=["B-Q2_0.gguf"].count) == ["B-Q2_0.gguf"]
+    assert choose_files("o/n", files, None, has=files.count) == ["B-Q2_0-mtp.gguf"]

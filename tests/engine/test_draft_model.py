@@ -21,13 +21,6 @@ SAMPLED = {
 }
 
 
-@pytest.fixture
-def free_guesses(monkeypatch):
-    """So that no test depends on how long a step took."""
-    monkeypatch.setattr(Costs, "pays_to_propose", lambda self, chance: chance > 0.1)
-    monkeypatch.setattr(Costs, "pays_to_check", lambda self, chance: True)
-
-
 @pytest.mark.parametrize("sampling", [{"repeat_penalty": 3}, SAMPLED], ids=["greedy", "sampled"])
 @pytest.mark.parametrize("model", [QWEN2, QWEN35], ids=lambda path: path.name)
 def test_a_rounded_copy_guesses_well(free_guesses, model, sampling):

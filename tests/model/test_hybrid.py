@@ -250,3 +250,19 @@ def test_a_reply_that_never_leaves_its_reasoning_says_so(cli):
     labels = ["--choice", "a", "--choice", "b"]
     assert cli(*request, *labels).out in ("a\n", "b\n")
     assert "unless you pass --no-think" in cli(*request, *labels, "--think").err
+
+
+@pytest.mark.parametrize("states", [4, 64])
+def test_a_prompt_resumes_near_its_change(model, monkeypatch, states):
+    """Four is as many as the 27B keeps."""
+    monkeypatch.setattr("rlx_run.backends.cache.states.MOST_KEPT", states)
+    rng, runner = random.Random(0), load(model)
+    prompt = rng.choices(range(256), k=2000)
+    runner.generate(prompt, **OPTIONS)
+    for changed in (100, 100, 10, 120, 90, 200, 100, 100, 100):
+        prompt = prompt[:-changed] + rng.choices(range(256), k=changed)
+        result = runner.generate(prompt, **OPTIONS)
+        assert len(prompt) - result.cached_tokens <= changed + 256
+    assert outcome(result) == cold(model, prompt)
+    if states > 4:
+        assert runner.generate([*prompt[:1400], 1], **OPTIONS).cached_tokens >= 1088

@@ -18,6 +18,7 @@ from rlx_run import load
 from rlx_run.backends.budget import BASE_BYTES
 from rlx_run.options.loading import ModelOptions
 from rlx_run.server.models.entry import entry_for
+from rlx_run.server.models.flags import Setup
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -72,6 +73,8 @@ def test_a_name_gets_its_own_model_or_a_404(home):
             assert (reply["model"], reply["choices"][0]["text"]) == (answerer, text_of(weights))
         assert complete(server, "short", max_tokens=None).json["usage"]["completion_tokens"] == 2
         paths = ["folder/file.gguf", "folder/model", str(LLAMA2), "../x", "owner/tiny:../../x"]
+        (reference := home.with_name("ref")).write_text("a" * 40)
+        paths += [f"owner/tiny@{at}:tiny.gguf" for at in (reference, "../../../config/rlx-run/ref")]
         for name in ["owner/other", "owner/tiny:Q8_0", "absent", "a/" + "b" * 999, *paths]:
             answer = complete(server, name)
             assert (answer.status, answer.json["error"]["code"]) == (404, "model_not_found"), name
@@ -82,6 +85,40 @@ def test_a_name_gets_its_own_model_or_a_404(home):
         assert complete(server, "new").json["model"] == "new"
         wrong_kind = server.call("/v1/embeddings", {"model": "new", "input": "x"})
         assert (wrong_kind.status, "cannot embed" in wrong_kind.text) == (400, True)
+
+
+def test_an_alias_on_the_command_line_keeps_its_settings_to_itself(home):
+    name = "owner/tiny:tiny.gguf"
+    home.write_text(
+        f"[models.cut]\nweights = '{name}'\nmax_tokens = 1\nmax_memory_gb = 0.104\n"
+        f"[models.label]\nweights = '{name}'\nchoice = ['a', 'b']\n"
+    )
+    with serving("cut") as server:
+        replies = [complete(server, one, max_tokens=None).json for one in ("", name)]
+        assert [(r["model"], r["usage"]["completion_tokens"]) for r in replies] == [
+            ("cut", 1),
+            (name, 16),
+        ]
+        assert loaded(server) == ["cut", name]
+        assert "does not take choice" in complete(server, "label").headers["Rlx-Warning"]
+
+
+def test_a_model_that_can_never_fit_unloads_no_other(home, tmp_path):
+    large = write_model(tmp_path / "large.gguf", "Q4_0", Shape(hidden=1024, ffn=4096))
+    home.write_text(f"[models.large]\nweights = '{large}'\npacked = false\n")
+    with serving("-w", BONSAI, "--max-memory-gb", 0.15) as server:
+        assert re.search(
+            r"large needs 0\.2\d GB.*--max-memory-gb is 0.15", complete(server, "large").text
+        )
+        assert loaded(server) == [BONSAI.name]
+
+
+def test_a_file_that_is_replaced_is_loaded_anew(home, tmp_path):
+    home.write_text(f"[models.m]\nweights = '{shutil.copy(LLAMA2, tmp_path / 'm.gguf')}'\n")
+    with serving() as server:
+        assert complete(server, "m").json["choices"][0]["text"] == text_of(LLAMA2)
+        Path(shutil.copy(LLAMA32, tmp_path / "new.gguf")).replace(tmp_path / "m.gguf")
+        assert complete(server, "m").json["choices"][0]["text"] == text_of(LLAMA32)
 
 
 def test_only_named_hides_the_others(home):
@@ -127,7 +164,9 @@ def test_a_model_that_fails_to_load_harms_no_other(home, tmp_path):
 
 def budget_for(paths, spare_bytes):
     """For the two largest of these, and so many bytes of sequences."""
-    sizes = [entry_for("", ModelOptions(weights=path), {}).card.loaded_bytes for path in paths]
+    sizes = [
+        entry_for("", Setup(ModelOptions(weights=path), {})).card.loaded_bytes for path in paths
+    ]
     return (sum(sorted(sizes)[-2:]) + 2 * BASE_BYTES + spare_bytes) / 1e9
 
 

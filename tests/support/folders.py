@@ -112,7 +112,7 @@ def feed_forward_shapes(config, layer):
     return shapes
 
 
-def write_folder(folder, name):
+def write_folder(folder, name, draft_block=False):
     config = {key: v for key, v in (COMMON | CONFIGS[name]).items() if v is not None}
     is_gemma = name.startswith("gemma3")
     shapes = {"model.embed_tokens.weight": (VOCABULARY, HIDDEN), "model.norm.weight": HIDDEN}
@@ -122,6 +122,12 @@ def write_folder(folder, name):
         own = {f"{norm}_layernorm.weight": HIDDEN for norm in norms}
         own |= attention_shapes(config, layer) | feed_forward_shapes(config, layer)
         shapes |= {f"model.layers.{layer}.{key}": shape for key, shape in own.items()}
+    if draft_block:  # which is like layer 1, the one with attention
+        own = {k: v for k, v in shapes.items() if k.startswith("model.layers.1.")}
+        shapes |= {key.replace("model.layers.1.", "mtp.layers.0."): v for key, v in own.items()}
+        norms = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+        shapes |= {f"mtp.{norm}.weight": HIDDEN for norm in norms}
+        shapes["mtp.fc.weight"] = HIDDEN, 2 * HIDDEN
     if "images" in name:
         vision = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
         config = {"model_type": "gemma3", "text_config": config, "vision_config": vision}

@@ -79,6 +79,10 @@ def test_a_slip_with_one_meaning_is_repaired(form, old, new, size):
         (r'{"path": "C:\new\path"}', None),
         (r'{"text": "it\'s"}', None),
         ('{"text": "echo "hi""}', None),
+        (r'{"path": "\d+", "text": "\bword\b"}', None),
+        ('{"path": "a", "path": "b"}', None),
+        ('{}, "type": "dir"', None),
+        ('"{} and more"', None),
         ('{}, "args": {"a": 1}', None),
     ],
 )
@@ -95,6 +99,11 @@ def test_json_is_repaired_only_where_it_is_certain(arguments, meant):
         XML.replace("a.txt\n</parameter>\n<parameter=text>", "a.txt\n<parameter=mode>"),
         XML.replace("\n</parameter>\n<parameter=text>\n", " or <parameter=text> "),
         XML.replace("=text", "=path"),
+        XML.replace("\n</parameter>\n<parameter=text>", " <parameter=text>"),
+        *(
+            XML.replace("two\n</parameter>", f"two\n{ending}")
+            for ending in ("</param>", "</parameter", "</value>", "</parameter>\nDone.")
+        ),
         XML.replace("one\ntwo", XML),
         XML.replace("</parameter>\n<parameter=text>", "</parameter>\nand\n<parameter=text>"),
         "A call looks like this:\n```\n" + XML[12:-13] + "\n```",
@@ -110,17 +119,26 @@ def test_what_has_two_readings_is_not_delivered_with_either(reply, size):
         assert calls == [MEANT]
 
 
-def test_no_lost_or_doubled_tags_give_wrong_arguments():
+def test_an_example_before_a_call_is_no_call_and_a_closed_value_may_hold_tags():
+    example = f"Not this:\n{JSON[12:-13]}".replace("a.txt", "b.txt")
+    assert found_in("tagged", f"{example}\n{JSON}", 3)[:2] == (example, [MEANT])
+    text = "<tool_call>\n</function>\n<a>"
+    assert found_in("xml", XML.replace("one\ntwo", text), 3)[1] == [MEANT | {"text": text}]
+
+
+def test_no_lost_cut_or_doubled_tags_give_wrong_arguments():
     rng, delivered = random.Random(0), 0
     for _ in range(1500):
         lines = XML.split("\n")
         for _ in range(rng.randint(1, 3)):
             at = rng.choice([at for at, line in enumerate(lines) if "/" in line or "_" in line])
-            lines[at : at + 1] = [lines[at]] * rng.choice([0, 2])
+            lines[at : at + 1] = rng.choice(
+                [[], [lines[at]] * 2, [lines[at][: rng.randint(7, 11)]]]
+            )
         calls = found_in("xml", "\n".join(lines), rng.choice([1, 5, 999]))[1]
         assert calls in ([], [MEANT]), lines
         delivered += len(calls)
-    assert delivered > 1000
+    assert delivered > 500
 
 
 @pytest.mark.parametrize(
@@ -166,6 +184,7 @@ def test_mistrals_reasoning_is_told_from_its_answer(monkeypatch, tmp_path):
         ('{"path": ', "'", '"', '"'),
         ('{"path": "a', "\n", "b", "\n"),
         ('{"text": "echo "', "h", "}", "h"),
+        ('{"path": "a}}\n</tool_call>', None, "<", None),
         ('{"path": "a"}}', None, "x", None),
     ],
 )
@@ -182,13 +201,14 @@ def test_a_begun_call_takes_the_next_best_token_in_place_of_a_slip(begun, drawn,
     assert reply.restrict(logits, lambda row: int(row.argmax())).argmax() == id_of(chosen)
 
 
-def test_a_turn_cannot_end_inside_an_xml_call():
+@pytest.mark.parametrize(
+    ("written", "may_end"),
+    [("a", True), ("a\n</parameter>\n", False), ("a\n</parameter>\n</function>", True)],
+)
+def test_a_turn_cannot_end_between_the_values_of_an_xml_call(written, may_end):
     prompt = replace(prompt_for("Go", chat_template="chatml"), reply_format=FORMATS["xml"])
     reply, logits = Reply(prompt, GenerationOptions(tools=[WRITE])), np.zeros(END + 1, np.float32)
-    logits[END], may_end = 9, []
-    for token_id in TOKENIZER.encode("<tool_call>\n<function=write>"):
+    logits[END] = 9
+    for token_id in TOKENIZER.encode(f"<tool_call>\n<function=write>\n<parameter=path>\n{written}"):
         reply.push(token_id, is_last=False)
-    for token_id in TOKENIZER.encode("\n<parameter=path>\na\n</parameter>\n</function>"):
-        reply.push(token_id, is_last=False)
-        may_end.append(reply.restrict(logits, lambda row: int(row.argmax())).argmax() == END)
-    assert may_end == [False] * (len(may_end) - 1) + [True]
+    assert (reply.restrict(logits, lambda row: int(row.argmax())).argmax() == END) == may_end

@@ -9,11 +9,11 @@ import pytest
 from random_models import random_vocabulary, write_model
 from schemas import varied_schema
 from support import BONSAI, LLAMA32, outcome, rewrite
+from support.chats import script
 from support.requests import CITY, WEATHER
 
 from rlx_run import load
 from rlx_run.checkpoint.base import string_table
-from rlx_run.engine.sampling import Sampler
 from rlx_run.text.tools.finder import CallFinder
 from rlx_run.text.tools.formats import FORMATS
 
@@ -241,14 +241,7 @@ def test_a_model_that_chooses_to_call(monkeypatch, model, template, strict):
         if template == "chatml"
         else f'{{"name": "weather", "parameters": {city}}}'
     )
-    script, sample = iter([*reply.encode(), *[min(runner.tokenizer.end_ids)] * 9]), Sampler.sample
-
-    def scripted(self, logits):
-        logits = logits.copy()
-        logits[next(script)] += 1000
-        return sample(self, logits)
-
-    monkeypatch.setattr(Sampler, "sample", scripted)
+    script(monkeypatch, runner, reply)
     tool = WEATHER["function"] | {"strict": strict}
     result = runner.chat(QUESTION, tools=[tool], chat_template=template)
     assert [call.arguments for call in result.tool_calls] == [

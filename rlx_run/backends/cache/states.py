@@ -86,7 +86,7 @@ class States(CacheGroup[StatePart]):
             others = [place for place in self.kept if place not in self._checkpoints]
             replies = [place for place in others if place in self._replies]
             prefixes = [place for place in others if place not in self._replies]
-            has_too_many = len(guesses) > (count + 1) // 4 or not others
+            has_too_many = len(guesses) > len(self.kept) // 4 or not others
             oldest = (guesses if has_too_many else max(replies, prefixes, key=len))[0]
             del self.kept[oldest]
             self._checkpoints.discard(oldest)

@@ -1,5 +1,6 @@
 """Finds the model that a request names. It never downloads one, nor opens a name as a path."""
 
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,6 +14,8 @@ from rlx_run.server.models.entry import Entry, entry_for
 from rlx_run.server.models.flags import ModelFlags
 
 MAX_NAME_LENGTH = 500
+# The hub's client reads a revision as a file below the cache's `refs`, so it must stay there.
+REVISION = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
 FLAGS = {"generate": "--weights", "embed": "--embedding-weights", "rerank": "--rerank-weights"}
 
 
@@ -94,14 +97,15 @@ class Catalog:
     def _download(self, name: str) -> Entry:
         from rlx_run.checkpoint.hub.fetch import fetch
 
-        if self._only_named or not (match := HUB_NAME.fullmatch(name)):
+        match = HUB_NAME.fullmatch(name)
+        if self._only_named or not match or not REVISION.fullmatch(match[2] or "main"):
             raise _not_found(name)
         try:
             path = fetch(match[1], match[2], match[3], may_download=False)
         except ModelNotFoundError:
             raise
-        except (RlxError, ValueError) as error:  # the repository has no such file or type
-            raise ModelNotFoundError(error) from None
+        except (RlxError, ValueError):  # the repository has no such file or type
+            raise _not_found(name) from None
         return self._entry(name, str(path))
 
     def _entry(self, name: str, weights: str) -> Entry:
@@ -109,7 +113,7 @@ class Catalog:
 
         def made(takes_flags: bool) -> Entry:
             assert self._flags
-            return entry_for(name, *self._flags.for_model(weights, takes_flags))
+            return entry_for(name, self._flags.for_model(weights, takes_flags))
 
         with self._one_at_a_time, without_downloads():
             return made(True) if (plain := made(False)).card.use == "generate" else plain

@@ -1,7 +1,7 @@
 """The options of a server's other models, from its flags and from the user's settings."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlx_run.errors import RlxError
 from rlx_run.options.base import Options
@@ -12,6 +12,12 @@ from rlx_run.options.settings import Layer, Settings, Value, cleaned
 
 GROUPS = (ModelOptions, TemplateOptions, RequestDefaults)
 SHARED = [n for group in GROUPS for n, one in group.declarations().items() if not one.is_per_model]
+
+
+class Setup(NamedTuple):
+    options: ModelOptions
+    defaults: dict[str, Any]  # of its requests
+    unused: tuple[str, ...] = ()  # what its alias sets, and a server does not take
 
 
 class ModelFlags:
@@ -33,20 +39,26 @@ class ModelFlags:
             (one for one in self.settings().aliases if one.casefold() == name.casefold()), None
         )
 
-    def for_model(self, name: str, takes_flags: bool) -> tuple[ModelOptions, dict[str, Any]]:
-        """Its options, and the defaults of its requests. Those of its alias always apply."""
+    def for_model(self, name: str, takes_flags: bool) -> Setup:
+        """The options of its alias always apply."""
         settings, named = self._settings, {"weights": Value(name, "the request")}
         values = named | settings.alias(name)
         if takes_flags:
             values |= settings.resolve([named, self._flags], "serve", SHARED)
         if draft := values.get("draft_weights"):
             values["draft_weights"] = settings.alias(draft.value).get("weights", draft)
-        return split(values)
+        taken = {name for group in GROUPS for name in group.declarations()}
+        return split(values)._replace(unused=tuple(settings.alias(name).keys() - taken))
+
+    def max_memory_gb(self) -> float | None:
+        """Of the whole server. That of an alias limits only its own model."""
+        values = self._settings.resolve(
+            [{"weights": Value("", "")}, self._flags], "serve", ["max_memory_gb"]
+        )
+        return split(values).options.max_memory_gb
 
 
-def split(values: Layer) -> tuple[ModelOptions, dict[str, Any]]:
-    """A model's options, and the defaults of its requests."""
-
+def split(values: Layer) -> Setup:
     def keywords(group: type[Options]) -> dict[str, Any]:
         declared = group.declarations()
         return {
@@ -55,4 +67,4 @@ def split(values: Layer) -> tuple[ModelOptions, dict[str, Any]]:
 
     model, template, defaults = (group(**keywords(group)) for group in GROUPS)
     assert isinstance(model, ModelOptions)
-    return model, vars(template) | defaults.picked(values)
+    return Setup(model, vars(template) | defaults.picked(values))

@@ -9,22 +9,21 @@ import asyncio
 import gc
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from rlx_run.backends.budget import BASE_BYTES
 from rlx_run.backends.resources import Resources
 from rlx_run.backends.threads import ThreadPool
 from rlx_run.checkpoint.locate import without_downloads
 from rlx_run.engine.engine import TOTALS
-from rlx_run.errors import log
+from rlx_run.errors import Message, RlxError, log
 from rlx_run.machine import usable_memory
-from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import Progress, silent
 from rlx_run.runner.base import LlamaBaseRunner
-from rlx_run.runner.drafting import less_memory
 from rlx_run.server.models.entry import Entry
 
 PINNED_TOKENS = 512  # A model that stays loaded always has room for a text of this length.
@@ -75,7 +74,7 @@ class Residency:
         self._pool, self._free = ThreadPool(threads), usable_memory()
         self._max_memory_gb = max_memory_gb
         self._total = min(self._free, (max_memory_gb or math.inf) * 1e9)
-        self._residents = OrderedDict[ModelOptions, Resident]()  # least recently used first
+        self._residents = OrderedDict[Hashable, Resident]()  # least recently used first
         # One thread loads and unloads in order, so memory is free before it is taken again.
         self._loader = ThreadPoolExecutor(1, "rlx-loader")
         self._unloading: Future[None] | None = None
@@ -98,9 +97,10 @@ class Residency:
         self, entry: Entry, progress: Progress = silent, pin: bool = False
     ) -> LlamaBaseRunner:
         """Before the server runs. Pinned models come first, since the others plan around them."""
+        self._check_fits(entry)
         loaded = Future[LlamaBaseRunner]()
         loaded.set_result(runner := self._load(entry, progress))
-        resident = self._residents[entry.options] = Resident(entry, loaded, _size(entry))
+        resident = self._residents[entry.key] = Resident(entry, loaded, _size(entry))
         if pin:
             resident.is_pinned, resident.size = True, entry.card.loaded_bytes
             resident.least = runner.cache_memory.needed_for(PINNED_TOKENS)
@@ -108,8 +108,12 @@ class Residency:
         return runner
 
     async def acquire(self, hold: Hold) -> None:
-        """Returns once its model is loaded and its needs fit. Call it again if they grow."""
-        resident = self._residents.get(hold.entry.options)
+        """Returns once its model is loaded and its needs fit. Call it again if they grow.
+
+        If it must then wait, its model may be unloaded meanwhile, and so be another runner after.
+        """
+        self._check_fits(hold.entry)
+        resident = self._residents.get(hold.entry.key)
         may_pass = hold.resident or (resident and resident.is_pinned) or not self._line.locked()
         if not (may_pass and self._try(hold)):
             self.release(hold)  # two that waited with their models held could wait for ever
@@ -120,7 +124,10 @@ class Residency:
         assert hold.resident
         for work in (self._unloading if hold.needs else None, hold.resident.loading):
             if work and not work.done():
-                await asyncio.shield(asyncio.wrap_future(work))
+                work.add_done_callback(
+                    partial(_wake, asyncio.get_running_loop(), done := asyncio.Event())
+                )
+                await done.wait()
         hold.resident.loading.result()  # which raises if it failed
         self._share_memory()
 
@@ -132,16 +139,34 @@ class Residency:
 
     def unload(self, entry: Entry) -> None:
         """Only if no request uses it."""
-        if (resident := self._residents.get(entry.options)) and resident.is_idle:
+        if (resident := self._residents.get(entry.key)) and resident.is_idle:
             self._evict(resident)
+
+    def _pinned_bytes(self) -> int:
+        return sum(one.size + one.least for one in list(self._residents.values()) if one.is_pinned)
+
+    def _check_fits(self, entry: Entry) -> None:
+        """So that no model is unloaded, and nobody waits, for one that could never be loaded."""
+        needed, pinned = entry.card.least_bytes, self._pinned_bytes()
+        given = min(
+            filter(None, (entry.options.max_memory_gb, self._max_memory_gb)), default=math.inf
+        )
+        if entry.key in self._residents or needed + pinned <= min(self._free, given * 1e9):
+            return
+        limit = Message("{:.2f} GB is free", self._free / 1e9)
+        if given * 1e9 <= self._free:
+            limit = Message("{max_memory_gb} is {:g}", given)
+        beside = f" beside {pinned / 1e9:.2f} GB for the models that stay loaded" * bool(pinned)
+        problem = "{} needs {:.2f} GB of memory{}, and {}"
+        raise RlxError(Message(problem, entry.name, math.ceil(needed / 1e7) / 100, beside, limit))
 
     def _try(self, hold: Hold) -> bool:
         """Makes room by unloading idle models, if that is enough."""
         for failed in [
             one for one in self._residents.values() if one.loading.done() and not one.runner
         ]:
-            del self._residents[failed.entry.options]
-        own = self._residents.get(key := hold.entry.options)
+            del self._residents[failed.entry.key]
+        own = self._residents.get(key := hold.entry.key)
         others = [one for one in self._residents.values() if one is not own]
         wanted = (own.size if own else _size(hold.entry)) + max(
             [own.floor if own else 0, *hold.needs]
@@ -151,9 +176,7 @@ class Residency:
             taken = sum(one.size + one.floor for one in beside)
             if own and own.is_pinned and wanted == own.size + own.least:
                 return True
-            # Beside the pinned models alone, its own plan holds. That may leave weights in a file.
-            is_alone = all(one.is_pinned and one.floor == one.least for one in beside)
-            return is_alone or wanted + taken <= self._total
+            return _are_all_pinned(beside) or wanted + taken <= self._total
 
         if not fits([one for one in others if not one.is_idle]):
             return False
@@ -164,8 +187,7 @@ class Residency:
             own = self._residents[key] = Resident(hold.entry, Future(), _size(hold.entry))
             self._share_memory()  # the others' caches shrink before it is loaded
             own.loading = self._loader.submit(self._load, hold.entry)
-            loop = asyncio.get_running_loop()
-            own.loading.add_done_callback(lambda _: _wake(loop, self._changed))
+            own.loading.add_done_callback(partial(_wake, asyncio.get_running_loop(), self._changed))
         if hold.resident is None:
             hold.resident = own
             own.holds.append(hold)
@@ -182,23 +204,16 @@ class Residency:
         for one, wanted in running + [(one, memory.held) for one, memory in memories.items()]:
             more = min(left, max(0, wanted - shares[one]))
             shares[one], left = shares[one] + more, left - more
-        unpinned = [one for one in residents if not one.is_pinned]
         writers = [one for one in residents if one.entry.card.use == "generate"] or residents
         for one, memory in memories.items():
             share = shares[one] + (left / len(writers) if one in writers else 0)
-            is_alone = unpinned == [one] and all(
-                o.floor == o.least for o in residents if o.is_pinned
-            )
+            is_alone = not one.is_pinned and _are_all_pinned([o for o in residents if o is not one])
             memory.limit(math.inf if is_alone else share)
 
     def _load(self, entry: Entry, progress: Progress = silent) -> LlamaBaseRunner:
-        pinned = sum(
-            one.size + one.least for one in list(self._residents.values()) if one.is_pinned
-        )
-        limits = filter(None, (entry.options.max_memory_gb, self._max_memory_gb))
-        options = replace(entry.options, max_memory_gb=min(limits, default=None))
-        if pinned:
-            options = less_memory(options, pinned, "the model to embed or rank with")
+        pinned, limits = self._pinned_bytes(), (entry.options.max_memory_gb, self._max_memory_gb)
+        limit = min(filter(None, limits), default=None)
+        options = replace(entry.options, max_memory_gb=limit and max(limit - pinned / 1e9, 1e-9))
         with without_downloads():
             runner = LlamaBaseRunner(
                 entry.open(), options, progress, Resources(self._pool, self._free - pinned)
@@ -209,11 +224,16 @@ class Residency:
         return runner
 
     def _evict(self, resident: Resident) -> None:
-        del self._residents[resident.entry.options]
+        del self._residents[resident.entry.key]
         if runner := resident.runner:
             self.totals.update({name: n for name, n in runner.stats().items() if name in TOTALS})
             self._unloading = self._loader.submit(_close, runner)
             log.info("unloaded %s", resident.entry.name)
+
+
+def _are_all_pinned(others: list[Resident]) -> bool:
+    """Beside only these, a model's own plan holds, which may leave weights in their file."""
+    return all(one.is_pinned and one.floor == one.least for one in others)
 
 
 def _size(entry: Entry) -> int:
@@ -226,6 +246,6 @@ def _close(runner: LlamaBaseRunner) -> None:
     gc.collect()
 
 
-def _wake(loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:
+def _wake(loop: asyncio.AbstractEventLoop, event: asyncio.Event, finished: object) -> None:
     with suppress(RuntimeError):  # the loop has stopped
         loop.call_soon_threadsafe(event.set)

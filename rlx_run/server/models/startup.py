@@ -1,43 +1,35 @@
 """Opens the models of the command line, so that a mistake shows now and not to each client."""
 
-from typing import Any
-
 from rlx_run.errors import Message, UsageError
 from rlx_run.options.commands import ServerOptions
 from rlx_run.options.generation import GenerationOptions, TemplateOptions, Use
-from rlx_run.options.loading import ModelOptions
-from rlx_run.options.settings import Layer, Settings, Value
+from rlx_run.options.settings import Layer, Value
 from rlx_run.progress import Progress
 from rlx_run.server.models.catalog import Catalog
 from rlx_run.server.models.entry import Entry, entry_for, open_source
-from rlx_run.server.models.flags import ModelFlags, split
+from rlx_run.server.models.flags import ModelFlags, Setup, split
 from rlx_run.server.models.residency import Residency
 from rlx_run.text.chat.rendering import chat_prompt
 
 
 def first_models(
     residency: Residency,
+    flags: ModelFlags,
     options: ServerOptions,
     given: Layer,
     values: Layer,
-    settings: Settings,
     progress: Progress,
 ) -> Catalog:
     """Loads the first model, and those to embed and rank with, which then stay loaded.
 
     `given` are the values on the command line, and `values` those that were set anywhere.
     """
-    flags = ModelFlags(values, settings)
-    catalog = Catalog(flags, options.only_named)
+    catalog, settings = Catalog(flags, options.only_named), flags.settings()
 
-    def add(
-        typed: str, model: ModelOptions, defaults: dict[str, Any], use: Use | None = None
-    ) -> Entry:
-        name = _checked_name(model, defaults, use, progress)
-        is_first = not catalog.served
-        if not is_first and not use and settings.alias(typed):
-            name = typed  # two aliases may have the same weights
-        entry = entry_for(options.alias if is_first and options.alias else name, model, defaults)
+    def add(typed: str, setup: Setup, use: Use | None = None) -> Entry:
+        name = _checked_name(setup, use, progress)
+        name = flags.alias_named(typed) or name  # whose weights' own name is another model
+        entry = entry_for(options.alias if options.alias and not catalog.served else name, setup)
         catalog.add(entry, typed, name)
         return entry
 
@@ -48,22 +40,22 @@ def first_models(
     companions = {use: name for use, name in named.items() if name}
     first = None
     if "weights" in values:
-        first = add(str(settings.model([given, _of_environment(values)], "serve")), *split(values))
+        first = add(str(settings.model([given, _of_environment(values)], "serve")), split(values))
         if first.card.use in companions:
             raise UsageError(f"two models were given to {first.card.use} with; leave one out")
     elif companions:
         use = next(iter(companions))
         name = companions.pop(use)
         first = add(
-            name, *split({"weights": Value(name, "the flag")} | settings.alias(name) | values), use
+            name, split({"weights": Value(name, "the flag")} | settings.alias(name) | values), use
         )
     elif options.only_named or options.alias:
         flag = options.changed("only_named", "alias")[0]
         raise UsageError(Message("{} needs a model; name one with {weights}", flag))
     for use, name in companions.items():
-        residency.load_now(add(name, *flags.for_model(name, False), use), progress, pin=True)
+        residency.load_now(add(name, flags.for_model(name, False), use), progress, pin=True)
     for name in given["weights"].more if "weights" in given else ():
-        add(name, *flags.for_model(name, True))
+        add(name, flags.for_model(name, True))
     if first:
         residency.load_now(first, progress)
     elif not catalog.entries():
@@ -73,11 +65,9 @@ def first_models(
     return catalog
 
 
-def _checked_name(
-    model: ModelOptions, defaults: dict[str, Any], use: Use | None, progress: Progress
-) -> str:
+def _checked_name(setup: Setup, use: Use | None, progress: Progress) -> str:
     """Downloads the model if need be."""
-    source = open_source(model, progress)
+    source, defaults = open_source(setup.options, progress), setup.defaults
     source.require(use or source.use)
     template = TemplateOptions(**{name: defaults[name] for name in TemplateOptions.declarations()})
     if template.changed(*vars(template)):

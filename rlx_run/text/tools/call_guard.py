@@ -59,9 +59,15 @@ class CallGuard:
         self.is_done = not self._matcher.consume_tokens(list(data)) or self._matcher.is_accepting()
 
     def _fits(self, token_id: int) -> bool:
+        if token_id in self._tokenizer.end_ids:
+            return self._is_in_a_value()
         data = list(self._tokenizer.token_bytes(token_id))
-        is_end = token_id in self._tokenizer.end_ids
-        return not is_end and self._matcher.validate_tokens(data) == len(data)
+        return self._matcher.validate_tokens(data) == len(data)
+
+    def _is_in_a_value(self) -> bool:
+        """A model that stops there has lost a quote or a tag, and would go on by inventing more."""
+        takes_any_text = self._matcher.validate_tokens([1]) == 1
+        return takes_any_text and not self._tail.rstrip().endswith(b"</parameter>")
 
     def _follows_a_stray_quote(self, token_id: int) -> bool:
         """The model thinks that the string goes on. Closing the call now would cut its value."""

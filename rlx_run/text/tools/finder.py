@@ -82,8 +82,8 @@ class CallFinder:
             # JSON that has neither tag may be an example, though.
             is_tagged = bool(found[0]) or body.startswith("<")
             is_closed = value is not None and (
-                rest.startswith((closing, opening))
-                or (is_tagged and rest.startswith(self._unopened))
+                rest.startswith(closing)
+                or (is_tagged and rest.startswith((opening, *self._unopened)))
                 or (is_tagged and last and closing.startswith(rest))
             )
             if is_closed and (whole := self._calls(value)):
@@ -154,8 +154,13 @@ class CallFinder:
                 given = [rest.pop(key) for key in ARGUMENT_KEYS if key in rest]
                 arguments, *others = given or [{}]
                 if isinstance(arguments, str):
-                    arguments = leading_json(arguments)[0]
-                if isinstance(arguments, dict) and not others and rest.keys() <= {"type", "id"}:
+                    arguments, after = leading_json(arguments)
+                    others += [after] * bool(after)
+                # Any other key may be an argument that the model put in the wrong place.
+                is_plain = rest.pop("type", "function") == "function" and set(rest) <= (
+                    {"id"} if given else set()
+                )
+                if isinstance(arguments, dict) and is_plain and not others:
                     return name, arguments
         return None
 

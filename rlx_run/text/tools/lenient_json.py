@@ -25,7 +25,9 @@ def leading_json(text: str) -> tuple[Any, str]:
 
 def _decoded(text: str) -> tuple[Any, str]:
     """A string may hold a line break as it is."""
-    decoder = json.JSONDecoder(parse_float=finite, parse_constant=finite, strict=False)
+    decoder = json.JSONDecoder(
+        parse_float=finite, parse_constant=finite, object_pairs_hook=_object, strict=False
+    )
     try:
         value, end = decoder.raw_decode(text)
     except (ValueError, RecursionError):
@@ -35,14 +37,25 @@ def _decoded(text: str) -> tuple[Any, str]:
 
 def _repaired(text: str) -> str:
     """Mends the first value, and leaves the rest of the text as it is."""
-    parts, done, depth = [], 0, 0
+    pieces, depth = list[re.Match[str]](), 0
     for found in PIECE.finditer(text):
-        if (piece := found[0]) == '"':  # a string that never ends
+        if found[0] == '"':  # a string that never ends
             break
-        if piece.startswith('"') and not MAY_BE_AN_ESCAPE.search(piece):
-            piece = piece.replace("\\", "\\\\")
+        pieces.append(found)
+        if (depth := depth + (found[0] in ("[", "{")) - (found[0] in ("]", "}"))) == 0:
+            break
+    # A model that leaves one backslash bare may have left the others bare too.
+    are_bare = not any(MAY_BE_AN_ESCAPE.search(found[0]) for found in pieces)
+    parts, done = [], 0
+    for found in pieces:
+        piece = found[0].replace("\\", "\\\\") if are_bare else found[0]
         parts += [text[done : found.start()], REPAIRS.get(piece, piece)]
-        done, depth = found.end(), depth + (piece in ("[", "{")) - (piece in ("]", "}"))
-        if depth == 0:
-            break
+        done = found.end()
     return "".join(parts) + text[done:]
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = dict(pairs)
+    if len(values) < len(pairs) and any(values[key] != value for key, value in pairs):
+        raise ValueError("a key has two values")
+    return values

@@ -10,7 +10,7 @@ VALUE
 import json
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlx_run.errors import log
 from rlx_run.files import finite
@@ -30,22 +30,25 @@ UNCLOSED_PARAMETER = re.compile(
     rf"\s*+{KEY.pattern}(.*?)\n(?=</function>\s*+(?:</tool_call>|\Z))", re.S
 )
 # A value with one of these lines has swallowed a part of a call.
-LOST_TAG = re.compile(r"^(?:</?tool_call>|<function=|</function>$|<parameter=)", re.M)
+LOST_TAG = re.compile(r"^[ \t]*<(?:function|parameter)=", re.M)
+# Nothing tells where a value ends that lacks its closing tag and has one of these.
+OTHER_ENDING = re.compile(r"</param|</?tool_call>|</function>")
 PYTHON_WORDS = {"True": True, "False": False, "None": None}  # as the template writes them
+
+
+class Written(NamedTuple):
+    key: str
+    value: str
+    is_closed: bool
 
 
 def leading_call(text: str, tools: Mapping[str, Node], must_call: bool) -> tuple[Node | None, str]:
     """The call that the text starts with, as other forms give it, or None; and what follows it."""
     if not (start := START.match(text)):
         return None, text
-    at, written = start.end(), list[tuple[str, str]]()
+    at, written = start.end(), list[Written]()
     while parameter := PARAMETER.match(text, at) or UNCLOSED_PARAMETER.match(text, at):
-        written.append(
-            (
-                parameter[1],
-                parameter[2] if parameter.re is PARAMETER else _unclosed(*parameter.groups()),
-            )
-        )
+        written.append(Written(parameter[1], parameter[2], parameter.re is PARAMETER))
         at = parameter.end()
     if not (end := END.match(text, at)):
         return None, text
@@ -86,33 +89,43 @@ def call_so_far(text: str, tools: Mapping[str, Node], must_call: bool) -> tuple[
     return start[1], call and call["arguments"]
 
 
-def _repaired(written: list[tuple[str, str]], declared: Collection[str]) -> dict[str, str]:
+def _repaired(written: list[Written], declared: Collection[str]) -> dict[str, str]:
     """Puts back a missing </parameter>. Raises ValueError if a value has two readings."""
-    values, missing = dict[str, str](), {*declared} - {key for key, _ in written}
-    for key, value in written:
+    values, missing = dict[str, str](), {*declared} - {one.key for one in written}
+    for key, value, is_closed in written:
         while tag := next((tag for tag in KEY.finditer(value) if tag[1] in missing), None):
-            before = value[: tag.start()]
-            if not (before[-1:] in "\n" or tag[0].endswith("\n")) or "</parameter>" in before:
-                raise ValueError(f"it is not clear where the value of {key} ends")
+            before = value[: tag.start()].rstrip(" ")
+            if before[-1:] not in ("", "\n"):
+                raise _unclear(key)
             _add(values, key, _unclosed(key, before.removesuffix("\n")))
             missing.remove(key := tag[1])
             value = value[tag.end() :]
         if "<parameter" not in value and "</parameter>" in value:  # its tag was written twice
             value = re.sub(r"(?:(?:\A|\n)</parameter>){1,4}\Z", "", value)
-        _add(values, key, value)
+        _add(values, key, value if is_closed else _unclosed(key, value))
     return values
 
 
 def _unclosed(key: str, value: str) -> str:
     """Models also close a value with a tag of its own name."""
-    if f"<{key}" in value or not value.endswith(tag := f"</{key}>"):
-        return value
-    return value.removesuffix(tag).removesuffix("\n")
+    ending = re.search(r"\n?</(\w{1,100})>?\Z", value[-110:])
+    if ending and f"<{ending[1]}" not in value:
+        if ending[1] != key:
+            raise _unclear(key)
+        value = value.removesuffix(ending[0])
+    if OTHER_ENDING.search(value):
+        raise _unclear(key)
+    return value
+
+
+def _unclear(key: str) -> ValueError:
+    return ValueError(f"it is not clear where the value of {key} ends")
 
 
 def _add(values: dict[str, str], key: str, value: str) -> None:
-    if LOST_TAG.search(value):
-        raise ValueError(f"it is not clear where the value of {key} ends")
+    has_stray_closing = "<param" not in value and "\n</param" in value
+    if LOST_TAG.search(value) or has_stray_closing:
+        raise _unclear(key)
     if values.setdefault(key, value) != value:
         raise ValueError(f"it has two values for {key}")
 
