@@ -110,7 +110,7 @@ class Benchmark:
                 best = max(rates, key=lambda name: (len(rates[name]), median(rates[name])))
                 our_rates = [run[phase] for run in ours]
                 ratio = _ratios(our_rates, rates[best])
-                cells += [_spread(our_rates), f"{_spread(rates[best])} ({best})", _spread(ratio)]
+                cells += [spread(our_rates), f"{spread(rates[best])} ({best})", spread(ratio)]
                 ratios.setdefault(row, []).append(median(ratio))
             share = median(run["decode_gb_s"] / run["read_gb_s"] for run in ours)
             peak = max(run["peak_memory_bytes"] or 0 for run in ours)
@@ -154,7 +154,7 @@ class Benchmark:
                 partial(reply, *flags, "--no-speculate"),
             )
         usage = [contenders.cpu_seconds(RLX_RUN, "--help") for _ in range(3 * self.rounds)]
-        print_row("CPU seconds for `rlx-run --help`", _spread(usage), "", "")
+        print_row("CPU seconds for `rlx-run --help`", spread(usage), "", "")
 
     def packings(self) -> None:
         models = [self.model(f"bonsai2-4b-{packing}") for packing in ("PTQ1_0", "Q2_0")]
@@ -164,13 +164,13 @@ class Benchmark:
         for phase, name in zip(PHASES, ("Prefill", "Decode"), strict=True):
             dense, plain = ([run[which][phase] for run in runs] for which in (0, 1))
             what = f"{name} of Ternary-Bonsai-2-4B in PTQ1_0, against Q2_0"
-            print_row(what, _spread(dense), _spread(plain), _spread(_ratios(dense, plain)))
+            print_row(what, spread(dense), spread(plain), spread(_ratios(dense, plain)))
 
     def pair(
         self, what: str, this: Callable[[], float], other: Callable[[], float], repeats: int = 1
     ) -> None:
         these, others = zip(*((this(), other()) for _ in range(repeats * self.rounds)), strict=True)
-        print_row(what, _spread(these), _spread(others), _spread(_ratios(these, others)))
+        print_row(what, spread(these), spread(others), spread(_ratios(these, others)))
 
 
 def _within_reach(name: str, runs: Mapping[str, list[Figures]]) -> bool:
@@ -185,7 +185,7 @@ def _ratios(these: Iterable[float], others: Iterable[float]) -> list[float]:
     return [this / other for this, other in zip(these, others, strict=True)]
 
 
-def _spread(values: Iterable[float]) -> str:
+def spread(values: Iterable[float]) -> str:
     ordered = sorted(values)
     middle = median(ordered)
     digits = 0 if middle >= 100 else 1 if middle >= 10 else 2

@@ -77,6 +77,9 @@ class RunnerBuilder(Generic[Runner]):
     def kv_type(self, name: str) -> Self:
         return self._set(kv_type=name)
 
+    def speculate(self, speculate: bool = True) -> Self:
+        return self._set(speculate=speculate)
+
     def draft_weights(self, name: PathLike) -> Self:
         return self._set(draft_weights=name)
 

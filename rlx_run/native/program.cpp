@@ -55,8 +55,8 @@ void Program::reserve_scratch(size_t size) {
     for (Worker& worker : workers_) worker.scratch.reserve(size);
 }
 
-bool Program::run(Pool& pool, const std::vector<Span>& spans, Value result, float* out,
-                  size_t size, Exchange exchange) {
+bool Program::run(Pool& pool, const std::vector<Span>& spans, Value result, float* out, size_t size,
+                  Exchange exchange) {
     const StandardFloats floats;
     for (auto& some : tokens_) some.clear();
     spans_ = 0;

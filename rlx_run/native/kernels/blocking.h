@@ -41,6 +41,15 @@ INLINE void for_token_runs(int first, int end, Body body) {
     if constexpr (Most > 1) for_token_runs<(Most > 4 ? 4 : Most - 1)>(first, end, body);
 }
 
+// The same, with the fewest runs of at most Length tokens, all about as long. Each run decodes the
+// weights again, which a short one would not repay. It compiles a kernel for every length.
+template <int Length, class Body>
+INLINE void for_even_runs(int first, int end, Body body, int runs = -1) {
+    if (runs < 0) runs = (end - first + Length - 1) / Length;
+    for (; end - first > runs * (Length - 1); --runs, first += Length) body(Count<Length>{}, first);
+    if constexpr (Length > 1) for_even_runs<Length - 1>(first, end, body, runs);
+}
+
 // Fewer tokens leave registers for more rows, and so for reading a tile in a single pass.
 constexpr int vectors_for(Blocking blocking, int tokens) {
     int vectors = blocking.vectors;

@@ -27,6 +27,11 @@ INLINE I32 nonlinear(I32 nibbles) {
     return look_up(CODES.bytes, nibbles);
 }
 
+// A ternary group's quads come in four pairs, whose bytes are 3 * high code + low code.
+struct QuadPair {
+    int high, low;
+};
+
 template <int Weights>
 struct Q2_0 : Quantized<Weights, 2 + Weights / 4, 3, 1> {
     static constexpr int weight_at(int place) {
@@ -34,6 +39,11 @@ struct Q2_0 : Quantized<Weights, 2 + Weights / 4, 3, 1> {
     }
     static INLINE I32 codes(Block block, int quad) {
         return bits(block.word(2 + quad / 4 * 4), quad % 4 * 2, 2);
+    }
+    static constexpr QuadPair quads_of_pair(int, int pair) { return {2 * pair + 1, 2 * pair}; }
+    static INLINE I32 pair(Block block, int group, int pair) {
+        static constexpr int8_t OF_NIBBLE[16] = {0, 1, 2, 0, 3, 4, 5, 0, 6, 7, 8};
+        return look_up(OF_NIBBLE, bits(block.word(2 + 8 * group + pair / 2 * 4), pair % 2 * 4, 4));
     }
     // Above 0 for a row with a code of 3 in this group. Published files have none.
     static INLINE I32 threes(Block block, int group) {
@@ -244,6 +254,25 @@ struct PTQ1_0 : Quantized<128, 28, 2, 1> {
         return found;
     }
     static INLINE F32 scale(Block block, int) { return block.half(HALVES_AT); }
+
+    // Where a byte's digits come out two at a time anyway, they stay together.
+    static constexpr QuadPair quads_of_pair(int group, int pair) {
+        if (group < 2) return {pair, pair + 4};
+        const bool is_of_one_word = (group == 2) == (pair >= 2);
+        const int first = pair / 2 * 4;
+        return is_of_one_word ? QuadPair{first + pair % 2, first + pair % 2 + 2}
+                              : QuadPair{2 * pair, 2 * pair + 1};
+    }
+    static INLINE I32 pair(Block block, int group, int pair) {
+        const auto [high, low] = quads_of_pair(group, pair);
+        if (low == high + 1) {
+            const I32 digit = codes(block, 8 * group + high);
+            return add_bytes(add_bytes(digit, digit),
+                             add_bytes(digit, codes(block, 8 * group + low)));
+        }
+        const Fractions first = Fractions::of(block.word(4 * (group < 2 ? pair : 4 + pair % 2)), 9);
+        return (group % 2 ? first.times(9) : first).whole_parts();
+    }
 };
 
 struct TQ2_0 : KQuant<66, 3, 1, 32, 64> {

@@ -139,15 +139,17 @@ struct Upcoming {
     }
 };
 
-// R vectors of rows times T tokens. `Source` reads the weights: F itself, or its Panel.
+// R vectors of rows times T tokens. `Source` reads the weights: F itself, or its Panel. If a block
+// has several groups, it may continue from the results that earlier blocks have left in `out`.
 template <class F, class Source, int R, int T>
 void multiply_rows(Block weights, size_t blocks, const uint8_t* x, size_t stride, FloatRows out,
-                   Upcoming next) {
+                   Upcoming next, bool continues) {
     constexpr int GROUPS = F::WEIGHTS / F::GROUP;
     const auto result = [&](int r, int t) { return out[t] + r * LANES; };
 
     F32 sums[R][T];
-    for_each<T, R>([&](int t, int r) { store(result(r, t), sums[r][t] = splat(0.0f)); });
+    for_each<T, R>([&](int t, int r) { sums[r][t] = splat(0.0f); });
+    if (!continues) for_each<T, R>([&](int t, int r) { store(result(r, t), splat(0.0f)); });
     for (; blocks > 0;
          --blocks, weights = weights.moved(Source::BYTES), x += GROUPS * sizeof(Activations<F>)) {
         const auto fetch = [&](int groups) {
@@ -187,7 +189,8 @@ void multiply_rows(Block weights, size_t blocks, const uint8_t* x, size_t stride
 }
 
 template <class F, class Source, int T>
-INLINE void multiply_run(const uint8_t* weights, const Product& job, int first) {
+INLINE void multiply_run(const uint8_t* weights, const Product& job, int first,
+                         bool continues = false) {
     constexpr int R = T == 1 ? vectors_for(INTEGER_BLOCKING, 2) : INTEGER_BLOCKING.vectors;
     constexpr int PASSES = TILE_ROWS / (R * LANES), GROUPS = F::WEIGHTS / F::GROUP;
     const uint8_t* next_tile = job.tile + job.blocks * F::BYTES * TILE_ROWS;
@@ -202,12 +205,42 @@ INLINE void multiply_run(const uint8_t* weights, const Product& job, int first) 
         const Upcoming next{from, from, is_streaming ? 0 : before(pass + 1) - before(pass)};
         multiply_rows<F, Source, R, T>(Block::at(weights, row), job.blocks,
                                        job.x.data + first * job.x.stride, job.x.stride,
-                                       floats_of(job.out).from(first, row), next);
+                                       floats_of(job.out).from(first, row), next, continues);
+    }
+}
+
+// `add_whole_block` needs a register for each token and group, and some more to decode with.
+constexpr int WHOLE_BLOCK_TOKENS = INTEGER_BLOCKING.vectors * INTEGER_BLOCKING.tokens / 3;
+constexpr int SHORT_PANEL_TOKENS = 32;
+// Two-bit codes take so few registers to decode that twelve are left for sums on any processor.
+constexpr int TWO_BIT_TOKENS =
+    DIRECT_TOKENS * INTEGER_BLOCKING.vectors < 12 ? 12 / INTEGER_BLOCKING.vectors : DIRECT_TOKENS;
+
+// Decodes what fits half of an L1 cache, and uses that for all the tokens. With few tokens, a whole
+// panel would cost more to write and to read back than the products do.
+template <class F>
+void multiply_by_short_panels(const Product& job) {
+    static_assert(F::WEIGHTS > F::GROUP, "only then can `multiply_rows` continue");
+    constexpr size_t BLOCKS = (17 << 10) / (Panel<F>::BYTES * TILE_ROWS),
+                     GROUPS = F::WEIGHTS / F::GROUP;
+    for (size_t done = 0; done < job.blocks; done += BLOCKS) {
+        Product part = job;
+        part.tile += done * F::BYTES * TILE_ROWS;
+        part.x.data += done * GROUPS * sizeof(Activations<F>);
+        part.blocks = job.blocks - done < BLOCKS ? job.blocks - done : BLOCKS;
+        Panel<F>::decode(part.tile, part.blocks, job.scratch);
+        for_even_runs<INTEGER_BLOCKING.tokens>(0, job.tokens, [&](auto count, int at) {
+            multiply_run<F, Panel<F>, decltype(count)::value>(job.scratch, part, at, done > 0);
+        });
     }
 }
 
 template <class F>
 void multiply_integers(const Product& job) {
+    if constexpr (DECODES_WHOLE<F>) {
+        if (job.tokens > WHOLE_BLOCK_TOKENS && job.tokens <= SHORT_PANEL_TOKENS)
+            return multiply_by_short_panels<F>(job);
+    }
     constexpr int T = INTEGER_BLOCKING.tokens;
     int first = 0;
     constexpr int PANEL_RUNS = DECODES_WHOLE<F> ? 1 : F::K_QUANT ? K_QUANT_PANEL_RUNS : 3;
@@ -216,9 +249,16 @@ void multiply_integers(const Product& job) {
         for (; first + T <= job.tokens; first += T)
             multiply_run<F, Panel<F>, T>(job.scratch, job, first);
     }
-    for_token_runs<(DECODES_WHOLE<F> && DIRECT_TOKENS > 4 ? 4 : DIRECT_TOKENS)>(
-        first, job.tokens,
-        [&](auto count, int at) { multiply_run<F, F, decltype(count)::value>(job.tile, job, at); });
+    const auto direct = [&](auto count, int at) {
+        multiply_run<F, F, decltype(count)::value>(job.tile, job, at);
+    };
+    if constexpr (DECODES_WHOLE<F>) {
+        for_token_runs<WHOLE_BLOCK_TOKENS>(first, job.tokens, direct);
+    } else if constexpr (F::MAX_CODE <= 3 && !F::K_QUANT) {
+        for_even_runs<TWO_BIT_TOKENS>(first, job.tokens, direct);
+    } else {
+        for_token_runs<DIRECT_TOKENS>(first, job.tokens, direct);
+    }
 }
 
 }  // namespace

@@ -149,7 +149,7 @@ void multiply_one_bit(const Product& job) {
     const auto x = [&](int token) { return Rows{job.x.data + token * job.x.stride, job.x.stride}; };
     for (int t = 0; t < job.tokens && job.new_tokens; ++t)
         tabulate((const Activations<Q1_0>*)x(t).data, groups, tables(t));
-    for_token_runs<TABLE_TOKENS>(0, job.tokens, [&](auto count, int first) {
+    for_even_runs<TABLE_TOKENS>(0, job.tokens, [&](auto count, int first) {
         look_up_tile<decltype(count)::value>(job.tile, job.blocks, x(first), tables(first),
                                              floats_of(job.out).from(first, 0));
     });

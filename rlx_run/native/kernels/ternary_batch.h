@@ -1,6 +1,6 @@
 // Ternary weights times many tokens, for a tier that looks up faster than it multiplies. As in
-// one_bit_batch.h, tokens lie in the lanes, and a quad of a row chooses one of 81 vectors of sums.
-// The results are integer_matmul.h's.
+// one_bit_batch.h, tokens lie in the lanes, and four weights of a row choose one of 81 vectors of
+// sums. The results are integer_matmul.h's.
 #pragma once
 
 #include "integer_matmul.h"
@@ -9,16 +9,18 @@
 namespace rlx {
 namespace {
 
-// A two-bit code of 3 reads past its own table, to 40 entries past the last, before it is noticed.
-using TernaryTable = I32[Q1_0::QUADS + 1][81];
+using TernaryTable = I32[Q1_0::QUADS][81];
 // Fewer rows than this do not repay building the tables.
 constexpr int FEWEST_TERNARY_ROWS = 192;
 
-void tabulate(const BatchGroup& group, TernaryTable& table) {
+// Each half of a lane of a pair has four codes, and a table of its own.
+template <class F>
+void tabulate(const BatchGroup& group, int number, TernaryTable& table) {
     ROLLED_FOR (int quad = 0; quad < Q1_0::QUADS; ++quad) {
         I32 terms[4][3], lows[9];  // each activation times -1, 0 and 1
         UNROLLED_FOR (int i = 0; i < 4; ++i) {
-            terms[i][2] = activations_of(group, quad, i);
+            const auto [high, low] = F::quads_of_pair(number, quad / 2);
+            terms[i][2] = activations_of(group, i % 2 ? high : low, quad % 2 * 2 + i / 2);
             terms[i][1] = splat(0), terms[i][0] = negated_shorts(terms[i][2]);
         }
         for_each<3, 3>(
@@ -31,10 +33,12 @@ void tabulate(const BatchGroup& group, TernaryTable& table) {
     }
 }
 
-// In bytes, from the start of a quad's table.
-INLINE I32 ternary_offsets(I32 codes) {
-    const I32 in_pairs = multiply_pairs(codes, splat(1 | 3 << 8 | 9 << 16 | 27 << 24));
-    return weigh_halves(in_pairs, sizeof(I32));
+// Offsets into a table count in these bytes, so that one product of bytes makes them. An x86
+// address multiplies by it for nothing.
+constexpr int OFFSET_UNIT = 4, ENTRY_UNITS = sizeof(I32) / OFFSET_UNIT;
+
+INLINE I32 entry_at(const I32* table, size_t offset) {
+    return load_words((const uint8_t*)table + OFFSET_UNIT * offset);
 }
 
 // Adds a block to the total of every row, from this group on. False if a weight is not ternary.
@@ -45,7 +49,7 @@ bool add_ternary_block(const Product& job, size_t block, const BatchGroup* group
     constexpr int BLOCK_BYTES = F::BYTES * TILE_ROWS;
     constexpr bool LAST = Group + 1 == GROUPS;
     alignas(CACHE_LINE) TernaryTable table;
-    tabulate(groups[Group], table);
+    tabulate<F>(groups[Group], Group, table);
     const F32 scales[] = {batch_scale(groups[Group], 0), batch_scale(groups[Group], 1)};
     I32 strays = splat(0);
     for (int top = 0; top < job.rows; top += TILE_ROWS) {
@@ -55,10 +59,9 @@ bool add_ternary_block(const Product& job, size_t block, const BatchGroup* group
         float weight_scales[TILE_ROWS];
         UNROLLED_FOR (int row = 0; row < TILE_ROWS; row += LANES) {
             const Block weights = Block::at(tile, row);
-            UNROLLED_FOR (int quad = 0; quad < QUADS; quad += 2) {
-                const I32 low = ternary_offsets(F::codes(weights, Group * QUADS + quad));
-                const I32 high = ternary_offsets(F::codes(weights, Group * QUADS + quad + 1));
-                store_words(entries[quad / 2] + row, low | high << 16);
+            UNROLLED_FOR (int pair = 0; pair < QUADS / 2; ++pair) {
+                const I32 codes = F::pair(weights, Group, pair);
+                store_words(entries[pair] + row, weigh_bytes(codes, ENTRY_UNITS, 9 * ENTRY_UNITS));
             }
             if constexpr (F::MAX_CODE > 2) strays = strays | F::threes(weights, Group);
             if constexpr (LAST) store(weight_scales + row, F::scale(weights, 0));
@@ -70,8 +73,8 @@ bool add_ternary_block(const Product& job, size_t block, const BatchGroup* group
                 UNROLLED_FOR (int quad = 0; quad < QUADS; quad += 2) {
                     size_t both = entries[quad / 2][row];
                     forget(both);
-                    const I32 low = load_words((const uint8_t*)table[quad] + uint16_t(both));
-                    const I32 high = load_words((const uint8_t*)table[quad + 1] + (both >> 16));
+                    const I32 low = entry_at(table[quad], uint16_t(both));
+                    const I32 high = entry_at(table[quad + 1], both >> 16);
                     packed = add_shorts(quad ? add_shorts(packed, low) : low, high);
                 }
                 UNROLLED_FOR (int h = 0; h < 2; ++h) {
