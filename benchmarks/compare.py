@@ -23,12 +23,14 @@ US, ALWAYS = "rlx-run", "llama-cpp-python"
 ALWAYS_NO_FLASH = f"{ALWAYS} {contenders.NO_FLASH}"
 Q8_ROW = "Bonsai-1.7B Q1_0 at depth 4,096, 8-bit cache"
 EXPERTS_ROW = "Qwen3-30B-A3B Q4_K_M, eight layers"
+FLAGSHIP_ROW = "Bonsai 2 27B PTQ1_0, eight layers"  # which the peers run as Q2_0
 # Each row's model, and the tokens already in its context.
 ROWS = {
     "Bonsai-1.7B Q1_0": ("bonsai-1.7b-Q1_0", 0),
     "Bonsai-8B Q1_0": ("bonsai-8b-Q1_0", 0),
     "Bonsai-27B Q1_0": ("bonsai-27b-Q1_0", 0),
     "Bonsai-27B Q1_0, eight layers": ("bonsai-27b-8-layers-Q1_0", 0),
+    FLAGSHIP_ROW: ("bonsai2-27b-8-layers-PTQ1_0", 0),
     "Ternary-Bonsai-2-4B Q2_0": ("bonsai2-4b-Q2_0", 0),
     "Ternary-Bonsai-1.7B Q2_0": ("bonsai-1.7b-Q2_0", 0),
     "Llama-3.2-1B Q4_K_M": ("llama32-1b-Q4_K_M", 0),
@@ -66,6 +68,7 @@ class Benchmark:
     def race(self, row: str) -> dict[str, list[Figures]]:
         name, depth = ROWS[row]
         job = Job(self.model(name), self.threads, depth, is_q8=row == Q8_ROW)
+        theirs = replace(job, model=self.model(name.replace("PTQ1_0", "Q2_0")))
         runs: dict[str, list[Figures]] = {}
         running = [
             Contender(US, contenders.rlx_run),
@@ -75,10 +78,10 @@ class Benchmark:
             without_flash = partial(contenders.llama_cpp_python, flash=False)
             running.append(Contender(ALWAYS_NO_FLASH, without_flash))
         for program in self.programs:
-            running += program.at_its_best(job)
+            running += program.at_its_best(theirs)
         for number in range(self.rounds):
             for contender in running[:: -1 if number % 2 else 1]:
-                figures = contender.measure(job)
+                figures = contender.measure(job if contender.name == US else theirs)
                 runs.setdefault(contender.name, []).append(figures)
                 print(
                     f"{row}: {contender.name}",
@@ -120,7 +123,7 @@ class Benchmark:
     def extras(self) -> None:
         print_header("Measure", "This", "Against", "Ratio")
         prompt, threads = "What is the capital of France?", ("--threads", self.threads)
-        for row in ("Bonsai-1.7B Q1_0", EXPERTS_ROW, "Llama-3.2-1B Q4_K_M"):
+        for row in ("Bonsai-1.7B Q1_0", "Llama-3.2-1B Q4_K_M"):
             model, timed = self.model(ROWS[row][0]), contenders.seconds_to_first_byte
             ours = (RLX_RUN, "run", "-w", model, *threads, "--raw", "-p", prompt, "-n", 1, "-q")
             self.pair(
@@ -138,8 +141,6 @@ class Benchmark:
             f"Decode of 8 sequences, {row}, against 1", partial(decode, 8), partial(decode, 1)
         )
 
-        self.packings()
-
         def reply(*flags: object) -> float:
             command = (RLX_RUN, "run", "-w", "HuggingFaceTB/SmolLM2-135M-Instruct", *threads)
             result = json.loads(contenders.output_of(*command, "--json", "-n", 160, *flags))
@@ -155,16 +156,6 @@ class Benchmark:
             )
         usage = [contenders.cpu_seconds(RLX_RUN, "--help") for _ in range(3 * self.rounds)]
         print_row("CPU seconds for `rlx-run --help`", spread(usage), "", "")
-
-    def packings(self) -> None:
-        models = [self.model(f"bonsai2-4b-{packing}") for packing in ("PTQ1_0", "Q2_0")]
-        runs = [
-            [contenders.rlx_run(Job(m, self.threads)) for m in models] for _ in range(self.rounds)
-        ]
-        for phase, name in zip(PHASES, ("Prefill", "Decode"), strict=True):
-            dense, plain = ([run[which][phase] for run in runs] for which in (0, 1))
-            what = f"{name} of Ternary-Bonsai-2-4B in PTQ1_0, against Q2_0"
-            print_row(what, spread(dense), spread(plain), spread(_ratios(dense, plain)))
 
     def pair(
         self, what: str, this: Callable[[], float], other: Callable[[], float], repeats: int = 1

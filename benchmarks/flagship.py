@@ -94,7 +94,7 @@ def main() -> None:
     add("--models", type=Path, default=ROOT / "build/models", help="where to find or make them")
     add("--threads", type=int, default=2)
     add("--rounds", type=int, default=3)
-    add("--tokens", type=int, default=96, help="in each reply that is timed with drafts")
+    add("--tokens", type=int, default=48, help="in each reply that is timed with drafts")
     add("--only", choices=("steps", "drafts", "ending"))
     given = parser.parse_args()
     benchmark = Benchmark(given.models, given.threads, given.rounds, [])

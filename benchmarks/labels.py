@@ -10,6 +10,7 @@ import random
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -75,6 +76,16 @@ def peer_loop(model: Path, threads: int, texts: list[str], rows: int, scores: bo
     return ends[0] - started + (ends[-1] - ends[0]) / (len(texts) - 1) * (rows - 1)
 
 
+def print_scaling(ours: Callable[[], tuple[float, int]], table: Path, rows: int) -> None:
+    results = []
+    for count in (10 * rows, rows):
+        write_table(table, count)
+        results.append(ours())
+    for what, many, few in zip(("Seconds", "Peak bytes"), *results, strict=True):
+        figures = (f"{many:,.0f}", f"{few:,.0f}", f"{many / few:.2f}")
+        print_row(f"{what} for ten times the rows, against {rows}", *figures)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -83,18 +94,16 @@ def main() -> None:
     add("--rounds", type=int, default=3)
     add("--rows", type=int, default=200)
     add("--peer-rows", type=int, default=40, help="how many rows stand for all in the peer's loop")
+    add("--scaling", action="store_true", help="also time ten times the rows")
     given = parser.parse_args()
     benchmark = Benchmark(ROOT / "build/models", given.threads, given.rounds, [])
     print_header("Measure", "This", "Against", "Ratio")
     with tempfile.TemporaryDirectory() as folder:
         table = Path(folder, "in.csv")
-        ours, results = partial(run_batch, given.model, given.threads, table), []
-        for rows in (10 * given.rows, given.rows):  # first, since a child inherits our peak memory
-            texts = write_table(table, rows)[: given.peer_rows]
-            results.append(ours())
-        for what, many, few in zip(("Seconds", "Peak bytes"), *results, strict=True):
-            figures = (f"{many:,.0f}", f"{few:,.0f}", f"{many / few:.2f}")
-            print_row(f"{what} for ten times the rows, against {given.rows}", *figures)
+        ours = partial(run_batch, given.model, given.threads, table)
+        if given.scaling:  # first, since a child inherits our peak memory
+            print_scaling(ours, table, given.rows)
+        texts = write_table(table, given.rows)[: given.peer_rows]
         for what, scores in (("labels alone", False), ("labels and log-probabilities", True)):
             loop = partial(peer_loop, given.model, given.threads, texts, given.rows, scores)
             benchmark.pair(f"Seconds: a loop for {what}, against `batch`", loop, lambda: ours()[0])
