@@ -36,7 +36,7 @@ def main() -> None:
         subprocess.run([RLX_RUN, "convert", name, "--quantize", "Q8_0", "-o", real], check=True)
     run("labels.py", real, "--rounds", 1, "--peer-rows", 20)
     run("drafts.py", "--weights", real, "--tokens", 48)
-    run("kv_types.py", *models, *rounds)
+    run("kv_types.py", *models)
     run("adapters.py", *models, "--only", "llama32-1b-Q4_K_M", "bonsai-1.7b-Q1_0")
     run("embeddings.py", *rounds, "--texts", 1000)
 

@@ -23,7 +23,7 @@ from pathlib import Path
 import jsonschema
 import referencing
 from support import BONSAI, QWEN35, fuzz_cases
-from support.server import app_for
+from support.app import app_for
 
 from rlx_run import RlxError, load
 from rlx_run.options.commands import ServerOptions
