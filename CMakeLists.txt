@@ -64,8 +64,8 @@ endif()
 # After the tiers, so that the slowest files start first.
 target_sources(kernels PRIVATE
   ${NATIVE}/tiers/portable.cpp ${NATIVE}/attention.cpp ${NATIVE}/delta_net.cpp ${NATIVE}/detect.cpp
-  ${NATIVE}/experts.cpp ${NATIVE}/matmul.cpp ${NATIVE}/pool.cpp ${NATIVE}/program.cpp
-  ${NATIVE}/rowwise.cpp)
+  ${NATIVE}/experts.cpp ${NATIVE}/history.cpp ${NATIVE}/matmul.cpp ${NATIVE}/pool.cpp
+  ${NATIVE}/program.cpp ${NATIVE}/rowwise.cpp ${NATIVE}/sparse.cpp ${NATIVE}/streams.cpp)
 
 if(SKBUILD)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})

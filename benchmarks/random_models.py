@@ -4,12 +4,14 @@ import math
 import random
 import re
 import string
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from layouts import ENCODERS, family_keys, tensor_shapes
+from layouts import Shape as Shape
 
 from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.base import string_table
@@ -17,33 +19,6 @@ from rlx_run.checkpoint.gguf.writer import write_gguf
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.checkpoint.vocabulary import TokenType
 from rlx_run.text.tokenizer.byte_bpe import LETTERS
-
-
-@dataclass(frozen=True)
-class Shape:
-    arch: str = "qwen3"
-    layers: int = 2
-    hidden: int = 256
-    ffn: int = 512
-    heads: int = 8
-    kv_heads: int = 2
-    head_dim: int = 32
-    vocab: int = 300
-    context: int = 8192
-    tied: bool = False
-    # Of qwen35's delta nets, which are all but every fourth layer.
-    value_heads: int = 4
-    key_heads: int = 16
-    key_dim: int = 128
-    value_dim: int = 128
-    hadamard_block: int = 0
-    ternary: bool = False  # whether two-bit codes avoid 3, as in published files
-    experts: int = 0
-    experts_used: int = 0
-    expert_ffn: int = 256
-    window: int = 0
-    draft_block: str = ""  # the type of its matrices, if qwen35 has one
-
 
 HYBRID = Shape("qwen35", layers=5, key_heads=2, key_dim=64, value_dim=64, hadamard_block=128)
 # A small model of each architecture, with whatever is particular to it.
@@ -54,7 +29,21 @@ SMALL = {arch: Shape(arch) for arch in ("llama", "qwen2", "qwen3")} | {
     "gemma3": Shape("gemma3", layers=3, tied=True, window=40),
     "phi3": Shape("phi3"),
     "granite": Shape("granite", tied=True),
-    "bert": Shape("bert", kv_heads=8, context=512, tied=True),
+    "qwen4exp": replace(
+        HYBRID, arch="qwen4exp", hadamard_block=0, head_dim=64, experts=5, experts_used=2
+    ),
+    "gemma4": Shape(
+        "gemma4", 4, head_dim=64, tied=True, window=40, shared_layers=2, layer_input=256
+    ),
+    "gpt-oss": Shape("gpt-oss", window=40, experts=5, experts_used=2),
+    "smollm3": Shape("smollm3", layers=4),
+    "mistral3": Shape("mistral3"),
+    **{
+        arch: Shape(arch, kv_heads=8, context=512, tied=True)
+        for arch in ("bert", "mpnet", "nomic-bert")
+    },
+    "modern-bert": Shape("modern-bert", 4, kv_heads=8, context=512, tied=True, window=16),
+    "gemma-embedding": Shape("gemma-embedding", 6, context=512, tied=True, window=16),
 }
 
 PUBLISHED = {
@@ -98,6 +87,54 @@ PUBLISHED = {
         )
         for n in (2, 8)
     },
+    "gpt-oss-20b-2-layers": Shape(
+        "gpt-oss",
+        2,
+        2880,
+        2880,
+        64,
+        8,
+        64,
+        201088,
+        experts=32,
+        experts_used=4,
+        expert_ffn=2880,
+        window=128,
+    ),
+    "gemma4-e2b-10-layers": Shape(
+        "gemma4",
+        10,
+        1536,
+        6144,
+        8,
+        1,
+        512,
+        262144,
+        tied=True,
+        window=512,
+        period=5,
+        shared_layers=5,
+        layer_input=256,
+    ),
+    # With an eighth of Flash-Next's experts, and a small table.
+    "qwen4-4-layers": Shape(
+        "qwen4exp",
+        4,
+        2560,
+        640,
+        24,
+        2,
+        256,
+        248320,
+        value_heads=48,
+        experts=64,
+        experts_used=10,
+        expert_ffn=640,
+        mixer_rank=320,
+        index_heads=4,
+        index_tokens=2048,
+        ngram_rows=100_000,
+    ),
     "smollm2-135m": Shape("llama", 30, 576, 1536, 9, 3, 64, 49152, tied=True),
 }
 
@@ -121,6 +158,16 @@ SCALES: dict[str, tuple[dict[int, float], float]] = {
     "IQ4_XS": ({0: 1}, 1250),
     "TQ1_0": ({52: 1}, 0.8),
     "TQ2_0": ({64: 1}, 1.2),
+    "IQ1_S": ({0: 1}, 7.2),
+    "IQ2_XXS": ({0: 1}, 55),
+    "IQ2_XS": ({0: 1}, 55),
+    "IQ2_S": ({0: 1}, 55),
+    "IQ3_XXS": ({0: 1}, 150),
+    "IQ3_S": ({0: 1}, 140),
+    # These keep their scales in other ways.
+    "IQ1_M": ({}, 7.2),
+    "MXFP4": ({}, 5.9),
+    "NVFP4": ({}, 2.9),
 }
 
 
@@ -143,7 +190,19 @@ def random_matrix(
         scale = rms / unit * rng.uniform(0.5, 1.5, len(data)) * rng.choice([-1, 1], len(data))
         for at, factor in factors.items():
             data[:, at : at + 2] = (scale * factor).astype("<f2")[:, None].view(np.uint8)
+        if not factors:
+            _write_odd_scales(data, type_name, scale)
     return tensor_of(name, kind, (rows, columns), data.reshape(rows, -1))
+
+
+def _write_odd_scales(data: np.ndarray, type_name: str, scale: np.ndarray) -> None:
+    if type_name == "MXFP4":
+        data[:, 0] = np.frexp(scale)[1] + 127
+    elif type_name == "NVFP4":  # about this size, as a float with three bits of fraction
+        data[:, :4] = data[:, :4] % 8 + 8 * np.maximum(np.frexp(scale)[1] + 6, 0)[:, None]
+    else:
+        nibbles = scale.astype("<f2").view("<u2")[:, None] >> np.arange(0, 16, 4) & 15
+        data[:, 49::2] = data[:, 49::2] & 15 | nibbles << 4
 
 
 def without_threes(matrix: Tensor) -> Tensor:
@@ -178,13 +237,15 @@ def matrix_type(recipe: str, name: str, shape: Shape) -> str:
     is_head = name == ("token_embd" if shape.tied else "output")
     if is_head and (recipe != base or recipe in ("Q4_0", "IQ4_XS")):
         return "Q6_K"
+    if recipe == "MXFP4_MOE" and "_gate_inp" not in name:
+        return "MXFP4" if name.endswith("_exps") else "Q8_0"
     if not name.startswith("blk."):
         return base
     _, number, part = name.split(".", 2)
     layer, eighth = int(number), shape.layers // 8
     favoured = not eighth <= layer < 7 * shape.layers // 8 or (layer - eighth) % 3 == 2
     match recipe, part:
-        case _, "ssm_conv1d" | "ffn_gate_inp" | "ffn_gate_inp_shexp":
+        case _, "ssm_conv1d" | "ple_conv1d" | "ffn_gate_inp" | "ffn_gate_inp_shexp":
             return "F32"
         case _ if layer == shape.layers:
             return shape.draft_block
@@ -199,20 +260,6 @@ def matrix_type(recipe: str, name: str, shape: Shape) -> str:
         case "IQ4_XS", _ if part == "attn_v" or (part == "ffn_down" and layer < eighth):
             return "Q5_K"
     return base
-
-
-def encoder_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
-    hidden, ffn = shape.hidden, shape.ffn
-    layer: dict[str, tuple[int, ...]] = {
-        f"attn_{n}": (hidden, hidden) for n in ("q", "k", "v", "output")
-    }
-    layer |= {"ffn_up": (ffn, hidden), "ffn_down": (hidden, ffn)}
-    layer |= {"attn_output_norm": (hidden,), "layer_output_norm": (hidden,)}
-    shapes = {f"blk.{i}.{name}": size for i in range(shape.layers) for name, size in layer.items()}
-    shapes["token_embd_norm"] = (hidden,)
-    tables = {"token_embd": shape.vocab, "position_embd": shape.context, "token_types": 2}
-    biases = {f"{name}.bias": size[:1] for name, size in shapes.items()}
-    return shapes | biases | {name: (rows, hidden) for name, rows in tables.items()}
 
 
 def encoder_vocabulary(size: int) -> dict[str, Any]:
@@ -230,106 +277,6 @@ def encoder_vocabulary(size: int) -> dict[str, Any]:
     keys = {"model": "bert", "tokens": string_table(tokens), "unknown_token_id": 1}
     keys |= {"bos_token_id": 2, "seperator_token_id": 3}
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-
-
-def tensor_shapes(shape: Shape) -> Mapping[str, tuple[int, ...]]:
-    if shape.arch == "bert":
-        return encoder_shapes(shape)
-    hidden, ffn = shape.hidden, shape.ffn
-    q, kv = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    layer: dict[str, tuple[int, ...]]
-    layer = {"attn_norm": (hidden,), "attn_q": (q, hidden), "attn_k": (kv, hidden)}
-    layer |= {"attn_v": (kv, hidden), "attn_output": (hidden, q), "ffn_norm": (hidden,)}
-    layer |= {"ffn_gate": (ffn, hidden), "ffn_up": (ffn, hidden), "ffn_down": (hidden, ffn)}
-    if shape.arch.startswith(("qwen3", "gemma3")):
-        layer |= {"attn_q_norm": (shape.head_dim,), "attn_k_norm": (shape.head_dim,)}
-    if shape.arch == "gemma3":
-        layer |= {"post_attention_norm": (hidden,), "post_ffw_norm": (hidden,)}
-    if shape.arch == "phi3":
-        layer = {
-            k: v for k, v in layer.items() if k not in ("attn_q", "attn_k", "attn_v", "ffn_gate")
-        }
-        layer |= {"attn_qkv": (q + 2 * kv, hidden), "ffn_up": (2 * ffn, hidden)}
-    if shape.experts:
-        layer = {k: v for k, v in layer.items() if k not in ("ffn_gate", "ffn_up", "ffn_down")}
-        layer |= expert_shapes(shape)
-    if shape.arch == "qwen2":
-        layer |= {"attn_q.bias": (q,), "attn_k.bias": (kv,), "attn_v.bias": (kv,)}
-    outer = {"token_embd": (shape.vocab, hidden), "output_norm": (hidden,)}
-    outer |= {} if shape.tied else {"output": (shape.vocab, hidden)}
-    layers = [layer] * shape.layers
-    if shape.arch.startswith("qwen35"):
-        layer |= {"attn_q": (2 * q, hidden), "post_attention_norm": layer.pop("ffn_norm")}
-        recurrent = {k: v for k, v in layer.items() if k == "attn_norm" or k[:4] != "attn"}
-        recurrent |= delta_net_shapes(shape)
-        layers = [recurrent if (i + 1) % 4 else layer for i in range(shape.layers)]
-    if shape.draft_block:
-        norms = {f"nextn.{name}": (hidden,) for name in ("enorm", "hnorm", "shared_head_norm")}
-        layers.append(layer | norms | {"nextn.eh_proj": (hidden, 2 * hidden)})
-    return outer | {f"blk.{i}.{k}": v for i, own in enumerate(layers) for k, v in own.items()}
-
-
-def expert_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
-    hidden, size = shape.hidden, shape.expert_ffn
-    one = {"ffn_gate": (size, hidden), "ffn_up": (size, hidden), "ffn_down": (hidden, size)}
-    shapes: dict[str, tuple[int, ...]] = {"ffn_gate_inp": (shape.experts, hidden)}
-    shapes |= {f"{name}_exps": (shape.experts, *matrix) for name, matrix in one.items()}
-    if shape.arch == "qwen35moe":
-        shapes |= {f"{name}_shexp": matrix for name, matrix in one.items()}
-        shapes["ffn_gate_inp_shexp"] = (1, hidden)
-    return shapes
-
-
-def family_keys(shape: Shape) -> dict[str, Any]:
-    keys = delta_net_keys(shape) if shape.arch.startswith("qwen35") else {}
-    if shape.experts:
-        keys |= {"expert_count": shape.experts, "expert_used_count": shape.experts_used}
-        keys["expert_feed_forward_length"] = shape.expert_ffn
-    if shape.arch == "qwen35moe":
-        keys["expert_shared_feed_forward_length"] = shape.expert_ffn
-    if shape.draft_block:
-        keys["nextn_predict_layers"] = 1
-    if shape.window:
-        keys["attention.sliding_window"] = shape.window
-    if shape.arch == "gemma3":
-        keys |= {"attention.sliding_window_pattern": 2, "final_logit_softcapping": 9.0}
-        keys["rope.freq_base"] = 1e6
-    if shape.arch == "phi3":
-        keys["rope.dimension_count"] = shape.head_dim * 3 // 4
-    if shape.arch == "granite":
-        keys |= {"embedding_scale": 12.0, "attention.scale": 0.11}
-        keys |= {"residual_scale": 0.263, "logit_scale": 4.0}
-    if shape.arch == "bert":
-        keys |= {"attention.layer_norm_epsilon": 1e-12, "pooling_type": 1}
-    return keys
-
-
-def delta_net_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
-    hidden, heads, values = shape.hidden, shape.value_heads, shape.value_heads * shape.value_dim
-    channels = 2 * shape.key_heads * shape.key_dim + values
-    return {
-        "attn_qkv": (channels, hidden),
-        "attn_gate": (values, hidden),
-        "ssm_conv1d": (channels, 4),
-        "ssm_alpha": (heads, hidden),
-        "ssm_beta": (heads, hidden),
-        "ssm_a": (heads,),
-        "ssm_dt.bias": (heads,),
-        "ssm_norm": (shape.value_dim,),
-        "ssm_out": (hidden, values),
-    }
-
-
-def delta_net_keys(shape: Shape) -> dict[str, Any]:
-    return {
-        "rope.dimension_count": shape.head_dim // 4,
-        "rope.dimension_sections": np.array([11, 11, 10, 0], np.int32),
-        "ssm.conv_kernel": 4,
-        "ssm.state_size": shape.key_dim,
-        "ssm.group_count": shape.key_heads,
-        "ssm.time_step_rank": shape.value_heads,
-        "ssm.inner_size": shape.value_heads * shape.value_dim,
-    }
 
 
 def hadamard_keys(block: int, tied: bool, tensors: Iterable[Tensor]) -> dict[str, Any]:
@@ -357,10 +304,12 @@ def random_vector(rng: np.random.Generator, name: str, size: int) -> Tensor:
     values = rng.uniform(0.6, 1.4, size).astype(np.float32)
     if name.endswith(".ssm_a"):  # heads remember from a few tokens to hundreds
         return Tensor.of_floats(name, np.float32(-0.1) * (values - np.float32(0.59)))
-    return Tensor.of_floats(name if name.endswith(".bias") else f"{name}.weight", values)
+    return Tensor.of_floats(
+        name if name.endswith((".bias", ".scale")) else f"{name}.weight", values
+    )
 
 
-def write_model(path: Path, recipe: str, shape: Shape = Shape()) -> Path:
+def write_model(path: Path, recipe: str, shape: Shape = SMALL["qwen3"]) -> Path:
     sizes = {
         "block_count": shape.layers + bool(shape.draft_block),
         "context_length": shape.context,
@@ -372,15 +321,20 @@ def write_model(path: Path, recipe: str, shape: Shape = Shape()) -> Path:
         "attention.value_length": shape.head_dim,
         "attention.layer_norm_rms_epsilon": 1e-6,
     } | family_keys(shape)
-    vocabulary = encoder_vocabulary if shape.arch == "bert" else random_vocabulary
+    vocabulary = encoder_vocabulary if shape.arch in ENCODERS else random_vocabulary
     metadata = {"general.architecture": shape.arch} | vocabulary(shape.vocab)
     metadata |= {f"{shape.arch}.{key}": value for key, value in sizes.items()}
     rng = np.random.default_rng(1)
 
     def random_tensor(name: str, size: tuple[int, ...]) -> Tensor:
-        if len(size) == 1:
-            return random_vector(rng, name, size[0])
+        if len(size) == 1 or name.endswith(".bias"):
+            vector = random_vector(rng, name, math.prod(size))
+            # Gemma 4 does not scale its scores, and has small weights here instead.
+            gain = 0.15 if shape.arch == "gemma4" and name.endswith("q_norm") else 1
+            return Tensor.of_floats(vector.name, vector.floats().reshape(size) * np.float32(gain))
         kind, rows = matrix_type(recipe, name, shape), math.prod(size[:-1])
+        if size[-1] % blocks.TYPES[kind].weights:  # as llama.cpp's quantizer falls back
+            kind = "F32" if size[-1] % 32 else "Q5_0"
         return replace(random_matrix(rng, f"{name}.weight", kind, rows, size[-1], 1.5), shape=size)
 
     tensors = [random_tensor(name, size) for name, size in tensor_shapes(shape).items()]

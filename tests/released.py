@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from layouts import ENCODERS
 from random_models import SMALL, write_adapter, write_model
 from support import BONSAI, FIXTURES, LLAMA2, LLAMA32, QWEN2, QWEN35, SMOLLM2, outcome
 
@@ -56,6 +57,11 @@ BY_TEXT = {
 SOME_TYPES = dict.fromkeys(
     ("qwen3moe", "qwen35moe", "gemma3", "phi3", "granite", "bert"), ("F16", "Q1_0", "Q4_K")
 )
+SOME_TYPES |= {
+    arch: ("F16", "Q4_K")
+    for arch in ARCHITECTURES
+    if arch not in (*SOME_TYPES, "llama", "qwen2", "qwen3")
+}
 SOME_TYPES["qwen35"] = ("F16", "Q1_0", "Q2_0", "PTQ1_0")
 # A model's name: its weights, or the type and architecture of random ones; flags; requests.
 CASES = {
@@ -142,7 +148,7 @@ def digests(run, case, folder):
         tensors = read_gguf(weights).read_tensors().values()
         # If this one differs, numpy has drawn other numbers, and the kernels are not to blame.
         found["weights"] = digest(b"".join(t.read(0, t.rows).tobytes() for t in tensors))
-        if shape.arch == "bert":
+        if shape.arch in ENCODERS:
             vectors = run(["embed", weights, TEXT["prompt"], "", "a b " * 50, "--json"], "")
             return found | {"vectors": digest(json.dumps(json.loads(vectors)).encode())}
     rows = "".join(json.dumps({"id": name} | row) + "\n" for name, row in requests.items())

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from rlx_run.backends.cache.group import most_kept_tokens
 from rlx_run.backends.cache.groups import CacheGroups
 from rlx_run.backends.span import PAGE_TOKENS
+from rlx_run.checkpoint.base import LARGE_TABLE
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import Message, RlxError, log
 from rlx_run.machine import usable_memory
@@ -28,10 +29,18 @@ class Budget:
     limit: Message | str  # why there is no more room
 
 
+def stays_in_file(matrix: Tensor) -> bool:
+    """Whatever memory is free."""
+    return matrix.mapped and matrix.name == LARGE_TABLE
+
+
 def working_bytes(program: list[ops.Op], context: int, options: ModelOptions) -> int:
     """The memory for the activations of a step."""
     routed = (op.used * op.width // 2 for op in program if isinstance(op, ops.Experts))
-    widest = max(*routed, *(matrix.shape[-1] for op in program for matrix in op.matrices), 0)
+    histories = (op.width // 2 for op in program if isinstance(op, ops.History))
+    widest = max(
+        *routed, *histories, *(matrix.shape[-1] for op in program for matrix in op.matrices), 0
+    )
     return min(options.prefill_chunk, context, USUAL_CONTEXT) * widest * ROW_BYTES
 
 
@@ -70,7 +79,7 @@ def plan(
     reserved = min(groups.bytes_for(options.max_seq or min(context, USUAL_CONTEXT)), kv_bytes)
     used, left, shares = fixed, set(), ops.shares_read(program)
     for matrix, size in sorted(sizes.items(), key=lambda item: -shares[item[0]]):
-        if matrix in mappable and used + size + reserved > total:
+        if matrix in mappable and (stays_in_file(matrix) or used + size + reserved > total):
             left.add(matrix)
         elif matrix in mappable:
             used += size

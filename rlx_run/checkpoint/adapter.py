@@ -65,7 +65,7 @@ def read_adapter(
             raise RlxError(f"the adapter {path} lacks a lora_a and lora_b of one rank for {name}")
         scaled = _times(b, strength * scale_of(name, b.shape[1]))
         updates[name] = Update(a.as_type(kind), scaled.as_type(kind))
-    if not updates:
+    if not updates and (is_gguf or not peft.has_whole_tensors(file, model)):
         raise RlxError(f"the adapter {path} holds no tensors")
     return Adapter(path, strength, updates)
 

@@ -14,6 +14,8 @@ from rlx_run.native import core
 
 T = TypeVar("T")
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+# It may be larger than all the other weights, and a token reads only a few of its rows.
+LARGE_TABLE = "per_layer_token_embd.weight"
 _EXPECTED = {int: "a whole number", float: "a number", str: "text", bool: "true or false"}
 
 

@@ -34,6 +34,19 @@ Q8_0 = BlockType("Q8_0", 8, 32, 34)
 # Codes whose scales lie apart from them. A reader joins the two into one of the types above.
 PLAIN_INT8 = BlockType("I8", 24, 1, 1)
 PLAIN_NIBBLES = BlockType("Q4", -1, 32, 16)
+MXFP4 = BlockType("MXFP4", 39, 32, 17)
+# Safetensors of these types are no weights, until an architecture's reader has made sense of them.
+RAW_TYPES = {"U8": BlockType("U8", -2, 1, 1), "I64": BlockType("I64", 27, 1, 8)}
+# Their blocks hold places in a grid of runs of weights.
+GRIDDED = {
+    "IQ1_S": (19, 256, 50),
+    "IQ1_M": (29, 256, 56),
+    "IQ2_XXS": (16, 256, 66),
+    "IQ2_XS": (17, 256, 74),
+    "IQ2_S": (22, 256, 82),
+    "IQ3_XXS": (18, 256, 98),
+    "IQ3_S": (21, 256, 110),
+}
 _OTHERS = {
     "Q4_1": (3, 32, 20),
     "Q5_0": (6, 32, 22),
@@ -47,11 +60,13 @@ _OTHERS = {
     "IQ4_XS": (23, 256, 136),
     "TQ1_0": (34, 256, 54),
     "TQ2_0": (35, 256, 66),
+    "NVFP4": (40, 64, 36),
 }
 
 # The types that have kernels.
 TYPES = {kind.name: kind for kind in (F32, F16, BF16, Q1_0, Q2_0, Q2_0_G128, PTQ1_0, Q4_0, Q8_0)}
-TYPES |= {name: BlockType(name, *sizes) for name, sizes in _OTHERS.items()}
+TYPES |= {name: BlockType(name, *sizes) for name, sizes in (_OTHERS | GRIDDED).items()}
+TYPES[MXFP4.name] = MXFP4
 _BY_ID = {kind.gguf_id: kind for kind in TYPES.values()}
 
 

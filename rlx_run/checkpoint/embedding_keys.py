@@ -8,3 +8,5 @@ NORMALIZES, LOWERCASES, MOST_TOKENS, DIMENSIONS, DEFAULT_PROMPT, PROMPTS = (
         "normalizes", "lowercases", "most_tokens", "dimensions", "default_prompt", "prompts.",
     )
 )  # fmt: skip
+# The matrices that follow the pooling, and the key that says which of them end in tanh.
+DENSE_NAMES, DENSE_TANH = ("dense_2", "dense_3"), f"{EMBEDDING_PREFIX}dense_tanh"

@@ -12,18 +12,22 @@ FILE_TYPES = {"F16": 1, "BF16": 32, "Q8_0": 7, "Q4_0": 2, "Q1_0": 40, "Q2_0": 41
 # The relative error within which weights count as having been 1-bit or ternary already.
 LOSSLESS = 0.01
 # A delta net's gates and the routers of experts are small, and rounding them does much harm.
-KEPT_AS_STORED = (".ssm_alpha.", ".ssm_beta.", ".ssm_beta_alpha.", ".ffn_gate_inp")
+KEPT_AS_STORED = (".ssm_alpha.", ".ssm_beta.", ".ssm_beta_alpha.", ".ffn_gate_inp", ".indexer.")
 # Tables are only looked up. Rounding the values would cause half of the error in a vector.
 KEPT_IN_ENCODERS = ("token_", "position_", "cls.", ".attn_v.", ".attn_qkv.")
+# These have two dimensions, but nothing is multiplied by them.
+LIKE_VECTORS = ("_conv1d.", "_norm.", ".bias", "_bias.")
 
 
-def requantize(tensors: dict[str, Tensor], type_name: str | None) -> dict[str, Tensor]:
+def requantize(
+    tensors: dict[str, Tensor], type_name: str | None, spared: tuple[str, ...] = ()
+) -> dict[str, Tensor]:
     """Matrices take the type, if one is given. Vectors become F32, as GGUF has them."""
     head = "output.weight" if "output.weight" in tensors else "token_embd.weight"
-    kept = KEPT_IN_ENCODERS if "position_embd.weight" in tensors else KEPT_AS_STORED
+    kept = (*spared, *(KEPT_IN_ENCODERS if "token_embd_norm.weight" in tensors else KEPT_AS_STORED))
 
     def new_type(tensor: Tensor) -> BlockType:
-        if len(tensor.shape) == 1 or ".ssm_conv1d." in tensor.name:
+        if len(tensor.shape) == 1 or any(part in tensor.name for part in LIKE_VECTORS):
             return blocks.F32
         if any(part in tensor.name for part in kept):
             return tensor.type

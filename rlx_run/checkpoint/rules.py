@@ -35,9 +35,11 @@ def read_hf_config(path: Path, table: Table) -> HfModel:
     outer = {key: config[key] for key in ("model_type", "tie_word_embeddings") if key in config}
     for name, rules in table.items():
         if kind := rules.hf_models.get(model_type):
-            return kind(
-                name, Metadata(path, kind.DEFAULTS | config | config.section("text_config") | outer)
+            settings = Metadata(
+                path, kind.DEFAULTS | config | config.section("text_config") | outer
             )
+            if kind.reads(settings):
+                return kind(name, settings)
     return UnknownHfModel(model_type, config)
 
 

@@ -28,6 +28,8 @@ class Tensor:
     mapped: bool = False  # `read` gives the file's own bytes, for rows of one matrix
     origin: tuple[float, ...] = ()  # changes whenever its file does
     check_unchanged: Callable[[], None] = lambda: None  # raises if its file was written meanwhile
+    factors: tuple[float, ...] = ()  # of each matrix's weights, if `read` does not include them
+    shard_rows: int = 0  # if its files hold it in runs of so many rows
 
     @classmethod
     def of_floats(cls, name: str, values: Floats) -> Self:
@@ -48,6 +50,13 @@ class Tensor:
             sum(dict.fromkeys(matrix.origin for matrix in matrices), ()),
             _each(list(checks)),
         )
+
+    @classmethod
+    def joined(cls, name: str, shards: Sequence["Tensor"]) -> Self:
+        """One matrix. All its shards but the last have one shape."""
+        first, rows = shards[0], sum(shard.rows for shard in shards)
+        whole = cls.stacked(name, shards)
+        return replace(whole, shape=(rows, first.shape[-1]), shard_rows=first.rows)
 
     @property
     def height(self) -> int:
@@ -94,7 +103,7 @@ class Tensor:
                 raise RlxError(f"tensor {self.name} holds a value too large for {kind.name}")
             return blocks.encode(kind, values)
 
-        return self if kind == self.type else self.derived(kind, read)
+        return self if kind == self.type else replace(self.derived(kind, read), factors=())
 
     def derived(self, kind: BlockType, read: Callable[[int, int], Bytes]) -> Self:
         """One of the same name and shape, whose rows are computed from these."""
@@ -102,6 +111,9 @@ class Tensor:
 
     def floats_of_rows(self, start: int, stop: int) -> Floats:
         values = blocks.decode(self.type, self.read(start, stop))
+        if self.factors:
+            factors = np.array(self.factors, np.float32)[np.arange(start, stop) // self.height]
+            values = values * factors[:, None]
         self.check_unchanged()
         if not np.isfinite(values).all():
             raise self.not_finite()

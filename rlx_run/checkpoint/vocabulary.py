@@ -25,6 +25,7 @@ USUAL_PRE_TOKENIZER = "rlx.usual.pre_tokenizer"
 USUAL_ENDING = "rlx.usual.ending"  # the spelling of the token that follows a text to embed
 # Each control token takes the white space after it, except those listed under this key.
 ALL_STRIP_BUT = "rlx.usual.all_strip_but"
+SUPPRESSED_KEY = "tokenizer.ggml.suppress_tokens"  # ids that are never drawn
 MAX_TOKENS = 1 << 22
 PREFIX_SPACE_KEY = "tokenizer.rlx.add_prefix_space"  # of byte-level BPE; llama.cpp has none
 MATCH_FLAGS = ("lstrip", "rstrip", "single_word", "normalized")
@@ -84,7 +85,7 @@ _NAMED = {
     "qwen35": PreTokenizer((_QWEN35_WORDS,)),
     "tekken": PreTokenizer((_TEKKEN_WORDS,), True, adds_bos=True),
     "gpt-4o": PreTokenizer((_GPT4O_WORDS,)),
-    "gpt-2 olmo mpt roberta-bpe": PreTokenizer((GPT2_WORDS,)),
+    "gpt-2 olmo mpt roberta-bpe modern-bert": PreTokenizer((GPT2_WORDS,)),
     "smollm starcoder refact": PreTokenizer((DIGIT, GPT2_WORDS)),
     "default": PreTokenizer((r"[\p{P}\$\+<=>\^~\|]+", GPT2_WORDS, r"\p{N}+", "[0-9][0-9][0-9]")),
 }

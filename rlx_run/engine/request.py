@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, Protocol
 
 from rlx_run.checkpoint.blocks import Floats
@@ -18,6 +18,10 @@ from rlx_run.options.generation import GenerationOptions
 
 class Guide(Protocol):
     """What masks a request's tokens, and ends it."""
+
+    @property
+    def banned_ids(self) -> Iterable[int]:
+        """Tokens that are never drawn."""
 
     @property
     def labels(self) -> Mapping[str, list[int]]:
@@ -51,7 +55,7 @@ class Request(Task):
         super().__init__(list(ids), lease)
         self.prompt_length, self.options, self._guide = len(ids), options, guide
         self.reply_start = min(lease.prompt_end, len(ids) - 1) if lease.cache_prompt else 0
-        self.sampler = Sampler(options, ids)
+        self.sampler = Sampler(options, ids, guide.banned_ids)
         self._max_length = min(max_seq, kv_tokens)
         self._tokens_left = min(options.max_tokens, self._max_length - len(ids))
         self._is_memory_bound = kv_tokens < min(max_seq, len(ids) + options.max_tokens)

@@ -65,12 +65,14 @@ def uniform(seed: int, position: int) -> float:
 class Sampler:
     """Biases, penalties, temperature, top-k, top-p and min-p, in that order."""
 
-    def __init__(self, options: GenerationOptions, prompt: Sequence[int]) -> None:
+    def __init__(
+        self, options: GenerationOptions, prompt: Sequence[int], banned: Iterable[int] = ()
+    ) -> None:
         self._options = options
         self._position = len(prompt)
         self._seen = set(prompt)
         self._generated: Counter[int] = Counter()
-        biases = options.logit_bias or {}
+        biases = (options.logit_bias or {}) | dict.fromkeys(banned, -np.inf)
         self._biased_ids = np.array(list(biases), int)
         self._biases = np.array(list(biases.values()), np.float32)
         self._scale = min(1 / (options.temperature or 1), 1e30)
@@ -115,7 +117,7 @@ class Sampler:
 
     def penalized(self, logits: Floats) -> Floats:
         options = self._options
-        if options.logit_bias:
+        if len(self._biases):
             logits = logits.copy()
             logits[self._biased_ids] += self._biases
         if options.repeat_penalty != 1:

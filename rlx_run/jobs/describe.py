@@ -71,7 +71,7 @@ def _adapter(adapter: Adapter) -> dict[str, Any]:
     return {
         "path": str(adapter.path),
         "strength": adapter.strength,
-        "rank": max(update.b.shape[1] for update in adapter.updates.values()),
+        "rank": max((update.b.shape[1] for update in adapter.updates.values()), default=0),
         "matrices": len(adapter.updates),
     }
 

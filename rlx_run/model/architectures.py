@@ -28,10 +28,19 @@ _ROWS = {
     "qwen3moe": "qwen3.QWEN3_MOE",
     "qwen35": "qwen35.QWEN35",
     "qwen35moe": "qwen35.QWEN35_MOE",
+    "qwen4exp": "qwen4.QWEN4",
     "gemma3": "gemma3.GEMMA3",
+    "gemma4": "gemma4.GEMMA4",
+    "gpt-oss": "gpt_oss.GPT_OSS",
     "phi3": "phi3.PHI3",
     "granite": "granite.GRANITE",
+    "smollm3": "smollm3.SMOLLM3",
+    "mistral3": "mistral3.MISTRAL3",
     "bert": "bert.BERT",
+    "mpnet": "mpnet.MPNET",
+    "nomic-bert": "nomic_bert.NOMIC_BERT",
+    "modern-bert": "modern_bert.MODERN_BERT",
+    "gemma-embedding": "gemma_embedding.GEMMA_EMBEDDING",
 }
 
 
@@ -77,8 +86,6 @@ def why_unsupported(checkpoint: Checkpoint) -> str | None:
         return f"the architecture {arch}, which is not supported"
     if metadata.value(f"{arch}.expert_count", int, 0) > 0 and not own.takes_experts:
         return f"a mixture of experts, which is not supported in {arch}"
-    if any(key.startswith(f"{arch}.attention.indexer.") for key in metadata):
-        return "sparse attention (attention.indexer), which is not supported"
     usual = own.config.IS_CAUSAL
     if metadata.value(f"{arch}.attention.causal", bool, usual) != usual:
         kind_of_attention = "not causal" if usual else "causal"

@@ -39,7 +39,7 @@ class LayerConfig(NamedTuple):
     num_kv_heads: int
     head_dim: int
     intermediate_size: int
-    window: int  # 0 if a token sees all earlier positions
+    window: int  # a token sees only positions that are nearer than this, unless it is 0
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,16 @@ class LlamaBaseConfig:
         sizes = {name: getattr(self, name) for name in _LAYER_KEYS}
         sizes |= {name: values[min(index, len(values) - 1)] for name, values in self.sizes_by_layer}
         window = self.sliding_window if index in self.sliding_layers else 0
+        if window and not self.IS_CAUSAL:  # half of it lies on each side
+            window = window // 2 + 1
         return LayerConfig(**sizes, head_dim=self.head_dim, window=window)
+
+    @property
+    def vector_size(self) -> int:
+        """Of an embedding."""
+        return (
+            self.pooling.dense[-1][0] if self.pooling and self.pooling.dense else self.hidden_size
+        )
 
     @property
     def longest_context(self) -> int:
@@ -195,7 +204,7 @@ class LlamaBaseConfig:
         }
 
 
-def check_sizes(config: LlamaBaseConfig, names: Iterable[str]) -> None:
+def check_sizes(config: object, names: Iterable[str]) -> None:
     for name in names:
         if not 0 < getattr(config, name) < 2**31:
             raise RlxError(f"the model's {name} is {getattr(config, name)}, which is out of range")
@@ -205,6 +214,11 @@ def check_scales(config: LlamaBaseConfig, *names: str) -> None:
     for name in names:
         if not 1e-6 < getattr(config, name) < 1e6:
             raise RlxError(f"the model's {name} is {getattr(config, name)}, which is out of range")
+
+
+def check_rope_base(config: LlamaBaseConfig, name: str) -> None:
+    if not 1 < getattr(config, name) < 1e30:
+        raise RlxError(f"the model's {name} is {getattr(config, name)}, which is out of range")
 
 
 def check_rope_dims(dims: int, head_dim: int) -> None:

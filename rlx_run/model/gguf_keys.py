@@ -14,6 +14,8 @@ HARMLESS_KEYS = (
     # Converters copy these from any config. A model has only one kind of norm, and one head size.
     "attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon", "attention.head_dim",
     "use_parallel_residual",
+    # The tensors show these sizes.
+    "dense_2_feat_in", "dense_2_feat_out", "dense_3_feat_in", "dense_3_feat_out",
     # Descriptions. Ollama puts the architecture's name before the last two.
     "classifier.output_labels", "rope.scaling.finetuned", "tensor_data_layout", "split.",
     "quantize.",
@@ -30,6 +32,7 @@ NEUTRAL_SETTINGS: dict[str, tuple[Any, ...]] = {
     "expert_group_used_count": (0, 1),
     "expert_shared_count": (0,),
     "nextn_predict_layers": (0,),
+    "attention.temperature_scale": (0,),
     "n_deepstack_layers": (0,),
     "expert_weights_scale": (0, 1),
     "embedding_scale": (0, 1),

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from rlx_run.checkpoint.base import EMBEDDING, HEAD
+from rlx_run.checkpoint.embedding_keys import DENSE_NAMES
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import Message, RlxError
 from rlx_run.model import ops
-from rlx_run.model.config import ExpertsConfig, LlamaBaseConfig
+from rlx_run.model.config import LlamaBaseConfig
 from rlx_run.model.hadamard import RotatedBasis
 from rlx_run.model.ops import Activation, Gate, Heads, Linear, Op, Rope
 from rlx_run.model.rope import Rotation
@@ -31,9 +32,11 @@ class Layers:
         self.kv_type, self.context, self.epsilon = kv_type, context, config.rms_norm_eps
         self._config, self.weights, self.basis = config, weights, basis
         self._embedding = weights.take(EMBEDDING, config.vocab_size, config.hidden_size)
-        self.drafts, self.last_layer = drafts, config.num_layers - 1 + drafts
+        self.drafts = drafts
+        self.last_layer = config.num_layers - 1 + drafts if config.IS_CAUSAL else -1
         self.draft_block: ops.DraftBlock | None = None
         self._shared_product = cache(Linear)  # the parts of a fused matrix have one lora_a
+        self._wanted = cache(ops.Wanted)
 
     def embed(self, scale: float = 1.0) -> Op:
         x = self.basis.after_embedding(ops.Embed(self._embedding, scale))
@@ -45,9 +48,10 @@ class Layers:
         weight = self.weights.take(f"{name}.weight", size or x.width)
         return ops.Norm(x, weight, self.epsilon)
 
-    def layer_norm(self, x: Op, name: str) -> Op:
-        weight, bias = (self.weights.take(f"{name}.{part}", x.width) for part in ("weight", "bias"))
-        return ops.Norm(x, weight, self.epsilon, bias)
+    def layer_norm(self, x: Op, name: str, has_bias: bool = True) -> Op:
+        weight = self.weights.take(f"{name}.weight", x.width)
+        bias = (self.weights.take if has_bias else self.weights.optional)(f"{name}.bias", x.width)
+        return ops.Norm(x, weight, self.epsilon, bias or filled(x.width, 0))
 
     def linear(
         self, x: Op, name: str, rows: int, residual: Op | None = None, regrouped: Op | None = None
@@ -58,10 +62,10 @@ class Layers:
         rotated = self.basis.input_of(weight, regrouped or x)
         return self._adapted(Linear(rotated, weight, bias, residual=residual), x, weight.name)
 
-    def split(self, block: str, fused: str, *stack: int, **heights: int) -> None:
+    def split(self, block: str, fused: str, *stack: int, columns: int = 0, **heights: int) -> None:
         """A file may join matrices that read the hidden state. Each layer's names tell."""
         name, parts = f"{block}.{fused}", {f"{block}.{part}": n for part, n in heights.items()}
-        if self.weights.split(name, parts, self._config.hidden_size, *stack):
+        if self.weights.split(name, parts, columns or self._config.hidden_size, *stack):
             self.basis.split(name, parts)
 
     def rotation(self, dims: int, interleaved: bool = False) -> Rotation:
@@ -82,36 +86,49 @@ class Layers:
         self,
         x: Op,
         layer: int,
-        rotation: Rotation,
+        rotation: Rotation | None,
+        norm_after: str | None = None,
+        **settings: Any,
+    ) -> Op:
+        """The whole block, with the settings of `attended`."""
+        block = f"blk.{layer}"
+        h = self.attended(self.norm(x, f"{block}.attn_norm"), layer, rotation, **settings)
+        return self.added(self.needed(layer, x), h, block, "attn_output", norm_after)
+
+    def attended(
+        self,
+        h: Op,
+        layer: int,
+        rotation: Rotation | None,
         head_norms: bool = False,
         gated: bool = False,
-        scale: float | None = None,
-        norm_after: str | None = None,
+        query_rotation: Rotation | None = None,
+        **settings: Any,
     ) -> Op:
         """If it is `gated`, each query head is followed by a gate for that head's result."""
         config, block = self._config.layer(layer), f"blk.{layer}"
         heads, head_dim = config.num_heads, config.head_dim
         queries, keys = (2 if gated else 1) * heads * head_dim, config.num_kv_heads * head_dim
         self.split(block, "attn_qkv", attn_q=queries, attn_k=keys, attn_v=keys)
-        h: Op = self.norm(x, f"{block}.attn_norm")
         k: Op = self.linear(h, f"{block}.attn_k", keys)
         v = self.linear(h, f"{block}.attn_v", keys)
-        x, h = self.needed(layer, x), self.needed(layer, h)
-        q: Op = self.linear(h, f"{block}.attn_q", queries)
+        q: Op = self.linear(self.needed(layer, h), f"{block}.attn_q", queries)
         if gated:
             q, gate = (Heads(q, head_dim, tuple(range(first, 2 * heads, 2))) for first in (0, 1))
         if head_norms:
             q = self.norm(q, f"{block}.attn_q_norm", head_dim)
             k = self.norm(k, f"{block}.attn_k_norm", head_dim)
-        window = config.window if config.window < self.context else 0
-        h = self.attend(
-            Rope(q, rotation), Rope(k, rotation), v, head_dim, window=window, scale=scale
-        )
-        if gated:
-            h = Gate(h, gate, "sigmoid")
-        return self._added(x, h, block, "attn_output", norm_after)
+        if rotation:
+            q, k = Rope(q, query_rotation or rotation), Rope(k, rotation)
+        h = self.attend(q, k, v, layer, **settings)
+        return Gate(h, gate, "sigmoid") if gated else h
 
-    def attend(self, q: Op, k: Op, v: Op, head_dim: int, **settings: Any) -> Op:
+    def attend(self, q: Op, k: Op, v: Op, layer: int, **settings: Any) -> ops.Attention:
+        head_dim, window = (config := self._config.layer(layer)).head_dim, config.window
+        settings |= {
+            "window": window * (window < self.context),
+            "is_causal": self._config.IS_CAUSAL,
+        }
         if self.kv_type == "q8" and head_dim % 32:
             raise RlxError(
                 Message(
@@ -128,29 +145,76 @@ class Layers:
         activation: Activation = "silu",
         norm_after: str | None = None,
     ) -> Op:
-        """A model with experts has them in each layer that lacks the plain block."""
+        return self.fed(self.norm(x, f"blk.{layer}.{norm}"), layer, x, activation, norm_after)
+
+    def fed(
+        self,
+        h: Op,
+        layer: int,
+        x: Op | None = None,
+        activation: Activation = "silu",
+        norm_after: str | None = None,
+    ) -> Op:
+        """The block after its norm, added to any x. A layer without the plain one has experts."""
         block, experts = f"blk.{layer}", self._config.experts
-        h: Op = self.norm(x, f"{block}.{norm}")
         if f"{block}.ffn_gate_up.weight" in self.weights:  # programs differ on which half is which
             raise RlxError(f"the fused tensor {block}.ffn_gate_up.weight is not supported")
         if experts and f"{block}.ffn_up.weight" not in self.weights:
-            return self._experts(x, h, layer, experts)
+            if shared := experts.shared_size:  # every token uses this one, with a weight of its own
+                weight = Heads(self.linear(h, f"{block}.ffn_gate_inp_shexp", 1), 1, (0,) * shared)
+                inner = self._gated(h, f"{block}.ffn_{{}}_shexp.weight", shared, activation)
+                x = self.added(x, Gate(inner, weight, "sigmoid"), block, "ffn_down_shexp")
+            return self.experts(h, h, layer, x, activation)
         size = self._config.layer(layer).intermediate_size
         self.split(block, "ffn_up", ffn_gate=size, ffn_up=size)
         h = self._gated(h, f"{block}.ffn_{{}}.weight", size, activation)
-        return self._added(x, h, block, "ffn_down", norm_after)
+        return self.added(x, h, block, "ffn_down", norm_after)
+
+    def experts(self, h: Op, routed: Op, layer: int, x: Op | None, activation: Activation) -> Op:
+        """They read h, and their router reads `routed`."""
+        block, experts, width = f"blk.{layer}", self._config.experts, h.width
+        assert experts
+        count, size = experts.count, experts.size
+        self.split(block, "ffn_gate_up_exps", count, ffn_gate_exps=size, ffn_up_exps=size)
+        tensors: dict[str, Any] = {}
+        for part, shape in {
+            "gate": (size, width),
+            "up": (size, width),
+            "down": (width, size),
+        }.items():
+            name = f"{block}.ffn_{part}_exps"
+            tensors[part] = self.weights.take(f"{name}.weight", count, *shape)
+            tensors[f"{part}_bias"] = self.weights.optional(f"{name}.bias", count, shape[0])
+        scores = self.linear(routed, f"{block}.ffn_gate_inp", count)
+        return ops.Experts(
+            h,
+            scores,
+            x,
+            used=experts.used,
+            rescales=experts.rescales,
+            activation=activation,
+            **tensors,
+        )
 
     def logits(self, x: Op, cap: float = 0.0, divisor: float = 1.0) -> Op:
         """Or what a model that embeds or ranks has in their place."""
         x = self.norm(x, "output_norm")
-        if pooling := self._config.pooling:
-            self.weights.skip(range(0), prefixes=(HEAD,))
-            return self.linear(x, "cls.output", 2) if pooling.kind == "rank" else x  # yes and no
-        if divisor != 1:  # The head is linear, so the norm's weights can take it on.
-            x = replace(
-                x, weight=Tensor.of_floats(x.weight.name, x.weight.floats() / np.float32(divisor))
-            )
-        return replace(self.head(x), cap=cap)
+        if divisor != 1 and not self._config.pooling:  # The head is linear.
+            x = replace(x, weight=divided(x.weight, divisor))
+        return self.result(x, cap)
+
+    def result(self, x: Op, cap: float = 0.0) -> Op:
+        """`logits`, after the last norm."""
+        if not (pooling := self._config.pooling):
+            return replace(self.head(x), cap=cap)
+        self.weights.skip(range(0), prefixes=(HEAD,))
+        if pooling.kind == "rank":
+            return self.linear(x, "cls.output", 2)  # yes and no
+        if not self._config.IS_CAUSAL:
+            x = ops.Pooled(x, is_mean=pooling.kind == "mean")
+        for name, (size, has_tanh) in zip(DENSE_NAMES, pooling.dense, strict=False):
+            x = replace(self.linear(x, name, size), cap=float(has_tanh))
+        return x
 
     def head(self, x: Op) -> Linear:
         return self._adapted(Linear(self.basis.input_of(self._head, x), self._head), x, HEAD)
@@ -162,22 +226,15 @@ class Layers:
 
     def needed(self, layer: int, x: Op) -> Op:
         """Once the last layer has remembered every token, only the wanted ones go on."""
-        return ops.Wanted(x) if layer == self.last_layer else x
+        return self._wanted(x) if layer == self.last_layer else x
 
-    def _experts(self, x: Op, h: Op, layer: int, experts: ExpertsConfig) -> Op:
-        block, count, size, width = f"blk.{layer}", experts.count, experts.size, x.width
-        if shared := experts.shared_size:  # every token uses this one, with a weight of its own
-            weight = Heads(self.linear(h, f"{block}.ffn_gate_inp_shexp", 1), 1, (0,) * shared)
-            inner = self._gated(h, f"{block}.ffn_{{}}_shexp.weight", shared, "silu")
-            x = self._added(x, Gate(inner, weight, "sigmoid"), block, "ffn_down_shexp")
-        self.split(block, "ffn_gate_up_exps", count, ffn_gate_exps=size, ffn_up_exps=size)
-        take = self.weights.take
-        gate, up = (
-            take(f"{block}.ffn_{n}_exps.weight", count, size, width) for n in ("gate", "up")
-        )
-        down = take(f"{block}.ffn_down_exps.weight", count, width, size)
-        scores = self.linear(h, f"{block}.ffn_gate_inp", count)
-        return ops.Experts(h, scores, x, gate, up, down, experts.used, experts.rescales)
+    def added(self, x: Op | None, h: Op, block: str, name: str, norm: str | None = None) -> Op:
+        """Ends a block, by projecting its result and adding that to any input."""
+        name, width = f"{block}.{name}", self._config.hidden_size
+        if norm is None:
+            return self.linear(h, name, width, residual=x)
+        h = self.norm(self.linear(h, name, width), f"{block}.{norm}")
+        return ops.Add(x, h) if x else h
 
     def _gated(self, x: Op, names: str, rows: int, activation: Activation) -> Op:
         """One operation where it can be, since that is faster."""
@@ -188,14 +245,17 @@ class Layers:
             return replace(up, gate=gate.weight, activation=activation)
         return Gate(up, gate, activation)
 
-    def _added(self, x: Op, h: Op, block: str, name: str, norm: str | None = None) -> Op:
-        """Ends a block, by projecting its result and adding that to its input."""
-        if norm is None:
-            return self.linear(h, f"{block}.{name}", x.width, residual=x)
-        return ops.Add(x, self.norm(self.linear(h, f"{block}.{name}", x.width), f"{block}.{norm}"))
-
     def _adapted(self, product: Linear, x: Op, name: str) -> Linear:
         """Adds B(Ax) for each LoRA adapter, which leaves the matrix itself packed."""
         for a, b in self.weights.updates(name, product.weight.shape):
             product = Linear(self._shared_product(x, a), b, residual=product)
         return product
+
+
+def filled(size: int, value: float) -> Tensor:
+    return Tensor.of_floats(f"all {value}", np.full(size, value, np.float32))
+
+
+def divided(vector: Tensor, divisor: float) -> Tensor:
+    """A norm's weights can so take on a factor that would otherwise need an operation."""
+    return Tensor.of_floats(vector.name, vector.floats() / np.float32(divisor))

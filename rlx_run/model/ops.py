@@ -12,7 +12,8 @@ from rlx_run.model.rope import Rotation
 from rlx_run.native import core
 
 # "gelu" is its approximation by tanh. The exact one is x times "cdf", the normal distribution's.
-Activation = Literal["silu", "sigmoid", "gelu", "cdf"]
+# "clamped" is gpt-oss's, which also limits what it multiplies.
+Activation = Literal["silu", "sigmoid", "gelu", "cdf", "exact_gelu", "clamped"]
 
 
 class Op:
@@ -54,6 +55,7 @@ class Norm(Op):
     weight: Tensor
     epsilon: float
     bias: Tensor | None = None  # which makes it a LayerNorm: the mean is subtracted first
+    run: int = 0  # if not 0, the runs have this size, and each has its own part of the weight
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -93,23 +95,28 @@ class Gate(Op):
 class Add(Op):
     x: Op
     y: Op
+    scale: float = 1.0  # of the sum
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Experts(Op):
-    """residual + the weighted sum of down(silu(gate x) * up x), over the experts that score best.
+    """residual + the weighted sum of down(activation(gate x) * up x), over the best experts.
 
     Of equal scores, the lower index wins. The weights are the softmax of the scores.
     """
 
     x: Op
     scores: Op
-    residual: Op
+    residual: Op | None
     gate: Tensor  # a stack of matrices, with one for each expert
     up: Tensor
     down: Tensor
     used: int
     rescales: bool  # so that the weights of those that are used sum to 1
+    activation: Activation = "silu"
+    gate_bias: Tensor | None = None  # with a row for each expert
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
 
     @property
     def matrices(self) -> list[Tensor]:
@@ -154,19 +161,39 @@ class Attention(Op):
     values: Op
     head_dim: int
     kv_type: str = "f16"
-    window: int = 0  # if not 0, a token sees only so many positions, with its own as the last
+    window: int = 0  # if not 0, a token sees only positions that are nearer than this
     scale: float | None = None  # of the scores; by default, head_dim ** -0.5
     is_causal: bool = True  # or each token sees its whole span, which must be the whole sequence
+    sinks: Tensor | None = None  # for each head, one more score, which has no value
+    biases: Tensor | None = None  # [head, distance], added to the scores. The middle one is for 0
+    # With an index, a token sees only its best whole blocks of core.INDEX_BLOCK positions, and the
+    # positions after the last whole one. A block has the index key of its last token, and scores
+    # the sum of that key's positive products with the heads of the index query.
+    index_queries: Op | None = None
+    index_keys: Op | None = None
+    blocks: int = 0
+
+    @property
+    def slides(self) -> bool:
+        """Whether it can forget what is behind its window."""
+        return self.window > 0 and self.is_causal
 
     @property
     def token_bytes(self) -> int:
         """In q8, each 32 of a key have an F16 scale, and each head's value has an F32 one."""
         width = self.keys.width
-        return (
-            4 * width
-            if self.kv_type == "f16"
-            else 2 * width + width // 16 + 4 * width // self.head_dim
-        )
+        index = 4 * self.index_keys.width // core.INDEX_BLOCK if self.index_keys else 0
+        if self.kv_type == "f16":
+            return 4 * width + index
+        return 2 * width + width // 16 + 4 * width // self.head_dim + index
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SharedAttention(Op):
+    """Attends as an earlier layer did, to the keys and values that it stored."""
+
+    queries: Op
+    earlier: Attention
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -196,6 +223,117 @@ class DeltaNet(Op):
     def journal_size(self) -> int:
         """In floats: the inputs of each tentative token."""
         return core.MOST_TENTATIVE * (self.qkv.width + 2 * self.alpha.width)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class History(Op):
+    """Joins the rows of `length` tokens, which lie `step` apart and end with this one.
+
+    It owns a state in each sequence. Before the first token, the rows are zeros.
+    """
+
+    x: Op
+    length: int
+    step: int = 1
+
+    @property
+    def width(self) -> int:
+        return self.length * self.x.width
+
+    @property
+    def state_size(self) -> int:
+        return (self.length - 1) * self.step * self.x.width
+
+    @property
+    def journal_size(self) -> int:
+        return core.MOST_TENTATIVE * self.x.width
+
+
+Recurrent = DeltaNet | History
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Convolution(Op):
+    """The silu of the sum of a history's rows, each multiplied by its own taps."""
+
+    history: Op
+    taps: Tensor  # [channel, tap]
+
+    @property
+    def width(self) -> int:
+        return self.taps.shape[0]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TokenIds(Op):
+    """Each token's id plus one, so that a history tells where its sequence begins."""
+
+    @property
+    def width(self) -> int:
+        return 1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Ngrams(Op):
+    """Joins a row of the table for each head, which hashes the token with some before it.
+
+    The first heads hash two tokens, as many others three, and so on. The end token stands for
+    itself and all before it, and for those before the first.
+    """
+
+    ids: Op  # a history of TokenIds
+    table: Tensor
+    multipliers: tuple[int, ...]  # for the token itself, and then for each earlier one
+    sizes: tuple[int, ...]  # of each head's part of the table
+    offsets: tuple[int, ...]
+    end_token: int
+
+    @property
+    def width(self) -> int:
+        return len(self.sizes) * self.table.shape[1]
+
+    @property
+    def matrices(self) -> list[Tensor]:
+        return [self.table]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fold(Op):
+    """The sum of the runs of `size` elements."""
+
+    x: Op
+    size: int
+
+    @property
+    def width(self) -> int:
+        return self.size
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Spread(Op):
+    """A run for each gate: scale * sigmoid(gate) * x, added to the same run of any residual."""
+
+    x: Op
+    gates: Op
+    scale: float = 1.0
+    residual: Op | None = None
+
+    @property
+    def width(self) -> int:
+        return self.x.width * self.gates.width
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Likeness(Op):
+    """For each run, the signed square root of the product of x and y over the root of `size`."""
+
+    x: Op
+    y: Op
+    size: int
+
+    @property
+    def width(self) -> int:
+        return self.x.width // self.size
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -283,7 +421,7 @@ def shares_read(program: list[Op]) -> dict[Tensor, float]:
         if isinstance(op, DraftBlock):  # It runs only while its drafts pay.
             drafted = shares_read(op.program).items()
             shares |= {matrix: max(shares[matrix], share / 10) for matrix, share in drafted}
-        elif not isinstance(op, Embed):
+        elif not isinstance(op, Embed | Ngrams):
             share = op.used / op.scores.width if isinstance(op, Experts) else 1.0
             shares |= dict.fromkeys(op.matrices, share)
     return shares

@@ -2,8 +2,17 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from rlx_run.checkpoint.base import Checkpoint
-from rlx_run.checkpoint.embedding_keys import DEFAULT_PROMPT, NORMALIZES, POOLING_TYPES, PROMPTS
+from rlx_run.checkpoint.embedding_keys import (
+    DEFAULT_PROMPT,
+    DENSE_NAMES,
+    DENSE_TANH,
+    NORMALIZES,
+    POOLING_TYPES,
+    PROMPTS,
+)
 from rlx_run.errors import RlxError
 
 
@@ -13,6 +22,7 @@ class PoolingConfig:
     normalizes: bool = True  # to length 1
     prompts: tuple[tuple[str, str], ...] = ()  # each name, and the text that goes first
     default_prompt: str | None = None
+    dense: tuple[tuple[int, bool], ...] = ()  # the size of each later layer, and if it ends in tanh
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, is_causal: bool) -> "PoolingConfig | None":
@@ -37,9 +47,13 @@ class PoolingConfig:
                 f"which is not supported in {checkpoint.architecture}"
             )
         names = [key.removeprefix(PROMPTS) for key in metadata if key.startswith(PROMPTS)]
+        shapes = checkpoint.shapes()
+        sizes = [shapes[name][0] for name in (f"{n}.weight" for n in DENSE_NAMES) if name in shapes]
+        tanh = [*metadata.value(DENSE_TANH, np.ndarray, np.array([])).tolist(), False, False]
         return cls(
             kind,
             normalizes=kind != "rank" and metadata.value(NORMALIZES, bool, True),
             prompts=tuple((name, metadata.value(PROMPTS + name, str)) for name in names),
             default_prompt=metadata.optional(DEFAULT_PROMPT, str),
+            dense=tuple(zip(sizes, map(bool, tanh), strict=False)),
         )

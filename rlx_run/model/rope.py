@@ -21,6 +21,10 @@ class Rotation:
     magnitude: float
     interleaved: bool  # pair i is (2i, 2i + 1), and otherwise (i, i + len(turns))
     unrotated: int = 0  # elements at the end of each head, which are in no pair
+    shift: int = 0  # is added to each position
+    # The magnitude is multiplied by 1 + growth * ln(1 + the whole periods in the position).
+    growth: float = 0.0
+    period: int = 1
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class RopeConfig:
     factor: float = 1.0
     original_context: int = 0
     attention_factor: float = 1.0
+    rounds_ramp: bool = True  # whether YaRN's ramp starts and ends on a whole pair
 
     def rotation(
         self,
@@ -59,7 +64,9 @@ class RopeConfig:
             periods = self.original_context / (TAU * times)
             return dims * periods.ln() / (2 * Decimal(self.base).ln())
 
-        low = max(0, math.floor(pair_that_turns(YARN_FAST_TURNS)))
-        high = min(dims - 1, math.ceil(pair_that_turns(YARN_SLOW_TURNS)))
+        low, high = (float(pair_that_turns(n)) for n in (YARN_FAST_TURNS, YARN_SLOW_TURNS))
+        if self.rounds_ramp:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(0, low), min(dims - 1, high)
         ramps = ((pair - low) / max(0.001, high - low) for pair in range(dims // 2))
         return [1 - min(max(ramp, 0.0), 1.0) for ramp in ramps]

@@ -26,8 +26,11 @@ class Weights:
 
     def optional(self, name: str, *shape: int) -> Tensor | None:
         """llama.cpp drops leading dimensions of 1, so a matrix of one row may come as a vector."""
-        tensor = self._unused.pop(name, None)
-        if tensor is None or tensor.shape == shape:
+        if (tensor := self._unused.pop(name, None)) is None:
+            return None
+        if len(shape) > 1 and name.endswith(".weight"):
+            tensor = self._with_factors(tensor, shape[:-2] or (1,))
+        if tensor.shape == shape:
             return tensor
         if (1,) * (len(shape) - len(tensor.shape)) + tensor.shape != shape:
             raise RlxError(
@@ -41,6 +44,16 @@ class Weights:
         if tensor is None:
             raise RlxError(f"{self._source} lacks the tensor {name}; it is not a whole model")
         return tensor
+
+    def height(self, name: str) -> int:
+        """For a matrix whose size no setting gives. 0 if there is none."""
+        return self._unused[name].height if name in self else 0
+
+    def flat(self, name: str, runs: int, size: int) -> Tensor:
+        """A vector, which some files store with a row for each run."""
+        is_cut = name in self and len(self._unused[name].shape) > 1
+        stored = self.take(name, runs, size) if is_cut else self.take(name, runs * size)
+        return Tensor.of_floats(name, stored.floats().ravel())
 
     def updates(self, name: str, shape: tuple[int, ...]) -> list[Update]:
         """What the adapters add to a matrix. One of no strength is checked, and adds nothing."""
@@ -101,6 +114,13 @@ class Weights:
                 raise self._misfit(
                     adapter, name, "this model has no such matrix that can be adapted"
                 )
+
+    def _with_factors(self, matrix: Tensor, count: tuple[int, ...]) -> Tensor:
+        """NVFP4 has a factor for each matrix beside it, and one for engines with 4-bit inputs."""
+        stem = matrix.name.removesuffix(".weight")
+        self._unused.pop(f"{stem}.input_scale", None)
+        scale = self.optional(f"{stem}.scale", *count)
+        return replace(matrix, factors=tuple(scale.floats().tolist())) if scale else matrix
 
     def _take_update(
         self, adapter: Adapter, rest: dict[str, Update], name: str, shape: tuple[int, ...]

@@ -9,9 +9,11 @@ SHORT_TILE_ROWS: int
 PAGE_TOKENS: int
 MOST_TENTATIVE: int
 HADAMARD_RUN: int
+INDEX_BLOCK: int
 
 def usable_tiers() -> list[str]: ...
 def exact_tier(name: str, /) -> str: ...
+def set_grid(type: str, entries: NDArray[np.uint32], /) -> None: ...
 
 class Pool:
     def __init__(self, threads: int, /) -> None: ...
@@ -32,6 +34,7 @@ class Value:
     def width(self) -> int: ...
 
 class Matrix:
+    scale: float
     def __init__(
         self, tier: str, type: str, rows: int, columns: int, memory: NDArray[np.uint8]
     ) -> None: ...
@@ -42,11 +45,45 @@ class Matrix:
     def fill(self, pool: Pool, first: int, rows: NDArray[np.uint8], /) -> bool: ...
 
 class Projection:
-    def __init__(self, x: Value, weights: Sequence[Matrix], /) -> None: ...
+    def __init__(self, x: Value, weights: Sequence[Matrix], bias: Sequence[float], /) -> None: ...
 
 class Attention:
     def __init__(
-        self, head_dim: int, is_q8: bool, window: int, scale: float, is_causal: bool, /
+        self,
+        head_dim: int,
+        is_q8: bool,
+        window: int,
+        scale: float,
+        is_causal: bool,
+        sinks: Sequence[float],
+        biases: Sequence[float],
+        /,
+    ) -> None: ...
+
+class Index:
+    def __init__(self, queries: Value, keys: Value, blocks: int, /) -> None: ...
+
+class Ngrams:
+    def __init__(
+        self,
+        multipliers: Sequence[int],
+        sizes: Sequence[int],
+        offsets: Sequence[int],
+        end_token: int,
+        /,
+    ) -> None: ...
+
+class Rope:
+    def __init__(
+        self,
+        turns: Sequence[float],
+        magnitude: float,
+        interleaved: bool,
+        unrotated: int,
+        shift: int,
+        growth: float,
+        period: int,
+        /,
     ) -> None: ...
 
 class Activation(Enum):
@@ -54,6 +91,8 @@ class Activation(Enum):
     silu = 1
     gelu = 2
     cdf = 3
+    exact_gelu = 4
+    clamped = 5
 
 class Lookup(Enum):
     token = 0
@@ -98,7 +137,7 @@ class Program:
     def select(self, slot: int, x: Value, /) -> Value: ...
     def heads(self, slot: int, x: Value, size: int, order: Sequence[int], /) -> Value: ...
     def gate(self, slot: int, x: Value, gate: Value, activation: Activation, /) -> Value: ...
-    def add(self, slot: int, x: Value, y: Value, /) -> Value: ...
+    def add(self, slot: int, x: Value, y: Value, scale: float, /) -> Value: ...
     def soft_cap(self, x: Value, cap: float, /) -> Value: ...
     def hadamard(
         self, slot: int, x: Value, signs: NDArray[np.float32], block: int, signs_last: bool, /
@@ -110,6 +149,7 @@ class Program:
         weight: NDArray[np.float32],
         epsilon: float,
         bias: Sequence[float],
+        run: int,
         /,
     ) -> Value: ...
     def quantize(self, slot: int, x: Value, weight: Matrix, /) -> Value: ...
@@ -118,25 +158,35 @@ class Program:
         slot: int,
         product: Projection,
         gate: Projection | None,
-        bias: Sequence[float],
         residual: Value | None,
         joins_last: bool,
         activation: Activation,
     ) -> Value: ...
     def route(self, slot: int, x: Value, scores: Value, used: int, rescales: bool, /) -> Value: ...
-    def mix(self, slot: int, x: Value, residual: Value, /) -> Value: ...
-    def rope(
+    def mix(self, slot: int, x: Value, residual: Value | None) -> Value: ...
+    def rope(self, slot: int, x: Value, rope: Rope, /) -> Value: ...
+    def attention(
         self,
         slot: int,
-        x: Value,
-        turns: Sequence[float],
-        magnitude: float,
-        interleaved: bool,
-        unrotated: int,
-        /,
+        queries: Value,
+        keys: Value,
+        values: Value,
+        settings: Attention,
+        index: Index | None,
     ) -> Value: ...
-    def attention(
-        self, slot: int, queries: Value, keys: Value, values: Value, settings: Attention, /
+    def attend_again(self, slot: int, queries: Value, number: int, /) -> Value: ...
+    def fold(self, slot: int, x: Value, size: int, /) -> Value: ...
+    def spread(
+        self, slot: int, x: Value, gates: Value, scale: float, residual: Value | None
+    ) -> Value: ...
+    def likeness(self, slot: int, x: Value, y: Value, size: int, /) -> Value: ...
+    def token_ids(self, slot: int, /) -> Value: ...
+    def history(self, slot: int, x: Value, length: int, step: int, /) -> Value: ...
+    def convolve(
+        self, slot: int, history: Value, length: int, taps: Sequence[float], /
+    ) -> Value: ...
+    def ngrams(
+        self, slot: int, ids: Value, table: Sequence[Matrix], hashing: Ngrams, /
     ) -> Value: ...
     def delta_net(
         self, slot: int, qkv: Value, alpha: Value, beta: Value, net: DeltaNet, /

@@ -50,11 +50,6 @@ std::vector<float> regrouped(const std::vector<float>& convolution, const Layout
     return weights;
 }
 
-double sigmoid(double x) {
-    const double small = portable_exp(-std::abs(x));
-    return (x < 0 ? small : 1) / (1 + small);
-}
-
 double softplus(double x) {
     return std::max(x, 0.0) + portable_log(1 + portable_exp(-std::abs(x)));
 }
@@ -64,7 +59,7 @@ bool to_gates(float* pair, double log_decay, double step_bias) {
     if (!std::isfinite(pair[0]) || !std::isfinite(pair[1])) return pair[0] = pair[1] = 0, false;
     const double exponent = log_decay * softplus(pair[0] + step_bias);
     pair[0] = exponent < FORGOTTEN ? 0 : float(portable_exp(exponent));
-    pair[1] = float(sigmoid(pair[1]));
+    pair[1] = float(portable_sigmoid(pair[1]));
     return true;
 }
 

@@ -45,15 +45,15 @@ Value Program::route(int slot, Value x, Value scores, int used, bool rescales) {
     });
 }
 
-Value Program::mix(int slot, Value x, Value residual) {
-    require(x.routes && !x.quantized_for && !residual.routes && !residual.quantized_for &&
-                x.width == residual.width && x.wanted_only == residual.wanted_only,
+Value Program::mix(int slot, Value x, std::optional<Value> residual) {
+    require(x.routes && !x.quantized_for && (!residual || residual->fits(x)),
             "mix takes the results of experts, as floats");
     const Value out{slot, x.width, x.wanted_only};
     return append(out, [=, this] {
         for_each_row(out, [&](int token) {
             float* sums = row(out, token);
-            std::copy_n(row(residual, token), x.width, sums);
+            residual ? std::copy_n(row(*residual, token), x.width, sums)
+                     : std::fill_n(sums, x.width, 0.0f);
             for (int i = 0; i < x.routes; ++i) {
                 const Choice choice = choices_[token * x.routes + i];
                 const float* result = row(x, choice.row);

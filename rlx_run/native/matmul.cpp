@@ -5,6 +5,9 @@
 #include "program.h"
 
 namespace rlx {
+
+uint32_t GRIDS[GRID_COUNT][MOST_GRID_ENTRIES];
+
 namespace {
 
 // Fewer weights than this cost less than claiming them.
@@ -52,6 +55,13 @@ size_t scratch_bytes(const Matrix& weight, Cut task) {
 struct Factors {
     Value x;
     Matrix weight;
+    std::vector<float> bias{};
+
+    Factors(const Projection& all, size_t index) : x(all.x), weight(all.weights[index]) {
+        if (all.bias.empty()) return;
+        bias.resize(round_up(weight.rows, WIDE_TILE_ROWS));
+        std::copy_n(&all.bias[index * weight.rows], weight.rows, bias.data());
+    }
 };
 
 void add_floats(const float* from, const float* more, int size, float* to) {
@@ -65,7 +75,6 @@ struct Program::Matmul {
     Factors product;
     std::optional<Factors> gate;
     Activation activation;
-    std::vector<float> bias;
     std::optional<Value> residual;
     Value out;
     int expert;  // whose rows it takes, if they are routed
@@ -98,15 +107,15 @@ struct Program::Matmul {
 };
 
 Value Program::matmul(int slot, const Projection& product, const std::optional<Projection>& gate,
-                      std::vector<float> bias, std::optional<Value> residual, bool joins_last,
-                      Activation activation) {
+                      std::optional<Value> residual, bool joins_last, Activation activation) {
     const size_t count = product.weights.size();
     require(count == 1 || (count > 0 && product.x.routes),
             "only routed rows have several matrices");
     const Value out{slot,    product.weights[0].rows,       product.x.wanted_only,
                     nullptr, new_epilogue(WIDEST_EPILOGUE), product.x.routes};
-    for (const auto& [x, weights] : {product, gate.value_or(product)}) {
+    for (const auto& [x, weights, bias] : {product, gate.value_or(product)}) {
         require(weights.size() == count && x.routes == out.routes, "a gate has other experts");
+        require(bias.empty() || bias.size() == count * out.width, "bias of the wrong size");
         for (const Matrix& weight : weights) {
             require(x.width == weight.columns && weight.rows == out.width &&
                         x.wanted_only == out.wanted_only &&
@@ -114,17 +123,14 @@ Value Program::matmul(int slot, const Projection& product, const std::optional<P
                     "activations do not fit the matrix");
         }
     }
-    require(bias.empty() || bias.size() == size_t(out.width), "bias of the wrong size");
     require(!residual || (residual->width == out.width && !residual->quantized_for &&
                           residual->wanted_only == out.wanted_only && !out.routes),
             "residual of the wrong shape");
     require(!joins_last || last_group_, "no product to join");
-    if (!bias.empty()) bias.resize(round_up(out.width, WIDE_TILE_ROWS));
     if (!joins_last) last_group_ = std::make_shared<std::vector<Matmul>>();
     for (size_t i = 0; i < count; ++i) {
-        const auto gating = gate ? std::optional(Factors{gate->x, gate->weights[i]}) : std::nullopt;
-        last_group_->push_back(
-            {{product.x, product.weights[i]}, gating, activation, bias, residual, out, int(i)});
+        const auto gating = gate ? std::optional(Factors(*gate, i)) : std::nullopt;
+        last_group_->push_back({{product, i}, gating, activation, residual, out, int(i)});
     }
     const std::set<int> used{slot, product.x.slot, (gate ? *gate : product).x.slot,
                              residual.value_or(out).slot};
@@ -181,11 +187,14 @@ void Program::multiply(const Matmul& m, int number, Worker& worker) {
                 {tiles + at * p.weight.row_bytes(), p.weight.blocks(), x, count,
                  memory + 2 * m.sums_bytes + scratch_at, fresh && at == 0, sums, step});
         }
-        return reinterpret_cast<float*>(memory + sums_at);
+        float* const sums = reinterpret_cast<float*>(memory + sums_at);
+        if (const float scale = p.weight.scale; scale != 1)
+            for (int i = 0; i < count * height; ++i) sums[i] *= scale;
+        for (int t = 0; t < count && !p.bias.empty(); ++t)
+            add_floats(sums + t * height, &p.bias[top], height, sums + t * height);
+        return sums;
     };
     float* sums = sums_of(m.product, 0, 0, new_tokens);
-    for (int t = 0; t < count && !m.bias.empty(); ++t)
-        add_floats(sums + t * height, &m.bias[top], height, sums + t * height);
     if (m.gate) {
         const bool fresh = new_tokens && !Matmul::alike(m.product, *m.gate);
         const float* gates = sums_of(*m.gate, m.sums_bytes, m.gate_scratch, fresh);

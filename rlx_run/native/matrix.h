@@ -31,7 +31,8 @@ struct Matrix {
     const FormatKernels* format;
     int rows, columns;
     uint8_t* data;
-    bool tiled;  // or `data` is the file's own rows, which are never written
+    bool tiled;       // or `data` is the file's own rows, which are never written
+    float scale = 1;  // of every weight
 
     Matrix(const Tier& tier, const std::string& type, int rows, int columns, uint8_t* data,
            size_t size, bool tiled = true)
@@ -72,10 +73,14 @@ struct Matrix {
     bool read_row(int row, uint8_t* staging, float* out) const {
         const int within = tiled ? row % format->tile_rows : 0;
         const uint8_t* from = data + (row - within) * row_bytes();
-        if (!tiled && row_bytes() == columns * sizeof(float))
-            return memcpy(out, from, row_bytes()), true;
-        if (!tiled && !format->repack(from, 1, blocks(), staging)) return false;
-        return format->read_row(tiled ? from : staging, within, blocks(), out), true;
+        if (!tiled && row_bytes() == columns * sizeof(float)) {
+            memcpy(out, from, row_bytes());
+        } else {
+            if (!tiled && !format->repack(from, 1, blocks(), staging)) return false;
+            format->read_row(tiled ? from : staging, within, blocks(), out);
+        }
+        for (int i = 0; i < columns && scale != 1; ++i) out[i] *= scale;
+        return true;
     }
 
     // Takes `count` rows as a file stores them. False if a scale or a float weight is not finite.

@@ -69,6 +69,7 @@ void bind_program(nb::module_& m) {
     m.attr("SHORT_TILE_ROWS") = SHORT_TILE_ROWS;
     m.attr("PAGE_TOKENS") = PAGE_TOKENS;
     m.attr("MOST_TENTATIVE") = MOST_TENTATIVE;
+    m.attr("INDEX_BLOCK") = INDEX_BLOCK;
     m.attr("HADAMARD_RUN") = HADAMARD_RUN;
     m.def("usable_tiers", [] {
         std::vector<std::string> names;
@@ -78,6 +79,12 @@ void bind_program(nb::module_& m) {
     });
 
     m.def("exact_tier", [](const std::string& name) { return tier_named(name).exact_name; });
+
+    m.def("set_grid", [](const std::string& type, Array<const uint32_t> entries) {
+        uint32_t* grid = format_named(&PORTABLE_TIER, type)->grid;
+        require(grid && entries.size() <= MOST_GRID_ENTRIES, "not a grid of this format");
+        for (size_t i = 0; i < entries.size(); ++i) grid[i] = entries(i) & 0x77777777;
+    });
 
     m.def("read_through", [](const std::string& name, Pool& pool, Array<const uint8_t> memory) {
         constexpr size_t SHARE = 1 << 20;
@@ -92,13 +99,22 @@ void bind_program(nb::module_& m) {
         .def_prop_ro("shared_seconds", &Pool::shared_seconds);
     nb::class_<Page>(m, "Page").def(nb::init<Array<uint8_t>>(), "memory"_a.noconvert());
     nb::class_<Value>(m, "Value").def_ro("slot", &Value::slot).def_ro("width", &Value::width);
-    nb::class_<Projection>(m, "Projection").def(nb::init<Value, std::vector<Matrix>>());
-    nb::class_<Attention>(m, "Attention").def(nb::init<int, bool, int, float, bool>());
+    using Floats = std::vector<float>;
+    using Numbers = std::vector<uint64_t>;
+    nb::class_<Projection>(m, "Projection").def(nb::init<Value, std::vector<Matrix>, Floats>());
+    nb::class_<Attention>(m, "Attention")
+        .def(nb::init<int, bool, int, float, bool, Floats, Floats>());
+    nb::class_<Index>(m, "Index").def(nb::init<Value, Value, int>());
+    nb::class_<Ngrams>(m, "Ngrams").def(nb::init<Numbers, Numbers, Numbers, uint64_t>());
+    nb::class_<Rope>(m, "Rope").def(
+        nb::init<std::vector<double>, double, bool, int, int, double, int>());
     nb::enum_<Activation>(m, "Activation")
         .value("sigmoid", Activation::SIGMOID)
         .value("silu", Activation::SILU)
         .value("gelu", Activation::GELU)
-        .value("cdf", Activation::CDF);
+        .value("cdf", Activation::CDF)
+        .value("exact_gelu", Activation::EXACT_GELU)
+        .value("clamped", Activation::CLAMPED);
     nb::enum_<Lookup>(m, "Lookup")
         .value("token", Lookup::TOKEN)
         .value("position", Lookup::POSITION)
@@ -130,6 +146,7 @@ void bind_program(nb::module_& m) {
                               const_cast<uint8_t*>(rows.data()), rows.size(), false);
             },
             "tier"_a, "type"_a, "columns"_a, "rows"_a.noconvert(), nb::keep_alive<0, 4>())
+        .def_rw("scale", &Matrix::scale)
         .def_prop_ro("quantized", [](const Matrix& self) { return bool(self.format->quantize); })
         .def(
             "fill",
@@ -159,17 +176,25 @@ void bind_program(nb::module_& m) {
         .def("hadamard",
              [](Program& self, int slot, Value x, Array<const float> signs, int block,
                 bool signs_last) { return self.hadamard(slot, x, copy(signs), block, signs_last); })
-        .def(
-            "norm",
-            [](Program& self, int slot, Value x, Array<const float> weight, float epsilon,
-               std::vector<float> bias) { return self.norm(slot, x, copy(weight), epsilon, bias); })
+        .def("norm", [](Program& self, int slot, Value x, Array<const float> weight, float epsilon,
+                        Floats bias,
+                        int run) { return self.norm(slot, x, copy(weight), epsilon, bias, run); })
         .def("quantize", &Program::quantize)
-        .def("matmul", &Program::matmul, "slot"_a, "product"_a, "gate"_a.none(), "bias"_a,
+        .def("matmul", &Program::matmul, "slot"_a, "product"_a, "gate"_a.none(),
              "residual"_a.none(), "joins_last"_a, "activation"_a)
         .def("route", &Program::route)
-        .def("mix", &Program::mix)
+        .def("mix", &Program::mix, "slot"_a, "x"_a, "residual"_a.none())
         .def("rope", &Program::rope)
-        .def("attention", &Program::attention)
+        .def("attention", &Program::attention, "slot"_a, "queries"_a, "keys"_a, "values"_a,
+             "settings"_a, "index"_a.none())
+        .def("attend_again", &Program::attend_again)
+        .def("fold", &Program::fold)
+        .def("spread", &Program::spread, "slot"_a, "x"_a, "gates"_a, "scale"_a, "residual"_a.none())
+        .def("likeness", &Program::likeness)
+        .def("token_ids", &Program::token_ids)
+        .def("history", &Program::history)
+        .def("convolve", &Program::convolve)
+        .def("ngrams", &Program::ngrams)
         .def("delta_net", &Program::delta_net)
         .def("run", &run, "pool"_a, "spans"_a, "result"_a, "out"_a.noconvert(),
              "given"_a.noconvert() = nb::none(), "emitted"_a.noconvert() = nb::none());

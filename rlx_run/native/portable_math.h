@@ -28,6 +28,11 @@ inline double portable_exp(double x) {
     return std::ldexp(series, int(twos));
 }
 
+inline double portable_sigmoid(double x) {
+    const double small = portable_exp(-std::abs(x));
+    return (x < 0 ? small : 1) / (1 + small);
+}
+
 struct Rotation {
     double cos, sin;
 };

@@ -39,12 +39,36 @@ struct Exchange {
 // What picks a token's row of a table.
 enum class Lookup { TOKEN, POSITION, SEGMENT };
 
+struct Rope {
+    std::vector<double> turns;  // of each pair of a head, from one position to the next
+    double magnitude;
+    bool interleaved;
+    int unrotated = 0;  // elements at the end of a head, which are in no pair
+    int shift = 0;      // is added to each position
+    // The magnitude is multiplied by 1 + growth * ln(1 + the whole periods in the position).
+    double growth = 0;
+    int period = 1;
+
+    bool operator==(const Rope&) const = default;
+};
+
 struct Attention {
     int head_dim;
     bool is_q8;
-    int window = 0;   // a query sees so many positions, its own included, or all of them if it is 0
-    float scale = 0;  // of the scores, or 0 for the usual one
+    int window = 0;         // a query sees only positions that are nearer than this, unless it is 0
+    float scale = 0;        // of the scores, or 0 for the usual one
     bool is_causal = true;  // or each token sees its whole span, which no later step continues
+    std::vector<float> sinks{};  // for each head, one more score, which has no value
+    // For each head, a term for the score at each distance. The middle one is for 0.
+    std::vector<float> biases{};
+};
+
+// Picks rows of a table by hashing a token with those before it. Each longer n-gram has its own
+// share of the heads.
+struct Ngrams {
+    std::vector<uint64_t> multipliers;     // for the token itself, and then for each earlier one
+    std::vector<uint64_t> sizes, offsets;  // of each head's rows
+    uint64_t end_token;  // stands for itself and all before it, and for those before the first
 };
 
 struct DeltaNet {
@@ -80,6 +104,11 @@ struct Value {
     // An odd number of cache lines, so that neighbouring rows do not compete for one cache set.
     size_t stride = round_up(bytes(), 64) | 64;
 
+    // Whether it has a row of floats for each of the other's tokens, and as wide.
+    bool fits(const Value& other) const {
+        return !quantized_for && !routes && width == other.width &&
+               wanted_only == other.wanted_only;
+    }
     size_t bytes() const {
         if (!quantized_for) return round_up(width, WIDE_TILE_ROWS) * sizeof(float);
         return size_t(width / quantized_for->block_weights) * quantized_for->activation_bytes;
@@ -89,6 +118,16 @@ struct Value {
 struct Projection {
     Value x;
     std::vector<Matrix> weights;  // one, or if x is routed, one for each expert
+    std::vector<float> bias{};    // for each of their rows, if there is one
+};
+
+// Sparse attention sees the best blocks of this many positions, and those after the last whole one.
+constexpr int INDEX_BLOCK = 4;
+
+// A block's score is the sum of the positive products of its key with the heads of a query.
+struct Index {
+    Value queries, keys;  // A block has the key of its last token.
+    int blocks;           // that a token sees
 };
 
 // Memory that starts on a cache line, only grows, and forgets its contents when it does.
@@ -133,31 +172,48 @@ class Program {
     // Takes the heads of `size` elements that `order` lists.
     Value heads(int slot, Value x, int size, std::vector<int> order);
     Value gate(int slot, Value x, Value gate, Activation activation);
-    Value add(int slot, Value x, Value y);
+    Value add(int slot, Value x, Value y, float scale = 1);
     // cap * tanh(x / cap), written over x.
     Value soft_cap(Value x, float cap);
     // Transforms each run of `block` elements, and multiplies by `signs` before or after that.
     Value hadamard(int slot, Value x, std::vector<float> signs, int block, bool signs_last);
-    // Normalizes each run of weight.size() elements. With a bias, it is a LayerNorm.
+    // Normalizes each `run` of elements, by default weight.size(). With a bias, it is a LayerNorm.
     Value norm(int slot, Value x, std::vector<float> weight, float epsilon,
-               std::vector<float> bias = {});
+               std::vector<float> bias = {}, int run = 0);
     Value quantize(int slot, Value x, Matrix weight);
-    // activation(gate) * (product + bias) + residual, with whichever parts are given. If it
+    // activation(gate) * product + residual, with whichever parts are given. If it
     // `joins_last`, it runs at once with the product before it, whose slots it must not touch.
     Value matmul(int slot, const Projection& product, const std::optional<Projection>& gate,
-                 std::vector<float> bias, std::optional<Value> residual, bool joins_last = false,
+                 std::optional<Value> residual, bool joins_last = false,
                  Activation activation = Activation::SILU);
     // Copies each row of x for the `used` experts with its best scores. Their weights are the
     // softmax of all the scores or, if it `rescales`, of theirs alone. They last until the next.
     Value route(int slot, Value x, Value scores, int used, bool rescales);
     // Adds each token's routed rows to its residual, with their weights, from the best expert on.
-    Value mix(int slot, Value x, Value residual);
-    // `turns` is how far each pair of a head turns from one position to the next. The last
-    // `unrotated` elements of a head are in no pair.
-    Value rope(int slot, Value x, std::vector<double> turns, double magnitude, bool interleaved,
-               int unrotated);
-    Value attention(int slot, Value queries, Value keys, Value values, Attention settings);
+    Value mix(int slot, Value x, std::optional<Value> residual);
+    Value rope(int slot, Value x, const Rope& rope);
+    Value attention(int slot, Value queries, Value keys, Value values, const Attention& settings,
+                    std::optional<Index> index = {});
+    // Attends to the keys and values of an earlier attention. The first has the number 0.
+    Value attend_again(int slot, Value queries, size_t number);
     Value delta_net(int slot, Value qkv, Value alpha, Value beta, const DeltaNet& net);
+
+    // The sum of the runs of `size` elements.
+    Value fold(int slot, Value x, int size);
+    // A run for each gate: scale * sigmoid(gate) * x, added to the same run of any residual.
+    Value spread(int slot, Value x, Value gates, float scale, std::optional<Value> residual);
+    // For each run, the signed square root of the product of x and y over the root of `size`.
+    Value likeness(int slot, Value x, Value y, int size);
+
+    // Each token's id plus one.
+    Value token_ids(int slot);
+    // Joins the rows of `length` tokens that lie `step` apart and end with this one. It owns a
+    // state in each sequence. Before the first token, the rows are zeros.
+    Value history(int slot, Value x, int length, int step);
+    // The silu of the sum of a history's rows, each multiplied by its own run of `taps`.
+    Value convolve(int slot, Value history, int length, std::vector<float> taps);
+    // Takes a history of `token_ids`. The table may come in parts of one height.
+    Value ngrams(int slot, Value ids, std::vector<Matrix> table, Ngrams hashing);
 
     // Writes the wanted rows of `result` to `out`. False if a value was not finite on the way.
     bool run(Pool& pool, const std::vector<Span>& spans, Value result, float* out, size_t size,
@@ -175,10 +231,23 @@ class Program {
     };
     // The cosines and then the sines for each token of this step.
     struct RotationTable {
-        std::vector<double> turns;
-        double magnitude;
+        Rope rope;
         std::vector<float> rows;
     };
+    // Where an attention keeps its keys and values in a page. Those of any index follow them.
+    struct Cache {
+        Attention settings;
+        int kv_heads;
+        size_t base, head_bytes;
+        std::optional<Index> index;
+
+        bool slides() const { return settings.window && settings.is_causal; }
+        size_t index_at() const { return base + kv_heads * head_bytes; }
+        const std::vector<uint8_t*>& pages(const Span& span) const {
+            return slides() ? span.window_pages : span.pages;
+        }
+    };
+    using Blocks = std::vector<int32_t>;
 
     struct Choice {
         int expert;
@@ -212,12 +281,20 @@ class Program {
     void fill(RotationTable& table);
     void store_head(const float* key, const float* value, int dims, bool is_q8, int slot,
                     uint8_t* head);
+    // `fresh` has this step's keys and values, unless they are stored already.
+    Value attend(int slot, Value queries, const Cache& cache, std::vector<Value> fresh);
+    // For each query's token, the blocks that it sees in their order, or none if it sees them all.
+    std::vector<Blocks> choose_blocks(const Cache& cache);
+    // Copies some blocks of one head into pages of their own, which follow each other from `to` on.
+    static std::vector<uint8_t*> gather_blocks(const Cache& cache, const Span& span, int head,
+                                               const Blocks& blocks, uint8_t* to);
 
     const Tier& tier_;
     std::vector<std::function<void()>> operations_;
     std::vector<Value> outputs_;
     std::vector<double> seconds_;
     std::deque<RotationTable> rotations_;
+    std::deque<Cache> caches_;
     std::deque<Epilogue> epilogues_;
     // The last job, while nothing that runs on its own has come after it.
     std::set<int> job_slots_;

@@ -96,9 +96,7 @@ Value Program::heads(int slot, Value x, int size, std::vector<int> order) {
 }
 
 Value Program::gate(int slot, Value x, Value gate, Activation activation) {
-    require(!x.quantized_for && !gate.quantized_for && x.width == gate.width &&
-                x.wanted_only == gate.wanted_only,
-            "gate of the wrong shape");
+    require(x.fits(gate) && gate.fits(x), "gate of the wrong shape");
     const Value out{slot, x.width, x.wanted_only};
     const auto apply = [=, this](int token, int first, int count) {
         if (slot != x.slot) std::copy_n(row(x, token) + first, count, row(out, token) + first);
@@ -109,15 +107,14 @@ Value Program::gate(int slot, Value x, Value gate, Activation activation) {
                   [=, this] { for_each_row(out, [&](int token) { apply(token, 0, x.width); }); });
 }
 
-Value Program::add(int slot, Value x, Value y) {
-    require(!x.quantized_for && !y.quantized_for && x.width == y.width &&
-                x.wanted_only == y.wanted_only,
-            "terms of different shapes");
+Value Program::add(int slot, Value x, Value y, float scale) {
+    require(x.fits(y) && y.fits(x), "terms of different shapes");
     const Value out{slot, x.width, x.wanted_only};
     return append(out, [=, this] {
         for_each_row(out, [&](int token) {
             const float* first = row(x, token);
-            std::transform(first, first + x.width, row(y, token), row(out, token), std::plus());
+            std::transform(first, first + x.width, row(y, token), row(out, token),
+                           [scale](float a, float b) { return (a + b) * scale; });
         });
     });
 }
@@ -161,17 +158,17 @@ Value Program::hadamard(int slot, Value x, std::vector<float> signs, int block, 
 }
 
 Value Program::norm(int slot, Value x, std::vector<float> weight, float epsilon,
-                    std::vector<float> bias) {
-    const int size = int(weight.size());
-    require(!x.quantized_for && size > 0 && x.width % size == 0 &&
-                (bias.empty() || bias.size() == weight.size()),
+                    std::vector<float> bias, int run) {
+    const int size = run ? run : int(weight.size());
+    require(!x.quantized_for && size > 0 && !weight.empty() && weight.size() % size == 0 &&
+                x.width % weight.size() == 0 && (bias.empty() || bias.size() == size_t(size)),
             "norm weight of the wrong size");
     const Value out{slot, x.width, x.wanted_only};
     return append_columns(out, x, size, [=, this](int token, int first, int count) {
         for (int at = first; at < first + count; at += size) {
             float *from = row(x, token) + at, *to = row(out, token) + at;
             if (!bias.empty()) tier_.center(from, size, to), from = to;
-            check(tier_.norm(from, weight.data(), size, epsilon, to));
+            check(tier_.norm(from, &weight[at % weight.size()], size, epsilon, to));
             std::transform(bias.begin(), bias.end(), to, to, std::plus());
         }
     });
@@ -191,28 +188,31 @@ Value Program::quantize(int slot, Value x, Matrix weight) {
 }
 
 void Program::fill(RotationTable& table) {
-    const size_t pairs = table.turns.size();
+    const Rope& rope = table.rope;
+    const size_t pairs = rope.turns.size();
     table.rows.resize(tokens_[0].size() * 2 * pairs);
     pool_->run(int(tokens_[0].size()), 8, [&](int token, int) {
+        const int position = tokens_[0][token].position + rope.shift;
+        const double stretch = rope.growth ? portable_log(1 + position / rope.period) : 0;
+        const double magnitude = rope.magnitude * (1 + rope.growth * stretch);
         float* to = &table.rows[token * 2 * pairs];
         for (size_t i = 0; i < pairs; ++i) {
-            const Rotation rotation =
-                portable_rotation(table.turns[i] * tokens_[0][token].position);
-            to[i] = float(rotation.cos * table.magnitude);
-            to[pairs + i] = float(rotation.sin * table.magnitude);
+            const Rotation rotation = portable_rotation(rope.turns[i] * position);
+            to[i] = float(rotation.cos * magnitude);
+            to[pairs + i] = float(rotation.sin * magnitude);
         }
     });
 }
 
-Value Program::rope(int slot, Value x, std::vector<double> turns, double magnitude,
-                    bool interleaved, int unrotated) {
-    const int pairs = int(turns.size()), dims = 2 * pairs + unrotated;
-    require(!x.quantized_for && pairs > 0 && unrotated >= 0 && x.width % dims == 0,
-            "bad head size for rope");
-    if (rotations_.empty() || rotations_.back().turns != turns ||
-        rotations_.back().magnitude != magnitude)
-        rotations_.push_back({turns, magnitude, {}});
-    RotationTable* table = &rotations_.back();
+Value Program::rope(int slot, Value x, const Rope& rope) {
+    const int pairs = int(rope.turns.size()), dims = 2 * pairs + rope.unrotated;
+    require(!x.quantized_for && pairs > 0 && rope.unrotated >= 0 && x.width % dims == 0 &&
+                rope.shift >= 0 && rope.period > 0,
+            "bad sizes for rope");
+    const auto known = std::ranges::find(rotations_, rope, &RotationTable::rope);
+    RotationTable* table =
+        known == rotations_.end() ? &rotations_.emplace_back(RotationTable{rope, {}}) : &*known;
+    const bool interleaved = rope.interleaved;
     const Value out{slot, x.width, x.wanted_only};
 
     return append_columns(out, x, dims, [=, this](int token, int first, int count) {

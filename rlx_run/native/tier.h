@@ -24,7 +24,14 @@ constexpr int MAX_HEAD_DIM = 1024;
 constexpr int HADAMARD_RUN = 16;
 
 // GELU is its approximation by tanh. The exact one is x times the normal distribution's CDF.
-enum class Activation { SIGMOID, SILU, GELU, CDF };
+// CLAMPED is gpt-oss's, which also limits what it multiplies.
+enum class Activation { SIGMOID, SILU, GELU, CDF, EXACT_GELU, CLAMPED };
+
+// The grids of the IQ formats, which the caller fills before it uses one. An entry has a nibble for
+// each weight, the rank of its level: weight i is in byte i % 4, and from 4 on in its high nibble.
+enum Grid { IQ1_GRID, IQ2_XXS_GRID, IQ2_XS_GRID, IQ2_S_GRID, IQ3_XXS_GRID, IQ3_S_GRID, GRID_COUNT };
+constexpr int MOST_GRID_ENTRIES = 2048;
+extern uint32_t GRIDS[GRID_COUNT][MOST_GRID_ENTRIES];
 
 // Rows of floats, or of quantized activations.
 struct Rows {
@@ -52,6 +59,7 @@ struct FormatKernels {
     int activation_bytes;  // for each block of one token; 0 when activations stay floats
     int panel_bytes;       // of scratch for each block
     int table_bytes;       // of scratch for each block of each token
+    uint32_t* grid;        // if it has one
 
     // Lays out `count` rows of a file as one tile. False if a scale is not finite.
     bool (*repack)(const uint8_t* rows, int count, size_t blocks, uint8_t* tile);
@@ -73,6 +81,8 @@ struct AttentionTask {
     float* outputs[QUERY_BLOCK];
     // Each query sees the positions from its start up to its length. Both are in rising order.
     int starts[QUERY_BLOCK], lengths[QUERY_BLOCK];
+    // Where not null, one more score that has no value, and a term for the score of each position.
+    const float *sinks[QUERY_BLOCK], *biases[QUERY_BLOCK];
     uint8_t* const* pages;
     size_t keys, values;  // byte offsets into each page
 };
@@ -108,7 +118,7 @@ struct Tier {
     void (*delta_rule)(const DeltaStep& step);
     // In place. `size` is a power of two, and at least HADAMARD_RUN.
     void (*hadamard)(float* x, int size);
-    // `scratch` holds count * (2 * head_dim + the longest length + 4 * TILE_ROWS) floats.
+    // `scratch` holds count * (2 * head_dim + the longest length + 5 * TILE_ROWS) floats.
     void (*attend)(const AttentionTask& task, float* scratch);
     // The same for 8-bit pages, whose heads are whole tiles wide. False on a value not finite.
     bool (*store_q8)(const float* key, const float* value, int dims, int slot, uint8_t* keys,

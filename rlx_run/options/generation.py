@@ -15,7 +15,7 @@ from rlx_run.options.base import (
     structure,
 )
 from rlx_run.options.loading import SpeculationOptions
-from rlx_run.options.types import FLAG, integer, number, path
+from rlx_run.options.types import FLAG, choice, integer, number, path
 
 DEFAULT_DATE = "2024-07-26"
 CHAT_REPLY_TOKENS = 4096  # a conversation's default for `max_tokens`
@@ -70,6 +70,9 @@ class TemplateOptions(Options):
     )
     think: bool | None = prompting(
         None, FLAG, "Ask the model to reason first, or not to.", kind="template"
+    )
+    reasoning_effort: str | None = prompting(
+        None, choice("minimal", "low", "medium", "high"), "How long any reasoning should be."
     )
     think_budget: int | None = prompting(
         None, integer(0), "End any reasoning after so many tokens."
@@ -199,6 +202,11 @@ class GenerationOptions(ReplyOptions):
     def is_bound(self) -> bool:
         """Whether the whole reply must fit a grammar."""
         return self.must_call or bool(self.changed(*CONSTRAINTS))
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether some of it must."""
+        return self.is_bound or any(tool.get("strict") for tool in self.functions.values())
 
 
 CONSTRAINTS = GenerationOptions.of_kind("constraint")

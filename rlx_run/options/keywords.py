@@ -50,6 +50,7 @@ class GenerationKeywords(TypedDict, Generic[Parsed], total=False):
     chat_template_kwargs: Mapping[str, Any] | str | None
     date: str | date | None
     think: bool | None
+    reasoning_effort: str | None
     think_budget: int | None
     describe_tools: bool | None
     max_tokens: int | None

@@ -15,7 +15,7 @@ from rlx_run.protocol.bodies import PLAIN_OPTIONS, Items, Json, ModelName, Stric
 from rlx_run.protocol.content import function_tool, leave_out, record_of, result_text, unsupported
 from rlx_run.protocol.errors import OPENAI_NAMES, Dialect
 from rlx_run.protocol.reply_blocks import Block, Blocks, Change
-from rlx_run.protocol.request import THINK_BUDGETS, NeutralRequest
+from rlx_run.protocol.request import NeutralRequest, effort_level
 from rlx_run.runner.results import Generation
 from rlx_run.text.chat.fitting import joined_turns
 
@@ -104,7 +104,8 @@ class CountRequest(Strict):
             "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
             "think": think,
-            "think_budget": THINK_BUDGETS.get(effort) if budget is None else budget,
+            "think_budget": budget,
+            "reasoning_effort": effort_level(effort),
             "schema": output.format and output.format.content,
         }
         return NeutralRequest(options | self._sampling(), messages)

@@ -23,7 +23,7 @@ LOAD_OPTIONS = {
 OLLAMA = Dialect(
     OPENAI_NAMES
     | {ours: f"options.{theirs}" for theirs, ours in OPTIONS.items()}
-    | {"schema": "format", "think": "think", "think_budget": "think"},
+    | {"schema": "format", "think": "think", "reasoning_effort": "think"},
     "the input length exceeds the context length",
     lambda body, status: {"error": body["error"]["message"]},
 )
@@ -113,7 +113,7 @@ class GenerateRequest(_Generating):
     def neutral(self, has_template: bool) -> NeutralRequest:
         options = self._options()
         if self.raw or self.suffix or not (has_template or self.system):
-            options |= {"suffix": self.suffix or None, "think": None, "think_budget": None}
+            options |= {"suffix": self.suffix or None, "think": None, "reasoning_effort": None}
             request = NeutralRequest(options, prompts=[self.prompt])
         else:
             question = [{"role": "user", "content": self.prompt}]

@@ -19,7 +19,7 @@ TEXT_KEYS["refusal"] = "refusal"
 RESPONSES_NAMES = OPENAI_NAMES | {
     "max_tokens": "max_output_tokens",
     "schema": "text.format",
-    **dict.fromkeys(("think", "think_budget"), "reasoning.effort"),
+    **dict.fromkeys(("think", "reasoning_effort"), "reasoning.effort"),
 }
 RESPONSES = Dialect(RESPONSES_NAMES, "Your input exceeds the context window of this model")
 HOSTED_ITEM = re.compile(r"\w+_call(_output)?|mcp_\w+")

@@ -20,7 +20,6 @@ from rlx_run.text.reasoning import may_reason
 
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "seed")
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-THINK_BUDGETS = {"minimal": 128, "low": 512, "medium": 2048}  # in tokens; higher ones have no limit
 
 
 class Choice(NamedTuple):
@@ -127,4 +126,8 @@ class NeutralRequest:
 
 def effort_options(effort: Effort | None) -> dict[str, Any]:
     """OpenAI's word for how much a model should reason."""
-    return {"think": effort != "none", "think_budget": THINK_BUDGETS.get(effort)} if effort else {}
+    return {"think": effort != "none", "reasoning_effort": effort_level(effort)} if effort else {}
+
+
+def effort_level(effort: str | None) -> str | None:
+    return {"none": None, "xhigh": "high", "max": "high"}.get(effort or "none", effort)

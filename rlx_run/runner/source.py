@@ -11,11 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from rlx_run.backends.base import Backend
+from rlx_run.backends.budget import stays_in_file
 from rlx_run.backends.choose import load_backend
 from rlx_run.backends.resources import UNSHARED, Resources
 from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.adapter import Adapter, read_adapter
-from rlx_run.checkpoint.base import Addition, Metadata
+from rlx_run.checkpoint.base import LARGE_TABLE, Addition, Metadata
 from rlx_run.checkpoint.embedding_keys import DIMENSIONS
 from rlx_run.checkpoint.hf.adapter_files import with_files_of_adapters
 from rlx_run.checkpoint.hf.settings import SAMPLING_KEYS
@@ -134,7 +135,9 @@ class ModelSource:
             raise error.within(Option("draft_weights")) from None
 
     def prepared(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        return requantize(with_stacked_experts(tensors), getattr(self._options, "quantize", None))
+        stays_in_file = (LARGE_TABLE,) if isinstance(self._options, ModelOptions) else ()
+        type_name = getattr(self._options, "quantize", None)
+        return requantize(with_stacked_experts(tensors), type_name, stays_in_file)
 
     @property
     def _may_draft(self) -> bool:
@@ -179,7 +182,7 @@ class ModelSource:
     def width_for(self, options: EmbeddingOptions) -> int:
         """Of its result for one text."""
         self.require(options.USE)
-        size = self.config.hidden_size if options.USE == "embed" else 1
+        size = self.config.vector_size if options.USE == "embed" else 1
         usual = min(self.checkpoint.metadata.value(DIMENSIONS, int, size), size)
         if (wanted := getattr(options, "dimensions", None) or usual) > size:
             raise UsageError(
@@ -199,7 +202,9 @@ class ModelSource:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(matrix.nbytes for matrix in {m for op in self.program for m in op.matrices})
+        """Of those that are loaded."""
+        matrices = {matrix for op in self.program for matrix in op.matrices}
+        return sum(matrix.nbytes for matrix in matrices if not stays_in_file(matrix))
 
     def packed_bytes(self, options: ModelOptions, with_mappable: bool = True) -> int:
         """The memory that its weights take once they are loaded on the CPU."""
@@ -208,7 +213,8 @@ class ModelSource:
 
         matrices = {matrix for op in self.program for matrix in op.matrices}
         sources = (runnable(matrix, options.packed) for matrix in matrices)
-        return sum(tiled_bytes(one) for one in sources if with_mappable or not one.mapped)
+        is_counted = (one for one in sources if with_mappable or not one.mapped)
+        return sum(tiled_bytes(one) for one in is_counted if not stays_in_file(one))
 
     @cached_property
     def vocabulary(self) -> Metadata:
@@ -270,7 +276,9 @@ class ModelSource:
                 digest.update(f" {field}=".encode())
                 if isinstance(value, Tensor):
                     digest.update(
-                        repr((value.name, value.type, value.shape, value.origin)).encode()
+                        repr(
+                            (value.name, value.type, value.shape, value.origin, value.factors)
+                        ).encode()
                     )
                     digest.update(value.read(0, 1).tobytes())
                 elif not isinstance(value, BlockResults):  # whose operations came before

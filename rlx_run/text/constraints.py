@@ -43,7 +43,7 @@ class Constraints:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
 
     def for_reply(self, form: ReplyFormat, options: GenerationOptions) -> "Constraint | None":
-        if not options.is_bound and not any(f.get("strict") for f in options.functions.values()):
+        if not options.is_constrained:
             return None
         if len(self._tokenizer) == 0:
             raise RlxError(

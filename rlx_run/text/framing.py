@@ -153,6 +153,9 @@ def _ends(tokenizer: Tokenizer, keys: Metadata) -> list[list[int]]:
 
 
 def _template(tokenizer: Tokenizer, keys: Metadata) -> list[list[int]]:
+    separator = keys.optional("tokenizer.ggml.seperator_token_id", int)
+    if separator is not None and RERANK_TEMPLATE not in keys:  # as an encoder has
+        return [tokenizer.with_bos([]), [separator], [separator]]
     match = re.fullmatch(
         r"(.*?)\{query\}(.*?)\{document\}(.*)", keys.value(RERANK_TEMPLATE, str), re.S
     )

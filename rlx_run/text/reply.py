@@ -9,6 +9,7 @@ import numpy as np
 
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.options.generation import GenerationOptions
+from rlx_run.text.channels import Channels
 from rlx_run.text.chat.prompt import Prompt
 from rlx_run.text.constraints import Choices, Constraint
 from rlx_run.text.reasoning import Reasoning
@@ -38,6 +39,7 @@ class Reply:
         self.pieces: list[Piece] = []  # one for each token
         self.labels = constraint.labels if isinstance(constraint, Choices) else {}
         self._tokenizer = tokenizer = prompt.tokenizer
+        self.banned_ids = tokenizer.suppressed_ids
         self._constraint, self._keeps_control = constraint, options.special
         self._end_ids = frozenset() if options.ignore_eos else tokenizer.end_ids
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
@@ -47,7 +49,8 @@ class Reply:
         self._drops_space = tokenizer.adds_space and all(map(tokenizer.is_control, prompt.ids))
         self._is_exact = options.is_bound  # the grammar has allowed just these bytes
 
-        self._reasoning = Reasoning(prompt, options)
+        has_channels = prompt.reply_format.HAS_CHANNELS and not options.special
+        self._reasoning = (Channels if has_channels else Reasoning)(prompt, options)
         self._drops_newlines = self._reasoning.is_open
 
         self._calls, self._many_calls = None, options.parallel_tool_calls
@@ -70,13 +73,16 @@ class Reply:
 
     @property
     def is_free(self) -> bool:
-        return not (self._constraint or self._guard) and self._reasoning.due_token is None
+        is_steered = (self._reasoning.due_token, self._reasoning.banned_token) != (None, None)
+        return not (self._constraint or self._guard or is_steered)
 
     def restrict(self, logits: Floats, drawn: Callable[[Floats], int]) -> Floats:
         """A constraint starts after the reasoning, which may hold anything but an end token."""
         reasoning = self._reasoning
         if reasoning.due_token is not None:
             allowed = np.arange(len(logits)) == reasoning.due_token
+        elif reasoning.banned_token is not None:
+            allowed = np.arange(len(logits)) != reasoning.banned_token
         elif self._constraint is None:
             return self._guard.restrict(logits, drawn) if self._guard else logits
         elif reasoning.is_open:
@@ -118,7 +124,8 @@ class Reply:
 
     def read(self, token_id: int, is_end: bool, last: bool) -> Piece:
         """With the last token comes all that was held back."""
-        thinking, is_tag = self._reasoning.is_open, self._reasoning.push(token_id)
+        thinking, in_its_place = self._reasoning.is_open, self._reasoning.push(token_id)
+        is_tag = in_its_place is not None
         is_control = self._tokenizer.is_control(token_id) and token_id not in self._call_tags
         hidden = (is_end or is_control) and not self._keeps_control
         data = b"" if is_tag or hidden else self._tokenizer.token_bytes(token_id)
@@ -128,6 +135,7 @@ class Reply:
         if self._drops_newlines and (thinking or not self._is_exact):
             text = text.lstrip("\n")
         self._drops_newlines = is_tag or (self._drops_newlines and not text)
+        text += in_its_place or ""
         if text.strip() or (self._is_exact and not thinking):
             self._reasoning.may_open = False
         answer = self._stops.push("" if thinking else text, last, token_id if hidden else -1)

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from layouts import ENCODERS
 from random_models import SMALL, Shape, write_model
 from support import CROSS_ENCODER, log_softmax, rewrite
 
@@ -30,7 +31,9 @@ def quantized(source, recipe):
     return path
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "arch", [arch for arch in ARCHITECTURES if arch != "mpnet"]
+)  # which it lacks
 def test_every_architecture(tmp_path, arch):
     source = write_model(tmp_path / "m.gguf", "F16", replace(SMALL[arch], hadamard_block=0))
     if arch == "bert":  # with one token type, as XLM-RoBERTa has
@@ -39,7 +42,7 @@ def test_every_architecture(tmp_path, arch):
         source = rewrite(source, tmp_path / "one.gguf", {}, changes)
     path = quantized(source, "Q8_0")
     assert read_gguf(path).read_tensors()["token_embd.weight"].type.name == "Q8_0"
-    if arch == "bert":
+    if arch in ENCODERS:
         before, after = (load(file).embed(["some words"])[0] for file in (source, path))
         assert before @ after > 0.999
     else:

@@ -1,4 +1,4 @@
-"""Experts, sliding windows, Gemma 3, Phi and Granite, against Transformers and llama.cpp."""
+"""Each family beyond the plain Llama, against Transformers and llama.cpp."""
 
 import itertools
 import json
@@ -20,7 +20,11 @@ from rlx_run.checkpoint.tensor import Tensor
 IDS = np.random.default_rng(0).integers(0, 100_000, 700).tolist()
 SHORT, LONG = 5, 150  # the second is past every window, and past the original context of LongRoPE
 MIXTRAL = Shape("llama", ffn=256, experts=4, experts_used=2)
-SHAPES = {name: SMALL[name] for name in ("qwen3moe", "qwen35moe", "gemma3", "phi3", "granite")}
+FAMILIES = ("qwen3moe", "qwen35moe", "qwen4exp", "gemma3", "gemma4", "gpt-oss", "phi3", "granite")
+SHAPES = {name: SMALL[name] for name in (*FAMILIES, "smollm3", "mistral3")}
+SHAPES["gemma4 with experts"] = replace(
+    SMALL["gemma4"], shared_layers=0, layer_input=0, experts=5, experts_used=2
+)
 SHAPES["mixtral"] = MIXTRAL
 IN_THE_FILE = {"max_memory_gb": 0.2, "max_seq": 10**6}  # which leaves no room for weights
 
@@ -83,6 +87,13 @@ def test_the_shape_of_qwen3_30b_a3b_matches_llama_cpp(answer_of, tmp_path, shape
         ("gemma3", "F16", "q8"),
         ("phi3", "Q4_K", "f16"),
         ("granite", "Q4_K", "f16"),
+        ("qwen4exp", "IQ2_S", "f16"),
+        ("qwen4exp", "Q4_0", "q8"),
+        ("gemma4", "IQ3_S", "q8"),
+        ("gemma4 with experts", "NVFP4", "f16"),
+        ("gpt-oss", "MXFP4_MOE", "f16"),
+        ("gpt-oss", "Q8_0", "q8"),
+        ("mistral3", "IQ1_M", "f16"),
     ],
 )
 def test_the_same_bits_everywhere(tmp_path, monkeypatch, caplog, name, type_name, kv_type):

@@ -30,13 +30,15 @@ class Layer {
         const Value queries = rope(norm(linear(x, WIDTH), HEAD), true);
         const Value keys = rope(norm(linear(x, 2 * HEAD), HEAD), false);
         const Value values = norm(linear(x, 2 * HEAD), HEAD);
-        const Value plain = program_.attention(slot_++, queries, keys, values, {HEAD, false});
-        const Value mixed =
-            program_.attention(slot_++, plain, keys, values, {HEAD, true, 37, 0.1f});
-        const Projection up = projection(mixed, WIDTH), gate = projection(mixed, WIDTH);
-        const Value gated =
-            program_.matmul(slot_++, up, gate, floats(WIDTH), x, false, Activation::GELU);
-        const Value last = experts(norm(delta_net(norm(gated, WIDTH)), WIDTH));
+        const Value plain = program_.attention(slot_++, queries, keys, values, {HEAD, false},
+                                               Index{queries, keys, 9});
+        const Attention sliding{HEAD, true, 37, 0.1f, true, floats(4), floats(4 * 2 * TOKENS)};
+        const Value near = program_.attention(slot_++, plain, keys, values, sliding);
+        const Value mixed = program_.attend_again(slot_++, near, 1);
+        Projection up = projection(mixed, WIDTH), gate = projection(mixed, WIDTH);
+        up.bias = floats(WIDTH);
+        const Value gated = program_.matmul(slot_++, up, gate, x, false, Activation::GELU);
+        const Value last = streams(experts(norm(delta_net(norm(gated, WIDTH)), WIDTH)));
         const auto bias = floats(WIDTH);  // apart, as compilers differ on the order of arguments
         const Value centered = program_.norm(slot_++, last, floats(WIDTH), 1e-6f, bias);
         const Value smooth = program_.gate(slot_++, centered, centered, Activation::CDF);
@@ -84,6 +86,9 @@ class Layer {
         const bool wide_exponent =
             format_.block_weights == 1 && std::strncmp(format_.name, "F16", 3);
         for (uint16_t& bits : file) bits = (random_() & 0x8fff) | (wide_exponent ? 0x3000 : 0x2000);
+        for (size_t at = 0; at < 2 * file.size() && format_.block_bytes % 2;
+             at += format_.block_bytes)
+            ((uint8_t*)file.data())[at] = uint8_t(116 + random_() % 4);  // MXFP4's exponents
         const Matrix matrix(program_.tier(), format_.name, rows, WIDTH, memory(size), size);
         require(matrix.fill(pool_, 0, rows, (uint8_t*)file.data(), 2 * file.size()), "bad weights");
         return matrix;
@@ -96,7 +101,7 @@ class Layer {
     }
     Value linear(Value x, int rows, int count = 1) {
         const Projection product = projection(x, rows, count);
-        return program_.matmul(slot_++, product, {}, {}, {});
+        return program_.matmul(slot_++, product, {}, {});
     }
     Value experts(Value x) {
         const Value scores = norm(linear(x, 3), 3);
@@ -104,10 +109,24 @@ class Layer {
         const Value results = linear(routed, WIDTH, 3);
         return program_.mix(slot_++, results, x);
     }
+    Value streams(Value x) {
+        const Value normed = norm(x, WIDTH), ids = program_.token_ids(slot_++);
+        const Value last_ids = program_.history(slot_++, ids, 2, 1);
+        const Value rows =
+            program_.ngrams(slot_++, last_ids, {matrix(40)}, {{31, 77}, {37}, {2}, 5});
+        const Value gates = program_.likeness(slot_++, normed, norm(rows, HEAD), HEAD);
+        const Value folded = program_.fold(slot_++, normed, HEAD);
+        const Value spread = program_.spread(slot_++, folded, gates, 2, normed);
+        const Value history = program_.history(slot_++, spread, 3, 2);
+        const Value mixed = program_.convolve(slot_++, history, 3, floats(3 * WIDTH));
+        const Value clamped = program_.gate(slot_++, mixed, spread, Activation::CLAMPED);
+        return program_.gate(slot_++, clamped, normed, Activation::EXACT_GELU);
+    }
     Value norm(Value x, int size) { return program_.norm(slot_++, x, floats(size), 1e-6f); }
     Value rope(Value x, bool interleaved) {
         const std::vector<float> turns = floats(HEAD / 2 - 4);
-        return program_.rope(slot_++, x, {turns.begin(), turns.end()}, 1.1, interleaved, 8);
+        return program_.rope(slot_++, x,
+                             {{turns.begin(), turns.end()}, 1.1, interleaved, 8, 3, 0.1, 20});
     }
     Value delta_net(Value x) {
         constexpr int CHANNELS = WIDTH + 4 * 40;
@@ -132,6 +151,10 @@ class Layer {
 }  // namespace
 
 int main() {
+    std::mt19937 random;
+    for (auto& grid : GRIDS) {
+        for (uint32_t& entry : grid) entry = random() & 0x11111111;
+    }
     for (const Tier* tier : usable_tiers()) {
         for (int i = 0; i < tier->format_count; ++i) {
             const unsigned long long digest = Layer(*tier, tier->formats[i]).digest();

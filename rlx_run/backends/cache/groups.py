@@ -41,8 +41,8 @@ class CacheGroups:
     def of(cls, program: list[ops.Op], prefill_chunk: int | None) -> Self:
         """Without a `prefill_chunk`, layers with a window keep every token too."""
         attentions = [op for op in ops.with_inner(program) if isinstance(op, ops.Attention)]
-        sliding = [op for op in attentions if op.window and prefill_chunk]
-        nets = [op for op in program if isinstance(op, ops.DeltaNet)]
+        sliding = [op for op in attentions if op.slides and prefill_chunk]
+        nets = [op for op in program if isinstance(op, ops.Recurrent)]
         # A draft block needs the last hidden state, which is as much a part of the state.
         carried = sum(op.width for op in program if isinstance(op, ops.DraftBlock))
         state = carried + sum(op.state_size for op in nets)

@@ -26,6 +26,7 @@ class Lowering:
         self._live: dict[ops.Op, dict[str | None, core.Value]] = {}
         # What the last product or attention used. Its epilogue may write to none of these.
         self._job_slots: set[int] = set()
+        self._attentions = [op for op in operations if isinstance(op, ops.Attention)]
 
         emitted = next((op.hidden for op in operations if isinstance(op, ops.DraftBlock)), emitted)
         operations = [op for op in operations if not isinstance(op, ops.DraftBlock)]
@@ -40,7 +41,7 @@ class Lowering:
             if emitted in group:
                 self.labels.append("emit")
                 self.program.emit(self._live[group[0]][None])
-            if isinstance(group[0], ops.Linear | ops.Attention):
+            if isinstance(group[0], ops.Linear | ops.Attention | ops.SharedAttention):
                 self._job_slots = self._live_slots()
             for x in {x for op in group for x in op.inputs if self._last_reader[x] is op}:
                 del self._live[x]
@@ -62,20 +63,24 @@ class Lowering:
             case ops.Pooled():
                 return program.pool(self._slot("pool"), inputs[0], op.is_mean)
             case ops.Norm():
-                bias = op.bias.floats().tolist() if op.bias else []
-                slot = self._slot_over_input("norm", op)
-                return program.norm(slot, inputs[0], op.weight.floats(), op.epsilon, bias)
-            case ops.Rope(rotation=r):
+                slot, weight = self._slot_over_input("norm", op), op.weight.floats()
+                return program.norm(slot, inputs[0], weight, op.epsilon, _listed(op.bias), op.run)
+            case ops.Rope():
                 slot = self._slot_over_input("rope", op)
-                return program.rope(
-                    slot, inputs[0], r.turns, r.magnitude, r.interleaved, r.unrotated
-                )
+                return program.rope(slot, inputs[0], core.Rope(*vars(op.rotation).values()))
             case ops.Attention():
-                queries, keys, values = inputs
+                queries, keys, values, *indexed = inputs
                 settings = core.Attention(
-                    op.head_dim, op.kv_type == "q8", op.window, op.scale or 0, op.is_causal
+                    op.head_dim, op.kv_type == "q8", op.window, op.scale or 0, op.is_causal,
+                    _listed(op.sinks), _listed(op.biases),
+                )  # fmt: skip
+                index = core.Index(indexed[0], indexed[1], op.blocks) if indexed else None
+                return program.attention(
+                    self._slot("attention"), queries, keys, values, settings, index
                 )
-                return program.attention(self._slot("attention"), queries, keys, values, settings)
+            case ops.SharedAttention():
+                number = self._attentions.index(op.earlier)
+                return program.attend_again(self._slot("attention"), inputs[0], number)
             case ops.Heads():
                 return program.heads(self._slot("heads"), inputs[0], op.head_dim, op.order)
             case ops.Gate():
@@ -86,7 +91,28 @@ class Lowering:
                     core.Activation[op.activation],
                 )
             case ops.Add():
-                return program.add(self._slot("add"), inputs[0], inputs[1])
+                return program.add(self._slot("add"), inputs[0], inputs[1], op.scale)
+            case ops.Fold():
+                return program.fold(self._slot("fold"), inputs[0], op.size)
+            case ops.Spread():
+                residual = inputs[2] if op.residual else None
+                return program.spread(
+                    self._slot("spread"), inputs[0], inputs[1], op.scale, residual
+                )
+            case ops.Likeness():
+                return program.likeness(self._slot("likeness"), inputs[0], inputs[1], op.size)
+            case ops.TokenIds():
+                return program.token_ids(self._slot("token ids"))
+            case ops.History():
+                return program.history(self._slot("history"), inputs[0], op.length, op.step)
+            case ops.Convolution():
+                slot, by_tap = self._slot("convolution"), op.taps.floats().T
+                return program.convolve(slot, inputs[0], len(by_tap), by_tap.ravel().tolist())
+            case ops.Ngrams():
+                hashing = core.Ngrams(op.multipliers, op.sizes, op.offsets, op.end_token)
+                return program.ngrams(
+                    self._slot("n-grams"), inputs[0], self._matrices[op.table], hashing
+                )
             case ops.Hadamard():
                 slot, signs = self._slot("hadamard"), op.signs.floats()
                 return program.hadamard(slot, inputs[0], signs, op.block, op.signs_last)
@@ -102,16 +128,14 @@ class Lowering:
     def _multiply(self, group: list[ops.Linear]) -> None:
         """All in one job, and so with one barrier. A short, wide one must not come last."""
         group = sorted(group, key=lambda op: op.width)
-        projections = [[self._projection(op.x, matrix) for matrix in op.matrices] for op in group]
+        projections = [self._projections(op.x, op.matrices, [op.bias, None]) for op in group]
         label = _label(matrix for op in group for matrix in op.matrices)
-        for op, (product, *gate) in zip(group, projections, strict=True):
-            bias = op.bias.floats().tolist() if op.bias else []
+        for op, (product, gate) in zip(group, projections, strict=True):
             residual = self._live[op.residual][None] if op.residual else None
             result = self.program.matmul(
                 self._slot(label),
                 product,
-                next(iter(gate), None),
-                bias,
+                gate,
                 residual,
                 op is not group[0],
                 core.Activation[op.activation],
@@ -124,23 +148,34 @@ class Lowering:
 
     def _mix_experts(self, op: ops.Experts) -> None:
         """Two products, over rows that are sorted by expert."""
-        program, scores, silu = self.program, self._live[op.scores][None], core.Activation.silu
+        program, scores = self.program, self._live[op.scores][None]
         routed = self._live[op] = {}  # until the result takes its place
         for weight in (op.up, op.gate):
             if (form := self._form(weight)) not in routed:
                 x = self._as_read_by(self._live[op.x], weight)
                 routed[form] = program.route(self._slot("route"), x, scores, op.used, op.rescales)
-        for weights in ([op.up, op.gate], [op.down]):
-            product, *gate = (self._projection(op, weight) for weight in weights)
+        activation = core.Activation[op.activation]
+        steps = ([op.up, op.gate], [op.up_bias, op.gate_bias]), ([op.down], [op.down_bias])
+        for weights, biases in steps:
+            product, gate = self._projections(op, weights, biases)
             slot = self._slot(_label(weights))
-            result = program.matmul(slot, product, next(iter(gate), None), [], None, False, silu)
+            result = program.matmul(slot, product, gate, None, False, activation)
             self._job_slots = self._live_slots() | {slot}
             self._live[op] = {None: result}
-        residual = self._live[op.residual][None]
+        residual = self._live[op.residual][None] if op.residual else None
         self._live[op] = {None: program.mix(self._slot("mix experts"), result, residual)}
 
-    def _projection(self, x: ops.Op, weight: Tensor) -> core.Projection:
-        return core.Projection(self._as_read_by(self._live[x], weight), self._matrices[weight])
+    def _projections(
+        self, x: ops.Op, weights: list[Tensor], biases: list[Tensor | None]
+    ) -> tuple[core.Projection, core.Projection | None]:
+        """Of a product, and of its gate if it has one."""
+        product, *gate = (
+            core.Projection(
+                self._as_read_by(self._live[x], one), self._matrices[one], _listed(bias)
+            )
+            for one, bias in zip(weights, biases, strict=False)
+        )
+        return product, next(iter(gate), None)
 
     def _as_read_by(self, forms: dict[str | None, core.Value], weight: Tensor) -> core.Value:
         if (form := self._form(weight)) not in forms:
@@ -163,6 +198,11 @@ class Lowering:
     def _slot_over_input(self, label: str, op: ops.Norm | ops.Rope | ops.Gate) -> int:
         spare = self._slot(label)
         return self._live[op.x][None].slot if self._last_reader[op.x] is op else spare
+
+
+def _listed(vector: Tensor | None) -> list[float]:
+    values: list[float] = vector.floats().ravel().tolist() if vector else []
+    return values
 
 
 def _label(matrices: Iterable[Tensor]) -> str:

@@ -1,10 +1,14 @@
 """Copies weight matrices from their files into the tiles that the kernels read."""
 
+import itertools
 from collections.abc import Collection, Mapping
+from functools import cache
+
+import numpy as np
 
 from rlx_run.backends.cache.store import allocate
 from rlx_run.backends.threads import ThreadPool
-from rlx_run.checkpoint.blocks import F16
+from rlx_run.checkpoint.blocks import F16, GRIDDED
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.native import core
 from rlx_run.progress import Progress
@@ -32,8 +36,14 @@ def pack(
     matrices = {}
     for tensor, source in sources.items():
         (height, columns), type_name = source.shape[-2:], source.type.name
+        if type_name in GRIDDED:
+            _load_grid(type_name)
         if tensor in left_in_file:
-            stored = (source.read(top, top + height) for top in range(0, source.rows, height))
+            step = source.shard_rows or height
+            stored = (
+                source.read(top, min(top + step, source.rows))
+                for top in range(0, source.rows, step)
+            )
             matrices[tensor] = [
                 core.Matrix.in_file(tier, type_name, columns, one) for one in stored
             ]
@@ -48,4 +58,18 @@ def pack(
                 if not matrices[tensor][first // height].fill(threads, first % height, slab):
                     raise tensor.not_finite()
         progress("Loading", used, total)
+    for tensor, source in sources.items():
+        for matrix, factor in zip(matrices[tensor], itertools.cycle(source.factors), strict=False):
+            matrix.scale = factor
     return matrices
+
+
+@cache
+def _load_grid(type_name: str) -> None:
+    """native/tier.h describes its entries."""
+    import gguf.quants
+
+    (kind := getattr(gguf.quants, type_name)).init_grid()
+    ranks = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape)).astype(np.uint32)
+    weights = np.arange(ranks.shape[1], dtype=np.uint32)
+    core.set_grid(type_name, (ranks << weights % 4 * 8 + weights // 4 * 4).sum(1, dtype=np.uint32))

@@ -84,6 +84,8 @@ def _unshaded(part: Any) -> Iterator[str]:
         if not is_followed and value != field.default:
             shown = f"={value}" if isinstance(value, str | int | float) else ""
             yield f"{kind.__name__} with {field.name}{shown}"
+        if isinstance(value, Tensor) and value.factors:
+            yield f"{kind.__name__} with a scaled matrix"
         if isinstance(value, Rotation):
             yield from _unshaded(value)
 

@@ -1,5 +1,6 @@
 """A Hugging Face model's config.json and tensors, said in GGUF's keys and names."""
 
+import re
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -37,7 +38,7 @@ EXPERT_KEYS = """
     shared_expert_intermediate_size decoder_sparse_step mlp_only_layers
     router_aux_loss_coef router_jitter_noise output_router_logits
 """
-MAX_HEAD_DIM = 1024
+MAX_HEAD_DIM, MOST_LAYERS = 1024, 4096
 
 
 class HfModel:
@@ -48,22 +49,41 @@ class HfModel:
     KEYS = DECODER_KEYS  # that its config may have besides COMMON_KEYS, as allowed.py lists them
     NAMES: ClassVar[dict[str, str]] = DECODER_NAMES
     NOT_RUN: tuple[str, ...] = ()  # the starts of the names of tensors that text never meets
+    RAW: tuple[str, ...] = ()  # the endings of the names of tensors that hold integers
+    NORMS_LESS_ONE: re.Pattern[str] | None = (
+        None  # the GGUF names of weights that are stored less 1
+    )
+    ROPE_KEYS = ""  # that its RoPE settings may have besides the usual ones
+    QUANTIZATION = ""  # the `quant_method` that it can read
+    IS_IN_TRANSFORMERS = False  # though its folders name code of their own, for older versions
     IS_ENCODER = HAS_EXPERTS = False
     WINDOW_IS_OPTIONAL = True  # and so needs `use_sliding_window`
     LONGROPE_NAMES: tuple[str, ...] = ("longrope",)
     UNREAD_TOKENIZER_KEYS: tuple[str, ...] = ("fix_mistral_regex",)  # by Transformers
     LACKS_ROWS_OF_ADDED_TOKENS = False
+    MERGES_BY_RANK = False  # though its tokens are spelled as SentencePiece's are
 
     def __init__(self, architecture: str, settings: Metadata) -> None:
         self.architecture, self.settings = architecture, settings
 
+    @classmethod
+    def reads(cls, settings: Metadata) -> bool:
+        """Where one `model_type` stands for several architectures."""
+        return True
+
     def metadata(self) -> Metadata:
         """Refuses a config that asks for more than these keys can say."""
         settings, arch = self.settings, self.architecture
-        if settings.get("quantization_config") or settings.get("quantization"):
+        quantization = settings.section("quantization_config")
+        is_readable = not quantization or quantization.get("quant_method") == self.QUANTIZATION
+        if not is_readable or settings.get("quantization"):
             raise self.refusal("quantized safetensors (GPTQ, AWQ, MLX and the like)")
         expert_keys = EXPERT_KEYS if self.HAS_EXPERTS else ""
-        check_keys(settings.source, settings, f"{COMMON_KEYS} {self.KEYS} {expert_keys}")
+        check_keys(
+            settings.source,
+            settings,
+            f"{COMMON_KEYS} {self.KEYS} {expert_keys} quantization_config",
+        )
         keys = {
             f"{arch}.{key}": value for key, value in self.gguf_keys().items() if value is not None
         }
@@ -97,6 +117,12 @@ class HfModel:
             )
         return keys | (self._expert_keys() if self.HAS_EXPERTS else {})
 
+    def sliding_rope_base(self, usual: float) -> float:
+        """Where the layers with a window have a plain RoPE of their own."""
+        near = self.settings.section("rope_parameters").section("sliding_attention")
+        check_keys(self.settings.source, near, "rope_type=default type=default rope_theta")
+        return near.value("rope_theta", float, usual)
+
     def usual_window_pattern(self) -> Any:
         """For a config without `layer_types`. With None, every layer slides."""
         return None
@@ -107,10 +133,24 @@ class HfModel:
 
     def read_tensors(self, files: list[Path]) -> dict[str, Tensor]:
         """With the values that GGUF has, but not yet `reordered`."""
-        stored = read_safetensors(files, self.tensor_name)
-        tensors = {name: one for name, one in stored.items() if not name.startswith(self.NOT_RUN)}
+        stored = read_safetensors(files, self.tensor_name, self.RAW)
+        tensors = {
+            name: self.with_gguf_values(one)
+            for name, one in stored.items()
+            if not name.startswith(self.NOT_RUN)
+        }
         weights.join_block_scales(tensors)
         return tensors if self.IS_ENCODER else tensors | self.rope.tensors()
+
+    @classmethod
+    def with_gguf_values(cls, tensor: Tensor) -> Tensor:
+        if cls.NORMS_LESS_ONE and cls.NORMS_LESS_ONE.fullmatch(tensor.name):
+            return Tensor.of_floats(tensor.name, tensor.floats() + np.float32(1))
+        return tensor
+
+    def take_keys(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
+        """Removes the tensors that GGUF has as keys, and returns those."""
+        return {}
 
     def read_draft_block(self, files: list[Path]) -> Addition:
         return Addition({}, {})
@@ -122,7 +162,7 @@ class HfModel:
 
     @property
     def rope(self) -> HfRope:
-        return HfRope(self.settings, self.head_dim, self.LONGROPE_NAMES)
+        return HfRope(self.settings, self.head_dim, self.LONGROPE_NAMES, self.ROPE_KEYS)
 
     @property
     def head_dim(self) -> int:

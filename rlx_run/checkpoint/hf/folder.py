@@ -36,7 +36,8 @@ def config_beside(path: Path, file: Path) -> Path:
 def read_hf_folder(path: Path, file: Path, model: HfModel) -> Checkpoint:
     folder, metadata = file.parent, model.metadata()
     metadata |= (embedding_keys := pooling.keys(folder, model.architecture, model.IS_ENCODER))
-    if embedding_keys and "AutoModel" in model.settings.section("auto_map"):
+    has_code = "AutoModel" in model.settings.section("auto_map") and not model.IS_IN_TRANSFORMERS
+    if embedding_keys and has_code:
         raise RlxError(f"{path} embeds with code of its own (auto_map), which is not supported")
 
     @cache
@@ -45,7 +46,8 @@ def read_hf_folder(path: Path, file: Path, model: HfModel) -> Checkpoint:
         for shard in files:
             if not is_safetensors(first_bytes(shard)):
                 raise not_weights(shard)
-        tensors = model.read_tensors(files)
+        tensors = model.read_tensors(files) | pooling.dense_tensors(folder)
+        metadata.update(model.take_keys(tensors))
         if model.settings.value("tie_word_embeddings", bool, False):
             _tie(tensors, path)
         elif HEAD not in tensors and not embedding_keys:

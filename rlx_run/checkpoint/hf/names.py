@@ -31,6 +31,12 @@ DECODER_NAMES = {
     "mlp.w2": "ffn_down",
     "mlp.w3": "ffn_up",
 }
+# The starts of the names in the part for images, where that has its usual name.
+IMAGE_TOWER = tuple(
+    f"{outer}{part}."
+    for outer in ("", "model.")
+    for part in ("vision_tower", "multi_modal_projector")
+)
 TENSOR_NAME = re.compile(r"(?:model\.layers\.(\d+)\.)?(.+?)(\.(?:weight|bias|scales|weight\.qb))?")
 
 

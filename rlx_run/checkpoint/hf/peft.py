@@ -27,7 +27,7 @@ KEYS = """
     r rank_pattern target_modules exclude_modules layers_to_transform layers_pattern bias
     modules_to_save fan_in_fan_out task_type inference_mode merge_weights lora_dropout lorap_*
     eva_config corda_config loftq_config lora_ga_config astra_config velora_config runtime_config
-    megatron_core qalora_group_size
+    megatron_core qalora_group_size ensure_weight_tying modules_to_tie target_modules_to_tie
 """
 MATCH_SECONDS = 1
 FLOAT_ROUNDING, QUANTIZED_ROUNDING = 0.02, 0.5  # the most that either changes a row
@@ -42,12 +42,9 @@ def read_peft(
     tensors, modules = {}, {}
     rename = model.tensor_name
     for name in [name for name in stored if not IMAGE_PARTS.search(name)]:
-        if name.endswith(".base_layer.weight"):  # PEFT saves it beside an adapted embedding or head
-            module = name.removeprefix("base_model.model.").removesuffix(".base_layer.weight")
-            _check_copy(file, stored[name], rename(f"{module}.weight"), base)
-            continue
         if not (match := TENSOR_NAME.fullmatch(name)):
-            tensors[name] = stored[name]
+            if not _whole_name(name, model):
+                tensors[name] = stored[name]
             continue
         module, is_embedding, half = match[1], bool(match[2]), match[3].lower()
         modules[matrix := rename(f"{module}.weight")] = module
@@ -78,15 +75,42 @@ def _read_config(file: Path) -> Metadata:
     return config
 
 
-def _check_copy(file: Path, copy: Tensor, name: str, base: Checkpoint) -> None:
-    """PEFT would use it, and some people give new tokens their rows there before they train."""
-    tensors = base.read_tensors()
-    own = tensors.get(name) or (tensors.get(EMBEDDING) if name == HEAD else None)
-    if not own or own.shape != copy.shape or _differ(copy, own):
-        raise RlxError(
-            f"the adapter {file} does not fit {base.path} at {name}: it holds a copy of that "
-            "tensor, which differs from this model's; if this is its base, merge the two"
-        )
+def replaced_tensors(file: Path, base: Checkpoint, model: type[HfModel]) -> dict[str, Tensor]:
+    """Those that it holds whole: its `modules_to_save`, and tables that have gained tokens."""
+    config, own = _read_config(file), base.read_tensors()
+    is_tied, found = HEAD not in own, dict[str, Tensor]()
+    stays_tied = config.value("ensure_weight_tying", bool, False)
+    for name, stored in read_safetensors([file], rename=str).items():
+        if IMAGE_PARTS.search(name) or not (whole := _whole_name(name, model)):
+            continue
+        tensor = model.reordered(model.with_gguf_values(replace(stored, name=whole)), base.metadata)
+        if (old := own.get(EMBEDDING if is_tied and whole == HEAD else whole)) is None:
+            raise RlxError(
+                f"the adapter {file} does not fit {base.path}, which has no {whole:.200}"
+            )
+        if ".base_layer." in name:  # PEFT saves it beside an adapted embedding or head
+            if old.shape == tensor.shape and not _differ(tensor, old):
+                continue
+            stays_tied = True
+        found[whole] = replace(tensor, origin=stored.origin)
+    if is_tied and stays_tied and (head := found.pop(HEAD, None)):
+        found.setdefault(EMBEDDING, replace(head, name=EMBEDDING))
+    elif (
+        is_tied and EMBEDDING in found and not stays_tied
+    ):  # PEFT trains a copy, and so unties them.
+        found.setdefault(HEAD, replace(own[EMBEDDING], name=HEAD))
+    return found
+
+
+def has_whole_tensors(file: Path, model: type[HfModel]) -> bool:
+    return any(_whole_name(name, model) for name in read_safetensors([file], rename=str))
+
+
+def _whole_name(name: str, model: type[HfModel]) -> str | None:
+    """In GGUF, if this is one of the model's own tensors."""
+    plain = name.removeprefix("base_model.model.").replace(".base_layer.", ".")
+    renamed = model.tensor_name(plain)
+    return None if renamed == plain or ".lora_" in name else renamed
 
 
 def _differ(copy: Tensor, own: Tensor) -> bool:

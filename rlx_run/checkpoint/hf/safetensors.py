@@ -38,14 +38,19 @@ def _listed_in(index: Path) -> list[Path]:
     return sorted({index.with_name(Path(names.value(key, str)).name) for key in names})
 
 
-def read_safetensors(files: list[Path], rename: Callable[[str], str]) -> dict[str, Tensor]:
-    tensors = [tensor for path in files for tensor in _read_file(MappedFile(path), rename)]
+def read_safetensors(
+    files: list[Path], rename: Callable[[str], str], raw: tuple[str, ...] = ()
+) -> dict[str, Tensor]:
+    """Those whose names have one of the endings in `raw` may hold integers."""
+    tensors = [tensor for path in files for tensor in _read_file(MappedFile(path), rename, raw)]
     if len({tensor.name for tensor in tensors}) < len(tensors):
         raise RlxError(f"the shards beside {files[0]} hold two tensors of one name")
     return {tensor.name: tensor for tensor in tensors}
 
 
-def _read_file(file: MappedFile, rename: Callable[[str], str]) -> list[Tensor]:
+def _read_file(
+    file: MappedFile, rename: Callable[[str], str], raw: tuple[str, ...]
+) -> list[Tensor]:
     size = int.from_bytes(file.span(0, 8, "the header").data, "little")
     if size > MAX_TEXT_BYTES:
         raise RlxError(f"{file.path} is not a safetensors file")
@@ -59,11 +64,14 @@ def _read_file(file: MappedFile, rename: Callable[[str], str]) -> list[Tensor]:
         entry = entries.section(name)
         dtype = entry.value("dtype", str)
         shape, offsets = entry.value("shape", list), entry.value("data_offsets", list)
-        if dtype not in DTYPES:
+        types = DTYPES | blocks.RAW_TYPES if name.endswith(raw) else DTYPES
+        if dtype not in types:
             raise RlxError(f"{file.path}: tensor {name} has type {dtype}, which is not supported")
         if len(offsets) != 2 or not all(type(n) is int and n >= 0 for n in shape + offsets):
             raise file.damaged(f"tensor {name} has a malformed shape or offsets")
-        tensor = file.tensor(rename(name), DTYPES[dtype], tuple(shape), 8 + size + offsets[0])
+        tensor = file.tensor(
+            rename(name), types[dtype], tuple(shape) or (1,), 8 + size + offsets[0]
+        )
         if tensor.nbytes != offsets[1] - offsets[0]:
             raise file.damaged(f"the size of tensor {name} contradicts its shape")
         tensors.append(tensor)

@@ -23,7 +23,7 @@ SAMPLING_KEYS = (
     ("min_p", "min_p", "min_p"),
     ("repeat_penalty", "repetition_penalty", "penalty_repeat"),
 )
-# The caller chooses how to search and how much to write. Bans and biases of tokens are refused.
+# The caller chooses how to search and how much to write. Biases of tokens are refused.
 DECODING_ADVICE = """
     do_sample temperature top_* min_p typical_p *_cutoff *_penalty penalty_alpha *ngram_size
     max_*tokens min_*tokens max_length min_length max_time num_beam* num_return_sequences
@@ -31,6 +31,7 @@ DECODING_ADVICE = """
 """
 GENERATION_KEYS = f"""
     bos_token_id eos_token_id pad_token_id unk_token_id decoder_start_token_id stop_strings
+    suppress_tokens
     {DECODING_ADVICE} return_dict_in_generate *assistant* *_lookbehind prompt_lookup_num_tokens
     *compile* low_memory prefill_chunk_size use_mtp chat_format max_window_size seed
 """
@@ -42,6 +43,7 @@ TOKENIZER_KEYS = """
     clean_up_tokenization_spaces errors use_default_system_prompt use_fast from_slow from_tiktoken
     backend is_local local_files_only *processor* *_pixels pretokenize_regex response_* tool_parser*
     vocab_size model model_type config device* token force_download load_in_* use_cache *thinking
+    fast
 """
 
 

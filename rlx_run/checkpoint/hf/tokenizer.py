@@ -24,6 +24,7 @@ from rlx_run.checkpoint.vocabulary import (
     MAX_TOKENS,
     PRE_TOKENIZERS,
     PREFIX_SPACE_KEY,
+    SUPPRESSED_KEY,
     TokenType,
     added_type,
     piece_type,
@@ -73,6 +74,7 @@ GENERIC_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")  # which take tok
 class Pieces:
     tokens: dict[int, tuple[str, TokenType]] = field(default_factory=dict)
     scores: dict[str, float] = field(default_factory=dict)
+    merges: list[str] = field(default_factory=list)  # from which those scores come, if they do
     keys: dict[str, Any] = field(default_factory=dict)
     added: list[dict[str, Any]] = field(default_factory=list)  # as tokenizer.json lists them
 
@@ -187,7 +189,12 @@ def _keys(
         **_prompt_keys(table, settings, config),
         **pieces.keys,
     }
-    if keys["tokenizer.ggml.model"] == "llama":
+    if model.MERGES_BY_RANK and pieces.merges:
+        keys |= {
+            "tokenizer.ggml.model": "gemma4",
+            "tokenizer.ggml.merges": string_table(pieces.merges),
+        }
+    elif keys["tokenizer.ggml.model"] == "llama":
         scores = [pieces.scores.get(text, -1e9) for text, _ in tokens]
         keys["tokenizer.ggml.scores"] = np.array(scores, np.float32)
         if settings.tokenizer.get("legacy") is False:
@@ -221,6 +228,8 @@ def _prompt_keys(tokens: core.StringTable, settings: Settings, config: Metadata)
         keys |= {
             f"tokenizer.ggml.{name}_token_id": i for i in _found(tokens, [settings.token(role)])
         }
+    if suppressed := settings.generation.get("suppress_tokens"):
+        keys[SUPPRESSED_KEY] = np.array(suppressed, np.int32)
     return keys | settings.sampling_keys() | settings.template_keys()
 
 
@@ -293,7 +302,7 @@ def _from_json(path: Path) -> Pieces:
     pieces = Pieces({i: (text, TokenType.NORMAL) for text, i in model["vocab"].items()})
     merges = [rule if isinstance(rule, str) else " ".join(rule) for rule in model["merges"]]
     if is_sentencepiece:  # with its scores turned into an order of merges
-        pieces.keys["tokenizer.ggml.model"] = "llama"
+        pieces.keys["tokenizer.ggml.model"], pieces.merges = "llama", merges
         for rank, rule in enumerate(merges):
             pieces.scores.setdefault(rule.replace(" ", ""), -rank)
         for text, i in model["vocab"].items():

@@ -37,6 +37,7 @@ def choose_files(
     names = sorted(listing)
     older = () if TOKENIZER_FILES[1] in names else OLDER_FILES
     side = [name for name in (*SIDE_FILES, *older) if name in names]
+    side += filter(pooling.LATER_FILES.fullmatch, names)
     if selector is None or selector.endswith(".safetensors"):
         weights = _safetensors(repo, names, local)
         if weights and selector in (None, *weights):

@@ -16,8 +16,11 @@ from rlx_run.model.config import COMMON_KEYS, LlamaBaseConfig, check_sizes
 from rlx_run.model.gguf_keys import NEUTRAL_SETTINGS
 from rlx_run.model.layers import Layers
 from rlx_run.model.ops import Add, Embed, Gate, Op, Pooled
+from rlx_run.model.rope import Rotation
 
-TENSOR_NAME = re.compile(r"(?:(?:ro)?berta?\.)?(?:encoder\.layer\.(\d+)\.)?(.+)\.(\w+)")
+TENSOR_NAME = re.compile(
+    r"(?:(?:bert|roberta|mpnet|model)\.)?(?:(?:encoder\.)?layers?\.(\d+)\.)?(.+)\.(\w+)"
+)
 OLDER_ENDINGS = {"gamma": "weight", "beta": "bias"}
 
 
@@ -28,7 +31,7 @@ class BertConfig(LlamaBaseConfig):
 
     IS_CAUSAL = False
     _EPSILON_KEY = "attention.layer_norm_epsilon"
-    KEYS = (*COMMON_KEYS, _EPSILON_KEY)
+    KEYS: ClassVar[tuple[str, ...]] = (*COMMON_KEYS, _EPSILON_KEY)
     NEUTRAL_SETTINGS: ClassVar = NEUTRAL_SETTINGS | {
         "hidden_activation": ("gelu",),
         "classifier.activation": ("tanh",),
@@ -50,35 +53,49 @@ class BertConfig(LlamaBaseConfig):
 
 
 def forward(config: BertConfig, layers: Layers) -> Op:
-    assert config.pooling
-    take, width = layers.weights.take, config.hidden_size
-    positions = take("position_embd.weight", config.positions, width)
+    segments = layers.weights.take("token_types.weight", config.segments, config.hidden_size)
+    x = Add(Add(layers.embed(), Embed(segments, by="segment")), positions_of(config, layers))
+    return encoded(config, layers, x)
+
+
+def positions_of(config: BertConfig, layers: Layers) -> Op:
+    table = layers.weights.take("position_embd.weight", config.positions, config.hidden_size)
     if layers.context > config.positions:
         raise RlxError(
             Message("this model has {} positions, so {max_seq} cannot be more", config.positions)
         )
-    segments = take("token_types.weight", config.segments, width)
-    x: Op = Add(layers.embed(), Embed(segments, by="segment"))
-    x = layers.layer_norm(Add(x, Embed(positions, by="position")), "token_embd_norm")
-    for block in (f"blk.{layer}" for layer in range(config.num_layers)):
-        layers.split(block, "attn_qkv", attn_q=width, attn_k=width, attn_v=width)
-        q, k, v = (layers.linear(x, f"{block}.attn_{part}", width) for part in "qkv")
-        h = layers.attend(q, k, v, config.head_dim, is_causal=False)
-        h = layers.linear(h, f"{block}.attn_output", width, residual=x)
+    return Embed(table, by="position")
+
+
+def encoded(
+    config: LlamaBaseConfig,
+    layers: Layers,
+    x: Op,
+    rotation: Rotation | None = None,
+    **settings: Any,
+) -> Op:
+    """All that follows the embeddings. The settings are those of the attention."""
+    assert config.pooling
+    x = layers.layer_norm(x, "token_embd_norm")
+    for layer in range(config.num_layers):
+        block = f"blk.{layer}"
+        h = layers.added(x, layers.attended(x, layer, rotation, **settings), block, "attn_output")
         x = layers.layer_norm(h, f"{block}.attn_output_norm")
-        h = layers.linear(x, f"{block}.ffn_up", config.intermediate_size)
-        h = layers.linear(Gate(h, h, "cdf"), f"{block}.ffn_down", width, residual=x)
+        if rotation:  # the models that have RoPE have a gate too
+            h = layers.fed(x, layer, x)
+        else:
+            h = layers.linear(x, f"{block}.ffn_up", config.intermediate_size)
+            h = layers.added(x, Gate(h, h, "cdf"), block, "ffn_down")
         x = layers.layer_norm(h, f"{block}.layer_output_norm")
-    x = Pooled(x, is_mean=config.pooling.kind == "mean")
     if config.pooling.kind != "rank":
         layers.weights.skip(range(0), prefixes=("cls.",))
-        return x
+        return layers.result(x)
     if "cls.weight" not in layers.weights:
         raise RlxError(
             "this reranker lacks its pooler (cls.weight), which older converters drop; "
             "use its Hugging Face folder, or make a GGUF from that with `rlx-run convert`"
         )
-    x = replace(layers.linear(x, "cls", width), cap=1.0)  # which is tanh
+    x = replace(layers.linear(Pooled(x, is_mean=False), "cls", x.width), cap=1.0)  # which is tanh
     return layers.linear(x, "cls.output", 1)
 
 
@@ -106,7 +123,8 @@ class HfBert(HfModel):
         "classifier.dense": "cls",
         "classifier.out_proj": "cls.output",
     }
-    NOT_RUN = ("cls.predictions.", "cls.seq_relationship.", "lm_head.")  # they serve for training
+    # These serve for training.
+    NOT_RUN = ("cls.predictions.", "cls.seq_relationship.", "lm_head.", "decoder.")
     IS_ENCODER = True
 
     def gguf_keys(self) -> dict[str, Any]:

@@ -4,20 +4,17 @@ import itertools
 import math
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
 from rlx_run.checkpoint.base import EMBEDDING, Checkpoint, Metadata, string_table
-from rlx_run.checkpoint.hf.allowed import check_keys
 from rlx_run.checkpoint.hf.config import DECODER_KEYS, HfModel
-from rlx_run.checkpoint.hf.names import DECODER_NAMES
-from rlx_run.checkpoint.tensor import Tensor
+from rlx_run.checkpoint.hf.names import DECODER_NAMES, IMAGE_TOWER
 from rlx_run.checkpoint.vocabulary import TokenType
 from rlx_run.errors import RlxError
 from rlx_run.model.archs.base import Architecture
-from rlx_run.model.config import LlamaBaseConfig, check_scales, single
+from rlx_run.model.config import LlamaBaseConfig, check_rope_base, check_scales, single
 from rlx_run.model.layers import Layers
 from rlx_run.model.ops import Op
 from rlx_run.model.rope import RopeConfig
@@ -50,25 +47,23 @@ class Gemma3Config(LlamaBaseConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_scales(self, "attention_scale", *(["logit_cap"] if self.logit_cap else []))
-        if not 1 < self.sliding_rope_base < 1e30:
-            raise RlxError(
-                f"the model's sliding_rope_base is {self.sliding_rope_base}, which is out of range"
-            )
+        check_rope_base(self, "sliding_rope_base")
 
     @classmethod
     def read_fields(cls, checkpoint: Checkpoint) -> dict[str, Any]:
         fields, metadata = super().read_fields(checkpoint), checkpoint.metadata
-        metadata.value("gemma3.rope.freq_base", float)  # whose usual default would be wrong here
-        metadata.value("gemma3.attention.sliding_window", int)  # which also decides a layer's RoPE
+        arch = checkpoint.architecture
+        metadata.value(f"{arch}.rope.freq_base", float)  # whose usual default would be wrong here
+        metadata.value(f"{arch}.attention.sliding_window", int)  # which also decides a layer's RoPE
         size = fields["head_dim"]
         if fields["num_layers"] == LAYERS_OF_27B:
             size = fields["hidden_size"] / max(fields["num_heads"], 1)
         return fields | {
-            "sliding_rope_base": single(metadata, "gemma3.rope.freq_base_swa", 10000.0),
+            "sliding_rope_base": single(metadata, f"{arch}.rope.freq_base_swa", 10000.0),
             "attention_scale": single(
-                metadata, "gemma3.attention.scale", 1 / math.sqrt(max(size, 1))
+                metadata, f"{arch}.attention.scale", 1 / math.sqrt(max(size, 1))
             ),
-            "logit_cap": single(metadata, "gemma3.final_logit_softcapping", 0.0),
+            "logit_cap": single(metadata, f"{arch}.final_logit_softcapping", 0.0),
         }
 
 
@@ -119,42 +114,30 @@ class HfGemma3(HfModel):
         "pre_feedforward_layernorm": "ffn_norm",
         "post_feedforward_layernorm": "post_ffw_norm",
     }
-    NOT_RUN = (
-        "vision_tower.",
-        "multi_modal_projector.",
-        "model.vision_tower.",
-        "model.multi_modal_projector.",
-    )
+    NOT_RUN = IMAGE_TOWER
+    NORMS_LESS_ONE = re.compile(r".*_norm\.weight")
     WINDOW_IS_OPTIONAL = False
     LACKS_ROWS_OF_ADDED_TOKENS = True  # The small models have none for the image token.
 
+    @classmethod
+    def reads(cls, settings: Metadata) -> bool:
+        return bool(settings.get("use_bidirectional_attention")) == cls.IS_ENCODER
+
     def gguf_keys(self) -> dict[str, Any]:
         settings = self.settings
-        near = settings.section("rope_parameters").section("sliding_attention")
-        check_keys(settings.source, near, "rope_type=default type=default rope_theta")
         if (scalar := settings.value("query_pre_attn_scalar", float)) <= 0:
             raise RlxError(f"{settings.source}: query_pre_attn_scalar should be positive")
-        is_bidirectional = (
-            settings.get("use_bidirectional_attention") or settings.get("is_causal") is False
-        )
-        near_base = settings.value("rope_local_base_freq", float)
         return super().gguf_keys() | {
-            "rope.freq_base_swa": near.value("rope_theta", float, near_base),
+            "rope.freq_base_swa": self.sliding_rope_base(
+                settings.value("rope_local_base_freq", float)
+            ),
             "attention.scale": 1 / math.sqrt(scalar),
-            "attention.causal": False if is_bidirectional else None,
             "attn_logit_softcapping": settings.optional("attn_logit_softcapping", float),
             "final_logit_softcapping": settings.optional("final_logit_softcapping", float),
         }
 
     def usual_window_pattern(self) -> int:
         return self.positive("sliding_window_pattern")
-
-    def read_tensors(self, files: list[Path]) -> dict[str, Tensor]:
-        """A norm's weights are stored less 1."""
-        tensors = super().read_tensors(files)
-        for name in [name for name in tensors if name.endswith("_norm.weight")]:
-            tensors[name] = Tensor.of_floats(name, tensors[name].floats() + np.float32(1))
-        return tensors
 
 
 def _mend_ollamas(metadata: Metadata, shapes: dict[str, tuple[int, ...]]) -> None:

@@ -4,14 +4,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from rlx_run.checkpoint.hf.config import DECODER_KEYS, HfModel
+from rlx_run.checkpoint.hf.config import DECODER_KEYS, MOST_LAYERS, HfModel
 from rlx_run.checkpoint.vocabulary import USUAL_PRE_TOKENIZER
 from rlx_run.model.archs.base import Architecture
 from rlx_run.model.config import LlamaBaseConfig
 from rlx_run.model.layers import Layers
 from rlx_run.model.ops import Op
-
-MOST_LAYERS = 4096
 
 
 def forward(config: LlamaBaseConfig, layers: Layers) -> Op:

@@ -22,6 +22,7 @@ from rlx_run.model.config import LlamaBaseConfig, check_rope_dims, check_sizes, 
 from rlx_run.model.gguf_keys import NEUTRAL_SETTINGS
 from rlx_run.model.layers import Layers
 from rlx_run.model.ops import (
+    Activation,
     BlockResults,
     Concat,
     DeltaNet,
@@ -41,12 +42,6 @@ SIZE_KEYS = {
     "key_dim": "ssm.state_size",
     "values_size": "ssm.inner_size",
     "convolution_taps": "ssm.conv_kernel",
-}
-DRAFT_NAMES = {
-    "fc": "eh_proj",
-    "pre_fc_norm_embedding": "enorm",
-    "pre_fc_norm_hidden": "hnorm",
-    "norm": "shared_head_norm",
 }
 # llama.cpp needs the key. It shares pairs among an image's axes, and changes nothing for text.
 ROPE_SECTIONS = np.array([11, 11, 10, 0], np.int32)
@@ -102,7 +97,8 @@ def forward(config: Qwen35Config, layers: Layers) -> Op:
         if layer in config.attention_layers:
             x = layers.attention(x, layer, rotation, head_norms=True, gated=True)
         else:
-            x = _delta_net(config, layers, x, layer)
+            h = layers.norm(x, f"blk.{layer}.attn_norm")
+            x = delta_net(config, layers, h, layer, residual=layers.needed(layer, x))
         x = layers.feed_forward(x, layer, "post_attention_norm")
     if layers.drafts:
         hidden = layers.norm(x, "output_norm")
@@ -130,7 +126,14 @@ def _draft_block(layers: Layers, hidden: Norm, rotation: Rotation) -> BlockResul
     return BlockResults(layers.head(result), result)
 
 
-def _delta_net(config: Qwen35Config, layers: Layers, x: Op, layer: int) -> Op:
+def delta_net(
+    config: Qwen35Config,
+    layers: Layers,
+    h: Op,
+    layer: int,
+    residual: Op | None = None,
+    activation: Activation = "silu",
+) -> Op:
     block, take, heads = f"blk.{layer}", layers.weights.take, config.value_heads
     channels = 2 * config.key_heads * config.key_dim + config.values_size
     value_dim = config.values_size // heads
@@ -139,7 +142,6 @@ def _delta_net(config: Qwen35Config, layers: Layers, x: Op, layer: int) -> Op:
 
     layers.split(block, "attn_qkv_gate", attn_qkv=channels, attn_gate=config.values_size)
     layers.split(block, "ssm_beta_alpha", ssm_beta=heads, ssm_alpha=heads)
-    h: Op = layers.norm(x, f"{block}.attn_norm")
     mixed: Op = DeltaNet(
         qkv=layers.linear(h, f"{block}.attn_qkv", channels),
         alpha=layers.linear(h, f"{block}.ssm_alpha", heads),
@@ -151,11 +153,11 @@ def _delta_net(config: Qwen35Config, layers: Layers, x: Op, layer: int) -> Op:
         key_dim=config.key_dim,
         epsilon=config.rms_norm_eps,
     )
-    x, h, mixed = (layers.needed(layer, rows) for rows in (x, h, mixed))
+    h, mixed = layers.needed(layer, h), layers.needed(layer, mixed)
     gate = layers.linear(h, f"{block}.attn_gate", config.values_size)
-    h = Gate(layers.norm(mixed, f"{block}.ssm_norm", value_dim), gate, "silu")
+    h = Gate(layers.norm(mixed, f"{block}.ssm_norm", value_dim), gate, activation)
     regrouped = layers.basis.regrouped(f"{block}.ssm_out.weight", h, heads, config.key_heads)
-    return layers.linear(h, f"{block}.ssm_out", x.width, residual=x, regrouped=regrouped)
+    return layers.linear(h, f"{block}.ssm_out", config.hidden_size, residual, regrouped)
 
 
 class HfQwen35(HfModel):
@@ -190,6 +192,13 @@ class HfQwen35(HfModel):
         "linear_attn.norm": "ssm_norm",
         "linear_attn.out_proj": "ssm_out",
     }
+    DRAFT_NAMES: ClassVar = {
+        "fc": "eh_proj",
+        "pre_fc_norm_embedding": "enorm",
+        "pre_fc_norm_hidden": "hnorm",
+        "norm": "shared_head_norm",
+    }
+    NORMS_LESS_ONE = re.compile(r"(?!.*\.ssm_).*norm(_[a-z]+)?\.weight")
 
     def gguf_keys(self) -> dict[str, Any]:
         settings = self.settings
@@ -206,8 +215,16 @@ class HfQwen35(HfModel):
             "ssm.inner_size": value_heads * settings.value("linear_value_head_dim", int),
         }
 
-    def read_tensors(self, files: list[Path]) -> dict[str, Tensor]:
-        return {name: _with_gguf_values(one) for name, one in super().read_tensors(files).items()}
+    @classmethod
+    def with_gguf_values(cls, tensor: Tensor) -> Tensor:
+        name = tensor.name
+        if name.endswith("_conv1d.weight") and len(tensor.shape) == 3 and tensor.shape[1] == 1:
+            return Tensor.of_floats(name, tensor.floats()[:, 0])
+        if name.endswith(".ssm_a") and len(tensor.shape) == 1:  # stored as a logarithm
+            with fixed_precision():
+                rates = [-float(Decimal(min(x, 88)).exp()) for x in tensor.floats().tolist()]
+            return Tensor.of_floats(name, np.array(rates, np.float32))
+        return super().with_gguf_values(tensor)
 
     def read_draft_block(self, files: list[Path]) -> Addition:
         layer = self.positive("num_hidden_layers")
@@ -217,14 +234,13 @@ class HfQwen35(HfModel):
                 return f"other.{name}"
             if own[1]:
                 return self.tensor_name(f"model.layers.{layer}.{own[2]}")
-            part, _, ending = own[2].partition(".")
-            return (
-                f"blk.{layer}.nextn.{DRAFT_NAMES[part]}.{ending}" if part in DRAFT_NAMES else name
-            )
+            part, _, ending = own[2].rpartition(".")
+            known = self.DRAFT_NAMES.get(part)
+            return f"blk.{layer}.nextn.{known}.{ending}" if known else name
 
-        stored = read_safetensors(files, renamed)
+        stored = read_safetensors(files, renamed, self.RAW)
         tensors = {
-            name: _with_gguf_values(t) for name, t in stored.items() if name.startswith("blk.")
+            name: self.with_gguf_values(t) for name, t in stored.items() if name.startswith("blk.")
         }
         kinds = self.gguf_keys()["attention.recurrent_layers"]
         keys: dict[str, Any] = {"block_count": layer + 1, "nextn_predict_layers": 1}
@@ -260,19 +276,6 @@ class HfQwen35(HfModel):
 class HfQwen35Moe(HfQwen35):
     DEFAULTS: ClassVar = HfQwen35.DEFAULTS | {"num_key_value_heads": 2}
     HAS_EXPERTS = True
-
-
-def _with_gguf_values(tensor: Tensor) -> Tensor:
-    name = tensor.name
-    if name.endswith("norm.weight") and ".ssm_" not in name:
-        return Tensor.of_floats(name, tensor.floats() + np.float32(1))
-    if name.endswith(".ssm_conv1d.weight") and len(tensor.shape) == 3 and tensor.shape[1] == 1:
-        return Tensor.of_floats(name, tensor.floats()[:, 0])
-    if name.endswith(".ssm_a") and len(tensor.shape) == 1:  # stored as a logarithm
-        with fixed_precision():
-            rates = [-float(Decimal(min(x, 88)).exp()) for x in tensor.floats().tolist()]
-        return Tensor.of_floats(name, np.array(rates, np.float32))
-    return tensor
 
 
 QWEN35 = Architecture(

@@ -11,8 +11,22 @@ namespace {
 // Turns a query's scores into weights, and returns their sum. Positions before its window get
 // zeros, so no sum depends on the page at which its task begins.
 INLINE float weigh_positions(const AttentionTask& task, int query, float* scores, float scale) {
-    for (int i = 0; i < task.starts[query]; ++i) scores[i] = -INFINITY;
-    return exponentiate(scores, task.lengths[query], scale);
+    const int start = task.starts[query], length = task.lengths[query];
+    for (int i = 0; i < start; ++i) scores[i] = -INFINITY;
+    if (const float* biases = task.biases[query]) {
+        const float inverse = 1 / scale;
+        for (int i = start; i < length; ++i) scores[i] += biases[i] * inverse;
+    }
+    if (!task.sinks[query]) return exponentiate(scores, length, scale);
+    scores[length] = *task.sinks[query] / scale;
+    const float total = exponentiate(scores, length + 1, scale);
+    return scores[length] = 0, total;
+}
+
+// With room for a sink, and an odd number of cache lines apart, so that rows do not compete for one
+// cache set.
+INLINE FloatRows score_rows(float* memory, int pages) {
+    return {memory, size_t(pages + 1) * PAGE_TOKENS + 16};
 }
 
 void attend(const AttentionTask& task, float* scratch) {
@@ -21,8 +35,7 @@ void attend(const AttentionTask& task, float* scratch) {
     const int pages = (longest + PAGE_TOKENS - 1) / PAGE_TOKENS;
     const size_t padded_dims = (dims + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS;
     const FloatRows queries{scratch, padded_dims}, mixed{queries[count], padded_dims};
-    // An odd number of cache lines apart, so that rows do not compete for one cache set.
-    const FloatRows scores{mixed[count], size_t(pages) * PAGE_TOKENS + 16};
+    const FloatRows scores = score_rows(mixed[count], pages);
 
     for (int q = 0; q < count; ++q) memcpy(queries[q], task.queries[q], dims * sizeof(float));
     for (int page = 0; page < pages; ++page) {

@@ -167,8 +167,7 @@ bool attend_q8(const AttentionTask& task, float* scratch) {
     const int pages = (task.lengths[count - 1] + PAGE_TOKENS - 1) / PAGE_TOKENS;
     const FloatRows mixed{scratch, size_t(dims)};
     auto* const queries = (Activations<PagedKeys>*)mixed[count];
-    // An odd number of cache lines apart, so that rows do not compete for one cache set.
-    const FloatRows scores{mixed[2 * count], size_t(pages) * PAGE_TOKENS + 16};
+    const FloatRows scores = score_rows(mixed[2 * count], pages);
     float* const value_scales = scores[count];
     const auto values = [&](int page) { return task.pages[page] + task.values; };
 

@@ -18,6 +18,7 @@ struct Block {
         return {words + along + 4 * rows, shorts + along + 2 * rows};
     }
     INLINE I32 word(int offset) const { return load_words(moved(offset).words); }
+    INLINE I32 first_byte() const { return load_bytes(shorts - (words - shorts) / 2); }
     INLINE I32 short_at(int offset) const { return load_shorts(moved(offset).shorts); }
     INLINE F32 half(int offset) const { return load_halves(moved(offset).shorts); }
 };
@@ -30,6 +31,30 @@ INLINE I32 bits(I32 word, int from, int count, int to = 0) {
 
 INLINE I32 byte_at(I32 word, int index) { return (word >> 8 * index) & splat(0xff); }
 
+// A positive float with so many bits of fraction, whose exponent has this bias.
+INLINE F32 small_float(I32 field, int fraction_bits, int bias) {
+    const F32 normal = as_float((field << (23 - fraction_bits)) + splat((127 - bias) << 23));
+    // The second is the value of a subnormal one, and is smaller only for those.
+    return min(normal, normal + normal - as_float(splat((128 - bias) << 23)));
+}
+
+// The 16 values that a format's nibbles stand for, as codes.
+struct Levels {
+    int8_t codes[16];
+
+    constexpr Levels biased(int bias) const {
+        Levels moved{};
+        for (int i = 0; i < 16; ++i) moved.codes[i] = int8_t(codes[i] + bias);
+        return moved;
+    }
+    // The first eight, and then the same negated.
+    constexpr Levels mirrored() const {
+        Levels both = *this;
+        for (int i = 0; i < 8; ++i) both.codes[8 + i] = int8_t(-codes[i]);
+        return both;
+    }
+};
+
 // weight = (code - BIAS) * scale - offset. A quad is the four codes that one lane holds.
 template <int Weights, int Bytes, int MaxCode, int Bias>
 struct Quantized {
@@ -37,6 +62,9 @@ struct Quantized {
     static constexpr int HEIGHT = TILE_ROWS;
     // Its F16 fields, and any other 16-bit one. The rest is 4-byte words.
     static constexpr int HALVES_AT = 0, HALVES = 1, SHORTS_AT = Bytes;
+    static constexpr bool STARTS_WITH_BYTE = false;
+    // Words with a bit for each weight. In a tile, bit 4 * quad + i has moved to bit 8 * i + quad.
+    static constexpr int BITS_AT = Bytes, BIT_WORDS = 1;
     static constexpr int GROUP = 32;  // weights in one integer dot product
     // K-quants have a weight scale for each group and an activation scale for the block. The other
     // formats have it the other way round.
@@ -49,6 +77,18 @@ struct Quantized {
     static constexpr int weight_at(int place) { return place; }
     static INLINE F32 scale(Block block, int) { return block.half(0); }
     static INLINE F32 offset(Block, int) { return splat(0.0f); }
+};
+
+template <int Bytes, int MaxCode, int Bias, int Group, int HalvesAt>
+struct KQuant : Quantized<256, Bytes, MaxCode, Bias> {
+    static constexpr int GROUP = Group, HALVES_AT = HalvesAt;
+    static constexpr bool K_QUANT = true;
+
+    // The block's F16 field of this number, times a group's own small number.
+    static INLINE F32 times(Block block, int field, I32 small) {
+        return block.half(HalvesAt + 2 * field) * to_float(small);
+    }
+    static INLINE F32 scale(Block block, int) { return block.half(HalvesAt); }
 };
 
 // A float format's block is one weight.

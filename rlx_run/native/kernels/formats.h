@@ -16,15 +16,19 @@ INLINE I32 layered(Block block, int quad, int at, int run, int width, int to = 0
 
 // The 16 values that the nibbles of IQ4_NL and IQ4_XS stand for.
 INLINE I32 nonlinear(I32 nibbles) {
-    static constexpr auto CODES = [] {
-        struct {
-            int8_t bytes[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
-                                1,    13,   25,  38,  53,  69,  89,  113};
-        } codes;
-        for (int8_t& code : codes.bytes) code = int8_t(code + BYTE_BIAS);
-        return codes;
-    }();
-    return look_up(CODES.bytes, nibbles);
+    static constexpr Levels LEVELS =
+        Levels{{-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}}.biased(
+            BYTE_BIAS);
+    return look_up(LEVELS.codes, nibbles);
+}
+
+// The nibbles of MXFP4 and NVFP4 are 4-bit floats. Doubled, they are whole numbers.
+constexpr int LARGEST_FP4 = 12;
+
+INLINE I32 doubled_fp4(I32 nibbles) {
+    static constexpr Levels LEVELS =
+        Levels{{0, 1, 2, 3, 4, 6, 8, LARGEST_FP4}}.mirrored().biased(LARGEST_FP4);
+    return look_up(LEVELS.codes, nibbles);
 }
 
 // A ternary group's quads come in four pairs, whose bytes are 3 * high code + low code.
@@ -67,22 +71,10 @@ struct Q4_1 : Quantized<32, 20, 15, 0> {
 // A word of fifth bits, and then the nibbles.
 template <int Bytes>
 struct FiveBits : Quantized<32, Bytes, 31, 16> {
-    static constexpr int FIFTHS_AT = Bytes - 20;
+    static constexpr int BITS_AT = Bytes - 20;
 
-    // In a tile, bit 4 * quad + i has moved to bit 8 * i + quad, in the byte of its weight.
-    static INLINE I32 regrouped(I32 word) {
-        I32 moved = splat(0);
-        UNROLLED_FOR (int i = 0; i < 4; ++i) {
-            I32 some = word >> i & splat(0x11111111);
-            some = (some | some >> 3) & splat(0x03030303);
-            some = (some | some >> 6) & splat(0x000f000f);
-            moved = moved | byte_at(some | some >> 12, 0) << 8 * i;
-        }
-        return moved;
-    }
     static INLINE I32 codes(Block block, int quad) {
-        return layered(block, quad, FIFTHS_AT + 4, 16, 4) |
-               layered(block, quad, FIFTHS_AT, 4, 1, 4);
+        return layered(block, quad, BITS_AT + 4, 16, 4) | layered(block, quad, BITS_AT, 4, 1, 4);
     }
 };
 
@@ -109,16 +101,32 @@ struct IQ4_NL : Quantized<32, 18, FULL_BYTE, BYTE_BIAS> {
     static INLINE I32 codes(Block block, int quad) { return nonlinear(Q4_0::codes(block, quad)); }
 };
 
-template <int Bytes, int MaxCode, int Bias, int Group, int HalvesAt>
-struct KQuant : Quantized<256, Bytes, MaxCode, Bias> {
-    static constexpr int GROUP = Group, HALVES_AT = HalvesAt;
+struct MXFP4 : Quantized<32, 17, 2 * LARGEST_FP4, LARGEST_FP4> {
+    static constexpr int HALVES = 0;
+    static constexpr bool STARTS_WITH_BYTE = true;
+
+    static INLINE I32 codes(Block block, int quad) {
+        return doubled_fp4(layered(block, quad, 1, 16, 4));
+    }
+    // The byte is the exponent of a float.
+    static INLINE F32 scale(Block block, int) {
+        return as_float(block.first_byte() << 23) * splat(0.5f);
+    }
+};
+
+struct NVFP4 : Quantized<64, 36, 2 * LARGEST_FP4, LARGEST_FP4> {
+    static constexpr int HALVES = 0, GROUP = 16;
     static constexpr bool K_QUANT = true;
 
-    // The block's F16 field of this number, times a group's own small number.
-    static INLINE F32 times(Block block, int field, I32 small) {
-        return block.half(HalvesAt + 2 * field) * to_float(small);
+    static INLINE I32 codes(Block block, int quad) {
+        return doubled_fp4(layered(block, quad, 4, 8, 4));
     }
-    static INLINE F32 scale(Block block, int) { return block.half(HalvesAt); }
+    // An 8-bit float without a sign, whose largest value stands for 0.
+    static INLINE F32 scale(Block block, int group) {
+        const I32 byte = block.word(0) >> 8 * group & splat(0x7f);
+        return zero_where_less(splat(126.0f), to_float(byte),
+                               small_float(byte, 3, 7) * splat(0.5f));
+    }
 };
 
 struct Q2_K : KQuant<84, 3, 0, 16, 80> {

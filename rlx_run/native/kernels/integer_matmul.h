@@ -38,8 +38,8 @@ struct Panel : F {
                     F::for_each_quad(block, [&](int quad, I32 codes) { put(4 * quad, codes); });
                 } else {
                     UNROLLED_FOR (int quad = 0; quad < F::WEIGHTS / 4; quad += 2) {
-                        put(4 * quad, F::codes(block, quad));
-                        put(4 * quad + 4, F::codes(block, quad + 1));
+                        const I32 run[] = {F::codes(block, quad), F::codes(block, quad + 1)};
+                        put(4 * quad, run[0]), put(4 * quad + 4, run[1]);
                     }
                 }
                 UNROLLED_FOR (int group = 0; group < SCALES; ++group) {
@@ -62,7 +62,7 @@ INLINE void add_group(Block first, int group, const uint8_t* x, size_t stride, F
                       const uint8_t* ahead = nullptr) {
     constexpr int QUADS = F::GROUP / 4,
                   FARTHEST = F::BIAS > F::MAX_CODE - F::BIAS ? F::BIAS : F::MAX_CODE - F::BIAS;
-    static_assert(F::MAX_CODE == FULL_BYTE || FARTHEST * 127 * F::GROUP / 2 <= INT16_MAX,
+    static_assert(F::MAX_CODE > SMALL_CODE || FARTHEST * 127 * F::GROUP / 2 <= INT16_MAX,
                   "AVX2 adds up half a group in 16 bits");
     const auto token = [&](int t) { return (const Activations<F>*)(x + t * stride) + group; };
     const auto block = [&](int r) { return first.moved(0, r); };
@@ -233,6 +233,17 @@ void multiply_by_short_panels(const Product& job) {
             multiply_run<F, Panel<F>, decltype(count)::value>(job.scratch, part, at, done > 0);
         });
     }
+}
+
+// Looking codes up in a grid is so slow that a second token repays a panel.
+template <class F>
+void multiply_gridded(const Product& job) {
+    if (job.tokens == 1) return multiply_run<F, F, 1>(job.tile, job, 0);
+    if (job.tokens <= SHORT_PANEL_TOKENS) return multiply_by_short_panels<F>(job);
+    Panel<F>::decode(job.tile, job.blocks, job.scratch);
+    for_even_runs<INTEGER_BLOCKING.tokens>(0, job.tokens, [&](auto count, int at) {
+        multiply_run<F, Panel<F>, decltype(count)::value>(job.scratch, job, at);
+    });
 }
 
 template <class F>

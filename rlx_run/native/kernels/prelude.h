@@ -46,6 +46,8 @@ struct Blocking {
 
 // The largest code of a format whose codes fill their bytes.
 constexpr int FULL_BYTE = 255;
+// Up to this code, x86 without VNNI adds up half a group's products in 16 bits.
+constexpr int SMALL_CODE = 63;
 
 }  // namespace
 }  // namespace rlx

@@ -110,9 +110,19 @@ INLINE F32 normal_cdf(F32 x) {
 }
 
 void apply_gate(const float* gate, size_t size, Activation activation, float* x) {
-    if (activation == Activation::CDF) {
-        for (size_t i = 0; i < size; i += LANES)
-            store(x + i, normal_cdf(load(gate + i)) * load(x + i));
+    if (activation == Activation::CDF || activation == Activation::EXACT_GELU) {
+        for (size_t i = 0; i < size; i += LANES) {
+            const F32 g = load(gate + i), share = normal_cdf(g);
+            store(x + i, (activation == Activation::CDF ? share : share * g) * load(x + i));
+        }
+        return;
+    }
+    if (activation == Activation::CLAMPED) {
+        for (size_t i = 0; i < size; i += LANES) {  // a NaN passes as the second operand
+            const F32 g = min(splat(7.0f), load(gate + i));
+            const F32 up = max(splat(-7.0f), min(splat(7.0f), load(x + i))) + splat(1.0f);
+            store(x + i, times_sigmoid(g, g * splat(1.702f)) * up);
+        }
         return;
     }
     for (size_t i = 0; i < size; i += LANES) {

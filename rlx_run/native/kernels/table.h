@@ -6,6 +6,7 @@
 #include "delta_net.h"
 #include "float_matmul.h"
 #include "formats.h"
+#include "grid_formats.h"
 #include "hadamard.h"
 #include "integer_matmul.h"
 #include "one_bit_batch.h"
@@ -46,6 +47,9 @@ constexpr FormatKernels format(const char* name) {
         kernels.repack = repack<F>, kernels.read_row = read_row<F>;
         if constexpr (F::WEIGHTS == 1) {
             kernels.multiply = multiply_floats<F>;
+        } else if constexpr (requires { F::GRID; }) {
+            kernels.panel_bytes = Panel<F>::BYTES * TILE_ROWS;
+            kernels.multiply = multiply_gridded<F>, kernels.grid = GRIDS[F::GRID];
         } else {
             kernels.panel_bytes = Panel<F>::BYTES * TILE_ROWS;
             kernels.multiply = multiply_integers<F>;
@@ -68,11 +72,16 @@ constexpr FormatKernels FORMATS[] = {
     format<Q4_K>("Q4_K"),           format<Q5_K>("Q5_K"),
     format<Q6_K>("Q6_K"),           format<IQ4_XS>("IQ4_XS"),
     format<PTQ1_0>("PTQ1_0"),       format<ShortHalf>("F16_SHORT"),
+    format<MXFP4>("MXFP4"),
 #ifndef ONLY_COMMON
     format<Q4_1>("Q4_1"),           format<Q5_0>("Q5_0"),
     format<Q5_1>("Q5_1"),           format<Q2_K>("Q2_K"),
     format<IQ4_NL>("IQ4_NL"),       format<TQ1_0>("TQ1_0"),
-    format<TQ2_0>("TQ2_0"),
+    format<TQ2_0>("TQ2_0"),         format<NVFP4>("NVFP4"),
+    format<IQ1_S>("IQ1_S"),         format<IQ1_M>("IQ1_M"),
+    format<IQ2_XXS>("IQ2_XXS"),     format<IQ2_XS>("IQ2_XS"),
+    format<IQ2_S>("IQ2_S"),         format<IQ3_XXS>("IQ3_XXS"),
+    format<IQ3_S>("IQ3_S"),
 #endif
 #endif
 };

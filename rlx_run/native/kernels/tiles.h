@@ -25,6 +25,18 @@ INLINE bool transpose(const uint8_t* field, size_t stride, int count, void* to,
     return !infinite;
 }
 
+// Moves each weight's bit into the byte that its code has.
+INLINE I32 regrouped(I32 word) {
+    I32 moved = splat(0);
+    UNROLLED_FOR (int i = 0; i < 4; ++i) {
+        I32 some = word >> i & splat(0x11111111);
+        some = (some | some >> 3) & splat(0x03030303);
+        some = (some | some >> 6) & splat(0x000f000f);
+        moved = moved | byte_at(some | some >> 12, 0) << 8 * i;
+    }
+    return moved;
+}
+
 template <class F>
 bool repack(const uint8_t* rows, int count, size_t blocks, uint8_t* tile) {
     const size_t stride = blocks * F::BYTES;
@@ -36,7 +48,14 @@ bool repack(const uint8_t* rows, int count, size_t blocks, uint8_t* tile) {
         if constexpr (F::WEIGHTS == 1) {
             half = F::BYTES == 2, exponent = F::EXPONENT;
         } else {
-            exponent = offset - F::HALVES_AT < 2 * F::HALVES ? Half::EXPONENT : 0;
+            if (F::STARTS_WITH_BYTE && offset == 0) {
+                finite &= transpose<uint8_t>(rows + at, stride, count, tile + at * TILE_ROWS, 0xff);
+                ++at;
+                continue;
+            }
+            exponent = F::HALVES && offset - F::HALVES_AT <= size_t(2 * F::HALVES - 1)
+                           ? Half::EXPONENT
+                           : 0;
             half = exponent || offset == F::SHORTS_AT;
         }
         uint8_t* const field = tile + at * F::HEIGHT;
@@ -44,9 +63,10 @@ bool repack(const uint8_t* rows, int count, size_t blocks, uint8_t* tile) {
         prefetch_range(rows + (stride + at) * F::HEIGHT, 4 * F::HEIGHT);
         finite &= half ? transpose<uint16_t, F::HEIGHT>(rows + at, stride, count, field, exponent)
                        : transpose<uint32_t, F::HEIGHT>(rows + at, stride, count, field, exponent);
-        if constexpr (requires { F::FIFTHS_AT; }) {
-            for (int row = 0; row < TILE_ROWS && offset == F::FIFTHS_AT; row += LANES)
-                store_words(field + 4 * row, F::regrouped(load_words(field + 4 * row)));
+        if constexpr (F::WEIGHTS > 1) {
+            const bool has_bits = offset - F::BITS_AT < 4 * F::BIT_WORDS;
+            for (int row = 0; row < TILE_ROWS && has_bits; row += LANES)
+                store_words(field + 4 * row, regrouped(load_words(field + 4 * row)));
         }
         at += half ? 2 : 4;
     }

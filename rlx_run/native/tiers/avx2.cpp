@@ -27,6 +27,12 @@ INLINE F32 load(const float* from) { return {_mm256_loadu_ps(from)}; }
 INLINE I32 load_words(const void* from) { return {_mm256_loadu_si256((const __m256i*)from)}; }
 INLINE I32 load_shorts(const void* from) { return {_mm256_cvtepu16_epi32(load_128(from))}; }
 INLINE F32 load_halves(const void* from) { return {_mm256_cvtph_ps(load_128(from))}; }
+INLINE I32 load_bytes(const uint8_t* from) {
+    return {_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from))};
+}
+INLINE I32 gather(const uint32_t* table, I32 places) {
+    return {_mm256_i32gather_epi32((const int*)table, places.v, 4)};
+}
 INLINE void store(float* to, F32 x) { _mm256_storeu_ps(to, x.v); }
 INLINE void store_words(void* to, I32 x) { _mm256_storeu_si256((__m256i*)to, x.v); }
 INLINE void store_bytes(int8_t* to, I32 x) {

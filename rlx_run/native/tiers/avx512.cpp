@@ -29,6 +29,12 @@ INLINE I32 load_words(const void* from) { return {_mm512_loadu_si512(from)}; }
 INLINE __m256i load_256(const void* from) { return _mm256_loadu_si256((const __m256i*)from); }
 INLINE I32 load_shorts(const void* from) { return {_mm512_cvtepu16_epi32(load_256(from))}; }
 INLINE F32 load_halves(const void* from) { return {_mm512_cvtph_ps(load_256(from))}; }
+INLINE I32 load_bytes(const uint8_t* from) {
+    return {_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i*)from))};
+}
+INLINE I32 gather(const uint32_t* table, I32 places) {
+    return {_mm512_i32gather_epi32(places.v, table, 4)};
+}
 INLINE void store(float* to, F32 x) { _mm512_storeu_ps(to, x.v); }
 INLINE void store_words(void* to, I32 x) { _mm512_storeu_si512(to, x.v); }
 INLINE void store_bytes(int8_t* to, I32 x) {

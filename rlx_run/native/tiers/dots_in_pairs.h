@@ -10,12 +10,13 @@ INLINE I32 add_products(I32 sums, I32 small, I32 bytes) {
 
 template <int MaxCode, int R>
 struct Dots {
-    // All but the largest codes add up in the two halves of a lane, which are joined once. A half
+    // Small codes add up in the two halves of a lane, which are joined once. A half
     // may wrap on the way, since it ends within 16 bits.
-    static constexpr bool IN_HALVES = MaxCode < FULL_BYTE;
+    static constexpr bool IN_HALVES = MaxCode <= SMALL_CODE;
     I32 sums[R];
 
     static INLINE int32_t start_for(I32 activations, int bias) {
+        if (!IN_HALVES) return -bias * sum_lanes(activations);
         static constexpr int32_t IN_FIRST[] = {-1, -1, 0, 0, -1, -1, 0, 0,
                                                -1, -1, 0, 0, -1, -1, 0, 0};
         const auto half = [&](I32 lanes) { return uint32_t(-bias * sum_lanes(lanes)); };
@@ -34,9 +35,13 @@ struct Dots {
         if constexpr (IN_HALVES) {
             stage([&](int r) { return multiply_pairs(codes[r], activations); });
             stage([&](int r) { return add_shorts(sums[r], x[r]); });
-        } else {  // moving the sign across keeps pairs from saturating
-            stage([&](int r) { return times_signs(activations, codes[r]); });
-            stage([&](int r) { return multiply_pairs(magnitudes(codes[r]), x[r]); });
+        } else {
+            if constexpr (MaxCode < FULL_BYTE) {
+                stage([&](int r) { return multiply_pairs(codes[r], activations); });
+            } else {  // moving the sign across keeps pairs from saturating
+                stage([&](int r) { return times_signs(activations, codes[r]); });
+                stage([&](int r) { return multiply_pairs(magnitudes(codes[r]), x[r]); });
+            }
             stage([&](int r) { return join_halves(x[r]); });
             stage([&](int r) { return sums[r] + x[r]; });
         }

@@ -21,6 +21,10 @@ INLINE F32 load(const float* from) { return vld1q_f32(from); }
 INLINE I32 load_words(const void* from) { return read<I32>(from); }
 INLINE I32 load_shorts(const void* from) { return vmovl_u16(read<uint16x4_t>(from)); }
 INLINE F32 load_halves(const void* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
+INLINE I32 load_bytes(const uint8_t* from) { return I32{from[0], from[1], from[2], from[3]}; }
+INLINE I32 gather(const uint32_t* table, I32 places) {
+    return I32{table[places[0]], table[places[1]], table[places[2]], table[places[3]]};
+}
 INLINE void store(float* to, F32 x) { vst1q_f32(to, x); }
 INLINE void store_words(void* to, I32 x) { memcpy(to, &x, sizeof x); }
 INLINE void store_bytes(int8_t* to, I32 x) {

@@ -25,6 +25,8 @@ INLINE I32 splat(int32_t x) { return I32(x); }
 INLINE F32 load(const float* from) { return *from; }
 INLINE I32 load_words(const void* from) { return read<I32>(from); }
 INLINE I32 load_shorts(const void* from) { return read<uint16_t>(from); }
+INLINE I32 load_bytes(const uint8_t* from) { return *from; }
+INLINE I32 gather(const uint32_t* table, I32 places) { return table[places]; }
 INLINE void store(float* to, F32 x) { *to = x; }
 INLINE void store_words(void* to, I32 x) { memcpy(to, &x, sizeof x); }
 INLINE void store_bytes(int8_t* to, I32 x) { *to = int8_t(x); }

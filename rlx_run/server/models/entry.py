@@ -16,6 +16,7 @@ from rlx_run.progress import Progress, silent
 from rlx_run.runner.source import ModelSource
 from rlx_run.server.models.flags import Setup
 from rlx_run.text.chat.infill import markers_of
+from rlx_run.text.tools.harmony import TO_ITSELF
 
 
 class Card(NamedTuple):
@@ -92,9 +93,9 @@ def _card(options: ModelOptions, modified_at: float) -> Card:
         weight_type=types.most_common(1)[0][0],
         parameters=types.total(),
         context=context,
-        width=config.hidden_size,
+        width=config.vector_size,
         chat_template=template,
-        can_reason=any(tag in template for tag in tokenizer.reasoning_tags),
+        can_reason=any(tag in template for tag in (*tokenizer.reasoning_tags, TO_ITSELF)),
         can_infill=markers_of(tokenizer) is not None,
         file_bytes=sum(tensor.nbytes for tensor in source.tensors.values()),
         loaded_bytes=source.packed_bytes(options) + beside,

@@ -35,15 +35,16 @@ def chat_prompt(
     elif options.functions and not options.must_call:
         raise UsageError(Message("this chat template ignores tools; leave out {no_describe_tools}"))
     variables = _variables(options, source)
+    reply_format = form or Prompt.reply_format
     think = variables.get("enable_thinking") if options.think is None else options.think
-    if think is None and options.choice and options.think_budget is None:
+    if think is None and options.choice and not options.changed("think_budget", "reasoning_effort"):
         think = False
     settings = {
         "add_generation_prompt": not options.continue_final_message,
         "tools": guarded(tools, tokenizer.control_ids) if tools else None,
         **guarded(variables, tokenizer.control_ids),
         **tokenizer.named_tokens(),
-        **({} if think is None else {"enable_thinking": think}),
+        **reply_format.variables(options, think),
     }
 
     def render(turns: Messages) -> str:
@@ -57,12 +58,13 @@ def chat_prompt(
         render(cleaned)  # a template that is broken says so first
         raise RlxError("the chat template never reads `messages`, and so would lose the prompt")
     rendered = render_whole(cleaned, render, source, calls_as_text)
-    reply_format = form or Prompt.reply_format
     opening, closing = tokenizer.reasoning_tags
     if options.continue_final_message:
         rendered = _up_to_the_mark(rendered, cleaned)
     elif think is False and rendered.rstrip().endswith(opening):  # it always opens one
         rendered = f"{rendered.rstrip()}\n\n{closing}\n\n"
+    else:
+        rendered += reply_format.reply_start(options, think)
     parts = [unguarded(p) if isinstance(p, str) else p for p in tokenizer.split(rendered, True)]
     return Prompt(tokenizer, unguarded(rendered), parts, True, reply_format)
 
@@ -87,7 +89,7 @@ def _template_source(tokenizer: Tokenizer, options: GenerationOptions) -> str:
             )
         )
     for name, variable in (
-        ("think", r"enable_thinking|<think>|\[THINK\]"),
+        ("think", r"enable_thinking|<think>|\[THINK\]|<\|channel\|>"),
         ("date", "strftime_now|date_string"),
     ):
         if (flags := options.changed(name)) and not re.search(variable, source):

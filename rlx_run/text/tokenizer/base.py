@@ -8,13 +8,13 @@ from itertools import zip_longest
 import numpy as np
 
 from rlx_run.checkpoint.base import Metadata, string_table
-from rlx_run.checkpoint.vocabulary import TokenType
+from rlx_run.checkpoint.vocabulary import SUPPRESSED_KEY, TokenType
 from rlx_run.errors import RlxError
 from rlx_run.native import core
 from rlx_run.text.tokenizer.roles import CONTROL_TYPES, TokenRoles
 
 MAX_TEXT_LENGTH = 8_000_000  # characters: sixty for each token of a 131,072-token context
-REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>", "<channel|>"))
 
 
 class Tokenizer(ABC):
@@ -125,6 +125,12 @@ class Tokenizer(ABC):
     @property
     def control_ids(self) -> dict[str, int]:
         return self._roles.control_ids
+
+    @property
+    def suppressed_ids(self) -> list[int]:
+        """Those that its model's makers say never to draw."""
+        listed = self._vocabulary.value(SUPPRESSED_KEY, np.ndarray, np.array([])).tolist()
+        return [self._checked(i, "suppressed") for i in listed]
 
     @property
     def reasoning_tags(self) -> tuple[str, str]:

@@ -40,9 +40,13 @@ def load_tokenizer(vocabulary: Metadata) -> Tokenizer:
             from rlx_run.text.tokenizer.sentence_piece import SentencePieceTokenizer
 
             return SentencePieceTokenizer(vocabulary)
+        case "gemma4":
+            from rlx_run.text.tokenizer.ranked_pieces import RankedPiecesTokenizer
+
+            return RankedPiecesTokenizer(vocabulary)
         case other:
             raise RlxError(
                 f"{vocabulary.source} has a tokenizer of the kind {other!r}; "
-                "those supported are gpt2 (byte-level BPE), llama (SentencePiece), "
+                "those supported are gpt2 (byte-level BPE), llama (SentencePiece), gemma4, "
                 "bert (WordPiece) and t5 (Unigram)"
             )

@@ -24,11 +24,14 @@ from rlx_run.native import core
 # Files often declare only one of their end tokens.
 END_SPELLINGS = (
     "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>",
-    "<end_of_turn>", "</s>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>",
+    "<end_of_turn>", "</s>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<turn|>",
+    "<|tool_response>", "<|return|>", "<|call|>",
 )  # fmt: skip
 TURN_SPELLINGS = (
     "<|im_start|>", "<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>",
-    "<start_of_turn>", "[INST]", "[/INST]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]",
+    "<start_of_turn>", "[INST]", "[/INST]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "<|turn>",
+    "<|tool>", "<tool|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", "<|channel>",
+    "<channel|>",
 )  # fmt: skip
 # Some vocabularies have these as ordinary text: Qwen's has "</s>", and Gemma's uses it in HTML.
 ALSO_TEXT = ("</s>", "[INST]", "[/INST]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]")
@@ -58,9 +61,14 @@ class TokenRoles:
         template = vocabulary.value("tokenizer.chat_template", str, "")
         unused = self._ids_of(spelling for spelling in ALSO_TEXT if spelling not in template)
         text = {i for i in unused if types[i] == TokenType.NORMAL}
-        if self._ids_of(["<end_of_turn>"]):  # Gemma's HTML tags are added tokens
+        if self._ids_of(["<end_of_turn>", "<turn|>"]):  # Gemma's HTML tags are added tokens
             text |= self._ids_of(["</s>"])
-        self.end_ids = frozenset({*end_ids, *self._ids_of(END_SPELLINGS) - text})
+        ends = {*end_ids, *self._ids_of(END_SPELLINGS) - text}
+        if self._ids_of(["<turn|>"]):
+            ends |= self._ids_of(["<eos>"])
+        if self._ids_of(["<|return|>"]):  # In Harmony, one reply has several messages.
+            ends -= self._ids_of(["<|end|>"])
+        self.end_ids = frozenset(ends)
 
         markers = (match[0] for match in MARKER.finditer(template))
         declared = {bos_id, *end_ids, *self._flagged["special"]}

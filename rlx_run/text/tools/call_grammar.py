@@ -45,7 +45,7 @@ def grammar_with_calls(
         schema, rule = schemas.get(name, {"type": "object"}), f"arguments{number}"
         rules += form.argument_rules(rule, schema, loose)
         bodies.append(f"{spelled(form.head.replace(NAME, name))} {rule} {spelled(form.tail)}")
-    may_repeat = bool(form.opening) and not is_named
+    may_repeat = bool(form.opening) and not (is_named or form.HAS_CHANNELS)
     listed = (
         'body (", " body)*'
         if form.is_list and may_repeat and options.parallel_tool_calls
@@ -57,12 +57,15 @@ def grammar_with_calls(
         f"call: {spelled(form.opening)} rest",
     ]
     calls = f"call ({spelled(form.between)} call)*" if may_repeat and not form.is_list else "call"
-    calls, shared_rules = form.around_calls(calls)
+    calls, shared_rules = form.around_calls(calls, spelled)
 
     if options.must_call:
         start = calls
     elif options.schema is not None:
-        start = f"{calls} | answer\nanswer: %json {prepared(options.schema, loose)}"
+        start = f"{calls} | {spelled(form.BEFORE_ANSWER)} answer"
+        rules.append(f"answer: %json {prepared(options.schema, loose)}")
+    elif form.BEFORE_ANSWER:
+        start = f"call | {spelled(form.BEFORE_ANSWER)} TEXT\nTEXT: {ANYTHING}"
     elif spelled(form.opening).startswith("<["):  # which no text can run into
         start = f"TEXT call*\nTEXT: {ANYTHING}"
     elif form.opening:  # free text, but for the calls in it

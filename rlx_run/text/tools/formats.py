@@ -1,11 +1,13 @@
 """The formats in which models write their replies. Each knows its markers, parser and grammar."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+from rlx_run.options.generation import GenerationOptions
 from rlx_run.text.tokenizer.base import Tokenizer
+from rlx_run.text.tools import gemma_calls, harmony
 from rlx_run.text.tools.calls import call_id
 from rlx_run.text.tools.lenient_json import leading_json
 
@@ -45,6 +47,8 @@ class ReplyFormat:
     UNOPENED: ClassVar[tuple[str, ...]] = ('{"name"',)
     CONTROL_TAGS: ClassVar[tuple[str, ...]] = ()  # control tokens that are part of a call
     IS_EXACT: ClassVar[bool] = True  # whether its grammar can hold all that one for JSON does
+    HAS_CHANNELS: ClassVar[bool] = False  # and so one call at most, in a message of its own
+    BEFORE_ANSWER: ClassVar[str] = ""  # where a call could have come
 
     def written(self, calls: list[tuple[str, str]]) -> str:
         """Of each call's name and arguments."""
@@ -56,6 +60,14 @@ class ReplyFormat:
     def as_history(self, message: Json) -> Json:
         """An earlier message, as a template of this format needs it."""
         return message
+
+    def variables(self, options: GenerationOptions, think: bool | None) -> Json:
+        """What its templates read of how to reason."""
+        return {} if think is None else {"enable_thinking": think}
+
+    def reply_start(self, options: GenerationOptions, think: bool | None) -> str:
+        """What follows the template's own end."""
+        return ""
 
     def leading_call(self, text: str, tools: Tools, must_call: bool) -> tuple[Any, str]:
         """The call or list of calls that follows an opening, or None, and the text after it."""
@@ -86,7 +98,7 @@ class ReplyFormat:
 
         return [f"{rule}: %json {prepared(schema, loose)}"]
 
-    def around_calls(self, calls: str) -> tuple[str, list[str]]:
+    def around_calls(self, calls: str, spelled: Callable[[str], str]) -> tuple[str, list[str]]:
         """The grammar of a reply that is only calls, and any rules that all tools share."""
         return calls, []
 
@@ -121,31 +133,21 @@ class XmlFormat(ReplyFormat):
         return super().begun_call(text)
 
     def argument_rules(self, rule: str, schema: Any, loose: bool) -> list[str]:
-        from rlx_run.text.tools.xml_grammar import ArgumentRules
+        from rlx_run.text.tools.xml_grammar import XmlRules
 
-        return ArgumentRules(rule, schema, loose).rules
+        return XmlRules(rule, schema, loose).rules
 
-    def around_calls(self, calls: str) -> tuple[str, list[str]]:
+    def around_calls(self, calls: str, spelled: Callable[[str], str]) -> tuple[str, list[str]]:
         """Its models leave a blank line after their reasoning."""
         from rlx_run.text.tools.xml_grammar import SHARED_RULES
 
         return f'"\\n\\n"? {calls}', SHARED_RULES
 
 
-class MistralFormat(ReplyFormat):
-    CONTROL_TAGS = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
-    HEAD = re.compile(r"\s*+([\w.:/-]++)(?:\[CALL_ID\]\w*+)?\[ARGS\]")
+class NamedFormat(ReplyFormat):
+    """The tool's name stands before the JSON of its arguments."""
 
-    def as_history(self, message: Json) -> Json:
-        """Its templates refuse the id of a call unless it has nine characters."""
-
-        def short(given: Any) -> str:
-            return given if isinstance(given, str) and len(given) == 9 else call_id(given)[-9:]
-
-        if message["role"] == "tool":
-            return message | {"tool_call_id": short(message.get("tool_call_id"))}
-        calls = [call | {"id": short(call.get("id"))} for call in message.get("tool_calls", ())]
-        return message | {"tool_calls": calls} if calls else message
+    HEAD: ClassVar[re.Pattern[str]]
 
     def leading_call(self, text: str, tools: Tools, must_call: bool) -> tuple[Any, str]:
         if not (head := self.HEAD.match(text)):
@@ -163,8 +165,96 @@ class MistralFormat(ReplyFormat):
         )
 
 
+class MistralFormat(NamedFormat):
+    CONTROL_TAGS = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
+    HEAD = re.compile(r"\s*+([\w.:/-]++)(?:\[CALL_ID\]\w*+)?\[ARGS\]")
+
+    def as_history(self, message: Json) -> Json:
+        """Its templates refuse the id of a call unless it has nine characters."""
+
+        def short(given: Any) -> str:
+            return given if isinstance(given, str) and len(given) == 9 else call_id(given)[-9:]
+
+        if message["role"] == "tool":
+            return message | {"tool_call_id": short(message.get("tool_call_id"))}
+        calls = [call | {"id": short(call.get("id"))} for call in message.get("tool_calls", ())]
+        return message | {"tool_calls": calls} if calls else message
+
+
+class HarmonyFormat(NamedFormat):
+    """Whichever header the model gives a call, text/channels.py passes on this one."""
+
+    CONTROL_TAGS = (harmony.CHANNEL, harmony.CONSTRAIN, harmony.MESSAGE)
+    HAS_CHANNELS, BEFORE_ANSWER = True, harmony.TO_THE_USER
+    HEAD = re.compile(r"([^\s<]++) <\|constrain\|>json<\|message\|>")
+
+    def as_history(self, message: Json) -> Json:
+        thinking = message.get("reasoning_content")
+        return message | {"thinking": thinking} if thinking else message
+
+    def variables(self, options: GenerationOptions, think: bool | None) -> Json:
+        effort = "low" if think is False else options.reasoning_effort
+        return {"reasoning_effort": effort.replace("minimal", "low")} if effort else {}
+
+    def reply_start(self, options: GenerationOptions, think: bool | None) -> str:
+        """Its models always reason, unless their reply is begun for them."""
+        if think is False or (options.is_bound and not think):
+            no_reasoning = harmony.TO_ITSELF + harmony.END + harmony.NEXT_MESSAGE
+            return no_reasoning if options.functions else harmony.TO_THE_USER
+        return harmony.TO_ITSELF if options.is_constrained else ""
+
+
+class GemmaFormat(ReplyFormat):
+    UNOPENED = ()
+    CONTROL_TAGS = ("<|tool_call>", gemma_calls.CLOSING, gemma_calls.QUOTE)
+    IS_EXACT = False
+    HEAD = re.compile(r"\s*+(?:call)?:?([^\s{<]++)\s*+(?=\{)")
+
+    def leading_call(self, text: str, tools: Tools, must_call: bool) -> tuple[Any, str]:
+        if not (head := self.HEAD.match(text)):
+            return super().leading_call(text, tools, must_call)
+        converted, rest = gemma_calls.as_json(text[head.end() :])
+        arguments, extra = leading_json(converted)
+        is_call = arguments is not None and not extra.strip("} \n")
+        return {"name": head[1], "arguments": arguments} if is_call else None, rest
+
+    def call_so_far(self, text: str, tools: Tools, must_call: bool) -> tuple[str, Any]:
+        if head := self.HEAD.match(text):
+            text = head[0] + gemma_calls.as_json(text[head.end() :])[0]
+        return _json_so_far(self.HEAD, text)
+
+    def argument_rules(self, rule: str, schema: Any, loose: bool) -> list[str]:
+        from rlx_run.text.tools.gemma_grammar import GemmaRules
+
+        return GemmaRules(rule, schema, loose).rules
+
+    def around_calls(self, calls: str, spelled: Callable[[str], str]) -> tuple[str, list[str]]:
+        from rlx_run.text.tools.gemma_grammar import SHARED_RULES
+
+        return calls, [*SHARED_RULES, f"quote: {spelled(gemma_calls.QUOTE)}"]
+
+
 # A template has the first format that it teaches.
 FORMATS = {
+    "harmony": HarmonyFormat(
+        f"{harmony.CHANNEL}commentary to=functions.",
+        "",
+        f"NAME {harmony.CONSTRAIN}json{harmony.MESSAGE}",
+        "",
+        "",
+        "",
+        taught_by=(harmony.CHANNEL, harmony.MESSAGE),
+    ),
+    "gemma": GemmaFormat(
+        "<|tool_call>",
+        "",
+        "call:NAME",
+        "",
+        "",
+        gemma_calls.CLOSING,
+        between="",
+        taught_by=("<|tool_call>",),
+    ),
     # Qwen3.5
     "xml": XmlFormat(head="<function=NAME>\n", tail="</function>", taught_by=(OPEN, "<function=")),
     # Hermes, Qwen2.5 and Qwen3

@@ -12,6 +12,7 @@ from rlx_run.text.grammar.lark import ANYTHING, literal
 from rlx_run.text.grammar.schema import as_data, prepared, subschemas
 from rlx_run.text.grammar.schema_branches import branches, literals
 from rlx_run.text.grammar.schema_rewrites import Node
+from rlx_run.text.tools.argument_rules import ArgumentRules, any_of
 from rlx_run.text.tools.xml_calls import takes_raw_text
 
 AFTER_VALUE = "\n</parameter>\n"
@@ -22,28 +23,20 @@ SHARED_RULES = [
 ]
 
 
-class ArgumentRules:
-    def __init__(self, name: str, schema: Any, loose: bool) -> None:
-        """Makes the rule of this name, and those that it needs."""
-        prepared(schema, loose)  # which raises for its mistakes
-        self._name, self._root, self._loose = name, as_data(schema), loose
-        self.rules: list[str] = []
-        lists = [self._arguments(node) for node in branches(self._root, self._root)]
-        self.rules.append(f"{name}: {_any_of(lists)}")
-
+class XmlRules(ArgumentRules):
     def _arguments(self, node: Node) -> str:
         others, required = node.get("additionalProperties", True), node.get("required", [])
         named = node.get("properties", {})
         named = named | {key: others for key in required if key not in named}
         if not named:
-            return '""' if others is False else f"(ANY_KEY {_any_of(self._values(others))})*"
+            return '""' if others is False else f"(ANY_KEY {any_of(self._values(others))})*"
         parts = []
         for key, schema in named.items():
             if ">" in key or "\n" in key:
                 raise ValueError(f"this model's calls cannot have a parameter named {key!r:.40}")
             if (values := self._values(schema)) or key in required:
                 opening = literal(f"<parameter={key}>\n")
-                parts.append(f"({opening} {_any_of(values)})" + "?" * (key not in required))
+                parts.append(f"({opening} {any_of(values)})" + "?" * (key not in required))
         return " ".join(parts) or '""'
 
     def _values(self, schema: Any) -> list[str]:
@@ -76,16 +69,6 @@ class ArgumentRules:
             if node.get("$ref", "").partition("/")[0] == "#":
                 node["$ref"] = "#/$defs/whole" + node["$ref"][1:]
         return alone
-
-    def _add(self, prefix: str, body: str) -> str:
-        self.rules.append(f"{(name := f'{prefix}_{len(self.rules)}')}: {body}")
-        return name
-
-
-def _any_of(alternatives: list[str]) -> str:
-    if not alternatives:
-        raise ValueError("no value meets the schema of a tool")
-    return f"({' | '.join(alternatives)})"
 
 
 def _spellings(value: Any) -> list[str]:

@@ -1,0 +1,29 @@
+"""Reads the arguments of Gemma 4's calls.
+
+They look like JSON, but keys are bare, and a string stands unescaped between two control tokens.
+"""
+
+import json
+import re
+
+QUOTE, CLOSING = '<|"|>', "<tool_call|>"
+BARE_KEY = re.compile(r'(?<=[{,])\s*+([^{}\[\],:"]++):')
+
+
+def as_json(text: str) -> tuple[str, str]:
+    """The arguments that the text starts with, whole or not, and the text from their end on."""
+    parts, converted = text.split(QUOTE), []
+    for at, part in enumerate(parts):
+        if at % 2:
+            string = json.dumps(part, ensure_ascii=False)
+            converted.append(string if at + 1 < len(parts) else string[:-1])
+            continue
+        plain, closing, after = part.partition(CLOSING)
+        converted.append(plain if '"' in plain else BARE_KEY.sub(_quoted, plain))  # or it is JSON
+        if closing:
+            return "".join(converted), QUOTE.join([closing + after, *parts[at + 1 :]])
+    return "".join(converted), ""
+
+
+def _quoted(key: re.Match[str]) -> str:
+    return json.dumps(key[1].strip()) + ":"
