@@ -278,6 +278,9 @@ def family_keys(shape: Shape) -> dict[str, Any]:
         keys |= {"attention.causal": False, "rope.freq_base": 1000.0}
     if shape.arch == "modern-bert":
         keys |= {"attention.sliding_window_pattern": 3, "rope.freq_base_swa": 100.0}
+    if shape.arch == "gemma-embedding":
+        keys |= {"dense_2_feat_in": shape.hidden, "dense_2_feat_out": shape.ffn}
+        keys |= {"dense_3_feat_in": shape.ffn, "dense_3_feat_out": shape.hidden}
     if shape.arch == "gpt-oss":
         keys |= yarn_keys(32.0, 4096) | {"rope.freq_base": 150000.0}
     if shape.arch == "mistral3":

@@ -233,7 +233,7 @@ def random_vocabulary(size: int) -> dict[str, Any]:
 
 def matrix_type(recipe: str, name: str, shape: Shape) -> str:
     """A type's name gives every matrix that type, but for the mixes that llama.cpp makes."""
-    base = recipe.removesuffix("_M")
+    base = recipe if recipe in blocks.TYPES else recipe.removesuffix("_M")
     is_head = name == ("token_embd" if shape.tied else "output")
     if is_head and (recipe != base or recipe in ("Q4_0", "IQ4_XS")):
         return "Q6_K"

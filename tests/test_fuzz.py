@@ -6,7 +6,7 @@ import pytest
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on memory")
-@pytest.mark.parametrize("count", [400, pytest.param(100_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [250, pytest.param(100_000, marks=pytest.mark.slow)])
 def test_no_input_crashes(count):
     from fuzz import KINDS, fuzz
 

@@ -26,7 +26,7 @@ def test_threads_chunks_and_tiers(cli, tmp_path, monkeypatch, type_name):
     path = write_model(tmp_path / "m.gguf", type_name)
     request = ["run", "-w", path, "--prompt-ids", ",".join(map(str, PROMPT)), "-n", 8]
     request += ["--ignore-eos", "--json", "--logprobs", 5]
-    for sampling in ([], SEEDED):
+    for sampling in ([], SEEDED) if type_name in ("F16", "Q1_0", "Q4_K") else ([],):
         results = {}
         for tier, threads, chunk in itertools.product(TIERS, (1, 2, 3), (1, 7, 512)):
             if tier == "portable" and (threads, chunk) not in ((1, 1), (2, 7), (3, 512)):

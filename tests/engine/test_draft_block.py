@@ -54,15 +54,7 @@ def ask_transformers(folder, tokens):
     block = MtpLayer(model.config, type(inner.layers[1]), type(inner.norm), layer_idx=1).eval()
     names = {"fc": "eh_proj", "pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm"}
     names |= {"norm": "post_norm", "layers.0": "mtp_block"}
-    stored = safetensors.torch.load_file(folder / "model.safetensors")
-    block.load_state_dict(
-        {
-            key.replace(f"mtp.{theirs}.", f"{ours}."): value
-            for key, value in stored.items()
-            for theirs, ours in names.items()
-            if key.startswith(f"mtp.{theirs}.")
-        }
-    )
+    block.load_state_dict(renamed(safetensors.torch.load_file(folder / "model.safetensors"), names))
     with torch.no_grad():
         hidden = inner(torch.tensor([tokens[:-1]])).last_hidden_state
         hidden, rows = torch.cat([torch.zeros(1, 1, HIDDEN), hidden], 1), []
@@ -83,6 +75,56 @@ def test_a_folders_block_agrees_with_transformers_and_so_does_its_gguf(tmp_path,
     assert np.abs(ours - expected).max() < 0.01
     assert cli("convert", folder, "-o", tmp_path / "m.gguf").status == 0
     assert np.array_equal(drafts_after(tmp_path / "m.gguf", TEXT[:41]), ours)
+
+
+def ask_transformers_of_qwen4(folder, tokens):
+    import safetensors.torch
+    import torch
+    from transformers import AutoModelForCausalLM
+    from transformers.modeling_layers import MtpLayerHC
+    from transformers.models.qwen4_exp import modeling_qwen4_exp as modeling
+
+    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
+    inner, streams = model.model, []
+    norm, mixer = type(inner.hyper_connection_mixer.hc_norm), type(inner.hyper_connection_mixer)
+    block = MtpLayerHC(model.config, type(inner.layers[1]), norm, mixer, layer_idx=1).eval()
+    names = {"fc_embedding": "e_proj", "fc_hidden": "h_proj", "layers.0": "mtp_block"}
+    names |= {"pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm"}
+    names["hyper_connection_mixer"] = "hyper_connection_mixer"
+    block.load_state_dict(renamed(safetensors.torch.load_file(folder / "model.safetensors"), names))
+    for layer in (inner.layers[-1], block.mtp_block):
+        layer.register_forward_hook(lambda module, inputs, result: streams.append(result))
+    with torch.no_grad():
+        inner(torch.tensor([tokens[:-1]]))
+        hidden, rows = torch.cat([torch.zeros(1, 1, 4 * HIDDEN), streams[-1]], 1), []
+        for ids in (tokens, [*tokens, 7], [*tokens, 7, 9]):
+            embedded, places = inner.embed_tokens(torch.tensor([ids])), torch.arange(len(ids))[None]
+            mask = modeling.create_compression_mask(
+                config=model.config, inputs_embeds=embedded, attention_mask=None, cache=None
+            )
+            turns = inner.rotary_emb(embedded, places[None].expand(3, 1, -1))
+            block(embedded, hidden, turns, mask, places, None)
+            hidden = torch.cat([hidden, streams[-1][:, -1:]], 1)
+            logits = model.lm_head(block.hyper_connection_mixer(hidden[:, -1:]))
+            rows.append([round(x, 4) for x in logits.ravel().tolist()])
+    return rows
+
+
+def renamed(stored, names):
+    return {
+        key.replace(f"mtp.{theirs}.", f"{ours}."): value
+        for key, value in stored.items()
+        for theirs, ours in names.items()
+        if key.startswith(f"mtp.{theirs}.")
+    }
+
+
+def test_qwen4s_block_agrees_with_transformers(tmp_path, answer_of, cli):
+    folder = write_folder(tmp_path / "m", "qwen4exp", draft_block=True)
+    expected = answer_of(lambda: ask_transformers_of_qwen4(folder, TEXT[:33]))
+    assert np.abs((ours := drafts_after(folder, TEXT[:33], chunk=7)) - expected).max() < 0.01
+    assert cli("convert", folder, "-o", tmp_path / "m.gguf").status == 0
+    assert np.array_equal(drafts_after(tmp_path / "m.gguf", TEXT[:33]), ours)
 
 
 def test_a_rotated_model_drafts_as_its_plain_twin_does(tmp_path):
@@ -159,7 +201,10 @@ def proposals(monkeypatch, free_guesses):
     return seen, truth
 
 
-def test_drafts_depend_on_no_cache_and_on_no_earlier_draft(model, tmp_path, proposals):
+@pytest.mark.parametrize("arch", ["qwen35", "qwen4exp"])
+def test_drafts_depend_on_no_cache_and_on_no_earlier_draft(model, tmp_path, proposals, arch):
+    if arch == "qwen4exp":
+        model = write_model(tmp_path / "m.gguf", "Q4_0", replace(SMALL[arch], draft_block="Q4_0"))
     seen, truth = proposals
     plain = load(model, speculate=False).generate(TEXT[:100], **OPTIONS)
     truth += plain.prompt_token_ids + plain.token_ids

@@ -110,7 +110,7 @@ class Endless:
     """A guide that allows every token, and never ends a reply."""
 
     labels: dict
-    is_free = False
+    is_free, banned_ids = False, ()
 
     def restrict(self, logits, drawn):
         return logits

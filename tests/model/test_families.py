@@ -14,8 +14,11 @@ from support.folders import CONFIGS, VOCABULARY, write_folder
 from support.peers import assert_near, llama_cpp_top5, transformers_logits
 
 from rlx_run import load
+from rlx_run.backends.span import Sequence, Span
+from rlx_run.checkpoint.blocks import F32
 from rlx_run.checkpoint.gguf.reader import read_gguf
 from rlx_run.checkpoint.tensor import Tensor
+from rlx_run.errors import RlxError
 
 IDS = np.random.default_rng(0).integers(0, 100_000, 700).tolist()
 SHORT, LONG = 5, 150  # the second is past every window, and past the original context of LongRoPE
@@ -63,6 +66,7 @@ def test_a_gguf_matches_llama_cpp(answer_of, tmp_path, name):
     assert_near([runner.prefill(prompt[:n]) for n in (SHORT, LONG)], expected, 0.03)
 
 
+@pytest.mark.slow
 def test_the_shape_of_qwen3_30b_a3b_matches_llama_cpp(answer_of, tmp_path, shaped_model):
     path, lengths = shaped_model(tmp_path / "m.gguf", "qwen3-30b-a3b", "Q4_K_M"), (5, 700)
     expected = answer_of(lambda: llama_cpp_top5(path, IDS, lengths))
@@ -168,6 +172,13 @@ def test_only_chosen_experts_are_read_from_the_file(tmp_path):
         ("gemma3", {"attention.layer_norm_rms_epsilon": None}, "layer_norm_rms_epsilon"),
         ("gemma3", {"block_count": 2**31 - 1}, "lacks the tensors"),
         ("gemma3", {"expert_count": 4}, "experts"),
+        ("gemma4", {"attention.shared_kv_layers": 3}, "no earlier layer"),
+        ("gemma4", {"attention.value_length_swa": 8}, "should be equal"),
+        ("qwen4exp", {"attention.compress_ratios": 8}, "compress_ratios"),
+        ("qwen4exp", {"attention.indexer.top_k": 7}, "no whole blocks"),
+        ("qwen4exp", {"ple.ngram_size": 4}, "hash its n-grams"),
+        ("qwen4exp", {"ple.head_offsets": np.arange(4) * 999}, "per_layer_token_embd"),
+        ("qwen4exp", {"ple.head_vocab_sizes": np.zeros(4, int)}, "n-grams are out of range"),
         ("phi3", {"rope.dimension_count": 33}, "33 of a head's 32"),
         ("phi3", {"rope.scaling.type": "longrope"}, "rope_factors_long"),
         ("phi3", {"feed_forward_length": 256}, "ffn_up.weight"),
@@ -183,7 +194,7 @@ def test_a_damaged_header_is_refused(cli, tmp_path, name, keys, cause):
     ("name", "change", "cause"),
     [
         ("gemma3", {"hidden_activation": "gelu"}, "hidden_activation"),
-        ("gemma3", {"use_bidirectional_attention": True}, "not causal"),
+        ("gemma3", {"is_causal": False}, "not causal"),
         ("gemma3", {"query_pre_attn_scalar": 0}, "query_pre_attn_scalar"),
         ("gemma3", {"layer_types": ["chunked_attention"] * 3}, "chunked_attention"),
         (
@@ -241,3 +252,97 @@ def test_every_command_runs_one(cli, tmp_path, template, name):
     assert cli("chat", *model, *plain, "-n", 4, stdin=b"Hello\n").status == 0
     sizes = ["--depth", 90, "--parallel", 2, "--prompt-tokens", 80, "--decode-tokens", 70]
     assert cli("bench", *model, *sizes, "--repeats", 2, "--json").json["decode_tok_s"] > 0
+
+
+@pytest.mark.parametrize("name", ["qwen4exp", "gemma4", "gpt-oss"])
+def test_both_caches_keep_the_bits(tmp_path, name):
+    path, prompt = write_model(tmp_path / "m.gguf", "Q8_0", SHAPES[name]), ids_below(300, 200)
+    options = {"max_tokens": 6, "ignore_eos": True, "logprobs": 3}
+    expected = outcome(load(path).generate(prompt, **options))
+    with load(path, cache_dir=tmp_path) as runner:
+        runner.generate(prompt[:130], max_tokens=1)
+        from_memory = runner.generate(prompt, **options)
+    for result in (from_memory, load(path, cache_dir=tmp_path).generate(prompt, **options)):
+        assert (outcome(result), result.cached_tokens >= 128) == (expected, True)
+
+
+def test_sparse_attention_in_q8_is_near_the_reference(tmp_path):
+    path, prompt = write_model(tmp_path / "m.gguf", "F32", SHAPES["qwen4exp"]), ids_below(300)
+    cpu, reference = (
+        load(path, device=d, kv_type="q8").prefill(prompt) for d in ("cpu", "reference")
+    )
+    dense = load(rewrite(path, tmp_path / "x.gguf", {"qwen4exp.attention.indexer.top_k": 400}))
+    assert 10 * np.abs(cpu - reference).max() < np.abs(dense.prefill(prompt) - reference).max()
+
+
+@pytest.mark.parametrize("name", ["qwen4exp", "gemma4"])
+def test_a_large_table_stays_in_its_file(cli, tmp_path, name):
+    folder = write_folder(tmp_path / "m", name)
+    for options in ({}, {"quantize": "Q8_0"}):
+        left = load(folder, **options)._driver.engine.backend.budget.left_in_file
+        assert [tensor.name for tensor in left] == ["per_layer_token_embd.weight"]
+    shapes = [SHAPES[name], replace(SHAPES[name], ngram_rows=5000)]
+    paths = [write_model(tmp_path / f"{n}.gguf", "Q8_0", one) for n, one in enumerate(shapes)]
+    small, large = (cli("inspect", path, "--json").json["memory"] for path in paths)
+    assert small == large
+
+
+def test_prefill_skips_the_layers_that_share_their_keys(tmp_path):
+    """A damaged matrix there, left in the file, is never read for tokens without logits."""
+    path = write_model(tmp_path / "m.gguf", "F32", SHAPES["gemma4"])
+    damaged = {
+        "blk.2.attn_q.weight": Tensor(
+            "", F32, (256, 256), lambda a, b: np.full((b - a, 1024), 255, np.uint8)
+        )
+    }
+    backend = load(
+        rewrite(path, tmp_path / "x.gguf", {}, damaged), **IN_THE_FILE
+    )._driver.engine.backend
+    sequence = Sequence()
+    assert len(backend.step([Span(sequence, [1, 2, 3], 0, 0)])) == 0
+    with pytest.raises(RlxError, match=r"finite|NaN"):
+        backend.step([Span(sequence, [4], 3, 1)])
+
+
+def test_gpt_oss_in_mxfp4_equals_its_weights_in_floats(tmp_path):
+    """The weights are decoded here as the Open Compute Project's standard says."""
+    plain, packed = (write_folder(tmp_path / name, "gpt-oss") for name in ("plain", "packed"))
+    rng, weights = (
+        np.random.default_rng(0),
+        safetensors.numpy.load_file(plain / "model.safetensors"),
+    )
+    stored, levels = dict(weights), np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], "f4")
+    for name in [name for name in weights if name.endswith(("gate_up_proj", "down_proj"))]:
+        count, columns, rows = stored.pop(name).shape
+        codes = rng.integers(0, 16, (count, rows, columns // 32, 32), np.uint8)
+        stored[f"{name}_blocks"] = codes[..., ::2] | codes[..., 1::2] << 4
+        stored[f"{name}_scales"] = scales = rng.integers(121, 124, codes.shape[:3], np.uint8)
+        values = np.append(levels, -levels)[codes] * 2 ** (scales[..., None] - np.float32(127))
+        weights[name] = values.reshape(count, rows, columns).swapaxes(1, 2).copy()
+    for folder, own in ((plain, weights), (packed, stored)):
+        safetensors.numpy.save_file(own, folder / "model.safetensors")
+    edit_json(packed / "config.json", quantization_config={"quant_method": "mxfp4"})
+    expected = load(plain).prefill(prompt := ids_below(VOCABULARY, 9))
+    assert np.array_equal(load(packed, packed=False).prefill(prompt), expected)
+    assert 0 < np.abs(load(packed).prefill(prompt) - expected).max() < 0.1
+
+
+def test_a_scale_beside_a_matrix_multiplies_it(tmp_path):
+    path, scales, merged = write_model(tmp_path / "m.gguf", "NVFP4", MIXTRAL), {}, {}
+    for name, tensor in read_gguf(path).read_tensors().items():
+        if re.search("attn_v|gate_exps|embd", name):
+            factors = np.linspace(0.4, 2, tensor.rows // tensor.height, dtype="f4")
+            for ending in ("scale", "input_scale"):
+                scales[name.replace("weight", ending)] = Tensor.of_floats("", factors)
+            merged[name] = Tensor.of_floats(
+                "", tensor.floats() * factors.reshape(-1, *[1] * (len(tensor.shape) - 1))
+            )
+    scaled, prompt = rewrite(path, tmp_path / "scaled.gguf", {}, scales), ids_below(300, 9)
+    expected = load(rewrite(path, tmp_path / "merged.gguf", {}, merged), packed=False).prefill(
+        prompt
+    )
+    assert np.array_equal(load(scaled, packed=False).prefill(prompt), expected)
+    assert (
+        5 * np.abs(load(scaled).prefill(prompt) - expected).max()
+        < np.abs(load(path).prefill(prompt) - expected).max()
+    )

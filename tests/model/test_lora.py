@@ -54,6 +54,35 @@ def test_a_peft_folder_matches_peft(cli, answer_of, tmp_path, name):
         assert np.abs(load(weights, lora=peft, device=device).prefill(IDS) - expected).max() < 0.01
 
 
+@pytest.mark.parametrize(
+    ("name", "saved", "new_tokens"),
+    [
+        ("mistral", ["embed_tokens", "lm_head"], 3),
+        ("gemma3", ["embed_tokens", "input_layernorm"], 0),  # whose head was tied
+        ("gemma3", ["lm_head"], 0),
+        ("mistral", ["q_proj"], 0),
+    ],
+)
+def test_modules_that_are_saved_whole_match_peft(cli, answer_of, tmp_path, name, saved, new_tokens):
+    base, rng = write_folder(tmp_path / "base", name), np.random.default_rng(2)
+    peft = write_peft(tmp_path / "peft", base, r".*\.up_proj", modules_to_save=saved)
+    own = safetensors.numpy.load_file(base / "model.safetensors")
+    own.setdefault("lm_head.weight", own["model.embed_tokens.weight"])
+    weights = safetensors.numpy.load_file(file := peft / "adapter_model.safetensors")
+    for key in sorted(key for key in own if key.split(".")[-2] in saved):
+        shape = (len(own[key]) + new_tokens, *own[key].shape[1:])
+        weights[f"base_model.model.{key}"] = rng.normal(0, 0.13, shape).astype("f4")
+    safetensors.numpy.save_file(weights, file)
+    ids = [*IDS, VOCABULARY + new_tokens - 1]
+    expected = answer_of(
+        lambda: [round(x, 4) for x in transformers_logits(base, ids, peft, new_tokens)[-1].tolist()]
+    )
+    assert cli("convert", base, "--output", tmp_path / "m.gguf").status == 0
+    for model in (base, tmp_path / "m.gguf"):
+        assert np.abs(load(model, lora=peft).prefill(ids) - expected).max() < 0.01
+    cli("run", base, "--lora", peft, "--lora", peft, "--prompt-ids", 1).refused(1, "an earlier one")
+
+
 def test_an_adapter_on_smollm2_matches_peft(answer_of, smollm2, tmp_path):
     peft = write_peft(tmp_path, smollm2, PROJECTIONS, rank=16, size=0.04, lora_alpha=32)
     runner = load(smollm2, lora=peft)

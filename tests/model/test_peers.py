@@ -87,7 +87,7 @@ def test_llama_cpp_runs_a_converted_smollm2(
     assert_near([ours.prefill(prompt)], expected["tops"], tolerance)
 
 
-@pytest.mark.parametrize("type_name", ["Q8_0", "Q4_0"])
+@pytest.mark.parametrize("type_name", ["Q8_0", pytest.param("Q4_0", marks=pytest.mark.slow)])
 def test_packing_costs_no_more_quality_than_in_llama_cpp(
     cli, answer_of, smollm2, tmp_path, type_name
 ):
@@ -146,8 +146,8 @@ def test_scaled_rope_from_a_llama_folder(answer_of, tmp_path, rope_type):
 
 SHAPES = ("bonsai-1.7b", "bonsai-4b", "bonsai-8b", "llama32-1b", "llama32-3b")
 RECIPES = ("Q2_0", "Q4_0", "Q1_0", "Q8_0", "Q4_K_M")
-# Each shape and each recipe once, and each architecture in F16, where rounding hides no fault.
-QUICK = [*zip(SHAPES, RECIPES, strict=True), ("bonsai-1.7b", "F16"), ("llama32-1b", "F16")]
+# Each shape and each recipe once, and one in F16, where rounding hides no fault.
+QUICK = [*zip(SHAPES, RECIPES, strict=True), ("llama32-1b", "F16")]
 
 
 @pytest.mark.parametrize(

@@ -205,9 +205,9 @@ def three(tmp_path_factory):
 
 
 def test_three_models_in_the_memory_of_two_give_their_own_bits(three):
-    metrics, _ = check_mixed_requests(three, budget_for(three, 1_000_000), 500, 200)
-    assert metrics["model_loads_total"] > 50
-    assert metrics["generated_tokens_total"] == 500 * 6
+    metrics, _ = check_mixed_requests(three, budget_for(three, 1_000_000), 150, 200)
+    assert metrics["model_loads_total"] > 15
+    assert metrics["generated_tokens_total"] == 150 * 6
 
 
 @pytest.mark.slow

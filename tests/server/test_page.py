@@ -478,7 +478,9 @@ def test_a_reply_that_fills_the_context_says_so(browser):
         page.route("**/completions", endless)
         page.goto(served.url)
         say(page, "x")
-        expect(page.locator("small")).to_contain_text("cut short: the context is full")
+        expect(page.locator("small")).to_contain_text(
+            "cut short: the context is full", timeout=60_000
+        )
 
 
 def test_a_chat_that_another_tab_is_writing_to_stays_deleted(page, server):

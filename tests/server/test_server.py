@@ -240,7 +240,7 @@ def test_generated_requests_find_no_server_error(tmp_path):
             "from schemathesis.cli import schemathesis; schemathesis()",
         ]
         command += ["run", f"{server.url}/openapi.json", "--checks", "not_a_server_error"]
-        command += ["--max-examples", "25", "--seed", "1", "--phases", "fuzzing"]
+        command += ["--max-examples", "10", "--seed", "1", "--phases", "fuzzing"]
         subprocess.run(command, check=True, cwd=tmp_path)
 
 

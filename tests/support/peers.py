@@ -37,12 +37,14 @@ def llama_cpp_top5(path, prompt, lengths, **settings):
     return tops
 
 
-def transformers_logits(folder, ids, adapter=None):
+def transformers_logits(folder, ids, adapter=None, new_tokens=0):
     torch, models = import_module("torch"), import_module("transformers").AutoModelForCausalLM
     model, report = models.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert [
         key for key in report["missing_keys"] if "vision" not in key and "modal" not in key
     ] == []
+    if new_tokens:
+        model.resize_token_embeddings(model.config.vocab_size + new_tokens)
     if adapter:
         model = import_module("peft").PeftModel.from_pretrained(model, adapter)
     with torch.no_grad():
