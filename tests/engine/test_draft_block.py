@@ -121,10 +121,10 @@ def renamed(stored, names):
 
 def test_qwen4s_block_agrees_with_transformers(tmp_path, answer_of, cli):
     folder = write_folder(tmp_path / "m", "qwen4exp", draft_block=True)
-    expected = answer_of(lambda: ask_transformers_of_qwen4(folder, TEXT[:33]))
-    assert np.abs((ours := drafts_after(folder, TEXT[:33], chunk=7)) - expected).max() < 0.01
+    expected = answer_of(lambda: ask_transformers_of_qwen4(folder, TEXT[:36]))
+    assert np.abs((ours := drafts_after(folder, TEXT[:36], chunk=7)) - expected).max() < 0.01
     assert cli("convert", folder, "-o", tmp_path / "m.gguf").status == 0
-    assert np.array_equal(drafts_after(tmp_path / "m.gguf", TEXT[:33]), ours)
+    assert np.array_equal(drafts_after(tmp_path / "m.gguf", TEXT[:36]), ours)
 
 
 def test_a_rotated_model_drafts_as_its_plain_twin_does(tmp_path):
