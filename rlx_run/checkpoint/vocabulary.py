@@ -83,7 +83,7 @@ _NAMED = {
     "smaug-bpe dbrx": PreTokenizer((_LLAMA3_WORDS,)),
     "qwen2 deepseek-r1-qwen megrez stablelm2": PreTokenizer((_words_with(DIGIT),)),
     "qwen35": PreTokenizer((_QWEN35_WORDS,)),
-    "tekken": PreTokenizer((_TEKKEN_WORDS,), True, adds_bos=True),
+    "tekken pixtral": PreTokenizer((_TEKKEN_WORDS,), True, adds_bos=True),
     "gpt-4o": PreTokenizer((_GPT4O_WORDS,)),
     "gpt-2 olmo mpt roberta-bpe modern-bert": PreTokenizer((GPT2_WORDS,)),
     "smollm starcoder refact": PreTokenizer((DIGIT, GPT2_WORDS)),

@@ -5,10 +5,12 @@ import re
 from rlx_run.options.generation import GenerationOptions
 from rlx_run.text.chat.prompt import Prompt
 from rlx_run.text.reasoning import Reasoning
+from rlx_run.text.tools.calls import tool_meant
 from rlx_run.text.tools.formats import NAME
 from rlx_run.text.tools.harmony import END, MESSAGE, NEXT_MESSAGE, START, TO_THE_USER
 
-RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
+RECIPIENT = re.compile(r"\bto=(functions\.)?([^\s<]+)")
+MARKUP = re.compile(r"\A(assistant)?|<\|\w+\|>(final|commentary)?")
 REASONS = re.compile(r"<\|channel\|>\s*analysis")
 
 
@@ -39,6 +41,8 @@ class Channels(Reasoning):
         del self._due[:1]
         if self.is_open and token_id == self._closing:
             self._end_reasoning()
+        if self._header and token_id in self._tokenizer.end_ids:  # It has left out <|message|>.
+            return "" if REASONS.search(self._header) else MARKUP.sub("", self._header).strip()
         return self._follow(token_id)
 
     def _end_reasoning(self) -> None:
@@ -60,8 +64,9 @@ class Channels(Reasoning):
             self._header += self._tokenizer.piece(token_id)
         else:
             header, self._header, self.banned_token = self._header, None, None
-            if self._options.functions and (recipient := RECIPIENT.search(header)):
-                return self._form.opening + self._form.head.replace(NAME, recipient[1])
+            tools, to = self._options.functions, RECIPIENT.search(header)
+            if tools and to and (to[1] or tool_meant(to[2], tools)):
+                return self._form.opening + self._form.head.replace(NAME, to[2])
             self.is_open = bool(REASONS.search(header))
             return "\n\n" if self._has_answered and not self.is_open else ""
         return ""

@@ -42,6 +42,9 @@ class Reasoning:
         self.opening, self._closing = map(prompt.tokenizer.id_of, prompt.tokenizer.reasoning_tags)
         self.may_open = may_reason(prompt, options)  # until the answer has begun
         self.is_open = self.may_open and opens_reasoning(prompt)
+        # A model whose tag has a label may open its reasoning again, where no grammar forbids it.
+        has_label = prompt.tokenizer.reasoning_tags[0] in LABELS
+        self._may_reopen = self.may_open and has_label and not options.is_constrained
         self._tokenizer, self._label = prompt.tokenizer, b""  # what is left of it
         usual = BUDGETS.get(options.reasoning_effort or "")
         self._tokens_left = usual if options.think_budget is None else options.think_budget
@@ -63,7 +66,7 @@ class Reasoning:
         """None for a token that is text. Otherwise, the text that takes its place."""
         if self.is_open and self._tokens_left:
             self._tokens_left -= 1
-        opens = self.may_open and token_id == self.opening
+        opens = (self.may_open or self._may_reopen) and token_id == self.opening
         if opens or (self.is_open and token_id == self._closing):
             self.is_open, self.may_open = opens, False
             self._label = LABELS.get(self._tokenizer.piece(token_id), "").encode()

@@ -63,24 +63,11 @@ def test_two_bit_groups_are_told_apart_by_their_extents(tmp_path, type_name, typ
     assert np.array_equal(logits(path), logits(original))
 
 
-@pytest.mark.parametrize("type_name", ["IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"])
-def test_a_type_without_a_kernel_is_widened_with_a_warning(cli, tmp_path, type_name):
-    name, code = "blk.0.ffn_up.weight", gguf.GGMLQuantizationType[type_name]
-    kind, original = blocks.type_with_id(code), write_model(tmp_path / "m.gguf", "F16")
-    data = np.random.default_rng(0).integers(0, 256, (512, kind.size), np.uint8)
-    data[:, :2] = np.array([0.001], "<f2").view(np.uint8)
-    plain = Tensor.of_floats(name, gguf.quants.dequantize(data, code))
-    path = rewrite(
-        original, tmp_path / "a.gguf", tensors={name: tensor_of(name, kind, (512, 256), data)}
-    )
-    twin = rewrite(original, tmp_path / "b.gguf", tensors={name: plain})
-    assert np.array_equal(logits(path, packed=False), logits(twin, packed=False))
-    assert (
-        np.abs(logits(path) - logits(twin)).max()
-        < 0.05
-        < np.abs(logits(path) - logits(original)).max()
-    )
-    assert f"no kernel for {type_name}" in cli("run", "-w", path, "-p", "x", "-n", 1).err
+def test_a_type_without_a_kernel_is_refused(cli, tmp_path):
+    name, kind = "blk.0.ffn_up.weight", blocks.type_with_id(gguf.GGMLQuantizationType.Q8_K)
+    odd = {name: tensor_of(name, kind, (512, 256), np.zeros((512, kind.size), np.uint8))}
+    path = rewrite(write_model(tmp_path / "m.gguf", "F16"), tmp_path / "a.gguf", tensors=odd)
+    cli("run", path, "-p", "x").refused(1, "Q8_K")
 
 
 @pytest.mark.parametrize(

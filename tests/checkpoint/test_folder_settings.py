@@ -53,7 +53,7 @@ def adapter(tmp_path):
         ("config.json", {"final_logit_softcapping": 30.0}),  # which only Gemma follows
         ("config.json", {"no_rope_layers": [1, 0]}),
         ("config.json", {"layer_types": ["chunked_attention", "full_attention"]}),
-        ("generation_config.json", {"suppress_tokens": [7]}),
+        ("generation_config.json", {"begin_suppress_tokens": [7]}),
         ("generation_config.json", {"stop_strings": ["no token"]}),
         ("tokenizer_config.json", {"do_lower_case": True}),
         ("tokenizer_config.json", {"add_prefix_space": True}),  # in Qwen's class

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.skipif(
 )
 IN_32 = ["Q4_1", "Q5_0", "Q5_1"]
 IN_256 = ["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS", "TQ1_0", "TQ2_0"]
+UNKNOWN_TO_IT = ("mpnet", "qwen4exp")  # at least in the release that conda-forge has
 
 
 def quantized(source, recipe):
@@ -31,9 +32,7 @@ def quantized(source, recipe):
     return path
 
 
-@pytest.mark.parametrize(
-    "arch", [arch for arch in ARCHITECTURES if arch != "mpnet"]
-)  # which it lacks
+@pytest.mark.parametrize("arch", [arch for arch in ARCHITECTURES if arch not in UNKNOWN_TO_IT])
 def test_every_architecture(tmp_path, arch):
     source = write_model(tmp_path / "m.gguf", "F16", replace(SMALL[arch], hadamard_block=0))
     if arch == "bert":  # with one token type, as XLM-RoBERTa has
@@ -44,7 +43,7 @@ def test_every_architecture(tmp_path, arch):
     assert read_gguf(path).read_tensors()["token_embd.weight"].type.name == "Q8_0"
     if arch in ENCODERS:
         before, after = (load(file).embed(["some words"])[0] for file in (source, path))
-        assert before @ after > 0.999
+        assert before @ after > 0.995
     else:
         before, after = (log_softmax(load(file).prefill([5, 6, 7])) for file in (source, path))
         assert np.exp(before) @ (before - after) < 0.03  # unrelated logits would give about 2

@@ -108,6 +108,19 @@ def runners(tmp_path_factory):
             "Wait",
             [{"city": "Oslo"}],
         ),
+        ("harmony", f"{THOUGHT}<|channel|>final Yes<|return|>", "Hm.", "Yes", []),
+        ("harmony", f"<|channel|>??{NEXT}{THOUGHT}{FINAL}Yes<|return|>", "Hm.", "Yes", []),
+        ("harmony", f"<|channel|>commentary to=assistant{FINAL}Yes<|return|>", "", "Yes", []),
+        ("harmony", "<|channel|>analysis to=python<|message|>1+1<|call|>", "1+1", "", []),
+        ("gemma", "Yes<|channel>thought\nHm.<channel|>!<turn|>", "Hm.", "Yes!", []),
+        (
+            "gemma",
+            f"<|channel>thought\nHm.<channel|>call:weather{{city:{Q}Oslo{Q}}}",
+            "Hm.",
+            "",
+            [{"city": "Oslo"}],
+        ),
+        ("gemma", "call:weather{at:1}", "", "call:weather{at:1}", []),
         ("gemma", "<|channel>thought\nHm.<channel|>Yes<turn|>", "Hm.", "Yes", []),
         ("gemma", "<|channel>thought\n<channel|>thought<turn|>", "", "thought", []),
         *(
@@ -120,6 +133,7 @@ def runners(tmp_path_factory):
             )
             for body, meant in (
                 ("{}", {}),
+                (f"(city:{Q}Oslo{Q})", {"city": "Oslo"}),
                 (
                     f'{{city:{Q}a:"b",\n{{c:\\n}}{Q},is hot:true}}',
                     {"city": 'a:"b",\n{c:\\n}', "is hot": True},

@@ -15,7 +15,7 @@ from rlx_run.backends.cpu.pages import PageStore
 from rlx_run.backends.resources import UNSHARED, Resources
 from rlx_run.backends.span import Span
 from rlx_run.backends.threads import ThreadPool
-from rlx_run.backends.widening import runnable, warn_of_widening
+from rlx_run.backends.widening import runnable
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.model.ops import DraftBlock, Op
 from rlx_run.native import chosen_tier, core
@@ -39,8 +39,6 @@ class CpuBackend:
         mappable = {matrix for matrix, source in sources.items() if source.mapped}
         self.groups = groups = CacheGroups.of(program, options.prefill_chunk)
         self.budget = plan(sizes, mappable, program, groups, context, options, shared.free_memory)
-        if options.packed:
-            warn_of_widening(sources)
         self.pool = shared.pool or ThreadPool(options.threads)
         matrices = pack(sources, self.budget.left_in_file, tier, self.pool, progress)
         self._file_checks = {matrix.check_unchanged for matrix in self.budget.left_in_file}

@@ -267,9 +267,16 @@ class HfGemma4(HfModel):
         )
 
 
+def _mend_ollamas(metadata: Metadata, shapes: dict[str, tuple[int, ...]]) -> None:
+    """Its files call their tokenizer SentencePiece, though they have the merges."""
+    if "tokenizer.ggml.merges" in metadata and metadata.get("tokenizer.ggml.model") == "llama":
+        metadata["tokenizer.ggml.model"] = "gemma4"
+
+
 GEMMA4 = Architecture(
     Gemma4Config,
     forward,
     takes_experts=True,
     hf_models=dict.fromkeys(("gemma4", "gemma4_text"), HfGemma4),
+    mend_gguf=_mend_ollamas,
 )

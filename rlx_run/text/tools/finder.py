@@ -80,7 +80,7 @@ class CallFinder:
                 value, rest = self._form.leading_call(body, self._tools, self._must_call)
             # A model may end its turn, or open the next call, in place of the closing tag.
             # JSON that has neither tag may be an example, though.
-            is_tagged = bool(found[0]) or body.startswith("<")
+            is_tagged = bool(found[0]) or body.startswith("<") or self._form.has_own_tags(body)
             is_closed = value is not None and (
                 rest.startswith(closing)
                 or (is_tagged and rest.startswith((opening, *self._unopened)))
@@ -107,9 +107,9 @@ class CallFinder:
 
     def _may_be_unopened(self, body: str) -> bool:
         """Other JSON, as in a listing, is not held back for long."""
-        named = re.match(r'\{"name":\s*+"([^"]*+)"|<function=([^>]*+)>', body)
+        named = re.match(r'\{"name":\s*+"([^"]*+)"|<function=([^>]*+)>|call:([^\s{(]++)[{(]', body)
         return (
-            bool(tool_meant(named[1] or named[2] or "", self._tools)) if named else len(body) < 200
+            bool(tool_meant(named[named.lastindex or 0], self._tools)) if named else len(body) < 200
         )
 
     def _next_doubt(self) -> int:

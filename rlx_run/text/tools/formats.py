@@ -61,6 +61,9 @@ class ReplyFormat:
         """An earlier message, as a template of this format needs it."""
         return message
 
+    def has_own_tags(self, text: str) -> bool:
+        return any(tag in text for tag in self.CONTROL_TAGS)
+
     def variables(self, options: GenerationOptions, think: bool | None) -> Json:
         """What its templates read of how to reason."""
         return {} if think is None else {"enable_thinking": think}
@@ -205,15 +208,17 @@ class HarmonyFormat(NamedFormat):
 
 
 class GemmaFormat(ReplyFormat):
-    UNOPENED = ()
+    UNOPENED = ("call:",)
     CONTROL_TAGS = ("<|tool_call>", gemma_calls.CLOSING, gemma_calls.QUOTE)
     IS_EXACT = False
-    HEAD = re.compile(r"\s*+(?:call)?:?([^\s{<]++)\s*+(?=\{)")
+    HEAD = re.compile(r"\s*+(?:call)?:?([^\s{(<]++)\s*+(?=[{(])")
 
     def leading_call(self, text: str, tools: Tools, must_call: bool) -> tuple[Any, str]:
         if not (head := self.HEAD.match(text)):
             return super().leading_call(text, tools, must_call)
         converted, rest = gemma_calls.as_json(text[head.end() :])
+        if re.fullmatch(r"\(.*\)\s*", converted, re.S):
+            converted = "{" + converted.rstrip()[1:-1] + "}"
         arguments, extra = leading_json(converted)
         is_call = arguments is not None and not extra.strip("} \n")
         return {"name": head[1], "arguments": arguments} if is_call else None, rest

@@ -7,7 +7,7 @@ import json
 import re
 
 QUOTE, CLOSING = '<|"|>', "<tool_call|>"
-BARE_KEY = re.compile(r'(?<=[{,])\s*+([^{}\[\],:"]++):')
+BARE_KEY = re.compile(r'(?<=[{(,])\s*+([^{}\[\],:"]++):')
 
 
 def as_json(text: str) -> tuple[str, str]:
