@@ -191,11 +191,11 @@ def random_matrix(
         for at, factor in factors.items():
             data[:, at : at + 2] = (scale * factor).astype("<f2")[:, None].view(np.uint8)
         if not factors:
-            _write_odd_scales(data, type_name, scale)
+            write_odd_scales(data, type_name, scale)
     return tensor_of(name, kind, (rows, columns), data.reshape(rows, -1))
 
 
-def _write_odd_scales(data: np.ndarray, type_name: str, scale: np.ndarray) -> None:
+def write_odd_scales(data: np.ndarray, type_name: str, scale: np.ndarray) -> None:
     if type_name == "MXFP4":
         data[:, 0] = np.frexp(scale)[1] + 127
     elif type_name == "NVFP4":  # about this size, as a float with three bits of fraction

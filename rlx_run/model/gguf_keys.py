@@ -6,8 +6,9 @@ from rlx_run.model.rope import YARN_FAST_TURNS, YARN_SLOW_TURNS
 
 # No value of these changes the result for a text. A name that ends in a dot covers a group.
 HARMLESS_KEYS = (
-    # For images.
+    # For images and sound.
     "vision.", "mm.", "image_token_id", "vision_start_token_id", "vision_end_token_id",
+    "ple.image_token_id", "audio.",
     # They share RoPE's pairs among an image's axes, whose positions are all equal in a text.
     "rope.dimension_sections", "rope.mrope_section", "mrope_sections", "rope.mrope_interleaved",
     "mrope_interleaved",

@@ -82,10 +82,10 @@ class Weights:
                 for name, rows in parts.items():
                     part = update._replace(b=update.b.part(f"{name}.weight.lora_b", rows))
                     _add_part(rest, f"{name}.weight", part, adapter.path, fused)
-        if (name := f"{fused}.bias") in self and is_whole(self._unused[name].shape[0]):
-            values = self.take(name, total).floats()
+        if (name := f"{fused}.bias") in self and is_whole(self._unused[name].shape[-1]):
+            values = self.take(name, *stack, total).floats()
             for name, rows in parts.items():
-                bias = Tensor.of_floats(f"{name}.bias", values[rows])
+                bias = Tensor.of_floats(f"{name}.bias", values.take(rows, axis=-1))
                 _add_part(self._unused, bias.name, bias, self._source, fused)
         if weight not in self or not is_whole(self._unused[weight].height):
             return False

@@ -129,8 +129,8 @@ Value Program::matmul(int slot, const Projection& product, const std::optional<P
     require(!joins_last || last_group_, "no product to join");
     if (!joins_last) last_group_ = std::make_shared<std::vector<Matmul>>();
     for (size_t i = 0; i < count; ++i) {
-        const auto gating = gate ? std::optional(Factors(*gate, i)) : std::nullopt;
-        last_group_->push_back({{product, i}, gating, activation, residual, out, int(i)});
+        last_group_->push_back({{product, i}, {}, activation, residual, out, int(i)});
+        if (gate) last_group_->back().gate.emplace(*gate, i);
     }
     const std::set<int> used{slot, product.x.slot, (gate ? *gate : product).x.slot,
                              residual.value_or(out).slot};

@@ -72,7 +72,9 @@ class TemplateOptions(Options):
         None, FLAG, "Ask the model to reason first, or not to.", kind="template"
     )
     reasoning_effort: str | None = prompting(
-        None, choice("minimal", "low", "medium", "high"), "How long any reasoning should be."
+        None,
+        choice("minimal", "low", "medium", "high"),
+        "Ask the model to reason first, and how long.",
     )
     think_budget: int | None = prompting(
         None, integer(0), "End any reasoning after so many tokens."
@@ -207,6 +209,11 @@ class GenerationOptions(ReplyOptions):
     def is_constrained(self) -> bool:
         """Whether some of it must."""
         return self.is_bound or any(tool.get("strict") for tool in self.functions.values())
+
+    @property
+    def reasons(self) -> bool | None:
+        """None leaves it to the model and its template."""
+        return True if self.think is None and self.reasoning_effort else self.think
 
 
 CONSTRAINTS = GenerationOptions.of_kind("constraint")

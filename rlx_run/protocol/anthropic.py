@@ -18,6 +18,7 @@ from rlx_run.protocol.reply_blocks import Block, Blocks, Change
 from rlx_run.protocol.request import NeutralRequest, effort_level
 from rlx_run.runner.results import Generation
 from rlx_run.text.chat.fitting import joined_turns
+from rlx_run.text.reasoning import BUDGETS
 
 ERROR_TYPES = {
     401: "authentication_error",
@@ -104,8 +105,9 @@ class CountRequest(Strict):
             "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
             "think": think,
-            "think_budget": budget,
-            "reasoning_effort": effort_level(effort),
+            # Here an effort alone does not turn reasoning on.
+            "think_budget": BUDGETS.get(effort or "") if budget is None and not think else budget,
+            "reasoning_effort": effort_level(effort) if think else None,
             "schema": output.format and output.format.content,
         }
         return NeutralRequest(options | self._sampling(), messages)

@@ -7,7 +7,15 @@ from rlx_run.text.chat.prompt import Prompt
 from rlx_run.text.reasoning import Reasoning
 from rlx_run.text.tools.calls import tool_meant
 from rlx_run.text.tools.formats import NAME
-from rlx_run.text.tools.harmony import END, MESSAGE, NEXT_MESSAGE, START, TO_THE_USER
+from rlx_run.text.tools.harmony import (
+    CHANNEL,
+    END,
+    MESSAGE,
+    NEXT_MESSAGE,
+    RETURN,
+    START,
+    TO_THE_USER,
+)
 
 RECIPIENT = re.compile(r"\bto=(functions\.)?([^\s<]+)")
 MARKUP = re.compile(r"\A(assistant)?|<\|\w+\|>(final|commentary)?")
@@ -22,7 +30,7 @@ class Channels(Reasoning):
         self._tokens_left, self.may_open = options.think_budget, False  # The prompt has the effort.
         self._header: str | None = None  # while one is being written
         self._due: list[int] = []
-        self._has_answered = False
+        self._has_answered = self._is_final = False
         last = max((at for at, i in enumerate(prompt.ids) if i == self._start), default=0)
         for token_id in prompt.ids[last:]:
             self._follow(token_id)
@@ -41,6 +49,8 @@ class Channels(Reasoning):
         del self._due[:1]
         if self.is_open and token_id == self._closing:
             self._end_reasoning()
+        elif self._is_final and token_id == self._closing:  # It would go on to invent a turn.
+            self._due = self._tokenizer.encode(RETURN, special=True)
         if self._header and token_id in self._tokenizer.end_ids:  # It has left out <|message|>.
             return "" if REASONS.search(self._header) else MARKUP.sub("", self._header).strip()
         return self._follow(token_id)
@@ -67,6 +77,6 @@ class Channels(Reasoning):
             tools, to = self._options.functions, RECIPIENT.search(header)
             if tools and to and (to[1] or tool_meant(to[2], tools)):
                 return self._form.opening + self._form.head.replace(NAME, to[2])
-            self.is_open = bool(REASONS.search(header))
+            self.is_open, self._is_final = bool(REASONS.search(header)), f"{CHANNEL}final" in header
             return "\n\n" if self._has_answered and not self.is_open else ""
         return ""

@@ -32,7 +32,7 @@ def may_reason(prompt: Prompt, options: GenerationOptions) -> bool:
     has_tags = prompt.tokenizer.id_of(prompt.tokenizer.reasoning_tags[1]) is not None
     if not prompt.is_chat or options.special or not (has_tags or prompt.reply_format.HAS_CHANNELS):
         return False
-    return not options.is_bound or bool(options.think) or opens_reasoning(prompt)
+    return not options.is_bound or bool(options.reasons) or opens_reasoning(prompt)
 
 
 class Reasoning:

@@ -135,10 +135,11 @@ class Reply:
         if self._drops_newlines and (thinking or not self._is_exact):
             text = text.lstrip("\n")
         self._drops_newlines = is_tag or (self._drops_newlines and not text)
-        text += in_its_place or ""
         if text.strip() or (self._is_exact and not thinking):
             self._reasoning.may_open = False
-        answer = self._stops.push("" if thinking else text, last, token_id if hidden else -1)
+        is_flushed = last or bool(in_its_place)  # which no stop string is meant to match
+        answer = self._stops.push("" if thinking else text, is_flushed, token_id if hidden else -1)
+        answer += in_its_place or ""
         calls: tuple[ToolCall, ...] = ()
         if self._calls:
             answer, calls = self._calls.push(answer, last or bool(self._stops.hit))

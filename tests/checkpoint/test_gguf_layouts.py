@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from layouts import ENCODERS
 from random_models import HYBRID, SMALL, tensor_of, write_adapter, write_model
 from support import ROOT, rewrite
 from support.texts import random_texts
@@ -16,6 +17,7 @@ from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model.architectures import ARCHITECTURES, read_config
 
 IDS = list(range(5, 60))
+ALWAYS_FUSED = ("phi3", "nomic-bert", "modern-bert")
 QKV = {"attn_qkv": ("attn_q", "attn_k", "attn_v")}
 FUSED = QKV | {
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
@@ -36,8 +38,8 @@ def result(path, **options):
 def joined(parts):
     """Their rows, one matrix after the other, within each expert."""
     first = parts[0]
-    if len(first.shape) == 1:
-        return Tensor.of_floats("", np.concatenate([part.floats() for part in parts]))
+    if first.name.endswith(".bias"):
+        return Tensor.of_floats("", np.hstack([part.floats() for part in parts]))
     rows = [part.read(0, part.rows).reshape(*part.shape[:-1], -1) for part in parts]
     data = np.concatenate(rows, axis=-2)
     shape = (*data.shape[:-1], first.shape[-1])
@@ -58,7 +60,7 @@ def fused(path, layers=range(9), keys=None):
 
 
 @pytest.mark.parametrize("layers", [range(9), [1]], ids=["every layer", "one layer"])
-@pytest.mark.parametrize("arch", [arch for arch in ARCHITECTURES if arch != "phi3"])
+@pytest.mark.parametrize("arch", [arch for arch in ARCHITECTURES if arch not in ALWAYS_FUSED])
 def test_fused_tensors(tmp_path, arch, layers):
     path = write_model(tmp_path / "m.gguf", "Q8_0", replace(SMALL[arch], hadamard_block=0))
     assert np.array_equal(result(fused(path, layers)), result(path))
@@ -289,7 +291,7 @@ def test_any_other_key_is_refused(cli, tmp_path, arch, key, value):
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_each_key_that_an_architecture_claims_is_read(tmp_path, arch):
-    shape = SMALL[arch] if arch == "bert" else replace(SMALL[arch], window=40)
+    shape = SMALL[arch] if arch in ENCODERS else replace(SMALL[arch], window=40)
     checkpoint, asked = read_gguf(write_model(tmp_path / "m.gguf", "Q1_0", shape)), set()
 
     class Watched(Metadata):

@@ -1,6 +1,8 @@
 """Files that llama.cpp's own quantizer wrote run packed, and close to the weights they were."""
 
+import decimal
 import difflib
+import heapq
 import inspect
 import shutil
 import subprocess
@@ -10,9 +12,11 @@ import numpy as np
 import pytest
 from layouts import ENCODERS
 from random_models import SMALL, Shape, write_model
-from support import CROSS_ENCODER, log_softmax, rewrite
+from support import CROSS_ENCODER, log_softmax, rewrite, run_process
+from support.peers import llama_cpp_kl
 
 from rlx_run import load
+from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.gguf.reader import read_gguf
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model.architectures import ARCHITECTURES
@@ -25,9 +29,9 @@ IN_256 = ["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS", "TQ1
 UNKNOWN_TO_IT = ("mpnet", "qwen4exp")  # at least in the release that conda-forge has
 
 
-def quantized(source, recipe):
+def quantized(source, recipe, *flags):
     path = source.with_name(f"{recipe}.gguf")
-    ran = subprocess.run(["llama-quantize", source, path, recipe, "1"], capture_output=True)
+    ran = subprocess.run(["llama-quantize", *flags, source, path, recipe, "1"], capture_output=True)
     assert ran.returncode == 0, ran.stderr[-2000:]
     return path
 
@@ -87,3 +91,33 @@ def test_smollm2(cli, smollm2, tmp_path, recipe):
     source = tmp_path / "m.gguf"
     assert cli("convert", "-w", smollm2, "--quantize", "F16", "-o", source).status == 0
     assert 0 < mean_kl(cli, source, recipe, tmp_path) < 0.005
+
+
+@pytest.fixture(scope="module")
+def with_importance(smollm2, tmp_path_factory):
+    """The real SmolLM2 in F16, and the importance matrix that the IQ types need."""
+    if not shutil.which("llama-imatrix"):
+        pytest.skip("needs llama.cpp's llama-imatrix on the PATH")
+    folder = tmp_path_factory.mktemp("importance")
+    source, text, matrix = (folder / name for name in ("m.gguf", "text.txt", "imatrix.gguf"))
+    assert run_process("convert", smollm2, "--quantize", "F16", "-o", source).returncode == 0
+    text.write_text(inspect.getdoc(difflib.Differ) + inspect.getdoc(difflib.SequenceMatcher))
+    flags = ["-m", source, "-f", text, "-o", matrix, "-c", "256", "--chunks", "3", "-t", "1"]
+    subprocess.run(["llama-imatrix", *flags], check=True, capture_output=True)
+    return source, matrix
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("type_name", blocks.GRIDDED)
+def test_smollm2_in_an_iq_type(cli, with_importance, tmp_path, type_name):
+    """Only its `ffn_down` has rows that divide into these blocks."""
+    pytest.importorskip("llama_cpp", reason="needs the peers extra")
+    (source, matrix), text = with_importance, inspect.getdoc(decimal) + inspect.getdoc(heapq)
+    path = quantized(source, "Q8_0", "--imatrix", matrix, "--tensor-type", f"ffn_down={type_name}")
+    (tmp_path / "text.txt").write_text(text)
+    ours = cli("perplexity", path, "--input", tmp_path / "text.txt", "--kl", "--json").json
+    theirs, report = llama_cpp_kl(path, text, ours["window"]), cli("inspect", path, "--json").json
+    print(f"mean KL: {ours['mean_kl']:.5f}; llama.cpp's: {theirs:.5f}")
+    assert report["tensor_types"][type_name]["tensors"] == 30
+    assert 0 < ours["mean_kl"] < 1.25 * theirs
+    assert report["memory"]["weights_bytes"] < path.stat().st_size

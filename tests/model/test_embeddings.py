@@ -247,8 +247,8 @@ def test_each_kind_of_model_names_its_command(cli, download, tmp_path):
         ("modules.json", {}, "a JSON list"),
         (
             "modules.json",
-            [{"type": t, "path": ""} for t in ("Transformer", "Pooling", "Dense")],
-            "Dense",
+            [{"type": t, "path": ""} for t in ("Transformer", "Pooling", "LayerNorm")],
+            "LayerNorm",
         ),
         ("1_Pooling/config.json", {"pooling_mode": "max"}, "pooling by max"),
         ("1_Pooling/config.json", {"pooling_mode_mean_tokens": True}, "kind mean"),

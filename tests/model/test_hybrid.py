@@ -183,7 +183,7 @@ def test_draft_blocks_and_vision_parts_are_skipped_and_nothing_else(model, tmp_p
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        ({"attention.indexer.head_count": 1}, "sparse attention"),
+        ({"attention.indexer.head_count": 1}, "attention.indexer"),
         ({"ssm.group_count": 3}, "3 key heads"),
         ({"ssm.state_size": 0}, "key_dim is 0"),
         ({"ssm.conv_kernel": None}, "ssm.conv_kernel"),

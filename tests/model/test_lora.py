@@ -16,6 +16,7 @@ from rlx_run import load
 from rlx_run.checkpoint.gguf.reader import read_gguf
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.options.loading import ModelOptions
+from rlx_run.runner.source import ModelSource
 
 IDS = np.random.default_rng(0).integers(0, VOCABULARY, 70).tolist()
 OPTIONS = {"max_tokens": 5, "ignore_eos": True, "logprobs": 3}
@@ -72,6 +73,11 @@ def test_modules_that_are_saved_whole_match_peft(cli, answer_of, tmp_path, name,
     for key in sorted(key for key in own if key.split(".")[-2] in saved):
         shape = (len(own[key]) + new_tokens, *own[key].shape[1:])
         weights[f"base_model.model.{key}"] = rng.normal(0, 0.13, shape).astype("f4")
+        for copy, factor in (("modules_to_save", 1), ("original_module", 0)) if new_tokens else ():
+            name = (
+                f"base_model.model.{key.removesuffix('weight')}{copy}.weight"  # as PEFT adds them
+            )
+            weights[name] = factor * weights[f"base_model.model.{key}"]
     safetensors.numpy.save_file(weights, file)
     ids = [*IDS, VOCABULARY + new_tokens - 1]
     expected = answer_of(
@@ -233,12 +239,12 @@ def test_a_wrong_folder_is_refused(cli, tmp_path):
     cli(*run, "-w", base, "--lora", LLAMA2).refused(1, "--weights")
     weights = safetensors.numpy.load_file(file := peft / "adapter_model.safetensors")
     safetensors.numpy.save_file(
-        weights | {"base_model.model.lm_head.weight": np.ones((50, 96), "f4")}, file
+        weights | {"base_model.model.score.weight": np.ones((2, 96), "f4")}, file
     )
-    cli(*run, "-w", base, "--lora", peft).refused(1, "lm_head.weight")
+    cli(*run, "-w", base, "--lora", peft).refused(1, "score.weight")
 
 
-def test_a_copy_of_the_embedding_must_be_the_models_own(cli, tmp_path):
+def test_a_copy_of_the_embedding_is_used_only_if_it_was_changed(cli, tmp_path):
     base = write_folder(tmp_path / "base", "mistral")
     file = write_peft(tmp_path / "peft", base, ".*embed_tokens") / "adapter_model.safetensors"
     table = safetensors.numpy.load_file(base / "model.safetensors")[
@@ -247,9 +253,10 @@ def test_a_copy_of_the_embedding_must_be_the_models_own(cli, tmp_path):
     weights = safetensors.numpy.load_file(file)
     weights["base_model.model.model.embed_tokens.base_layer.weight"] = table
     assert cli("convert", base, "--quantize", "Q4_0", "-o", tmp_path / "m.gguf").status == 0
-    for status in (0, 1):
+    for is_changed in (False, True):
         safetensors.numpy.save_file(weights, file)
         for model in (base, tmp_path / "m.gguf"):
-            ran = cli("run", model, "--prompt-ids", 1, "-n", 1, "--lora", file)
-            assert (ran.status, "token_embd.weight" in ran.err) == (status, bool(status))
+            source = ModelSource(ModelOptions(weights=model, lora=file))
+            used = source.tensors["token_embd.weight"]
+            assert np.array_equal(used.floats(), table) == (is_changed or model == base)
         table[7] = table[8]

@@ -18,13 +18,17 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from released import content_digest
-from support import ROOT, log_softmax, top5_distance
-from support.peers import assert_near, digest, llama_cpp_top5, top5, transformers_logits
+from support import ROOT, top5_distance
+from support.peers import (
+    assert_near,
+    digest,
+    llama_cpp_kl,
+    llama_cpp_top5,
+    top5,
+    transformers_logits,
+)
 
 from rlx_run import load
-from rlx_run.jobs.perplexity import all_logits, windows
-from rlx_run.options.loading import ModelOptions
-from rlx_run.runner.source import ModelSource
 
 QUESTION = "What is the capital of France?"
 MESSAGES = [{"role": "user", "content": QUESTION}]
@@ -97,20 +101,7 @@ def test_packing_costs_no_more_quality_than_in_llama_cpp(
     (tmp_path / "text.txt").write_text(text)
     ours = cli("perplexity", "-w", path, "--input", tmp_path / "text.txt", "--kl", "--json").json
 
-    def ask():
-        source = ModelSource(options := ModelOptions(weights=path, packed=False))
-        unpacked, llama, divergences = source.load(options), import_module("llama_cpp").Llama, []
-        theirs = llama(str(path), logits_all=True, flash_attn=True, verbose=False)
-        for *ids, _ in windows([], source.tokenizer.encode(text), ours["window"]):
-            theirs.reset()
-            theirs.eval(ids)
-            exact = log_softmax(list(all_logits(unpacked, ids, 256)))
-            difference = exact - log_softmax(theirs.scores[: len(ids)])
-            divergences += [*(np.exp(exact) * difference).sum(1)]
-        assert len(divergences) == ours["tokens"]
-        return float(np.mean(divergences))
-
-    expected = answer_of(ask)
+    expected = answer_of(lambda: llama_cpp_kl(path, text, ours["window"]))
     print(f"mean KL: {ours['mean_kl']:.5f}; llama.cpp's: {expected:.5f}")
     assert ours["tokens"] > 1000
     assert ours["mean_kl"] < 1.25 * expected < 0.01

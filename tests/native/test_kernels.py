@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from random_models import SCALES, random_matrix, tensor_of, without_threes
+from random_models import SCALES, random_matrix, tensor_of, without_threes, write_odd_scales
 from support import TIERS
 from support.matrices import rows_of, true_weights
 
@@ -72,6 +72,8 @@ def test_extreme_codes_do_not_saturate(tier, type_name, byte):
     data = np.full((256 // kind.weights, kind.size), byte, np.uint8)
     for at in SCALES[type_name][0]:
         data[:, at : at + 2] = np.array([1], "<f2").view(np.uint8)
+    if not SCALES[type_name][0]:
+        write_odd_scales(data, type_name, np.ones(len(data)))
     weight = tensor_of("w", kind, (1, 256), data.reshape(1, -1))
     x = np.repeat([[127.0], [-127.0]] * 13, 256, axis=1)
     expected = x @ true_weights(weight).astype(np.float64).T

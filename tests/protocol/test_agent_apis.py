@@ -290,7 +290,7 @@ def test_stop_sequences_and_a_continued_message(server, script, streams):
     assert server.runner.tokenizer.decode(streams[0].result().prompt_token_ids).endswith("\nOne,")
 
 
-def test_thinking_and_effort_become_a_budget(server, streams):
+def test_thinking_and_effort_become_options(server, streams):
     thinking = {"type": "enabled", "budget_tokens": 1024}
     server.anthropic.messages.create(model="m", max_tokens=1, messages=HELLO, thinking=thinking)
     for effort in ("low", "none"):
@@ -298,9 +298,9 @@ def test_thinking_and_effort_become_a_budget(server, streams):
             model="m", input="x", max_output_tokens=1, reasoning={"effort": effort}
         )
     options = [stream.result()._options for stream in streams]
-    assert [(one.think, one.think_budget) for one in options] == [
+    assert [(one.think, one.think_budget or one.reasoning_effort) for one in options] == [
         (True, 1024),
-        (True, 512),
+        (True, "low"),
         (False, None),
     ]
 

@@ -101,6 +101,12 @@ CONFIGS = {
     | {"layer_types": [SLIDING, SLIDING, FULL], "hidden_size_per_layer_input": 0}
     | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "enable_moe_block": True}
     | {"num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": EXPERT},
+    "gemma4 unified": GEMMA4
+    | {
+        "model_type": "gemma4_unified_text",
+        "vocab_size_per_layer_input": None,
+        "layer_types": [SLIDING, SLIDING, FULL],
+    },
     "gpt-oss": GPT_OSS,
     "smollm3": {"model_type": "smollm3", "num_hidden_layers": 4, "tie_word_embeddings": False},
     "ministral3": {
@@ -131,7 +137,7 @@ def attention_shapes(config, layer):
         else {"q": 8 if "linear_key_head_dim" in config else 4, "k": 2, "v": 2}
     )
     size = HEAD
-    if kind == "gemma4_text" and config["layer_types"][layer] == FULL:
+    if kind.startswith("gemma4") and config["layer_types"][layer] == FULL:
         size, heads = 2 * HEAD, {"q": 4, "k": 1} if config.get("attention_k_eq_v") else heads
     shapes = {f"{name}_proj.weight": (count * size, HIDDEN) for name, count in heads.items()}
     shapes["o_proj.weight"] = HIDDEN, 4 * size
@@ -169,7 +175,7 @@ def feed_forward_shapes(config, layer):
             for name, shape in (("gate_up", (HIDDEN, 128)), ("down", (64, HIDDEN))):
                 shapes[f"mlp.experts.{name}_proj"] = 5, *shape
                 shapes[f"mlp.experts.{name}_proj_bias"] = 5, shape[1]
-        case "gemma4_text":
+        case "gemma4_text" | "gemma4_unified_text":
             shapes = gemma4_shapes(config, layer)
         case "qwen3_5_moe_text" | "qwen4_exp_text":
             shapes = {"mlp.gate.weight": (7, HIDDEN), "mlp.shared_expert_gate.weight": (1, HIDDEN)}
@@ -184,7 +190,7 @@ def feed_forward_shapes(config, layer):
 def gemma4_shapes(config, layer):
     is_wide = layer >= config["num_hidden_layers"] - config.get("num_kv_shared_layers", 0)
     shapes = gated("mlp", INNER * (1 + is_wide)) | {"layer_scalar": 1}
-    if size := config["hidden_size_per_layer_input"]:
+    if size := config.get("hidden_size_per_layer_input"):
         shapes["per_layer_input_gate.weight"] = size, HIDDEN
         shapes["per_layer_projection.weight"] = HIDDEN, size
         shapes["post_per_layer_input_norm.weight"] = HIDDEN

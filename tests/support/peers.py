@@ -5,6 +5,9 @@ from importlib import import_module
 
 import numpy as np
 
+from rlx_run.jobs.perplexity import all_logits, windows
+from rlx_run.options.loading import ModelOptions
+from rlx_run.runner.source import ModelSource
 from support import log_softmax
 
 
@@ -49,3 +52,17 @@ def transformers_logits(folder, ids, adapter=None, new_tokens=0):
         model = import_module("peft").PeftModel.from_pretrained(model, adapter)
     with torch.no_grad():
         return model(torch.tensor([ids])).logits[0]
+
+
+def llama_cpp_kl(path, text, window):
+    """Its mean KL divergence from the same weights, unpacked."""
+    source = ModelSource(options := ModelOptions(weights=path, packed=False))
+    unpacked, llama, divergences = source.load(options), import_module("llama_cpp").Llama, []
+    theirs = llama(str(path), logits_all=True, flash_attn=True, verbose=False)
+    for *ids, _ in windows([], source.tokenizer.encode(text), window):
+        theirs.reset()
+        theirs.eval(ids)
+        exact = log_softmax(list(all_logits(unpacked, ids, 256)))
+        difference = exact - log_softmax(theirs.scores[: len(ids)])
+        divergences += [*(np.exp(exact) * difference).sum(1)]
+    return float(np.mean(divergences))

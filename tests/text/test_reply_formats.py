@@ -17,6 +17,7 @@ from rlx_run import load
 from rlx_run.checkpoint.base import string_table
 from rlx_run.options.generation import GenerationOptions
 from rlx_run.text.chat.rendering import chat_prompt
+from rlx_run.text.tools.formats import FORMATS
 
 TAGS = {
     "harmony": "<|start|> <|end|> <|message|> <|channel|> <|constrain|> <|return|> <|call|>",
@@ -208,6 +209,39 @@ def test_harmony_is_told_the_effort_and_sees_its_earlier_reasoning(runners):
     turn = {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [call]}
     result = {"role": "tool", "tool_call_id": "1", "content": "Cold"}
     assert "analysis<|message|>Hm." in prompt([*ASKED, turn, result], tools=[WEATHER])
+
+
+def test_an_effort_asks_for_reasoning(runners):
+    options = GenerationOptions(reasoning_effort="high", choice=["a", "b"])
+    harmony, gemma = (chat_prompt(runners[form].tokenizer, ASKED, options).text for form in TAGS)
+    assert (harmony.endswith("analysis<|message|>"), gemma.startswith("<|think|>")) == (True, True)
+
+
+def test_harmony_keeps_its_own_header_from_stop_strings_and_invents_no_turn(runners, monkeypatch):
+    runner = runners["harmony"]
+    script(monkeypatch, runner, f" to=functions.weather<|message|>{OSLO}<|call|>")
+    assert len(runner.generate(ASKED, tools=[WEATHER], stop=".", max_tokens=99).tool_calls) == 1
+    script(monkeypatch, runner, f"{FINAL}Yes<|end|><|start|>user<|message|>More?")
+    assert runner.generate(ASKED, max_tokens=99).text == "Yes"
+
+
+def test_what_the_published_templates_cannot_take_is_mended():
+    harmony, gemma = FORMATS["harmony"], FORMATS["gemma"]
+    tool = {"name": "f", "parameters": {"properties": {"n": {"enum": [1, 2], "default": 1}}}}
+    declared = harmony.as_declared(tool)["function"]
+    assert (declared["description"], declared["parameters"]["properties"]["n"]["default"]) == (
+        "",
+        "1",
+    )
+    calls = [{"function": {"name": name}} for name in "fg"]
+    turn = {"role": "assistant", "content": "Wait", "reasoning_content": "Hm.", "tool_calls": calls}
+    (mended,) = harmony.as_history([turn])
+    assert (mended["thinking"], mended["content"]) == ("Hm.\nWait", "")
+    mended, *results = gemma.as_history([turn, {"role": "tool", "name": "g"}, {"role": "tool"}])
+    names = {call["id"]: call["function"]["name"] for call in mended["tool_calls"]}
+    assert [names[result["tool_call_id"]] for result in results] == ["g", "f"]
+    rendered = "a<turn|>\n<|turn>model\nWait<turn|>\n"
+    assert gemma.finished(rendered, GenerationOptions(), None) == rendered.removesuffix("<turn|>\n")
 
 
 def test_a_budget_ends_harmonys_reasoning_for_good(runners, monkeypatch):

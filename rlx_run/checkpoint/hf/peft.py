@@ -18,6 +18,7 @@ from rlx_run.files import read_json_object
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(embedding_)?([AB])(?:\.weight)?")
+WRAPPER = re.compile(r"^base_model\.model\.|\.(base_layer|modules_to_save|original_module)(?=\.)")
 IMAGE_PARTS = re.compile(r"\b(visual|vision_tower|multi_modal_projector)\.")
 # The tensors show the ranks and what is adapted, and the rest serves for training. Other keys ask
 # for more than B(Ax), and other ways to start the training change the base model's weights.
@@ -79,6 +80,7 @@ def replaced_tensors(file: Path, base: Checkpoint, model: type[HfModel]) -> dict
     """Those that it holds whole: its `modules_to_save`, and tables that have gained tokens."""
     config, own = _read_config(file), base.read_tensors()
     is_tied, found = HEAD not in own, dict[str, Tensor]()
+    original = own.get(EMBEDDING)
     stays_tied = config.value("ensure_weight_tying", bool, False)
     for name, stored in read_safetensors([file], rename=str).items():
         if IMAGE_PARTS.search(name) or not (whole := _whole_name(name, model)):
@@ -88,6 +90,9 @@ def replaced_tensors(file: Path, base: Checkpoint, model: type[HfModel]) -> dict
             raise RlxError(
                 f"the adapter {file} does not fit {base.path}, which has no {whole:.200}"
             )
+        if ".original_module." in name:  # which serves only as a head that it was tied to
+            original = tensor if whole == EMBEDDING else original
+            continue
         if ".base_layer." in name:  # PEFT saves it beside an adapted embedding or head
             if old.shape == tensor.shape and not _differ(tensor, old):
                 continue
@@ -96,9 +101,9 @@ def replaced_tensors(file: Path, base: Checkpoint, model: type[HfModel]) -> dict
     if is_tied and stays_tied and (head := found.pop(HEAD, None)):
         found.setdefault(EMBEDDING, replace(head, name=EMBEDDING))
     elif (
-        is_tied and EMBEDDING in found and not stays_tied
+        is_tied and original and EMBEDDING in found and not stays_tied
     ):  # PEFT trains a copy, and so unties them.
-        found.setdefault(HEAD, replace(own[EMBEDDING], name=HEAD))
+        found.setdefault(HEAD, replace(original, name=HEAD))
     return found
 
 
@@ -108,7 +113,7 @@ def has_whole_tensors(file: Path, model: type[HfModel]) -> bool:
 
 def _whole_name(name: str, model: type[HfModel]) -> str | None:
     """In GGUF, if this is one of the model's own tensors."""
-    plain = name.removeprefix("base_model.model.").replace(".base_layer.", ".")
+    plain = WRAPPER.sub("", name)
     renamed = model.tensor_name(plain)
     return None if renamed == plain or ".lora_" in name else renamed
 

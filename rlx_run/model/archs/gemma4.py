@@ -45,7 +45,7 @@ class Gemma4Config(LlamaBaseConfig):
 
     KEYS = (
         *LlamaBaseConfig.KEYS, *SLIDING_SIZES, "rope.freq_base_swa", "final_logit_softcapping",
-        "attention.shared_kv_layers", "embedding_length_per_layer_input", "audio.",
+        "attention.shared_kv_layers", "embedding_length_per_layer_input",
     )  # fmt: skip
     _SLIDING_PERIOD = PERIOD
 
@@ -267,6 +267,17 @@ class HfGemma4(HfModel):
         )
 
 
+class HfGemma4Unified(HfGemma4):
+    """The 12B, which takes images and sound in another way."""
+
+    DEFAULTS: ClassVar = HfGemma4.DEFAULTS | {
+        "max_position_embeddings": 262144,
+        "sliding_window": 1024,
+        "hidden_size_per_layer_input": 0,
+    }
+    NOT_RUN = (*HfGemma4.NOT_RUN, "model.vision_embedder.")
+
+
 def _mend_ollamas(metadata: Metadata, shapes: dict[str, tuple[int, ...]]) -> None:
     """Its files call their tokenizer SentencePiece, though they have the merges."""
     if "tokenizer.ggml.merges" in metadata and metadata.get("tokenizer.ggml.model") == "llama":
@@ -277,6 +288,7 @@ GEMMA4 = Architecture(
     Gemma4Config,
     forward,
     takes_experts=True,
-    hf_models=dict.fromkeys(("gemma4", "gemma4_text"), HfGemma4),
+    hf_models=dict.fromkeys(("gemma4", "gemma4_text"), HfGemma4)
+    | dict.fromkeys(("gemma4_unified", "gemma4_unified_text"), HfGemma4Unified),
     mend_gguf=_mend_ollamas,
 )

@@ -99,7 +99,7 @@ class Qwen4Config(Qwen35Config):
     KEYS = (
         *Qwen35Config.KEYS, *SIZE_KEYS.values(), *INDEX_KEYS, RATIOS, SILU_GATE, *HASH_KEYS,
         "ple.layers", "ple.ngram_size", "ple.heads_per_ngram", "ple.conv_kernel",
-        "ple.eos_token_id", "ple.image_token_id", "embedding_length_per_layer_input",
+        "ple.eos_token_id", "embedding_length_per_layer_input",
     )  # fmt: skip
 
     def __post_init__(self) -> None:

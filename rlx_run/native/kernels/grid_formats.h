@@ -143,7 +143,9 @@ struct IQ1_M : Gridded<IQ1_M, IQ1_GRID, 56, 9, 16> {
     static INLINE F32 scale(Block block, int group) {
         I32 half = splat(0);
         UNROLLED_FOR (int i = 0; i < 4; ++i) half = half | field(block, 48, 4 * i + 3, 4, 4 * i);
-        const I32 magnitude = as_int(small_float(half & splat(0x7fff), 10, 15));
+        const F32 size = small_float(half & splat(0x7fff), 10, 15);
+        const I32 magnitude =
+            as_int(size + zero_where_less(size, splat(65536.0f), splat(INFINITY)));
         const I32 small = field(block, 48, group / 4, 16) >> group % 4 * 3 & splat(7);
         return as_float(magnitude | half >> 15 << 31) *
                fma(to_float(small), splat(0.25f), splat(0.125f));

@@ -28,7 +28,7 @@ def chat_prompt(
     cleaned = _with_its_end_marked(cleaned, options)
     form, tools = format_taught_by(source), options.tools if options.functions else ()
     if form:
-        cleaned = list(map(form.as_history, cleaned))
+        cleaned, tools = form.as_history(cleaned), tuple(map(form.as_declared, tools))
     elif options.describe_tools:
         form = format_trained_on(tokenizer)
         cleaned, tools = with_tools_as_text(cleaned, tools, form, options.must_call), ()
@@ -36,8 +36,8 @@ def chat_prompt(
         raise UsageError(Message("this chat template ignores tools; leave out {no_describe_tools}"))
     variables = _variables(options, source)
     reply_format = form or Prompt.reply_format
-    think = variables.get("enable_thinking") if options.think is None else options.think
-    if think is None and options.choice and not options.changed("think_budget", "reasoning_effort"):
+    think = variables.get("enable_thinking") if options.reasons is None else options.reasons
+    if think is None and options.choice and options.think_budget is None:
         think = False
     settings = {
         "add_generation_prompt": not options.continue_final_message,
@@ -64,7 +64,7 @@ def chat_prompt(
     elif think is False and rendered.rstrip().endswith(opening):  # it always opens one
         rendered = f"{rendered.rstrip()}\n\n{closing}\n\n"
     else:
-        rendered += reply_format.reply_start(options, think)
+        rendered = reply_format.finished(rendered, options, think)
     parts = [unguarded(p) if isinstance(p, str) else p for p in tokenizer.split(rendered, True)]
     return Prompt(tokenizer, unguarded(rendered), parts, True, reply_format)
 

@@ -57,9 +57,13 @@ class ReplyFormat:
         whole = (self.opening + self.start + group + self.end + self.closing for group in groups)
         return self.between.join(whole)
 
-    def as_history(self, message: Json) -> Json:
-        """An earlier message, as a template of this format needs it."""
-        return message
+    def as_history(self, messages: list[Json]) -> list[Json]:
+        """As a template of this format needs them."""
+        return messages
+
+    def as_declared(self, tool: Json) -> Json:
+        """Likewise."""
+        return tool
 
     def has_own_tags(self, text: str) -> bool:
         return any(tag in text for tag in self.CONTROL_TAGS)
@@ -68,9 +72,9 @@ class ReplyFormat:
         """What its templates read of how to reason."""
         return {} if think is None else {"enable_thinking": think}
 
-    def reply_start(self, options: GenerationOptions, think: bool | None) -> str:
-        """What follows the template's own end."""
-        return ""
+    def finished(self, rendered: str, options: GenerationOptions, think: bool | None) -> str:
+        """The prompt for a new reply, from what the template wrote."""
+        return rendered
 
     def leading_call(self, text: str, tools: Tools, must_call: bool) -> tuple[Any, str]:
         """The call or list of calls that follows an opening, or None, and the text after it."""
@@ -172,16 +176,19 @@ class MistralFormat(NamedFormat):
     CONTROL_TAGS = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
     HEAD = re.compile(r"\s*+([\w.:/-]++)(?:\[CALL_ID\]\w*+)?\[ARGS\]")
 
-    def as_history(self, message: Json) -> Json:
+    def as_history(self, messages: list[Json]) -> list[Json]:
         """Its templates refuse the id of a call unless it has nine characters."""
 
         def short(given: Any) -> str:
             return given if isinstance(given, str) and len(given) == 9 else call_id(given)[-9:]
 
-        if message["role"] == "tool":
-            return message | {"tool_call_id": short(message.get("tool_call_id"))}
-        calls = [call | {"id": short(call.get("id"))} for call in message.get("tool_calls", ())]
-        return message | {"tool_calls": calls} if calls else message
+        def with_short_ids(message: Json) -> Json:
+            if message["role"] == "tool":
+                return message | {"tool_call_id": short(message.get("tool_call_id"))}
+            calls = [call | {"id": short(call.get("id"))} for call in message.get("tool_calls", ())]
+            return message | {"tool_calls": calls} if calls else message
+
+        return list(map(with_short_ids, messages))
 
 
 class HarmonyFormat(NamedFormat):
@@ -191,20 +198,22 @@ class HarmonyFormat(NamedFormat):
     HAS_CHANNELS, BEFORE_ANSWER = True, harmony.TO_THE_USER
     HEAD = re.compile(r"([^\s<]++) <\|constrain\|>json<\|message\|>")
 
-    def as_history(self, message: Json) -> Json:
-        thinking = message.get("reasoning_content")
-        return message | {"thinking": thinking} if thinking else message
+    def as_history(self, messages: list[Json]) -> list[Json]:
+        return list(map(harmony.with_thinking, messages))
+
+    def as_declared(self, tool: Json) -> Json:
+        return harmony.with_defaults_as_text(_in_full(tool))
 
     def variables(self, options: GenerationOptions, think: bool | None) -> Json:
         effort = "low" if think is False else options.reasoning_effort
         return {"reasoning_effort": effort.replace("minimal", "low")} if effort else {}
 
-    def reply_start(self, options: GenerationOptions, think: bool | None) -> str:
+    def finished(self, rendered: str, options: GenerationOptions, think: bool | None) -> str:
         """Its models always reason, unless their reply is begun for them."""
         if think is False or (options.is_bound and not think):
             no_reasoning = harmony.TO_ITSELF + harmony.END + harmony.NEXT_MESSAGE
-            return no_reasoning if options.functions else harmony.TO_THE_USER
-        return harmony.TO_ITSELF if options.is_constrained else ""
+            return rendered + (no_reasoning if options.functions else harmony.TO_THE_USER)
+        return rendered + harmony.TO_ITSELF * options.is_constrained
 
 
 class GemmaFormat(ReplyFormat):
@@ -212,6 +221,16 @@ class GemmaFormat(ReplyFormat):
     CONTROL_TAGS = ("<|tool_call>", gemma_calls.CLOSING, gemma_calls.QUOTE)
     IS_EXACT = False
     HEAD = re.compile(r"\s*+(?:call)?:?([^\s{(<]++)\s*+(?=[{(])")
+
+    def as_history(self, messages: list[Json]) -> list[Json]:
+        return gemma_calls.with_paired_ids(messages)
+
+    def as_declared(self, tool: Json) -> Json:
+        return _in_full(tool)
+
+    def finished(self, rendered: str, options: GenerationOptions, think: bool | None) -> str:
+        """Its template closes a turn that has both text and calls, and then goes on within it."""
+        return re.sub(r"<turn\|>\n(?!<\|turn>)", "", rendered)
 
     def leading_call(self, text: str, tools: Tools, must_call: bool) -> tuple[Any, str]:
         if not (head := self.HEAD.match(text)):
@@ -304,6 +323,15 @@ def format_trained_on(tokenizer: Tokenizer) -> ReplyFormat:
     known = (one for one in FORMATS.values() if one.family_token)
     own = (one for one in known if tokenizer.id_of(str(one.family_token)) is not None)
     return next(own, FORMATS["tagged"])
+
+
+def _in_full(tool: Json) -> Json:
+    """Some templates fail on a tool that lacks any part of OpenAI's form."""
+    function = tool.get("function", tool)
+    return {
+        "type": "function",
+        "function": function | {"description": function.get("description") or ""},
+    }
 
 
 def _json_so_far(head: re.Pattern[str], text: str) -> tuple[str, Any]:
