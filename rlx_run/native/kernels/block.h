@@ -91,6 +91,18 @@ struct KQuant : Quantized<256, Bytes, MaxCode, Bias> {
     static INLINE F32 scale(Block block, int) { return block.half(HalvesAt); }
 };
 
+// The codes of quads, when they are taken in their order. Some formats look up two at once, and
+// leave that in `run`.
+template <class F>
+INLINE I32 next_codes(Block block, int quad, I32& run) {
+    if constexpr (requires { F::codes(block, quad, run); }) {
+        if (quad % 2 == 0) run = F::run(block, quad / 2);
+        return F::codes(block, quad, run);
+    } else {
+        return F::codes(block, quad);
+    }
+}
+
 // A float format's block is one weight.
 template <int Bytes, uint32_t Exponent>
 struct Floats {

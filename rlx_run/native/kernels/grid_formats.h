@@ -6,14 +6,17 @@
 namespace rlx {
 namespace {
 
-// A run is two quads. `Form` gives each its nibbles: the rank of a weight's level, below a flag.
+// A run is two quads. Each weight gets a nibble, with the rank of its level below a flag. `Form`
+// gives those of a whole run, or overrides `nibbles`.
 template <class Form, Grid Name, int Bytes, int Largest, int Group>
 struct Gridded : KQuant<Bytes, 2 * Largest, Largest, Group, 0> {
     static constexpr Grid GRID = Name;
 
-    static INLINE I32 codes(Block block, int quad) {
+    static INLINE I32 run(Block, int) { return splat(0); }
+    static INLINE I32 nibbles(Block, int quad, I32 run) { return bits(run, quad % 2 * 4, 4); }
+    static INLINE I32 codes(Block block, int quad, I32 run) {
         static constexpr Levels LEVELS = Form::VALUES.biased(Largest);
-        return look_up(LEVELS.codes, Form::nibbles(block, quad));
+        return look_up(LEVELS.codes, Form::nibbles(block, quad, run));
     }
     static INLINE I32 entry(I32 index) { return gather(GRIDS[Name], index); }
     // The block's F16 field, times 2 * small + 1, times a power of two.
@@ -42,17 +45,19 @@ INLINE I32 even_signs(I32 seven) {
 
 // The signs of a run, in the word that they share with their group's scale.
 INLINE I32 signs_in(I32 word, int run) { return even_signs(word >> run % 4 * 7 & splat(0x7f)); }
-INLINE I32 of_quad(I32 run, int quad) { return bits(run, quad % 2 * 4, 4); }
+// A quad's signs, in a format that has a bit for each.
+INLINE I32 signs_at(Block block, int at, int quad) {
+    return bits(block.word(at + quad / 8 * 4), quad % 8, 1, 3);
+}
 
 constexpr Levels TWO_BIT_VALUES = Levels{{8, 25, 43}}.mirrored();
 
 struct IQ2_XXS : Gridded<IQ2_XXS, IQ2_XXS_GRID, 66, 43, 32> {
     static constexpr Levels VALUES = TWO_BIT_VALUES;
 
-    static INLINE I32 nibbles(Block block, int quad) {
-        const int run = quad / 2, at = 2 + run / 4 * 8;
-        return of_quad(entry(field(block, at, run % 4, 8)) | signs_in(block.word(at + 4), run),
-                       quad);
+    static INLINE I32 run(Block block, int run) {
+        const int at = 2 + run / 4 * 8;
+        return entry(field(block, at, run % 4, 8)) | signs_in(block.word(at + 4), run);
     }
     static INLINE F32 scale(Block block, int group) {
         return odd_scale(block, block.word(6 + 8 * group) >> 28, 0.125f);
@@ -62,9 +67,9 @@ struct IQ2_XXS : Gridded<IQ2_XXS, IQ2_XXS_GRID, 66, 43, 32> {
 struct IQ2_XS : Gridded<IQ2_XS, IQ2_XS_GRID, 74, 43, 16> {
     static constexpr Levels VALUES = TWO_BIT_VALUES;
 
-    static INLINE I32 nibbles(Block block, int quad) {
-        const I32 run = field(block, 2, quad / 2, 16);
-        return of_quad(entry(run & splat(0x1ff)) | even_signs(run >> 9), quad);
+    static INLINE I32 run(Block block, int run) {
+        const I32 both = field(block, 2, run, 16);
+        return entry(both & splat(0x1ff)) | even_signs(both >> 9);
     }
     static INLINE F32 scale(Block block, int group) {
         return odd_scale(block, field(block, 66, group, 4), 0.125f);
@@ -75,10 +80,11 @@ struct IQ2_S : Gridded<IQ2_S, IQ2_S_GRID, 82, 43, 16> {
     static constexpr Levels VALUES = TWO_BIT_VALUES;
     static constexpr int BITS_AT = 34, BIT_WORDS = 8;
 
-    static INLINE I32 nibbles(Block block, int quad) {
-        const I32 index = field(block, 2, quad / 2, 8) | field(block, 66, quad / 2, 2, 8);
-        return of_quad(entry(index), quad) |
-               bits(block.word(BITS_AT + quad / 8 * 4), quad % 8, 1, 3);
+    static INLINE I32 run(Block block, int run) {
+        return entry(field(block, 2, run, 8) | field(block, 66, run, 2, 8));
+    }
+    static INLINE I32 nibbles(Block block, int quad, I32 run) {
+        return Gridded::nibbles(block, quad, run) | signs_at(block, BITS_AT, quad);
     }
     static INLINE F32 scale(Block block, int group) {
         return odd_scale(block, field(block, 74, group, 4), 0.125f);
@@ -89,9 +95,11 @@ struct IQ2_S : Gridded<IQ2_S, IQ2_S_GRID, 82, 43, 16> {
 struct IQ3_XXS : Gridded<IQ3_XXS, IQ3_XXS_GRID, 98, 62, 32> {
     static constexpr Levels VALUES = Levels{{4, 12, 20, 28, 36, 44, 52, 62}}.mirrored();
 
-    static INLINE I32 nibbles(Block block, int quad) {
-        const I32 signs = signs_in(block.word(66 + quad / 8 * 4), quad / 2);
-        return entry(field(block, 2, quad, 8)) | of_quad(signs, quad);
+    static INLINE I32 run(Block block, int run) {
+        return signs_in(block.word(66 + run / 4 * 4), run);
+    }
+    static INLINE I32 nibbles(Block block, int quad, I32 signs) {
+        return entry(field(block, 2, quad, 8)) | Gridded::nibbles(block, quad, signs);
     }
     static INLINE F32 scale(Block block, int group) {
         return odd_scale(block, block.word(66 + 4 * group) >> 28, 0.25f);
@@ -102,9 +110,9 @@ struct IQ3_S : Gridded<IQ3_S, IQ3_S_GRID, 110, 15, 32> {
     static constexpr Levels VALUES = Levels{{1, 3, 5, 7, 9, 11, 13, 15}}.mirrored();
     static constexpr int BITS_AT = 74, BIT_WORDS = 8;
 
-    static INLINE I32 nibbles(Block block, int quad) {
+    static INLINE I32 nibbles(Block block, int quad, I32) {
         const I32 index = field(block, 2, quad, 8) | field(block, 66, quad, 1, 8);
-        return entry(index) | bits(block.word(BITS_AT + quad / 8 * 4), quad % 8, 1, 3);
+        return entry(index) | signs_at(block, BITS_AT, quad);
     }
     static INLINE F32 scale(Block block, int group) {
         return odd_scale(block, field(block, 106, group, 4), 1);
@@ -119,11 +127,10 @@ INLINE I32 flags_of(I32 bit) { return (splat(0) - bit) & splat(int32_t(0x8888888
 struct IQ1_S : Gridded<IQ1_S, IQ1_GRID, 50, 9, 32> {
     static constexpr Levels VALUES = ONE_BIT_VALUES;
 
-    static INLINE I32 nibbles(Block block, int quad) {
-        const I32 group = field(block, 34, quad / 8, 16);
-        const I32 index = field(block, 2, quad / 2, 8) | (group >> quad / 2 % 4 * 3 & splat(7))
-                                                             << 8;
-        return of_quad(entry(index) | flags_of(group >> 15), quad);
+    static INLINE I32 run(Block block, int run) {
+        const I32 group = field(block, 34, run / 4, 16);
+        const I32 index = field(block, 2, run, 8) | (group >> run % 4 * 3 & splat(7)) << 8;
+        return entry(index) | flags_of(group >> 15);
     }
     static INLINE F32 scale(Block block, int group) {
         return odd_scale(block, field(block, 34, group, 16) >> 12 & splat(7), 0.125f);
@@ -134,10 +141,9 @@ struct IQ1_M : Gridded<IQ1_M, IQ1_GRID, 56, 9, 16> {
     static constexpr Levels VALUES = ONE_BIT_VALUES;
     static constexpr int HALVES = 0;
 
-    static INLINE I32 nibbles(Block block, int quad) {
-        const I32 top = field(block, 32, quad / 2, 4, 8);
-        const I32 index = field(block, 0, quad / 2, 8) | (top & splat(0x700));
-        return of_quad(entry(index) | flags_of(top >> 11), quad);
+    static INLINE I32 run(Block block, int run) {
+        const I32 top = field(block, 32, run, 4, 8);
+        return entry(field(block, 0, run, 8) | (top & splat(0x700))) | flags_of(top >> 11);
     }
     // The F16 scale lies in the top nibbles of the four 16-bit fields that hold the small ones.
     static INLINE F32 scale(Block block, int group) {

@@ -37,9 +37,10 @@ struct Panel : F {
                 if constexpr (DECODES_WHOLE<F>) {
                     F::for_each_quad(block, [&](int quad, I32 codes) { put(4 * quad, codes); });
                 } else {
+                    I32 run{};
                     UNROLLED_FOR (int quad = 0; quad < F::WEIGHTS / 4; quad += 2) {
-                        const I32 run[] = {F::codes(block, quad), F::codes(block, quad + 1)};
-                        put(4 * quad, run[0]), put(4 * quad + 4, run[1]);
+                        put(4 * quad, next_codes<F>(block, quad, run));
+                        put(4 * quad + 4, next_codes<F>(block, quad + 1, run));
                     }
                 }
                 UNROLLED_FOR (int group = 0; group < SCALES; ++group) {
@@ -68,6 +69,7 @@ INLINE void add_group(Block first, int group, const uint8_t* x, size_t stride, F
     const auto block = [&](int r) { return first.moved(0, r); };
 
     Dots<F::MAX_CODE, R> dots[T];
+    I32 runs[R]{};
     UNROLLED_FOR (int t = 0; t < T; ++t) dots[t].start(F::BIAS ? token(t)->start : 0);
     UNROLLED_FOR (int quad = 0; quad < QUADS; ++quad) {
         if constexpr (STREAMS<F, Source, R>) {
@@ -80,7 +82,7 @@ INLINE void add_group(Block first, int group, const uint8_t* x, size_t stride, F
         }
         I32 codes[R];
         UNROLLED_FOR (int r = 0; r < R; ++r)
-            codes[r] = Source::codes(block(r), group * QUADS + quad);
+            codes[r] = next_codes<Source>(block(r), group * QUADS + quad, runs[r]);
         UNROLLED_FOR (int t = 0; t < T; ++t)
             dots[t].add(codes, splat(read<int32_t>(token(t)->codes + 4 * quad)));
     }

@@ -86,12 +86,13 @@ void read_row(const uint8_t* tile, int row, size_t blocks, float* out) {
         if constexpr (F::WEIGHTS == 1) {
             *out = pick(F::value(block));
         } else {
+            I32 run{};
             for (int first = 0; first < F::WEIGHTS; first += F::GROUP) {
                 const float scale = pick(F::scale(block, first / F::GROUP));
                 const float offset = pick(F::offset(block, first / F::GROUP));
                 for (int place = 0; place < F::GROUP; place += 4) {
                     uint8_t codes[LANES][4];
-                    store_words(codes, F::codes(block, (first + place) / 4));
+                    store_words(codes, next_codes<F>(block, (first + place) / 4, run));
                     for (int i = 0; i < 4; ++i) {
                         const int code = int8_t(codes[lane][i] - F::BIAS);
                         out[first + F::weight_at(place + i)] = float(code) * scale - offset;
