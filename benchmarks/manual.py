@@ -9,8 +9,8 @@ from compare import EXPERTS_ROW, FLAGSHIP_ROW, ROOT
 from contenders import RLX_RUN
 
 ROWS = (
-    "Bonsai-1.7B Q1_0", FLAGSHIP_ROW, "Llama-3.2-1B Q4_K_M", "Llama-3.2-1B Q8_0", EXPERTS_ROW,
-    "SmolLM2-135M Q8_0",
+    "Bonsai-1.7B Q1_0", FLAGSHIP_ROW, "Llama-3.2-1B (Q4_K_M|IQ2_S|IQ3_S)", EXPERTS_ROW,
+    "(gpt-oss|Gemma 4|Qwen4).*", "SmolLM2-135M Q8_0",
 )  # fmt: skip
 
 
