@@ -76,6 +76,7 @@ def test_vectors_are_those_of_one_machine(cli, cluster, tmp_path):
     assert ran.stdout.decode() == cli(*job, stdin=texts).out
 
 
+@pytest.mark.slow
 def test_a_job_that_loses_a_node_gives_the_records_of_one_machine(cli, cluster, tmp_path):
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_bytes(lines({"prompt": f"row {n}"} for n in range(1000)))

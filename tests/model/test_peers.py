@@ -137,8 +137,8 @@ def test_scaled_rope_from_a_llama_folder(answer_of, tmp_path, rope_type):
 
 SHAPES = ("bonsai-1.7b", "bonsai-4b", "bonsai-8b", "llama32-1b", "llama32-3b")
 RECIPES = ("Q2_0", "Q4_0", "Q1_0", "Q8_0", "Q4_K_M")
-# Each shape and each recipe once, and one in F16, where rounding hides no fault.
-QUICK = [*zip(SHAPES, RECIPES, strict=True), ("llama32-1b", "F16")]
+# Each architecture in its usual recipe, and one in F16, where rounding hides no fault.
+QUICK = [("bonsai-1.7b", "Q1_0"), ("llama32-1b", "Q4_K_M"), ("llama32-1b", "F16")]
 
 
 @pytest.mark.parametrize(

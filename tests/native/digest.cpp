@@ -152,8 +152,9 @@ class Layer {
 
 int main() {
     std::mt19937 random;
-    for (auto& grid : GRIDS) {
-        for (uint32_t& entry : grid) entry = random() & 0x11111111;
+    for (int grid = 0; grid < GRID_COUNT; ++grid) {  // an entry of IQ3 has only low nibbles
+        for (uint32_t& entry : GRIDS[grid])
+            entry = random() & (grid < IQ3_XXS_GRID ? 0x11111111 : 0x07070707);
     }
     for (const Tier* tier : usable_tiers()) {
         for (int i = 0; i < tier->format_count; ++i) {
