@@ -233,7 +233,7 @@ def test_a_short_soak():
 
 def test_generated_requests_find_no_server_error(tmp_path):
     pytest.importorskip("schemathesis", reason="needs the clients extra")
-    with serving("-w", BONSAI, "--max-seq", 64) as server:
+    with serving("-w", BONSAI, "--max-seq", 64, "--only-named") as server:
         command = [
             sys.executable,
             "-c",
