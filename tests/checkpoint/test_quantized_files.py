@@ -47,7 +47,7 @@ def test_every_architecture(tmp_path, arch):
     assert read_gguf(path).read_tensors()["token_embd.weight"].type.name == "Q8_0"
     if arch in ENCODERS:
         before, after = (load(file).embed(["some words"])[0] for file in (source, path))
-        assert before @ after > 0.995
+        assert before @ after > (0.995 if arch == "modern-bert" else 0.999)
     else:
         before, after = (log_softmax(load(file).prefill([5, 6, 7])) for file in (source, path))
         assert np.exp(before) @ (before - after) < 0.03  # unrelated logits would give about 2
