@@ -15,9 +15,11 @@ __all__ = [  # noqa: F405
     "BonsaiRunnerBuilder",
     "Conversation",
     "CutShortError",
+    "Evaluation",
     "Generation",
     "GenerationKeywords",
     "HubUnreachableError",
+    "Label",
     "Llama2Runner",
     "Llama2RunnerBuilder",
     "Llama32Runner",
@@ -34,6 +36,7 @@ __all__ = [  # noqa: F405
     "TokenLogprob",
     "ToolCall",
     "UsageError",
+    "evaluate",
     "load",
 ]
 

@@ -136,5 +136,11 @@ class CutShortError(RlxError):
     exit_status = 4
 
 
+class BelowPassMarkError(RlxError):
+    """An evaluation's accuracy is lower than was required."""
+
+    exit_status = 5
+
+
 class SchemaNotMetError(RlxError):
     """A finished reply breaks a part of its schema that could only be checked afterwards."""

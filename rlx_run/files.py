@@ -20,6 +20,7 @@ from rlx_run.errors import Message, Option, RlxError
 
 MAX_TEXT_BYTES = 64 << 20
 PARTIAL = ".partial"
+STDIN = "-"
 _inputs = ContextVar[set[Path] | None]("inputs", default=None)
 
 

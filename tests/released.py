@@ -129,7 +129,7 @@ def as_released(record):
             kept = (
                 k
                 for k, v in value.items()
-                if k not in ONCE_OPTIONAL or not (v is None or v is False)
+                if k != "choice_mass" and (k not in ONCE_OPTIONAL or not (v is None or v is False))
             )
             return {key: written(value[key]) for key in kept}
         return list(map(written, value)) if isinstance(value, list) else value

@@ -1,23 +1,25 @@
 """`batch`."""
 
-import os
-import sys
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from rlx_run.cli import terminal
-from rlx_run.cli.inputs import STDIN
+from rlx_run.cli.generate import show_prompt
+from rlx_run.cli.jobs import job_target, log_rows
 from rlx_run.errors import CutShortError, Message, RlxError, UsageError, log
-from rlx_run.files import accessing
+from rlx_run.files import STDIN
 from rlx_run.options.commands import BatchOptions, FramingOptions, QuietOptions
 from rlx_run.options.generation import GenerationOptions
 from rlx_run.options.loading import ModelOptions
 
 if TYPE_CHECKING:
-    from rlx_run.jobs.rows.output import Tally
+    from rlx_run.jobs.rows.tally import Tally
+
+MOST_LABELS_LISTED = 20
+# With so many rows, a label that has this share of them is more likely a leaning than a finding.
+ENOUGH_ROWS, NEARLY_ALL = 20, 0.9
+LITTLE_MASS = 0.1
 
 
 def batch(
@@ -27,75 +29,76 @@ def batch(
     defaults: GenerationOptions,
     output: QuietOptions,
 ) -> None:
-    """Answer every row of a CSV or JSON Lines file, many at a time.
+    """Answer every row of a table, or every document in a folder.
 
-    rlx-run batch MODEL -i in.csv -o out.csv --template "Spam? {text}" --choice yes --choice no
-    rlx-run batch MODEL -i in.csv -o out.csv --template "Extract: {text}" --schema fields.json
+    rlx-run batch MODEL -i in.xlsx -o out.xlsx --template "Spam? {text}" --choice yes --choice no
+    rlx-run batch MODEL -i letters/ -o out.csv --template "Extract: {text}" --schema fields.json
     rlx-run batch MODEL -i prompts.jsonl -o answers.jsonl
 
-    # After Ctrl-C, the same command with --resume goes on where it stopped.
+    # Try it first with --limit 10. After Ctrl-C, --resume goes on where it stopped.
     """
     model.required_weights()
+    if options.output is None and (options.limit or options.show_prompt):
+        options = replace(options, output=STDIN)
     if options.input is None or options.output is None:
         raise UsageError(Message("batch needs {input} and {output}; either may be - for a pipe"))
-    from rlx_run.jobs.batch.run import run_batch
-    from rlx_run.jobs.rows.output import check_free
+    if options.expected and not (options.examples or options.calibrate):
+        raise UsageError(
+            Message(
+                "here {expected} is for {examples} or {calibrate}; to score, use `rlx-run eval`"
+            )
+        )
+    from rlx_run.jobs.batch.run import Batch, reading_input
     from rlx_run.jobs.rows.row import Job
 
     started = time.perf_counter()
-    target = None if options.output == STDIN else Path(options.output)
-    with job_files(options.input, target, options.resume, options.overwrite) as stream:
-        if target:
-            check_free(target, options.resume, options.overwrite)
-        job, write = Job(defaults, framing), target or terminal.write
-        tally = run_batch(model, job, options, stream, write, terminal.progress)
+    with (
+        job_target(options.input, options.output, options) as target,
+        reading_input(options, may_stream=options.output == STDIN) as given,
+    ):
+        job = Batch(model, Job(defaults, framing), options, given, target, terminal.progress)
+        if options.show_prompt:
+            return show_prompt(job.first_prompt(), defaults, as_json=False)
+        tally = job.run()
     log_rows(tally, started)
+    if counts := tally.labels.most_common(MOST_LABELS_LISTED):
+        unused = [(x.strip(), 0) for x in defaults.choice or () if x.strip() not in tally.labels]
+        listed = [f"{label}: {count:,}" for label, count in counts + unused][:MOST_LABELS_LISTED]
+        log.info("%s", ", ".join(listed))
+    warn_of_doubts(tally, defaults, options)
+    return check_no_failures(tally, options)
+
+
+def warn_of_doubts(tally: "Tally", defaults: GenerationOptions, options: BatchOptions) -> None:
     if tally.at_the_limit.count:
         log.warning(
             "an answer stopped before its end on %s; raise --max-tokens", tally.at_the_limit
         )
     if tally.truncated:
         log.warning("--truncate cut %s of the prompts", f"{tally.truncated:,}")
-    if tally.failed:
-        kind = CutShortError if tally.cut_short == tally.failed else RlxError
-        raise kind(
-            f"{tally.failed:,} of {tally.rows:,} rows failed, the first at {tally.first_error}"
+    if options.calibrate or defaults.choice_offset or len(defaults.choice or ()) < 2:
+        return
+    for label, count in tally.labels.most_common(1):
+        if (total := tally.labels.total()) >= ENOUGH_ROWS and count >= NEARLY_ALL * total:
+            log.warning(
+                "%s of %s rows got the label %s. The prompt may lean that way whatever the text "
+                "is; to correct it, pass --calibrate a file of about 100 labelled rows",
+                f"{count:,}",
+                f"{total:,}",
+                label,
+            )
+    if tally.masses and (mass := tally.total_mass / tally.masses) < LITTLE_MASS:
+        log.warning(
+            "the labels together had only %s of the model's probability, so it would rather have "
+            "written something else. Pass --examples a few labelled rows, or spell the labels "
+            "as the model does when you leave out --choice",
+            f"{mass:.1%}" if mass >= 0.001 else "under 0.1%",
         )
 
 
-@contextmanager
-def job_files(
-    source: str, target: Path | None = None, resume: bool = False, overwrite: bool = False
-) -> Iterator[BinaryIO]:
-    """Opens a job's input, and checks its output, which is None for stdout."""
-    if resume and (overwrite or not target):
-        raise UsageError(Message("{resume} cannot be used with {overwrite}, nor with {output} -"))
-    with ExitStack() as stack:
-        with accessing(Path(source)):
-            is_piped = source == STDIN and sys.stdin is not None
-            stream = sys.stdin.buffer if is_piped else stack.enter_context(Path(source).open("rb"))
-        if target:
-            _check_target(target, source)
-        terminal.progress.enabled &= bool(target) or not sys.stdout.isatty()
-        try:
-            yield stream
-        except KeyboardInterrupt:
-            if target:
-                flag = "--resume" + " in place of --overwrite" * overwrite
-                log.info("stopped; the same command with %s goes on from here", flag)
-            raise
-
-
-def log_rows(tally: "Tally", started: float) -> None:
-    new, seconds = tally.rows - tally.kept, time.perf_counter() - started
-    kept = f", after {tally.kept:,} from before" if tally.kept else ""
-    log.info("%s in %.1f s%s", "1 row" if new == 1 else f"{new:,} rows", seconds, kept)
-
-
-def _check_target(target: Path, source: str) -> None:
-    with accessing(target, "write"):
-        if target.exists() and not target.is_file():
-            raise RlxError(Message("{} is not a regular file; for a pipe, pass {output} -", target))
-        status = os.fstat(0) if source == STDIN else Path(source).stat()
-        if target.exists() and os.path.samestat(target.stat(), status):
-            raise RlxError(Message("{} is the input; choose another {output}", target))
+def check_no_failures(tally: "Tally", options: BatchOptions) -> None:
+    if tally.failed:
+        kind = CutShortError if tally.cut_short == tally.failed else RlxError
+        retry = "" if options.output in (None, STDIN) else ". --retry-failed runs only those again"
+        failed = f"{tally.failed:,} of {tally.rows:,} rows failed"
+        raise kind(f"{failed}, the first at {tally.first_error}{retry}")

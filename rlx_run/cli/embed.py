@@ -1,41 +1,58 @@
 """`embed` and `rerank`."""
 
+import os
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rlx_run.cli import terminal
-from rlx_run.cli.batch import job_files, log_rows
-from rlx_run.cli.inputs import STDIN
-from rlx_run.errors import Message, RlxError, UsageError, log
+from rlx_run.cli.jobs import job_target, log_rows
+from rlx_run.errors import Message, PromptTooLongError, RlxError, UsageError, log
 from rlx_run.families import FAMILIES
-from rlx_run.files import to_json
-from rlx_run.options.commands import ReportOptions, TextFileOptions, TopOptions
+from rlx_run.files import STDIN, to_json
+from rlx_run.options.commands import ChunkOptions, ReportOptions, TextFileOptions, TopOptions
 from rlx_run.options.generation import EmbeddingOptions, RerankOptions, VectorOptions
 from rlx_run.options.loading import ModelOptions
 
 if TYPE_CHECKING:
+    from rlx_run.jobs.rows.row import Row
     from rlx_run.runner.embedder import Embedded
 
 OUTPUT_SUFFIXES = (".npy", ".jsonl", ".ndjson")
 
 
 def embed(
-    model: ModelOptions, task: VectorOptions, options: TextFileOptions, output: ReportOptions
+    model: ModelOptions,
+    task: VectorOptions,
+    options: TextFileOptions,
+    split: ChunkOptions,
+    output: ReportOptions,
 ) -> None:
     """Turn texts into vectors, for search.
 
     rlx-run embed sentence-transformers/all-MiniLM-L6-v2 "First text" "Second text" --json
     rlx-run embed MODEL -i lines.txt -o vectors.npy
     rlx-run embed MODEL -i reviews.csv --column body -o vectors.jsonl --truncate
+    rlx-run embed MODEL -i documents/ -o passages.jsonl --chunk
     """
-    if options.output:
-        return _to_file(model, task, options, output)
-    _, result = _in_memory(model, task, options)
+    if split.chunk and task.truncate:
+        raise UsageError(Message("{chunk} cannot be used with {truncate}"))
+    try:
+        if options.output:
+            return _to_file(model, task, options, output, split.chunk)
+        rows, result = _in_memory(model, task, options, split.chunk)
+    except PromptTooLongError as error:
+        raise RlxError(Message("{}. {chunk} splits it into passages", error)) from None
+    passages = [row.given["passage"] for row in rows] if split.chunk else []
     if output.json:
-        return terminal.write_json({"embeddings": result.rows.tolist(), "tokens": result.tokens})
-    return terminal.write("".join(to_json(row.tolist()) + "\n" for row in result.rows))
+        found = {"embeddings": result.rows.tolist(), "tokens": result.tokens}
+        return terminal.write_json(found | ({"passages": passages} if split.chunk else {}))
+    lines: list[Any] = result.rows.tolist()
+    if split.chunk:
+        lines = [one | {"embedding": row} for one, row in zip(passages, lines, strict=True)]
+    return terminal.write("".join(to_json(line) + "\n" for line in lines))
 
 
 def rerank(
@@ -56,8 +73,13 @@ def rerank(
                 Message("{top} cannot be used with {output}, which has a score for each row")
             )
         return _to_file(model, task, options, output)
-    texts, result = _in_memory(model, task, options)
-    ranked = result.ranked(top.top)
+    rows, result = _in_memory(model, task, options)
+    # A folder's documents are shown by their paths.
+    is_folder = options.input is not None and os.path.isdir(options.input)  # noqa: PTH112 - never raises
+    texts, ranked = (
+        [row.id if is_folder else row.given["prompt"] for row in rows],
+        result.ranked(top.top),
+    )
     if output.json:
         return terminal.write_json({"results": ranked})
     lines = (
@@ -68,20 +90,26 @@ def rerank(
 
 
 def _in_memory(
-    model: ModelOptions, task: EmbeddingOptions, options: TextFileOptions
-) -> tuple[list[str], "Embedded"]:
+    model: ModelOptions, task: EmbeddingOptions, options: TextFileOptions, chunk: bool = False
+) -> tuple[list["Row"], "Embedded"]:
+    from rlx_run.jobs.embed import Passages, all_rows, reading_texts
+    from rlx_run.jobs.rows.inputs import Texts
+
     model.required_weights()
     if clash := options.changed("resume", "overwrite", "ray"):
         raise UsageError(Message("{} needs {output}", clash[0]))
-    texts, names = list(options.text), list[str]()
-    if not texts:
-        from rlx_run.jobs.embed import read_texts
-
-        with job_files(name := _input_of(options)) as stream:
-            texts, names = read_texts(stream, name, options.column)
-    builder = FAMILIES["run"].builder(**vars(model)).progress(terminal.progress)
-    with builder.build_for(task.USE) as runner:
-        return texts, runner.embedder.embed(texts, task, names, terminal.progress)
+    name = "the arguments" if options.text else _input_of(options)
+    with (
+        nullcontext(Texts(options.text)) if options.text else reading_texts(name, options) as given
+    ):
+        rows = [] if chunk else all_rows(given, name, options.limit)
+        builder = FAMILIES["run"].builder(**vars(model)).progress(terminal.progress)
+        with builder.build_for(task.USE) as runner:
+            if chunk:
+                rows = all_rows(Passages(given, runner.embedder.framer, task), name, options.limit)
+            texts = [row.given["prompt"] for row in rows]
+            names = [] if options.text else [row.where for row in rows]
+            return rows, runner.embedder.embed(texts, task, names, terminal.progress)
 
 
 def _to_file(
@@ -89,33 +117,22 @@ def _to_file(
     task: EmbeddingOptions,
     options: TextFileOptions,
     output: ReportOptions,
+    chunk: bool = False,
 ) -> None:
-    from rlx_run.jobs.embed import embed_file, unfinished_file
-    from rlx_run.jobs.rows.output import check_free
+    from rlx_run.jobs.embed import embed_file
 
     model.required_weights()
     if options.text or output.json:
         raise UsageError(
             Message("{output} takes the rows of {input}, and neither texts nor {json}")
         )
-    target = None if options.output == STDIN else Path(str(options.output))
-    if target and target.suffix.lower() not in OUTPUT_SUFFIXES:
+    if options.output != STDIN and Path(str(options.output)).suffix.lower() not in OUTPUT_SUFFIXES:
         raise UsageError(
             Message("{output} must end in .npy or .jsonl, or be - for JSON Lines on stdout")
         )
     started, name = time.perf_counter(), _input_of(options)
-    with job_files(name, target, options.resume, options.overwrite) as stream:
-        if target:
-            check_free(kept := unfinished_file(target), options.resume, options.overwrite)
-            if target.exists() and not (options.overwrite or kept.exists()):
-                raise RlxError(
-                    Message(
-                        "{} exists already, and is whole; pass {overwrite} to replace it", target
-                    )
-                )
-        tally = embed_file(
-            model, task, options, name, stream, target or terminal.write, terminal.progress
-        )
+    with job_target(name, options.output, options) as target:
+        tally = embed_file(model, task, options, name, chunk, target, terminal.progress)
     log_rows(tally, started)
     if tally.truncated:
         log.warning("--truncate cut %s of the texts", f"{tally.truncated:,}")

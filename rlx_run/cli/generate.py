@@ -16,6 +16,7 @@ from rlx_run.options.loading import ModelOptions
 if TYPE_CHECKING:
     from rlx_run.runner.results import Generation
     from rlx_run.runner.stream import Stream
+    from rlx_run.text.chat.prompt import Prompt
 
 EXAMPLES = """\
 rlx-run {name} MODEL "Name three rivers."
@@ -37,7 +38,7 @@ def generate(
         flags := options.changed("logprob_tokens", "logprobs", "prompt_logprobs")
     ) and not output.json:
         raise UsageError(Message("{} needs {json}, which is where they are printed", flags[0]))
-    from rlx_run.runner.checks import check_prompt
+    from rlx_run.runner.checks import check_prompt, suggesting_truncation
     from rlx_run.text.chat.inputs import user_prompt
 
     content = _read(given, invocation, may_be_empty=given.raw or options.suffix is not None)
@@ -45,17 +46,13 @@ def generate(
     source = builder.progress(terminal.progress).open_source("generate")
     max_seq = model.max_seq or source.config.context_length
     prompt = user_prompt(source.tokenizer, content, options, given.system, given.raw, max_seq)
-    check_prompt(prompt, source.config, max_seq)
+    with suggesting_truncation(options):
+        check_prompt(prompt, source.config, max_seq)
     if prompt.truncated_tokens:
         cut = f"{prompt.truncated_tokens:,} tokens were cut from the {options.truncate}"
         log.warning("%s of the prompt, to leave room for the reply", cut)
     if given.show_prompt:
-        text = prompt.text or source.tokenizer.decode(prompt.ids, special=True)
-        if output.json:
-            truncated = {"truncated_tokens": prompt.truncated_tokens} if options.truncate else {}
-            terminal.write_json({"prompt": text, "prompt_token_ids": prompt.ids} | truncated)
-        else:
-            terminal.write(text + "\n")
+        show_prompt(prompt, options, output.json)
         warn_of_unread_stdin()
         return
 
@@ -90,6 +87,15 @@ def generate(
             log.warning("the reply was cut short: %s", cause)
     is_meant_raw = given.raw or options.suffix is not None
     log.info("%s", _summary(result, bool(prompt.text and not prompt.is_chat and not is_meant_raw)))
+
+
+def show_prompt(prompt: "Prompt", options: GenerationOptions, as_json: bool) -> None:
+    text = prompt.text or prompt.tokenizer.decode(prompt.ids, special=True)
+    if as_json:
+        truncated = {"truncated_tokens": prompt.truncated_tokens} if options.truncate else {}
+        terminal.write_json({"prompt": text, "prompt_token_ids": prompt.ids} | truncated)
+    else:
+        terminal.write(text + "\n")
 
 
 def _read(given: PromptOptions, invocation: Invocation, may_be_empty: bool) -> Any:

@@ -12,7 +12,8 @@ from rlx_run.options.settings import Layer
 COMMANDS = {
     "ls": "list", "models": "list", "rm": "remove", "delete": "remove", "show": "inspect",
     "download": "pull", "prompt": "run", "generate": "run", "server": "serve", "help": "--help",
-    "version": "--version", "alias": "pull MODEL --alias NAME",
+    "version": "--version", "evaluate": "eval",
+    "alias": "pull MODEL --alias NAME",
 }  # fmt: skip
 FLAGS = {
     "--max-seq": ("--ctx-size", "--num-ctx", "--context"),

@@ -9,10 +9,9 @@ from pathlib import Path
 
 from rlx_run.cli.command import Invocation
 from rlx_run.errors import UsageError, log
-from rlx_run.files import accessing, decode_text, read_text
+from rlx_run.files import STDIN, accessing, decode_text, read_text
 from rlx_run.options.commands import TextOptions
 
-STDIN = "-"
 SECONDS_BEFORE_A_NOTE = 3
 
 

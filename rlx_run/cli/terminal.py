@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 READER_GONE = 141
 SECONDS_BEFORE_A_BAR = 0.3
 SECONDS_BETWEEN_LINES = 30
+COUNTED = ("Rows", "Calibrating")  # tasks that may take hours, and so are noted in a log too
 MOST_WARNINGS = 1000
 # A lone surrogate is written as a raw byte, which may be a control character too.
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -99,13 +100,13 @@ class ProgressBar:
         elif now - self._started > SECONDS_BEFORE_A_BAR:
             rate = (done - self._first) / (now - self._started)
             left = f"{_duration((total - done) / rate)} left" if rate > 0 else ""
-            label = f"{task}: {done:,} of {total:,}, {rate:,.1f}/s" if task == "Rows" else task
+            label = f"{task}: {done:,} of {total:,}, {rate:,.1f}/s" if task in COUNTED else task
             if _is_terminal():
                 bar = self._bar or self._show()
                 bar.update(
                     bar.task_ids[0], completed=done, total=total, description=label, left=left
                 )
-            elif task == "Rows" and now - self._noted > SECONDS_BETWEEN_LINES:
+            elif task in COUNTED and now - self._noted > SECONDS_BETWEEN_LINES:
                 self._noted = now
                 write_aside(f"{label}, {left}\n")
 

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from rlx_run.checkpoint.rope_math import fixed_precision
 from rlx_run.engine.sampling import Sampler, TokenLogprob, token_logprobs
 from rlx_run.engine.task import Task
 from rlx_run.native import core
+from rlx_run.options.generation import GenerationOptions
 
 
 @dataclass(eq=False, slots=True)
@@ -28,9 +30,17 @@ class Node:
     biased: float = 0.0  # the same, after biases and penalties
 
 
+class Shares(NamedTuple):
+    probabilities: dict[str, float]  # which add up to 1
+    mass: float  # the probability that a free reply would have begun with any label
+
+
 class LabelScorer:
-    def __init__(self, labels: Mapping[str, list[int]], sampler: Sampler, top: int) -> None:
-        self._labels, self._sampler, self._top = labels, sampler, top
+    def __init__(
+        self, labels: Mapping[str, list[int]], sampler: Sampler, options: GenerationOptions
+    ) -> None:
+        self._labels, self._sampler, self._top = labels, sampler, options.logprobs or 0
+        self._offsets = options.choice_offset or {}
         self._root, self._paths = Node(), dict[str, list[Node]]()
         for label, ids in labels.items():
             node, path = self._root, self._paths.setdefault(label, [])
@@ -55,13 +65,13 @@ class LabelScorer:
         if self._rows_left == 0:
             self._on_scored()
 
-    def choose(self) -> tuple[list[TokenLogprob], dict[str, float]]:
-        """The tokens of one label, and the probability of each under the model's own logits."""
-        biased = self._probabilities(lambda node: node.biased)
+    def choose(self) -> tuple[list[TokenLogprob], Shares]:
+        """The tokens of one label, and the shares of all under the model's own logits."""
+        biased = self._shares(lambda node: node.biased).probabilities
         logits = [core.log(share) if share > 1e-300 else -math.inf for share in biased.values()]
         label = list(biased)[self._sampler.pick(np.array(logits, np.float32))]
         entries = [node.raw for node in self._paths[label]]
-        return entries, self._probabilities(lambda node: node.raw.logprob)
+        return entries, self._shares(lambda node: node.raw.logprob)
 
     def _branches(self, request: Task) -> Iterator[Task]:
         for label in sorted(self._labels, key=lambda label: -len(self._labels[label])):
@@ -70,18 +80,25 @@ class LabelScorer:
                     node.has_branch = True
                 yield Branch(request, self._labels[label][:-1], nodes, self)
 
-    def _probabilities(self, logprob: Callable[[Node], float]) -> dict[str, float]:
+    def _shares(self, logprob: Callable[[Node], float]) -> Shares:
         """Where one label begins another, the shorter keeps what the longer leaves."""
         scores = {label: math.fsum(map(logprob, path)) for label, path in self._paths.items()}
         best = max(scores.values())
-        with fixed_precision():
-            whole = {label: float(Decimal(score - best).exp()) for label, score in scores.items()}
+        whole = {label: _exp(score - best) for label, score in scores.items()}
         left = dict(whole)
         for label, path in self._paths.items():
             if shorter := next((node.label for node in reversed(path[:-1]) if node.label), None):
                 left[shorter] = max(0.0, left[shorter] - whole[label])
+        mass = min(1.0, math.fsum(left.values()) * _exp(best))
+        for label, offset in self._offsets.items():
+            left[label] *= _exp(offset)
         total = math.fsum(left.values())
-        return {label: weight / total for label, weight in left.items()}
+        return Shares({label: weight / total for label, weight in left.items()}, mass)
+
+
+def _exp(value: float) -> float:
+    with fixed_precision():
+        return float(Decimal(value).exp())
 
 
 class Branch(Task):

@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.engine.cache.tree import Lease
-from rlx_run.engine.choices import LabelScorer
+from rlx_run.engine.choices import LabelScorer, Shares
 from rlx_run.engine.ngram_drafts import Drafter
 from rlx_run.engine.sampling import Sampler, TokenLogprob, token_logprob
 from rlx_run.engine.task import Task
@@ -62,12 +62,12 @@ class Request(Task):
         self._drafter = Drafter(self.tokens) if options.speculate else None
         if guide.labels and self._tokens_left:
             self._check_labels_fit()
-            self._scorer = LabelScorer(guide.labels, self.sampler, options.logprobs or 0)
+            self._scorer = LabelScorer(guide.labels, self.sampler, options)
 
         # Whichever thread runs a step fills these, for the request's own thread to read.
         self.output: deque[tuple[int, TokenLogprob | None]] = deque()
         self.prompt_logprobs: list[TokenLogprob] = []
-        self.choice_probabilities: dict[str, float] | None = None
+        self.shares: Shares | None = None
         self.cached_tokens: int | None = None
         self.finish_reason: Literal["stop", "length"] | None = None
         self.drafted_tokens = self.accepted_tokens = 0
@@ -158,7 +158,7 @@ class Request(Task):
             raise PromptTooLongError(Message(problem, longest, free))
 
     def _append_label(self) -> None:
-        entries, self.choice_probabilities = self._scorer.choose()
+        entries, self.shares = self._scorer.choose()
         for count, entry in enumerate(entries[: self._tokens_left], 1):
             logprob = None if self.options.logprobs is None else entry
             self._append(entry.id, logprob, ends_label=count == len(entries))

@@ -9,38 +9,63 @@ import hashlib
 import itertools
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
 from rlx_run.errors import RlxError, UsageError, log
-from rlx_run.files import PARTIAL, accessing, check_not_an_input, replacing, to_json
+from rlx_run.files import accessing, check_not_an_input, replacing, to_json
 from rlx_run.jobs.rows import output
 from rlx_run.jobs.rows.driver import Target, Work, run_rows
-from rlx_run.jobs.rows.inputs import noting_gaps, reading
+from rlx_run.jobs.rows.inputs import Input, noting_gaps
 from rlx_run.jobs.rows.output_formats import JsonLines
+from rlx_run.jobs.rows.reading import reading
 from rlx_run.jobs.rows.row import Record, Row
-from rlx_run.jobs.rows.row_template import Column
+from rlx_run.jobs.rows.tally import SomeRows, Tally
+from rlx_run.jobs.tables.folder import Folder, is_pdf
+from rlx_run.jobs.tables.opening import DataFile
 from rlx_run.options.commands import TextFileOptions
 from rlx_run.options.generation import EmbeddingOptions
 from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.source import ModelSource
+from rlx_run.text.framing import Framer
+from rlx_run.text.row_template import Column
 
 
-def unfinished_file(target: Path) -> Path:
-    return target.with_name(target.name + PARTIAL)
+class Passages(Input):
+    """A row for each part of a text that fits the model."""
+
+    def __init__(self, given: Input, framer: Framer, task: EmbeddingOptions) -> None:
+        self._given, self._framer, self._task, self.table = given, framer, task, given.table
+
+    def rows(self) -> Iterator[Row]:
+        places = itertools.count()
+        for row in self._given.rows():
+            if row.error and isinstance(self.table, Folder):
+                log.warning("%s is left out: %s", row.where, row.error)
+                continue
+            if row.error:
+                raise row.error.within(row.where)
+            text = row.given["prompt"]
+            for start, end in self._framer.passages(text, self._task):
+                found = {"source": row.id, "start": start, "end": end}
+                if isinstance(self.table, Folder) and is_pdf(row.id):  # which has no such offsets
+                    found["text"] = text[start:end]
+                given = {"id": row.id, "prompt": text[start:end], "passage": found}
+                yield Row(next(places), row.line, given, called=row.called)
 
 
-def read_texts(stream: BinaryIO, name: str, column: str | None) -> tuple[list[str], list[str]]:
-    """All at once, with what to call each in an error."""
-    with reading(stream, name, Column(column)) as given:
-        rows = list(_readable_rows(given.rows(), name))
-    return [row.given["prompt"] for row in rows], [f"line {row.line}" for row in rows]
+def reading_texts(name: str, options: TextFileOptions) -> AbstractContextManager[Input]:
+    return reading(DataFile(name, options.encoding, options.sheet), Column(options.column))
+
+
+def all_rows(given: Input, name: str, limit: int | None) -> list[Row]:
+    return list(_readable_rows(itertools.islice(given.rows(), limit), name))
 
 
 def embed_file(
@@ -48,35 +73,47 @@ def embed_file(
     task: EmbeddingOptions,
     options: TextFileOptions,
     name: str,
-    stream: BinaryIO,
+    chunk: bool,
     target: Target,
     progress: Progress,
-) -> output.Tally:
+) -> Tally:
     """`target` is a .npy or JSON Lines file, or else takes each line as it comes."""
-    with reading(stream, name, Column(options.column)) as given:
+    with reading_texts(name, options) as given:
+        has_sources = chunk or isinstance(given.table, Folder)
+        if isinstance(target, Path):
+            kept = output.unfinished_file(target)
+            output.check_free(target, kept, options.resume, options.overwrite)
+            if has_sources and _is_npy(target):
+                output.check_free(sources_file(target), kept, options.resume, options.overwrite)
+                check_not_an_input(sources_file(target), "output")
         source = ModelSource(model, progress)
         width, parts = source.width_for(task), {"set of options": _digest(task, model)}
+        rows = Passages(given, source.framer, task) if chunk else given
         checked = partial(_checked, source, task, name)
-        work = Work(partial(records, task), _Readable(task), parts, checked)
-        if not isinstance(target, Path):
-            return run_rows(work, given, source, model, options, target, progress)
-        check_not_an_input(target, "output")
-        work = replace(work, form=JsonLines(), finish=partial(_finish, target, task, width))
-        tally = run_rows(work, given, source, model, options, unfinished_file(target), progress)
-    output.remove(unfinished_file(target))
-    return tally
+        work = Work(lambda run: partial(records, task), _Readable(task), parts, checked)
+        if isinstance(target, Path):
+            finish = partial(_finish, target, task, width, has_sources)
+            work = replace(work, form=JsonLines(), finish=finish)
+        return run_rows(work, rows, source, model, options, target, progress)
+
+
+def sources_file(target: Path) -> Path:
+    """Says what each row of an array stands for."""
+    return target.with_suffix(".sources.jsonl")
+
+
+def _is_npy(target: Path) -> bool:
+    return target.suffix.lower() == ".npy"
 
 
 def records(
     task: EmbeddingOptions, runner: LlamaBaseRunner, rows: Iterable[Row]
 ) -> Iterator[Record]:
     frame = runner.embedder.framer.for_options(task)
-    pairs, answered = itertools.tee(
-        (row, frame(row.given["prompt"], f"line {row.line}")) for row in rows
-    )
+    pairs, answered = itertools.tee((row, frame(row.given["prompt"], row.where)) for row in rows)
     steps = runner.embedder.steps((framed for _, framed in pairs), task)
     for values, (row, framed) in zip(itertools.chain.from_iterable(steps), answered, strict=True):
-        record = {"id": row.id, "line": row.line}
+        record = {"id": row.id, "line": row.line} | row.given.get("passage", {})
         record |= {"truncated_tokens": framed.truncated} if framed.truncated else {}
         yield record | {"values": base64.b64encode(values.astype("<f4").tobytes()).decode()}
 
@@ -92,18 +129,18 @@ def _checked(
             task.USE == "rerank" or len(text.encode(errors="replace")) > source.framer.limit // 2
         )
         if row.is_blank or (may_be_too_long and not task.truncate):
-            frame(text, f"line {row.line}")
+            frame(text, row.where)
         yield row
 
 
 def _readable_rows(rows: Iterator[Row], name: str) -> Iterator[Row]:
     """An array has no place for an error, so a row that cannot be read stops the job."""
-    blanks, row = output.Lines(), None
+    blanks, row = SomeRows(), None
     for row in noting_gaps(rows):
         if row.error:
-            raise RlxError(f"line {row.line}: {row.error}")
+            raise RlxError(f"{row.where}: {row.error}")
         if row.is_blank:
-            blanks.add(row.line)
+            blanks.add(row)
         yield row
     if row is None:  # as after a command that failed in a pipe
         raise UsageError(f"there is no text in {'stdin' if name == '-' else name}")
@@ -125,13 +162,25 @@ class _Readable(JsonLines):
         self._is_score = task.USE == "rerank"
 
     def text(self, row: Row | None, record: Record) -> str:
+        record = dict(record)
         values = np.frombuffer(base64.b64decode(record.pop("values")), "<f4").tolist()
         result = {"relevance_score": values[0]} if self._is_score else {"embedding": values}
         return to_json(record | result) + "\n"
 
 
-def _finish(target: Path, task: EmbeddingOptions, width: int, tally: output.Tally) -> None:
-    kept, is_npy = unfinished_file(target), target.suffix.lower() == ".npy"
+def _finish(
+    target: Path, task: EmbeddingOptions, width: int, has_sources: bool, kept: Path, tally: Tally
+) -> None:
+    is_npy = _is_npy(target)
+    if is_npy and has_sources:
+        with (
+            kept.open("rb") as lines,
+            replacing(sources_file(target)) as draft,
+            draft.open("wb") as file,
+        ):
+            for record in map(json.loads, lines):
+                record.pop("values", None)
+                file.write(f"{to_json(record)}\n".encode())
     with (
         accessing(kept),
         kept.open("rb") as lines,

@@ -53,7 +53,11 @@ class FramingOptions(RawOptions, SystemOptions):
         self.refuse_beside("system", "raw")
 
 
-class PromptOptions(FramingOptions, TextOptions):
+class ShownPromptOptions(Options):
+    show_prompt: bool = prompting(False, FLAG, "Print the prompt as the model sees it, and stop.")
+
+
+class PromptOptions(ShownPromptOptions, FramingOptions, TextOptions):
     messages: str | None = prompting(
         None,
         path(),
@@ -69,7 +73,6 @@ class PromptOptions(FramingOptions, TextOptions):
         holds_input=True,
         overrides=("system", "template"),
     )
-    show_prompt: bool = prompting(False, FLAG, "Print the prompt as the model sees it, and stop.")
 
     def _check(self) -> None:
         super()._check()
@@ -143,6 +146,9 @@ class JobOptions(Options):
     )
     overwrite: bool = own(False, FLAG, "Replace the output if it exists.", overrides=("resume",))
     ray: str | None = own(None, word("ADDRESS"), "Run on this Ray cluster, or on 'auto'.")
+    limit: int | None = own(None, integer(1), "Take only the first N rows.")
+    encoding: str | None = own(None, types.ENCODING, "The encoding of text that is not UTF-8.")
+    sheet: str | None = own(None, word("NAME"), "The sheet to read, in a workbook with several.")
 
 
 class TextFileOptions(JobOptions):
@@ -152,7 +158,7 @@ class TextFileOptions(JobOptions):
     input: str | None = own(
         None,
         path(),
-        "A file with a text on each line, or a CSV or JSON Lines file; - is stdin.",
+        "A file with a text on each line, a table or a folder; - is stdin.",
         "-i",
         holds_input=True,
     )
@@ -160,22 +166,67 @@ class TextFileOptions(JobOptions):
     output: str | None = own(None, path(), "The .npy or .jsonl file to write; - is stdout.", "-o")
 
     def _check(self) -> None:
-        if self.text and (clash := self.changed("input", "column")):
+        if self.text and (clash := self.changed("input", "column", "limit", "encoding", "sheet")):
             raise UsageError(Message("{} cannot be used with texts as arguments", clash[0]))
+
+
+class ChunkOptions(Options):
+    chunk: bool = prompting(
+        False, FLAG, "Split long texts into passages that fit the model.", overrides=("truncate",)
+    )
 
 
 class TopOptions(Options):
     top: int | None = own(None, integer(1), "Show only so many of the best.")
 
 
-class BatchOptions(JobOptions):
-    """Where `batch` reads, writes and runs."""
+class BatchOptions(ShownPromptOptions, JobOptions):
+    """What `batch` and `eval` read and write."""
 
     input: str | None = own(
-        None, path(), "A CSV or JSON Lines file; - is stdin.", "-i", holds_input=True
+        None,
+        path(),
+        "A CSV, Excel, Parquet or JSON file, or a folder; - is stdin.",
+        "-i",
+        holds_input=True,
     )
-    output: str | None = own(None, path(), "The .csv or .jsonl file to write; - is stdout.", "-o")
+    output: str | None = own(
+        None, path(), "The .csv, .xlsx, .parquet or .jsonl file to write; - is stdout.", "-o"
+    )
     template: str | None = own(None, TEXT, "Each row's prompt, with {column} for a cell's text.")
+    expected: tuple[str, ...] = own(
+        (),
+        repeatable(word("COLUMN")),
+        "The column with the right answers. With a schema, give one for each property.",
+    )
+    examples: str | None = own(
+        None, path(), "Labelled rows to show the model before each row.", may_name_file=True
+    )
+    calibrate: str | None = own(
+        None,
+        path(),
+        "Labelled rows from which to fit an offset for each label.",
+        may_name_file=True,
+    )
+    retry_failed: bool = own(
+        False, FLAG, "Keep the output's good rows, and run the others.", overrides=("overwrite",)
+    )
+
+    def _check(self) -> None:
+        self.refuse_beside("retry_failed", "overwrite")
+
+
+class EvalOptions(Options):
+    """What `eval` does with its scores."""
+
+    min_accuracy: float | None = own(
+        None, types.number(0, 1), "Exit with status 5 if the accuracy is below X."
+    )
+    baseline: str | None = own(
+        None, path(), "An earlier --output to compare with, row by row.", may_name_file=True
+    )
+    report: str | None = output(None, path(), "Write a report with plots, as one HTML file.")
+    junit: str | None = output(None, path(), "Write the result as JUnit XML, for a CI system.")
 
 
 class BenchOptions(Options):

@@ -157,6 +157,9 @@ class GenerationOptions(ReplyOptions):
     choice: tuple[str, ...] | None = constraint(
         None, types.CHOICES, "Reply with the likeliest label. Give it once for each label."
     )
+    choice_offset: dict[str, float] | None = structure(
+        None, types.OFFSETS, "Add X to a label's log-probability. Repeatable."
+    )
     grammar: str | None = constraint(
         None, types.GRAMMAR, "Reply within this GBNF or Lark grammar.", may_name_file=True
     )
@@ -174,6 +177,10 @@ class GenerationOptions(ReplyOptions):
     def _check(self) -> None:
         if self.logprob_tokens and self.logprobs is None and self.prompt_logprobs is None:
             vars(self)["logprobs"] = 0
+        if unknown := [one for one in self.choice_offset or () if one not in (self.choice or ())]:
+            raise UsageError(
+                Message("{choice_offset} has {!r:.80}, which is no {choice}", unknown[0])
+            )
         if self.must_call:
             if not self.tools:
                 raise UsageError(Message("{tool_choice} needs {tools}"))

@@ -77,6 +77,7 @@ class GenerationKeywords(TypedDict, Generic[Parsed], total=False):
     schema: type[Parsed] | Mapping[str, Any] | str | PathLike[str] | None
     regex: str | None
     choice: str | Sequence[str] | None
+    choice_offset: Mapping[str, float] | str | None
     grammar: str | PathLike[str] | None
     tools: Sequence[Mapping[str, Any]] | Mapping[str, Any] | str | PathLike[str] | None
     tool_choice: str | Mapping[str, Any] | None

@@ -1,5 +1,6 @@
 """The types of value that options take, and how each is checked."""
 
+import codecs
 import datetime
 import json
 import math
@@ -16,6 +17,7 @@ from rlx_run.files import expanded, parse_json, read_text
 
 T = TypeVar("T")
 MAX_ADAPTERS, MAX_STRENGTH = 16, 100
+MAX_OFFSET = 100
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_GRAMMAR_BYTES = 1 << 20
@@ -206,6 +208,21 @@ def _biases(value: Any) -> dict[int, float]:
     return biases
 
 
+def _offsets(value: Any) -> dict[str, float] | None:
+    if _are_names(value):
+        value = dict(pair.rsplit("=", 1) for pair in _listed(value))
+    limited = number(-MAX_OFFSET, MAX_OFFSET).clean
+    return {TEXT.clean(label): limited(float(x)) for label, x in dict(value).items()} or None
+
+
+def _encoding(value: Any) -> str:
+    try:
+        "".encode(value)  # which refuses a codec that is not for text
+        return codecs.lookup(value).name
+    except LookupError:
+        raise ValueError from None
+
+
 def _bounded(value: T) -> T:
     """JSON data of a size that a grammar can be built from."""
     try:
@@ -332,6 +349,15 @@ BIASES = OptionType(
     "Mapping[int, float] | Mapping[str, float] | str",
     takes_table=True,
 )
+OFFSETS = OptionType(
+    list,
+    "LABEL=X",
+    f"labels, each with a number from -{MAX_OFFSET} to {MAX_OFFSET}, as in spam=1.5",
+    _offsets,
+    "Mapping[str, float] | str",
+    takes_table=True,
+)
+ENCODING = OptionType(str, "NAME", "an encoding, such as cp1252 or utf-16", _encoding)
 SCHEMA = OptionType(
     str,
     "FILE|JSON",

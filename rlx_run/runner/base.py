@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, Self, Unpack
 
 from rlx_run.backends.base import Backend, prefill
@@ -30,11 +31,13 @@ from rlx_run.runner.cache_memory import CacheMemory
 from rlx_run.runner.checks import check_ids, check_memory, check_prompt
 from rlx_run.runner.driver import Driver
 from rlx_run.runner.embedder import Embedder, Ranked, texts_of
-from rlx_run.runner.many import ahead, seeded
+from rlx_run.runner.many import ahead, check_several, seeded
+from rlx_run.runner.questions import Label, Labelled, Question, items_of
 from rlx_run.runner.results import Generation
 from rlx_run.runner.source import ModelSource
 from rlx_run.runner.stream import Stream
-from rlx_run.text.chat.inputs import PromptInput, make_prompt, token_ids
+from rlx_run.text.answers import AnswerKey
+from rlx_run.text.chat.inputs import PromptInput, as_messages, make_prompt, token_ids
 from rlx_run.text.chat.messages import Turn, clean_messages
 from rlx_run.text.chat.prompt import Prompt
 from rlx_run.text.constraints import Constraints
@@ -66,7 +69,7 @@ class LlamaBaseRunner:
         self.tokenizer = source.tokenizer
         self.max_seq = source.context_limit(options.max_seq)
         backend, draft_model = _load(source, options, progress, shared)
-        self._has_draft_weights = bool(options.draft_weights)
+        self.model_options = options
         self._kv_tokens = backend.budget.kv_tokens
         self.backend = backend.name
         self._driver = Driver(
@@ -75,7 +78,7 @@ class LlamaBaseRunner:
             )
         )
         self.cache_memory = CacheMemory(self._driver)
-        self._source, self.require = source, source.require
+        self.source, self.require = source, source.require
         self._embedder = None if source.use == "generate" else Embedder(source, self._driver)
         self._constraints = Constraints(self.tokenizer, self.config.vocab_size)
         self._progress = progress
@@ -106,10 +109,10 @@ class LlamaBaseRunner:
             return stream.result()
 
     def chat(
-        self, messages: Sequence[Turn], **options: Unpack[GenerationKeywords[Parsed]]
+        self, messages: str | Sequence[Turn], **options: Unpack[GenerationKeywords[Parsed]]
     ) -> Generation[Parsed]:
-        """Answers a conversation, through the chat template."""
-        return self.generate(clean_messages(messages), **options)
+        """Answers a conversation, or text as a user's turn, through the chat template."""
+        return self.generate(clean_messages(as_messages(messages)), **options)
 
     def stream(
         self, prompt: PromptInput, **options: Unpack[GenerationKeywords[Parsed]]
@@ -126,10 +129,10 @@ class LlamaBaseRunner:
         return await self.astream(prompt, **options).result()
 
     async def achat(
-        self, messages: Sequence[Turn], **options: Unpack[GenerationKeywords[Parsed]]
+        self, messages: str | Sequence[Turn], **options: Unpack[GenerationKeywords[Parsed]]
     ) -> Generation[Parsed]:
         """`chat` for asyncio."""
-        return await self.agenerate(clean_messages(messages), **options)
+        return await self.agenerate(clean_messages(as_messages(messages)), **options)
 
     def astream(
         self, prompt: PromptInput, **options: Unpack[GenerationKeywords[Parsed]]
@@ -141,24 +144,54 @@ class LlamaBaseRunner:
         self, prompts: Iterable[PromptInput], **options: Unpack[GenerationKeywords[Parsed]]
     ) -> Iterator[Generation[Parsed]]:
         """`generate` for each prompt, in order, and many at a time. Each has a seed of its own."""
-        first = prompts[0] if isinstance(prompts, Sequence) and prompts else None
-        if (
-            isinstance(prompts, str)
-            or not isinstance(prompts, Iterable)
-            or isinstance(first, Mapping | int)
-        ):
-            raise UsageError("generate_many takes several prompts; for one, use generate")
-        self.require("generate")
+        check_several(prompts, "generate")
+        job = GenerationOptions.from_keywords(options)
+        make = partial(make_prompt, self.tokenizer, options=job, max_seq=self.max_seq)
+        return self.answer_many(make, prompts, job)
+
+    def chat_many(
+        self,
+        conversations: Iterable[str | Sequence[Turn]],
+        **options: Unpack[GenerationKeywords[Parsed]],
+    ) -> Iterator[Generation[Parsed]]:
+        """`chat` for each conversation or text, in order, and many at a time."""
+        check_several(conversations, "chat")
         job = GenerationOptions.from_keywords(options)
 
-        def start(row: int, prompt: PromptInput) -> Stream | RlxError:
+        def make(given: str | Sequence[Turn]) -> Prompt:
+            return make_prompt(
+                self.tokenizer, clean_messages(as_messages(given)), job, self.max_seq
+            )
+
+        return self.answer_many(make, conversations, job)
+
+    def label(
+        self,
+        texts: Iterable[Any],
+        labels: Iterable[str],
+        *,
+        template: str = "{text}",
+        system: str | None = None,
+        examples: Labelled = (),
+        calibrate: Labelled | None = None,
+        **options: Unpack[GenerationKeywords[Any]],
+    ) -> list[Label | None]:
+        """The likeliest label for each text or row, as in `batch`. An empty text gets None."""
+        job = GenerationOptions.from_keywords({**options, "choice": labels})
+        question = Question(self, template, system, job, AnswerKey(["label"], job))
+        prompts = list(map(question.prompt_for, items_of(texts, "texts")))
+        question.learn(examples, calibrate)
+        return [Label.of(one) if one else None for one in question.answers(prompts, "texts")]
+
+    def answer_many(
+        self, make: Callable[[Any], Prompt], inputs: Iterable[Any], job: GenerationOptions
+    ) -> Iterator[Generation]:
+        """What the methods for many prompts share. `make` turns each input into a prompt."""
+        self.require("generate")
+
+        def start(row: int, given: Any) -> Stream | RlxError:
             try:
-                return self.submit(
-                    make_prompt(self.tokenizer, prompt, job, self.max_seq),
-                    seeded(job, row),
-                    cache_prompt=False,
-                    job=job,
-                )
+                return self.submit(make(given), seeded(job, row), cache_prompt=False, job=job)
             except RlxError as error:  # in its turn, so that the results before it are not lost
                 return error.within(f"prompt {row + 1}")
 
@@ -167,7 +200,7 @@ class LlamaBaseRunner:
                 raise started
             return started.result()
 
-        return map(finish, ahead(itertools.starmap(start, enumerate(prompts))))
+        return map(finish, ahead(itertools.starmap(start, enumerate(inputs))))
 
     def score(self, prompt: PromptInput, top: int = 0) -> list[TokenLogprob]:
         """Each token's log-probability, from the second on, with the `top` likeliest there."""
@@ -187,6 +220,12 @@ class LlamaBaseRunner:
         return self.embedder.embed(
             texts_of(texts, "texts"), VectorOptions.from_keywords(given)
         ).rows
+
+    def passages(self, text: str, *, prompt_name: str | None = None) -> list[str]:
+        """The text in parts that `embed` takes whole, split at paragraphs or sentences."""
+        self.require("embed")
+        spans = self.embedder.framer.passages(text, VectorOptions(prompt_name=prompt_name))
+        return [text[start:end] for start, end in spans]
 
     def rerank(
         self,
@@ -218,7 +257,7 @@ class LlamaBaseRunner:
         """
         given = {name: value for name, value in options.items() if value is not None}
         return (
-            given if given.keys() & {"temperature", "choice"} else self._source.recommended | given
+            given if given.keys() & {"temperature", "choice"} else self.source.recommended | given
         )
 
     def stats(self) -> dict[str, int]:
@@ -264,7 +303,7 @@ class LlamaBaseRunner:
         check_prompt(prompt, self.config, self.max_seq)
         check_memory(len(prompt.ids), self._driver.engine.backend)
         check_ids(options.logit_bias or (), self.config)
-        if self._has_draft_weights and not options.speculate:
+        if self.model_options.draft_weights and not options.speculate:
             log.warning(Message("{no_speculate} leaves {draft_weights} unused"))
         reply = Reply(prompt, options, self._constraints.for_reply(prompt.reply_format, options))
         lease = Lease(cache_prompt, options.cache_salt or "", prompt_end(prompt), job)

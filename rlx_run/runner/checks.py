@@ -1,11 +1,13 @@
 """Refuses a prompt that the model, its context or its memory cannot take."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from rlx_run.backends.base import Backend
 from rlx_run.errors import Message, PromptTooLongError, RlxError, UsageError
 from rlx_run.model.config import LlamaBaseConfig
+from rlx_run.options.generation import GenerationOptions
 from rlx_run.text.chat.prompt import Prompt
 
 
@@ -30,6 +32,18 @@ def check_prompt(prompt: Prompt, config: LlamaBaseConfig, max_seq: int, start: i
     if not prompt.ids:
         raise UsageError("the prompt is empty")
     check_ids(prompt.ids, config)
+
+
+@contextmanager
+def suggesting_truncation(options: GenerationOptions) -> Iterator[None]:
+    """For the front ends that have that option, as a server's chats do not."""
+    try:
+        yield
+    except PromptTooLongError as error:
+        if options.truncate or not error.limit:
+            raise
+        remedy = Message("{}. To cut it, set {truncate} to tail, head or middle", error)
+        raise PromptTooLongError(remedy, error.tokens, error.limit) from None
 
 
 def check_memory(tokens: int, backend: Backend) -> None:

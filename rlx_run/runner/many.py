@@ -2,11 +2,12 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from rlx_run.engine.scheduler import MOST_RUNNING
+from rlx_run.errors import UsageError
 from rlx_run.options.generation import GenerationOptions
 
 T = TypeVar("T")
@@ -36,3 +37,13 @@ def row_seed(job_seed: int | None, row: object) -> int:
 def seeded(options: GenerationOptions, row: object) -> GenerationOptions:
     """A job's options for one of its rows."""
     return replace(options, seed=row_seed(options.seed, row) if options.temperature else None)
+
+
+def check_several(prompts: object, method: str) -> None:
+    """One text, conversation or list of ids could be iterated over too, with absurd results."""
+    first = prompts[0] if isinstance(prompts, Sequence) and prompts else None
+    is_one = isinstance(prompts, str | Mapping) or isinstance(first, Mapping | int)
+    if is_one or not isinstance(prompts, Iterable):
+        raise UsageError(f"{method}_many takes several prompts; for one, use {method}")
+    if hasattr(prompts, "columns"):
+        raise UsageError(f"{method}_many takes one column of a data frame, and not all of it")

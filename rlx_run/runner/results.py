@@ -1,5 +1,6 @@
 """What a generation gives: tokens, and then a result."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, Literal, NamedTuple, cast
@@ -50,6 +51,7 @@ class Generation(Generic[Parsed]):
     choice_probabilities: dict[str, float] | None = None
     out_of_memory: bool = False  # it ended early, where a machine with more would have gone on
     truncated_tokens: int | None = None  # that `truncate` cut from the prompt
+    choice_mass: float | None = None  # the probability that the model gave all labels together
 
     @cached_property
     def parsed(self) -> Parsed:
@@ -100,3 +102,9 @@ class Generation(Generic[Parsed]):
         if self.tool_calls:
             message["tool_calls"] = [call.to_openai() for call in self.tool_calls]
         return message
+
+
+def share_of(answer: str, probabilities: Mapping[str, float]) -> float | None:
+    """The probability of the label that was chosen, whose reply may lack a space that it has."""
+    stripped = (share for label, share in probabilities.items() if label.strip() == answer.strip())
+    return probabilities[answer] if answer in probabilities else next(stripped, None)

@@ -77,7 +77,8 @@ class Stream(Iterator[str], Generic[Parsed]):
             ),
             prompt_logprobs=None if options.prompt_logprobs is None else scored,
             _options=options,
-            choice_probabilities=request.choice_probabilities,
+            choice_probabilities=request.shares.probabilities if request.shares else None,
+            choice_mass=request.shares.mass if request.shares else None,
             out_of_memory=request.ran_out_of_memory,
             truncated_tokens=self._prompt.truncated_tokens if options.truncate else None,
         )

@@ -1,7 +1,7 @@
 """Turns a text, or a query and a document, into the input of a model that embeds or ranks."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from rlx_run.errors import Message, PromptTooLongError, RlxError, UsageError
 from rlx_run.model.pooling import PoolingConfig
 from rlx_run.options.generation import EmbeddingOptions, RerankOptions
 from rlx_run.text.chat.truncation import keeping
+from rlx_run.text.passages import passages
 from rlx_run.text.tokenizer.base import Tokenizer
 
 RERANK_TEMPLATE = "tokenizer.chat_template.rerank"
@@ -56,6 +57,13 @@ class Framer:
             query = self._encode(prompt + options.query, "the query")
             return partial(self._pair, query, options)
         return partial(self._text, prompt, options)
+
+    def passages(self, text: str, options: EmbeddingOptions) -> Iterator[tuple[int, int]]:
+        """Where the parts of a text begin and end, so that none needs to be cut."""
+        prompt = self._prompt(options.prompt_name)
+        return passages(
+            text, lambda part: self._encode(prompt + part, "a text").length <= self._room
+        )
 
     def _prompt(self, name: str | None) -> str:
         prompts = dict(self._pooling.prompts)

@@ -49,7 +49,7 @@ def test_the_json_object(cli):
     assert list(result) == [
         *("text", "reasoning", "tool_calls", "token_ids", "prompt_token_ids", "finish_reason"),
         *("seed", "cached_tokens", "backend", "logprobs", "timings", "prompt_logprobs"),
-        *("choice_probabilities", "out_of_memory", "truncated_tokens"),
+        *("choice_probabilities", "out_of_memory", "truncated_tokens", "choice_mass"),
     ]
     assert (result["prompt_token_ids"], result["finish_reason"]) == ([1, 2, 3], "length")
     assert list(result["timings"]) == [

@@ -97,7 +97,7 @@ def test_a_null_is_an_absent_key(piped):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (json.dumps(HELLO, indent=1).encode(), "one whole JSON object"),
+        (json.dumps(HELLO[0], indent=1).encode(), "one whole JSON object"),
         ('{"prompt": "x"}'.encode("utf-16"), "save it as UTF-8"),
         (b'{"prompt": "x", "metadata": NaN}', "no finite number"),
         (b'{"prompt": "x", "top_p": 2}', "line 1: top_p must"),

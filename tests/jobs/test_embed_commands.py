@@ -1,9 +1,12 @@
 """`embed` and `rerank` on files, and their routes."""
 
 import base64
+import itertools
 import json
 import math
+import random
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import openai
@@ -11,9 +14,11 @@ import pytest
 from random_models import SMALL, write_model
 from served import serving
 from support import BONSAI, CROSS_ENCODER, posix_only
+from support.documents import pdf_of
 
 from rlx_run import load
 from rlx_run.jobs import embed
+from rlx_run.text.passages import passages
 
 TEXTS = [f"text {n} " + "ab " * (n % 7) for n in range(60)]
 LONG = "a " * 600
@@ -275,3 +280,41 @@ def test_coheres_clients_get_the_librarys_scores(download):
         reply = old.rerank(**request | {"documents": objects}, rank_fields=["body"])
         assert scores(reply) == server.call("/rerank", request).json["results"] == expected
         assert server.call("/rerank", request | {"truncate": False}).status == 400
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_passages_fit_and_leave_out_only_white_space(seed):
+    draw = random.Random(seed)
+    pieces = ["word", " ", ". ", "\n", "\n\n", "x" * 70, "\u732b", "\t"]
+    text, most = "".join(draw.choices(pieces, k=draw.randrange(900))), draw.choice([1, 40, 700])
+    spans = list(passages(text, lambda part: len(part) <= most))
+    assert all(0 < end - start <= most for start, end in spans)
+    assert all(before[1] <= after[0] for before, after in itertools.pairwise(spans))
+    assert "".join("".join(text[a:b] for a, b in spans).split()) == "".join(text.split())
+
+
+def test_a_passage_ends_with_a_paragraph_or_else_a_sentence():
+    text = "One two three. Four five.\n\nSix seven. Eight nine ten. Eleven twelve thirteen."
+    found = [text[a:b] for a, b in passages(text, lambda part: len(part) <= 40)]
+    assert found == ["One two three. Four five.", "Six seven. Eight nine ten.", text[-23:]]
+
+
+def test_chunks_have_their_sources_and_offsets(cli, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "docs").mkdir()
+    (folder / "a.md").write_bytes(("\r\n\r\n".join(TEXTS * 3) + " the very end").encode())
+    (folder / "b.pdf").write_bytes(pdf_of("From a PDF"))
+    (folder / "scan.pdf").write_bytes(pdf_of(""))
+    cli("embed", model, "-i", "docs", "-o", "v.npy").refused(1, "a.md has", "--chunk")
+    ran = cli("embed", model, "-i", "docs", "-o", "v.npy", "--chunk")
+    assert (ran.status, "scan.pdf is left out" in ran.err) == (0, True)
+    found = list(map(json.loads, (tmp_path / "v.sources.jsonl").read_text().splitlines()))
+    texts = [x.get("text") or Path(x["source"]).read_text()[x["start"] : x["end"]] for x in found]
+    assert (len(texts) > 3, texts[-2][-12:], texts[-1]) == (True, "the very end", "From a PDF")
+    assert np.array_equal(np.load("v.npy"), load(model).embed(texts))
+    assert load(model).passages((folder / "a.md").read_text()) == texts[:-1]
+    printed = cli("embed", model, "-i", "docs", "--chunk", "--json").json
+    assert printed["embeddings"] == np.load("v.npy").tolist()
+    assert [one["end"] for one in printed["passages"]] == [one["end"] for one in found]
+    given = cli("embed", model, "x", LONG, "--chunk", "--json").json["passages"]
+    assert [one["source"] for one in given] == [0, 1, 1]

@@ -60,9 +60,11 @@ def cluster():
             yield SimpleNamespace(address=address, env=env, lose_a_node=lose_a_node)
 
 
-def test_a_table_gives_the_rows_of_one_machine(cli, cluster):
+def test_a_table_gives_the_rows_of_one_machine(cli, cluster, tmp_path):
     table = b"id,text\n" + b"".join(b'%d,"row\n%d"\n' % (n, n) for n in range(150))
     job = ["batch", "-i", "-", "-o", "-", *SAMPLED, "--template", "{text}", "--choice", "a"]
+    (labelled := tmp_path / "labelled.csv").write_text("text,label\nx,a\ny,b\nz,b")
+    job += ["--calibrate", labelled, "--examples", labelled]
     ran = run_process(*job, "--choice", "b", "--ray", cluster.address, env=cluster.env, input=table)
     assert ran.returncode == 0, ran.stderr
     assert ran.stdout.decode() == cli(*job, "--choice", "b", stdin=table).out

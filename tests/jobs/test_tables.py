@@ -10,10 +10,12 @@ import pytest
 from support import BONSAI, edit_json, posix_only
 
 from rlx_run import RlxError, load
-from rlx_run.jobs.rows.inputs import reading
-from rlx_run.jobs.rows.row_template import Column
+from rlx_run.jobs.rows.reading import reading
+from rlx_run.jobs.tables.opening import DataFile
+from rlx_run.text.row_template import Column
 
 LABEL = ["--template", "Spam? {text}", "--choice", "yes", "--choice", "no"]
+SHARES = ["probability_yes", "probability_no"]
 ROWS = [["id", "text"], ["007", "You won, é!"], ["=1+1", 'Say "hi"\nnow; {id}'], ["", " 3"]]
 
 
@@ -41,12 +43,13 @@ def batch(cli, tmp_path):
 @pytest.fixture(scope="module")
 def labelled():
     """From single calls."""
-    rows, runner = [[*ROWS[0], "answer", "probability", "error"]], load(BONSAI)
+    rows, runner = [[*ROWS[0], "answer", "probability", "error", *SHARES]], load(BONSAI)
     for cells in ROWS[1:]:
         reply = runner.chat(
             [{"role": "user", "content": f"Spam? {cells[1]}"}], choice=["yes", "no"]
         )
-        rows.append([*cells, reply.text, repr(max(reply.choice_probabilities.values())), ""])
+        shares = reply.choice_probabilities.values()
+        rows.append([*cells, reply.text, repr(max(shares)), "", *map(repr, shares)])
     return rows
 
 
@@ -104,9 +107,14 @@ def test_one_column_whose_commas_have_no_quotes(batch, cell, title):
     assert ("left out: My title" in ran.err) == bool(title)
 
 
-def read(name, data):
-    with reading(io.BytesIO(data.encode()), name, Column(None)) as given:
-        return [row.given["prompt"] for row in given.rows()]
+@pytest.fixture
+def read(tmp_path):
+    def texts(name, data):
+        (tmp_path / name).write_bytes(data.encode())
+        with reading(DataFile(str(tmp_path / name)), Column(None)) as given:
+            return [row.given["prompt"] for row in given.rows()]
+
+    return texts
 
 
 @pytest.mark.parametrize(
@@ -123,7 +131,7 @@ def read(name, data):
         ("a.tsv", "\ttext\n0\ta\n1\t\n2\tb\n", ["a", "", "b"]),  # with pandas' index
     ],
 )
-def test_a_row_is_never_dropped_or_moved(name, data, texts):
+def test_a_row_is_never_dropped_or_moved(read, name, data, texts):
     assert read(name, data) == texts
 
 
@@ -139,14 +147,14 @@ def test_a_row_is_never_dropped_or_moved(name, data, texts):
         ("a.tsv", 'id\ttext\tx\n1\t"a\n2\tb"\n3\tc\td\n', "the quote on line 2"),
     ],
 )
-def test_a_file_with_two_readings_is_refused(name, data, words):
+def test_a_file_with_two_readings_is_refused(read, name, data, words):
     with pytest.raises(RlxError, match=words):
         read(name, data)
 
 
 @pytest.mark.parametrize("delimiter", ",;\t")
 @pytest.mark.parametrize("columns", [["text"], ["id", "text"], ["text", "a", "b"]])
-def test_what_the_csv_module_writes_is_read_back(delimiter, columns):
+def test_what_the_csv_module_writes_is_read_back(read, delimiter, columns):
     draw, pieces = random.Random(2), ["a", "Text", "x, y", ",", ";", "|", '"', "a\nb"]
     for _ in range(50):
         rows = [
@@ -214,9 +222,11 @@ def as_released(ran, data):
 def test_an_earlier_releases_rows_are_mended_when_they_resume(batch):
     data = b'{"text": "=1"}\n{"text": ""}\n{"text": "b"}'
     job = partial(batch, data, *LABEL, "--resume", source="in.jsonl")
-    header, first, _, third = (whole := job()).data.splitlines(keepends=True)
+    whole = job()
+    lines = [line.rsplit(b",", 2)[0] + b"\n" for line in whole.data.splitlines()]
+    header, first, _, third = lines  # without a column for each label
     as_released(whole, header + first.lstrip(b"'") + b",yes,0.5,\n" + third[:3])
-    assert ("after 2 from before" in (ran := job()).err, ran.data) == (True, whole.data)
+    assert ("after 2 from before" in (ran := job()).err, ran.data) == (True, b"".join(lines))
 
     job = partial(batch, b"id,text\na,x\nb,y", *LABEL, "--resume", target="out.jsonl")
     first = json.loads((whole := job()).data.splitlines()[0])
@@ -303,7 +313,7 @@ def test_a_row_that_fails_has_its_error_and_the_job_goes_on(batch):
         _, failed, blank = parsed(ran.data)
         assert (ran.status, "2 of 2 rows failed, the first at line 2" in ran.err) == (1, True)
         assert (failed[2:4], "context holds 64" in failed[4]) == (["", ""], True)
-        assert blank == ["", "2", "", "", "the row has no text"]
+        assert blank == ["", "2", "", "", "the row has no text", "", ""]
     ran = batch(data, *LABEL, "-c", 64, "--overwrite", "--truncate", "tail")
     assert (ran.status, "cut 1 of the prompts" in ran.err) == (1, True)
 

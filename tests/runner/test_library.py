@@ -184,7 +184,7 @@ def test_the_context_is_never_cut_in_silence():
         (lambda r: r.generate_packed([1, -1], 1), "-1"),
         (lambda r: r.prefill(np.array([10**6])), "1000000"),
         (lambda r: r.decode(1), "prefill first"),
-        (lambda r: r.chat("hi"), "list"),
+        (lambda r: r.chat({"role": "user"}), "list"),
         (lambda r: (r.close(), r.generate("x")), "closed"),
         (lambda r: load(BONSAI, thread=1), "thread"),
         (lambda r: load(BONSAI, config=3), "LlamaBaseConfig"),

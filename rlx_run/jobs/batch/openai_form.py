@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from rlx_run.errors import RlxError, UsageError, flag_name
+from rlx_run.errors import Option, RlxError, UsageError, flag_name
 from rlx_run.jobs.rows.cuts import why_unusable
 from rlx_run.jobs.rows.row import Job, Record, Row
 from rlx_run.options.generation import TemplateOptions
@@ -31,7 +31,8 @@ class Line(Strict):
 def start(runner: LlamaBaseRunner, job: Job, row: Row) -> Callable[[], Record]:
     options, framing = job.options, job.framing
     others = (name for name in vars(options) if name not in BODY_FLAGS + OTHER_FLAGS)
-    if flags := options.changed(*others) + framing.changed(*vars(framing)):
+    flags = options.changed(*others) + framing.changed(*vars(framing))
+    if flags := flags + ([Option("examples")] if job.examples else []):
         raise UsageError(f"the flag '{flag_name(flags[0])}' does not reach a line in OpenAI's form")
     try:
         parsed = Line.model_validate(row.given)

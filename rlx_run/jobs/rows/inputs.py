@@ -1,32 +1,27 @@
-"""A job's input: JSON Lines of requests, a table whose rows fill a template, or lines of text."""
+"""A job's input: requests in JSON, a table whose rows fill a template, or lines of text."""
 
-import codecs
 import itertools
-import re
-import shutil
-import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 from rlx_run.errors import Message, RlxError, UsageError, log
-from rlx_run.files import accessing, read_lines, to_json
-from rlx_run.jobs.rows.csv_input import MAX_COLUMNS, CsvFile, Dialect
-from rlx_run.jobs.rows.row import Row, read_rows
-from rlx_run.jobs.rows.row_template import Column, Template, folded
+from rlx_run.files import read_lines
+from rlx_run.jobs.rows.row import Row
+from rlx_run.jobs.tables.folder import Folder
+from rlx_run.jobs.tables.table import MAX_COLUMNS, Table, unique_names
+from rlx_run.text.cells import cell_text, json_text
+from rlx_run.text.row_template import Template, folded
 
-TABLE_SUFFIXES = (".csv", ".tsv")
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-JSON_START = re.compile(rb'\{\s*["}]')
-WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
+Objects = Callable[[], Iterator[Row]]  # reads the objects of a JSON file from its start
 
 
 class Input(ABC):
     is_streamed = False  # and so its rows can be read only once
-    columns: Sequence[str] = ()  # which only a table has
-    dialect: Dialect | None = None  # which only a CSV file has
+    is_list = False  # of JSON objects
+    columns: Sequence[str] = ()  # of each row's cells
+    table: Table | None = None  # which JSON and plain text lack
+    template: Template | None = None  # which requests lack
 
     @abstractmethod
     def rows(self) -> Iterator[Row]:
@@ -34,82 +29,100 @@ class Input(ABC):
 
 
 class Requests(Input):
-    """JSON Lines that each give a prompt and options."""
+    """Objects that each give a prompt and options."""
 
-    def __init__(self, stream: BinaryIO, name: str) -> None:
-        self._stream, self._name = stream, name
-        self.is_streamed = not stream.seekable()
-        self._start = 0 if self.is_streamed else stream.tell()
-
-    def rows(self) -> Iterator[Row]:
-        if not self.is_streamed:
-            self._stream.seek(self._start)
-        return read_rows(self._stream, self._name)
-
-
-class CsvTable(Input):
-    def __init__(self, stream: BinaryIO, name: str, template: Template | None) -> None:
-        self._template = template or Template("{prompt}")
-        self._file = CsvFile(stream, name, self._template.names)
-        if template is None and "prompt" not in map(folded, self._file.columns):
-            raise UsageError(
-                Message(
-                    'a CSV file needs {template}, such as "Is this spam? {{text}}"; the columns '
-                    "of {} are {}",
-                    name,
-                    ", ".join(self._file.columns),
-                )
-            )
-        self._places = self._template.places_in(self._file.columns, name)
-        self._file.check()
-        self.columns, self.dialect = self._file.columns, self._file.dialect
+    def __init__(self, objects: Objects, columns: Sequence[str]) -> None:
+        """`columns` are keys that are no options. They may be in the `metadata` too."""
+        self._objects, self.columns = objects, columns
 
     def rows(self) -> Iterator[Row]:
-        keys, id_at = unique_names(self.columns), _id_place(self.columns)
-        for place, (line, cells, gap) in enumerate(self._file.lines()):
+        for row in self._objects():
+            given = {key: value for key, value in row.given.items() if value is not None}
+            inner = given["metadata"] if isinstance(given.get("metadata"), dict) else {}
+            cells = tuple(json_text(given.pop(key, inner.get(key))) for key in self.columns)
+            yield row._replace(given=given, cells=cells)
+
+
+class TableRows(Input):
+    table: Table
+    template: Template
+
+    def __init__(self, table: Table, name: str, template: Template | None) -> None:
+        usual = "text" if isinstance(table, Folder) else "prompt"
+        if template is None and usual not in map(folded, table.columns):
+            problem = 'a table needs {template}, such as "Is this spam? {{text}}"'
+            listed = ", ".join(table.columns)
+            raise UsageError(Message(problem + "; the columns of {} are {}", name, listed))
+        self.table, self.template = table, template or Template(f"{{{usual}}}")
+        self._places = self.template.places_in(table.columns, name)
+        table.check()
+        self.columns = table.columns[: len(table.columns) - table.left_out]
+        self._id_at = 0 if isinstance(table, Folder) else _id_place(self.columns)
+
+    def rows(self) -> Iterator[Row]:
+        keys, width = unique_names(self.columns), len(self.columns)
+        for place, line in enumerate(self.table.lines()):
+            cells = [cell_text(value) for value in line.cells]
             used = {name: cells[at] for name, at in self._places.items()}
-            by_name = dict(zip(keys, cells, strict=True))
-            given = {"prompt": self._template.fill(used), "metadata": by_name}
-            name, gap = None if id_at is None else cells[id_at], gap and len(cells) == 1
-            yield Row(place, line, given, None, tuple(cells), tuple(used.values()), name, gap)
+            by_name = dict(zip(keys, cells[:width], strict=True))
+            yield Row(
+                place,
+                line.number,
+                {"prompt": self.template.fill(used), "metadata": by_name},
+                line.error,
+                cells=tuple(cells[:width]),
+                used=tuple(used.values()),
+                name=None if self._id_at is None else cells[self._id_at],
+                follows_a_gap=line.follows_a_gap and len(cells) == 1,
+                values=tuple(line.cells[:width]),
+                called=self.table.place_of(line),
+            )
 
 
 class JsonTable(Input):
-    """Each key of a line is a column, and none is an option."""
+    """Each key of an object is a column, and none is an option."""
 
-    def __init__(self, stream: BinaryIO, name: str, template: Template) -> None:
-        self._stream, self._start, self._name = stream, stream.tell(), name
-        self._template = template
+    template: Template
+
+    def __init__(self, objects: Objects, name: str, template: Template) -> None:
+        self._objects, self.template = objects, template
         keys: dict[str, Any] = {}
-        for row in self._objects():
+        for row in objects():
             keys |= dict.fromkeys(row.given)
             if len(keys) > MAX_COLUMNS:
                 raise RlxError(f"{name} has more than {MAX_COLUMNS:,} different keys")
-        if not keys and (first := next(self._objects(), None)) and first.error:
-            raise RlxError(f"line {first.line} of {name}: {first.error}")
+        if not keys and (first := next(objects(), None)) and first.error:
+            raise RlxError(f"{first.where} of {name}: {first.error}")
         self.columns = list(keys)
-        places = self._template.places_in(self.columns, name)
+        places = template.places_in(self.columns, name)
         self._keys = {name: self.columns[at] for name, at in places.items()}
         self._id_at = _id_place(self.columns)
 
     def rows(self) -> Iterator[Row]:
         return map(self._filled, self._objects())
 
-    def _objects(self) -> Iterator[Row]:
-        self._stream.seek(self._start)
-        return read_rows(self._stream, self._name, keep_nulls=True)
-
     def _filled(self, row: Row) -> Row:
-        values = row.given
-        kept = {key: values[key] for key in ("id", "metadata") if values.get(key) is not None}
-        row = row._replace(given=kept, cells=tuple(cell_text(values.get(k)) for k in self.columns))
+        found, values = row.given, tuple(map(row.given.get, self.columns))
+        kept = {key: found[key] for key in ("id", "metadata") if found.get(key) is not None}
+        row = row._replace(given=kept, cells=tuple(map(json_text, values)), values=values)
         if self._id_at is not None:
-            row = row._replace(name=values.get(self.columns[self._id_at]))
-        if absent := [key for key in self._keys.values() if key not in values]:
+            row = row._replace(name=values[self._id_at])
+        if absent := [key for key in self._keys.values() if key not in found]:
             return row._replace(error=row.error or RlxError(f"it has no key {absent[0]!r}"))
-        used = {name: cell_text(values[key]) for name, key in self._keys.items()}
-        given = kept | {"prompt": self._template.fill(used)}
+        used = {name: cell_text(found[key]) for name, key in self._keys.items()}
+        given = kept | {"prompt": self.template.fill(used)}
         return row._replace(given=given, used=tuple(used.values()))
+
+
+class Texts(Input):
+    """Given as arguments. The id of each is its index."""
+
+    def __init__(self, texts: Sequence[str]) -> None:
+        self._texts = texts
+
+    def rows(self) -> Iterator[Row]:
+        for index, text in enumerate(self._texts):
+            yield Row(index, index + 1, {"id": index, "prompt": text}, called=f"text {index + 1}")
 
 
 class TextLines(Input):
@@ -130,70 +143,17 @@ class TextLines(Input):
             returns += len(texts) - 1
 
 
-@contextmanager
-def reading(
-    stream: BinaryIO, name: str, template: Template | None, may_stream: bool = False
-) -> Iterator[Input]:
-    """A pipe is copied, since its rows are checked before any is run. Only requests may stream."""
-    suffix = Path(name).suffix.lower()
-    is_table = template is not None or suffix in TABLE_SUFFIXES + WORKBOOK_SUFFIXES
-    with ExitStack() as stack:
-        if not stream.seekable() and (is_table or not may_stream):
-            with accessing("a copy of the input", "keep"):
-                pipe, stream = stream, stack.enter_context(tempfile.TemporaryFile())
-                shutil.copyfileobj(pipe, stream)
-                stream.seek(0)
-        yield _table(stream, name, template) if is_table else Requests(stream, name)
-
-
-def _table(stream: BinaryIO, name: str, template: Template | None) -> Input:
-    suffix, start = Path(name).suffix.lower(), _start_of(stream)
-    is_json = suffix in JSON_SUFFIXES or JSON_START.match(start)
-    if template is None:
-        return Requests(stream, name) if is_json or not start else CsvTable(stream, name, None)
-    has_columns = (
-        suffix in TABLE_SUFFIXES + WORKBOOK_SUFFIXES + JSON_SUFFIXES if suffix else is_json
-    )
-    if isinstance(template, Column) and template.is_default and not has_columns:
-        return TextLines(stream, name)
-    return JsonTable(stream, name, template) if is_json else CsvTable(stream, name, template)
-
-
 def noting_gaps(rows: Iterator[Row]) -> Iterator[Row]:
     """In a single column, a blank line may have been meant as an empty text."""
-    first = 0
+    first = ""
     for row in rows:
         if row.follows_a_gap and not first:
-            first = row.line
+            first = row.where
         yield row
     if first:
-        log.warning("blank lines are not rows; the first is above line %d", first)
-
-
-def _start_of(stream: BinaryIO) -> bytes:
-    start = stream.tell()
-    first = stream.read(1 << 16).removeprefix(codecs.BOM_UTF8).lstrip()
-    stream.seek(start)
-    return first
+        log.warning("blank lines are not rows; the first is above %s", first)
 
 
 def _id_place(columns: Sequence[str]) -> int | None:
     names = columns if "id" in columns else [*map(folded, columns)]
     return names.index("id") if "id" in names else None
-
-
-def unique_names(names: Sequence[str]) -> list[str]:
-    """A name that is taken gets a number, since most readers would show only one of the two."""
-    numbers, unique = dict[str, int](), []
-    for name in names:
-        free = name
-        while folded(free) in numbers:
-            numbers[folded(name)] += 1
-            free = f"{name}_{numbers[folded(name)]}"
-        numbers[folded(free)] = 1
-        unique.append(free)
-    return unique
-
-
-def cell_text(value: Any) -> str:
-    return "" if value is None else value if isinstance(value, str) else to_json(value)

@@ -4,15 +4,22 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from rlx_run.errors import Message, RlxError
-from rlx_run.files import accessing, read_json_object, replacing, to_json
+from rlx_run.files import (
+    PARTIAL,
+    accessing,
+    read_json_object,
+    remembering_inputs,
+    replacing,
+    to_json,
+)
 from rlx_run.jobs.rows.output_formats import OutputFormat
 from rlx_run.jobs.rows.row import Record, Row
+from rlx_run.jobs.rows.tally import Tally
 
 VERSION_KEY, NOTE_VERSION = "rlx-run batch", 2
 START_AGAIN = Message("choose another {output}, or start again with {overwrite}")
@@ -20,47 +27,26 @@ MODEL_PARTS = "model (its weights, {lora}, {quantize}, {packed}, {kv_type} or {d
 PRIVATE = 0o600  # for the files beside an output, which hold a template or results
 
 
-@dataclass
-class Lines:
-    """Any number of the input's lines, as a message names them."""
-
-    first: int = 0
-    count: int = 0
-
-    def add(self, line: int) -> None:
-        self.first, self.count = self.first or line, self.count + 1
-
-    def __str__(self) -> str:
-        return f"line {self.first}" + (f" and {self.count - 1:,} more" if self.count > 1 else "")
+def unfinished_file(target: Path) -> Path:
+    """Holds the records of an output that can be written only when they are all there."""
+    return target.with_name(target.name + PARTIAL)
 
 
-@dataclass
-class Tally:
-    rows: int = 0
-    kept: int = 0  # of them, from an earlier run
-    failed: int = 0
-    cut_short: int = 0  # of those that failed
-    truncated: int = 0
-    at_the_limit: Lines = field(default_factory=Lines)
-    first_error: str = ""
-
-    def count(self, row: Row, record: Record) -> None:
-        self.rows += 1
-        self.truncated += bool(record.get("truncated_tokens"))
-        if error := record.get("error"):
-            self.failed += 1
-            self.cut_short += bool(record.get("cut_short"))
-            message = error.get("message") if isinstance(error, dict) else error
-            self.first_error = self.first_error or f"line {row.line}: {message}"
-        elif record.get("finish_reason") == "length":
-            self.at_the_limit.add(row.line)
-
-
-def check_free(path: Path, resume: bool, overwrite: bool) -> None:
-    with accessing(path, "write"):
-        if path.exists() and not (resume or overwrite):
+def check_free(target: Path, kept: Path, resume: bool, overwrite: bool) -> None:
+    """`kept` is the file of its records, which may be the target itself."""
+    with accessing(target, "write"):
+        if kept.exists() and not (resume or overwrite):
+            problem = "{} exists already; pass {resume} to continue it, or {overwrite}"
+            raise RlxError(Message(problem, target if target.exists() else kept))
+        if kept == target or overwrite or not target.exists():
+            return
+        if not kept.exists():
+            problem = "{} exists already, and is whole; pass {overwrite} to replace it"
+            raise RlxError(Message(problem, target))
+        if target.stat().st_mtime > kept.stat().st_mtime:
             raise RlxError(
-                Message("{} exists already; pass {resume} to continue it, or {overwrite}", path)
+                f"{target} was changed after this job last ran, and would be written anew; "
+                "move it away first"
             )
 
 
@@ -69,12 +55,16 @@ def continuing(
     path: Path,
     form: OutputFormat,
     job: dict[str, str],
+    facts: dict[str, Any],
     resume: bool,
     rows: Iterator[Row],
     tally: Tally,
     is_private: bool,
 ) -> Iterator[Callable[[str], None]]:
-    """Yields what adds a line. The rows that have their records are first taken, and counted."""
+    """Yields what adds a line. The rows that have their records are first taken, and counted.
+
+    The note holds the `job`, which a later run must match, and `facts`, which it need not.
+    """
     note = note_of(path)
     opener = partial(os.open, mode=PRIVATE if is_private else 0o666)
     with accessing(path, "write"), open(path, "a+b", opener=opener) as file:
@@ -83,14 +73,17 @@ def continuing(
             _make_private(path)
         if resume and file.tell() > 0:
             check_same(job, path)
-            file.truncate(_count_whole(file, path, form, rows, tally))
+            size = 0
+            for size, row, record in whole_records(file, path, form, rows):  # noqa: B007
+                tally.count(row, record)
+            file.truncate(size)
         else:
             if note.exists() and VERSION_KEY not in read_json_object(note):
                 raise RlxError(
                     Message("{} is in the way; move it, or choose another {output}", note)
                 )
             file.truncate(0)
-            write_note(job, path)
+            write_note(job | facts, path)
 
         def write(line: str) -> None:
             file.write(line.encode())
@@ -112,7 +105,15 @@ def note_of(path: Path) -> Path:
     return path.with_name(f"{path.name}.job")
 
 
-def write_note(job: dict[str, str], path: Path) -> None:
+def read_note(path: Path) -> dict[str, Any]:
+    """That of a job which has begun, or else nothing."""
+    with accessing(path, "write"):
+        has_begun = path.exists() and path.stat().st_size and note_of(path).is_file()
+    with remembering_inputs():  # The note is no input of the command, which may write it again.
+        return read_json_object(note_of(path)) if has_begun else {}
+
+
+def write_note(job: dict[str, Any], path: Path) -> None:
     _make_private(note := note_of(path))
     with replacing(note, PRIVATE) as draft:
         draft.write_text(to_json({VERSION_KEY: NOTE_VERSION, **job}, indent=2) + "\n", "utf-8")
@@ -137,22 +138,23 @@ def check_same(job: dict[str, str], path: Path) -> None:
     if not (note := note_of(path)).is_file():
         raise RlxError(Message("{} cannot be resumed without {}; {}", path, note.name, START_AGAIN))
     written = read_json_object(note)
-    if different := [name for name, digest in job.items() if written.get(name) != digest]:
+    names = job | {name: None for name in written if name.startswith("--")}  # flags since dropped
+    if different := [name for name in names if written.get(name) != job.get(name)]:
         parts = " and ".join(MODEL_PARTS if name == "model" else name for name in different)
         raise RlxError(Message(f"{{}} was begun with a different {parts}; {{}}", path, START_AGAIN))
 
 
-def _count_whole(
-    file: BinaryIO, path: Path, form: OutputFormat, rows: Iterator[Row], tally: Tally
-) -> int:
-    """The size of the header and the records that are whole. Only the last can have been torn."""
+def whole_records(
+    file: BinaryIO, path: Path, form: OutputFormat, rows: Iterator[Row]
+) -> Iterator[tuple[int, Row, Record]]:
+    """Each one, with its row and the place where it ends. Only the last can have been torn."""
     header, line = form.header.encode(), 1 + form.header.count("\n")
     file.seek(0)
-    if not header.startswith(start := file.read(len(header))):
+    if not header.startswith(file.read(len(header))):
         raise RlxError(
             Message("the first row of {} has been changed; start again with {overwrite}", path)
         )
-    size = len(header) if start == header else 0
+    size = len(header)
     for written, content in form.written(file):
         if content is None:
             if file.read(1):
@@ -163,6 +165,5 @@ def _count_whole(
                 f"line {line} of {path} is not the record of the input's next row; "
                 "cut the file there"
             )
-        tally.count(row, record)
         size, line = size + len(written), line + written.count(b"\n")
-    return size
+        yield size, row, record

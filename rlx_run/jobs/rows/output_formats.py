@@ -5,32 +5,22 @@ import io
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from pathlib import Path
+from contextlib import suppress
 from typing import Any, BinaryIO, Protocol
 
-from rlx_run.errors import Message, UsageError, log
 from rlx_run.files import to_json
-from rlx_run.jobs.rows.csv_input import Dialect
-from rlx_run.jobs.rows.cuts import AT_THE_LIMIT, UNUSABLE
-from rlx_run.jobs.rows.inputs import (
-    JSON_SUFFIXES,
-    TABLE_SUFFIXES,
-    WORKBOOK_SUFFIXES,
-    Input,
-    cell_text,
-    unique_names,
-)
+from rlx_run.jobs.rows.answer_columns import AnswerColumns
+from rlx_run.jobs.rows.inputs import Input
 from rlx_run.jobs.rows.row import Record, Row
-from rlx_run.options.generation import GenerationOptions
-from rlx_run.text.grammar.schema import as_data
-from rlx_run.text.grammar.schema_branches import top_level_properties
+from rlx_run.jobs.tables.csv_file import CsvFile, Dialect
+from rlx_run.text.cells import json_text
 
 NUMBER = re.compile(r"\s*[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?\s*")
 
 
 class OutputFormat(Protocol):
-    header: str
+    @property
+    def header(self) -> str: ...
 
     def text(self, row: Row, record: Record) -> str: ...
 
@@ -59,42 +49,41 @@ class JsonLines:
         return content if row.id == content.get("custom_id", content.get("id")) else None
 
 
+class Brief(JsonLines):
+    """Only what a table will show, for one that is written when its job ends."""
+
+    KEPT = (
+        "id", "text", "error", "finish_reason", "cut_short", "truncated_tokens",
+        "choice_probabilities", "choice_mass",
+    )  # fmt: skip
+
+    def text(self, row: Row, record: Record) -> str:
+        return super().text(row, {key: record[key] for key in self.KEPT if key in record})
+
+
 class Csv:
-    def __init__(self, source: Input, dialect: Dialect, options: GenerationOptions) -> None:
-        if flags := options.changed("tools", "logprob_tokens", "logprobs", "prompt_logprobs"):
-            raise UsageError(
-                Message("a CSV file has no column for {}; write a .jsonl {output}", flags[0])
-            )
-        self._dialect, self.has_probability = dialect, bool(options.choice)
-        self._is_from_csv, columns = source.dialect is not None, source.columns
-        self._properties = top_level_properties(as_data(options.schema)) if options.schema else []
-        details = ["probability"] if self.has_probability else self._properties
-        wanted = ["answer", "error", *details]
-        answer, error, *details = added = unique_names([*columns, *wanted])[len(columns) :]
-        for name, free in zip(wanted, added, strict=True):
-            if free != name:
-                log.warning("there is a column %s already, so the new one is %s", name, free)
-        names = [*self.carried(columns), answer, *map(_as_text, details), error]
-        self.header = "\ufeff" * dialect.has_bom + self.line(names)
+    def __init__(self, source: Input, dialect: Dialect, added: AnswerColumns) -> None:
+        self._dialect, self.added, self._columns = dialect, added, source.columns
+        self._is_from_csv = isinstance(source.table, CsvFile)
+
+    @property
+    def header(self) -> str:
+        names = [*self.carried(self._columns), *map(_as_text, self.added.names)]
+        return "\ufeff" * self._dialect.has_bom + self.line(names)
 
     def carried(self, cells: Sequence[str]) -> list[str]:
         """The input's own cells. Those of a CSV file are already as their author wants them."""
         return list(cells if self._is_from_csv else map(_as_text, cells))
 
     def text(self, row: Row, record: Record) -> str:
-        answer = record.get("text", "")
-        is_cut = record.get("finish_reason") == "length"
-        error = record.get("error") or (AT_THE_LIMIT if is_cut else "")
-        values: list[Any] = [answer]
-        if self.has_probability:
-            shares = record.get("choice_probabilities") or {}
-            stripped = {label.strip(): share for label, share in shares.items()}
-            values.append(shares.get(answer, stripped.get(answer.strip())))
-        if self._properties:
-            parsed = None if error else json.loads(answer)
-            values += map((parsed if isinstance(parsed, dict) else {}).get, self._properties)
-        added = [_as_text(cell_text(value)) for value in (*values, error)]
+        added = [_as_text(json_text(value)) for value in self.added.values(record)]
         return self.line(self.carried(row.cells) + added)
+
+    def follow(self, file: BinaryIO) -> None:
+        """A file that was begun without a column for each label goes on without them."""
+        header = self.cells_of(next(self.written(file), (b"", None))[1] or "")
+        if len(header) == len(self._columns) + len(self.added.names) - len(self.added.labels):
+            self.added.drop_labels()
 
     def written(self, file: BinaryIO) -> Iterator[tuple[bytes, str | None]]:
         lines, quotes = [], 0
@@ -108,15 +97,18 @@ class Csv:
 
     def record_of(self, content: str, row: Row) -> Record | None:
         start = self.line([*self.carried(row.cells), ""]).removesuffix(self._dialect.newline)
-        if not content.startswith(start) or not (cells := self.cells_of(content)):
-            return None
-        if (error := cells[-1]) == AT_THE_LIMIT:
-            return {"finish_reason": "length"}
-        return {"error": error, "cut_short": error in UNUSABLE}
+        with suppress(ValueError):
+            if content.startswith(start):
+                return self.added.record(
+                    [*map(unguarded, self.cells_of(content)[len(row.cells) :])]
+                )
+        return None
 
     def cells_of(self, content: str) -> list[str]:
         try:
-            return next(csv.reader([content], delimiter=self._dialect.delimiter))
+            return next(
+                csv.reader([content.lstrip("\ufeff")], delimiter=self._dialect.delimiter), []
+            )
         except csv.Error:
             return []
 
@@ -127,30 +119,12 @@ class Csv:
         return text.encode(errors="backslashreplace").decode()  # JSON can hold half a character
 
 
-def format_for(name: str, source: Input, options: GenerationOptions) -> OutputFormat:
-    """By the output's suffix, or else like the input."""
-    suffix = Path(name).suffix.lower()
-    if suffix in WORKBOOK_SUFFIXES:
-        raise UsageError(
-            Message("batch writes no {} file; a spreadsheet opens a .csv {output}", suffix)
-        )
-    if not source.columns:
-        if suffix in TABLE_SUFFIXES:
-            log.warning(
-                Message("{} will hold JSON Lines; for CSV, add {template} '{{prompt}}'", name)
-            )
-        return JsonLines()
-    if suffix in JSON_SUFFIXES or not (source.dialect or suffix in TABLE_SUFFIXES):
-        return JsonLines()
-    dialect = source.dialect or Dialect()
-    if suffix == ".tsv":
-        dialect = replace(dialect, delimiter="\t")
-    elif suffix == ".csv" and dialect.delimiter != ";":
-        dialect = replace(dialect, delimiter=",")
-    return Csv(source, dialect, options)
-
-
 def _as_text(cell: str) -> str:
     """A spreadsheet would run it as a formula, but for the apostrophe."""
     is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) and not NUMBER.fullmatch(cell)
     return f"'{cell}" if is_formula else cell
+
+
+def unguarded(cell: str) -> str:
+    """Without an apostrophe that was put there for a spreadsheet."""
+    return cell[1:] if _as_text(cell[1:]) == cell else cell

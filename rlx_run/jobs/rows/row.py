@@ -1,6 +1,6 @@
 """The rows of a job's input."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
 
@@ -8,6 +8,7 @@ from rlx_run.errors import RlxError
 from rlx_run.files import finite, parse_json, read_lines
 from rlx_run.options.commands import FramingOptions
 from rlx_run.options.generation import GenerationOptions
+from rlx_run.text.chat.inputs import Example
 
 Record = dict[str, Any]
 INPUTS = ("prompt", "messages", "prompt_ids")
@@ -23,6 +24,12 @@ class Row(NamedTuple):
     used: tuple[str, ...] = ()  # those that the template puts in the prompt
     name: Any = None  # its cell in a table's `id` column
     follows_a_gap: bool = False  # a blank line above it may have been meant as an empty text
+    values: tuple[Any, ...] = ()  # its cells, in the types that its file gives them
+    called: str = ""  # in messages, unless that is by its line
+
+    @property
+    def where(self) -> str:
+        return self.called or f"line {self.line}"
 
     @property
     def is_openai(self) -> bool:
@@ -54,23 +61,31 @@ class Job:
 
     options: GenerationOptions
     framing: FramingOptions
+    examples: tuple[Example, ...] = ()
 
 
-def read_rows(stream: BinaryIO, name: str, keep_nulls: bool = False) -> Iterator[Row]:
+def read_rows(stream: BinaryIO, name: str) -> Iterator[Row]:
+    """The objects of JSON Lines, with their nulls."""
     for place, (line, decode) in enumerate(read_lines(stream, name)):
         try:
-            yield Row(place, line, _fields(decode(), keep_nulls))
+            yield Row(place, line, _fields(decode()))
         except RlxError as error:
             yield Row(place, line, {}, error)
 
 
-def _fields(text: str, keep_nulls: bool) -> dict[str, Any]:
-    rule = "each line must be one whole JSON object"
-    rule += "" if keep_nulls else ', such as {"prompt": "Hello"}'  # a table has keys of its own
+def _fields(text: str) -> dict[str, Any]:
+    rule = 'each line must be one whole JSON object, such as {"prompt": "Hello"}'
     try:
         given = parse_json(text, "the line", finite)
     except RlxError as error:
         raise RlxError(f"{error}; {rule}") from None
     if not isinstance(given, dict):
         raise RlxError(rule)
-    return {key: value for key, value in given.items() if keep_nulls or value is not None}
+    return given
+
+
+def listed_rows(items: Iterable[Any]) -> Iterator[Row]:
+    """The objects of a JSON list."""
+    for place, item in enumerate(items):
+        error = None if isinstance(item, dict) else RlxError("each item must be a JSON object")
+        yield Row(place, place + 1, {} if error else item, error, called=f"item {place + 1}")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from rlx_run.errors import Message, RlxError
-from rlx_run.files import accessing, read_json_object, replacing
+from rlx_run.files import accessing, replacing
 from rlx_run.jobs.rows import cuts, output
 from rlx_run.jobs.rows.inputs import Input
 from rlx_run.jobs.rows.output_formats import Csv, OutputFormat
@@ -27,11 +27,11 @@ def upgrade(
     answer: Callable[[Iterator[Row]], Iterator[Record]],
 ) -> None:
     """Refuses a job whose rows are now read or answered differently, and mends any other."""
-    note = output.note_of(path)
     with accessing(path, "write"):
-        if not (path.exists() and path.stat().st_size and note.is_file()):
-            return
-        if (written := read_json_object(note)).get(output.VERSION_KEY) != 1:
+        if isinstance(form, Csv):
+            with path.open("rb") as file:
+                form.follow(file)
+        if (written := output.read_note(path)).get(output.VERSION_KEY) != 1:
             return
         if written.get("input") != job["input"]:
             cause = (
@@ -103,5 +103,6 @@ def _mended(form: OutputFormat, row: Row, content: Any) -> str | None:
 
 def _compared(form: OutputFormat, content: Any) -> list[Any]:
     if isinstance(form, Csv):
-        return form.cells_of(content)[-2:-1] if form.has_probability else []
+        added = form.cells_of(content)[-len(form.added.names) :]
+        return added[1:2] if form.added.has_probability else []
     return [content.get(key) for key in COMPARED]

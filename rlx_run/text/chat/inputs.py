@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlx_run.errors import Message, RlxError, UsageError
 from rlx_run.options.generation import NEED_A_TEMPLATE, GenerationOptions
@@ -15,6 +15,11 @@ from rlx_run.text.chat.truncation import truncated
 from rlx_run.text.tokenizer.base import Tokenizer
 
 PromptInput = str | Sequence[int] | Sequence[Turn]
+
+
+class Example(NamedTuple):
+    prompt: str
+    answer: str
 
 
 def make_prompt(
@@ -50,20 +55,24 @@ def user_prompt(
     system: str | None = None,
     raw: bool = False,
     max_seq: int | None = None,
+    examples: Sequence[Example] = (),
 ) -> Prompt:
     """As on the command line: text is a user's turn if there is a template, and stays text."""
+    if examples:
+        make = partial(_after_examples, tokenizer, options, system, raw, examples)
+        return (
+            truncated(make, given, options, max_seq)
+            if options.truncate and max_seq
+            else make(given)
+        )
     if isinstance(given, str) and options.suffix is not None and system is not None:
         raise UsageError(Message("{suffix} cannot be used with {system}"))
     if isinstance(given, str) and not raw and options.suffix is None:
         if not given:
             raise UsageError("the prompt is empty")
-        if not (
-            tokenizer.chat_template
-            or options.changed("chat_template", "tools")
-            or system is not None
-        ):
+        if not _has_template(tokenizer, options, system):
             return make_prompt(tokenizer, given, options, max_seq, special=False)
-        given = [{"role": "user", "content": given}]
+        given = as_messages(given)
     if system is not None:
         messages = clean_messages(given)  # type: ignore[arg-type]
         if messages[0]["role"] == "system":
@@ -72,6 +81,37 @@ def user_prompt(
             )
         given = [{"role": "system", "content": system}, *messages]
     return make_prompt(tokenizer, given, options, max_seq)
+
+
+def _has_template(tokenizer: Tokenizer, options: GenerationOptions, system: str | None) -> bool:
+    is_asked_for = options.changed("chat_template", "tools") or system is not None
+    return bool(tokenizer.chat_template or is_asked_for)
+
+
+def _after_examples(
+    tokenizer: Tokenizer,
+    options: GenerationOptions,
+    system: str | None,
+    raw: bool,
+    examples: Sequence[Example],
+    given: Any,
+) -> Prompt:
+    """They are earlier turns, or else paragraphs in which the answer follows its prompt."""
+    if isinstance(given, str) and (raw or not _has_template(tokenizer, options, system)):
+        text = "".join(f"{prompt}{answer}\n\n" for prompt, answer in examples) + given
+        return user_prompt(tokenizer, text, options, system, raw)
+    turns = clean_messages(as_messages(given))
+    at = int(turns[0]["role"] == "system")
+    turns[at:at] = (
+        {"role": role, "content": text}
+        for example in examples
+        for role, text in zip(("user", "assistant"), example, strict=True)
+    )
+    return user_prompt(tokenizer, turns, options, system)
+
+
+def as_messages(given: str | Sequence[Turn]) -> Sequence[Turn]:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
 
 def token_ids(given: Any) -> list[int]:

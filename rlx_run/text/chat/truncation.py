@@ -22,7 +22,7 @@ def truncated(make: Make, given: Any, options: GenerationOptions, max_seq: int) 
         return whole
     if whole.text is None:
         prompt = make(keeping(whole.ids, part, limit))
-    elif whole.is_chat:
+    elif not isinstance(given, str):
         prompt = _cut_conversation(make, clean_messages(given), options, limit)
     else:
         prompt = _cut_text(make, given, part, limit)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from rlx_run.errors import Message, UsageError, log
+from rlx_run.errors import Message, Option, UsageError, log
 from rlx_run.options.base import did_you_mean
 
 PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
@@ -52,27 +52,43 @@ class Column(Template):
         self.names, self.is_default = [name or "text"], name is None
 
     def places_in(self, columns: Sequence[str], file: str) -> dict[str, int]:
-        if folded(name := self.names[0]) not in map(folded, columns):
-            listed = ", ".join(filter(None, columns)) or "none"
-            raise UsageError(
-                Message("{} has no column {!r:.80}; give {column} one of {}", file, name, listed)
-            )
-        return {name: _place(name, columns, file)}
+        return {self.names[0]: named_place(self.names[0], columns, file, "column")}
 
     def fill(self, cells: dict[str, str]) -> str:
         return _with_newlines(cells[self.names[0]])
+
+
+class AnyColumns(Template):
+    """For a table that is read for its cells alone."""
+
+    def __init__(self) -> None:
+        self._text, self.names = "", []
 
 
 def _with_newlines(cell: str) -> str:
     return re.sub(r"\r\n?", "\n", cell)
 
 
-def _place(name: str, columns: Sequence[str], file: str) -> int:
+def place_of(name: str, columns: Sequence[str], file: str) -> int | None:
+    """Of the column with that name."""
     exact = [at for at, column in enumerate(columns) if column == name]
     places = exact or [at for at, column in enumerate(columns) if folded(column) == folded(name)]
     if len(places) > 1:
         raise UsageError(f"{file} has {len(places)} columns named {name!r}; rename all but one")
-    if not places:
+    return places[0] if places else None
+
+
+def named_place(name: str, columns: Sequence[str], file: str, option: str) -> int:
+    """Of the column that an option names."""
+    if (place := place_of(name, columns, file)) is None:
+        listed = ", ".join(filter(None, columns)) or "none"
+        problem = "{} has no column {!r:.80}; give {} one of {}"
+        raise UsageError(Message(problem, file, name, Option(option), listed))
+    return place
+
+
+def _place(name: str, columns: Sequence[str], file: str) -> int:
+    if (place := place_of(name, columns, file)) is None:
         hint = did_you_mean(name, columns)
         if not hint and not re.fullmatch(r"[\w ]+", name):
             hint = "; for a plain brace, write {{ or }}"
@@ -82,4 +98,4 @@ def _place(name: str, columns: Sequence[str], file: str) -> int:
                 "{template} has {{{}}}, but the columns of {} are {}{}", name, file, listed, hint
             )
         )
-    return places[0]
+    return place

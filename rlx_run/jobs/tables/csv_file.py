@@ -8,25 +8,20 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
-from rlx_run.errors import RlxError, log
+from rlx_run.errors import Message, RlxError, log
 from rlx_run.files import MAX_TEXT_BYTES, accessing
-from rlx_run.jobs.rows.row_template import folded
+from rlx_run.jobs.tables.table import HEADER_WITHIN_ROWS, MAX_COLUMNS, Line, Table
+from rlx_run.text.row_template import folded
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\udc80"  # No line has this one, since it stands for a byte that is not UTF-8.
-HEADER_WITHIN_ROWS = 50
-MAX_COLUMNS = 16_384  # as in Excel
-WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 UNDECODED = re.compile("[\0\udc80-\udcff]")  # UTF-16 without a BOM shows as NULs
+OTHER_ENCODING = Message(
+    'save the file as "CSV UTF-8", or name its {encoding}, such as cp1252 or utf-16'
+)
 csv.field_size_limit(MAX_TEXT_BYTES)  # the module has no other way to set it
-
-
-class Line(NamedTuple):
-    number: int  # in the file, where the row starts
-    cells: list[str]
-    follows_a_gap: bool = False  # a blank line is above it
 
 
 class MalformedCsvError(RlxError):
@@ -42,15 +37,13 @@ class Dialect:
     has_quotes: bool = True  # or else a quote is a character like any other
 
 
-class CsvFile:
+class CsvFile(Table):
     """Every line below the header is a row, except for blank lines and a spreadsheet's padding."""
 
     def __init__(self, stream: BinaryIO, name: str, wanted: Sequence[str]) -> None:
         """The header is the first row that has the `wanted` columns and only titles above it."""
         self._stream, self._start, self._name = stream, stream.tell(), name
         start = stream.read(1 << 16)
-        if start.startswith(WORKBOOK_STARTS):
-            raise RlxError(f'{name} is a workbook; save it as "CSV UTF-8"')
         newline = "\r\n" if start.partition(b"\n")[0].endswith(b"\r") else "\n"
         saved = Dialect(has_bom=start.startswith(codecs.BOM_UTF8), newline=newline)
         dialects = [replace(saved, delimiter=d, is_spaced=_is_spaced(start, d)) for d in DELIMITERS]
@@ -68,7 +61,7 @@ class CsvFile:
         if is_tsv or self._dialect.delimiter == "\t":
             self._dialect = replace(self._dialect, has_quotes=self._has_quotes())
         width = 0
-        for number, cells, _ in self._read(self._dialect):
+        for number, cells, *_ in self._read(self._dialect):
             where = f"line {number} of {self._name}"
             if number < self._header.number:
                 if _filled(cells) and not cells[0].lower().startswith("sep="):
@@ -91,6 +84,9 @@ class CsvFile:
         for line in self._read(self._dialect):
             if self._header.number < line.number <= self._last:
                 yield line._replace(cells=(line.cells + [""] * width)[:width])
+
+    def place_of(self, line: Line) -> str:
+        return f"line {line.number}"
 
     def _find_header(self, dialects: list[Dialect], wanted: set[str]) -> tuple[Dialect, Line]:
         """If no row has the wanted names, it is the widest, whose names an error can list."""
@@ -140,7 +136,7 @@ class CsvFile:
         # Either both readings fit the header, with different rows, or neither does.
         if as_plain and width > 1 and not _may_be_quoted(self._table(plain)):
             return False
-        for number, cells, _ in self._table(self._dialect):
+        for number, cells, *_ in self._table(self._dialect):
             if any(re.search("[\r\n]", cell) and (width == 1 or "\t" in cell) for cell in cells):
                 raise RlxError(
                     f"the quote on line {number} of {self._name} may be text, or may begin a cell "
@@ -192,7 +188,7 @@ class CsvFile:
                     if len(line) == MAX_TEXT_BYTES:
                         raise RlxError(f"{where} is longer than {MAX_TEXT_BYTES >> 20} MiB")
                     if UNDECODED.search(line):
-                        raise RlxError(f'{where} is not UTF-8 text; save the file as "CSV UTF-8"')
+                        raise RlxError(Message("{} is not UTF-8 text; {}", where, OTHER_ENCODING))
                     yield line
         finally:
             with suppress(ValueError):  # it is closed already
@@ -224,7 +220,7 @@ def _is_prose(dialect: Dialect, line: Line) -> bool:
 
 def _may_be_quoted(lines: Iterable[Line]) -> bool:
     """Whether there is a doubled quote, or a line that begins with a tab, as in quoted code."""
-    return any(not cells[0] or '""' in "\t".join(cells) for _, cells, _ in lines)
+    return any(not cells[0] or '""' in "\t".join(cells) for _, cells, *_ in lines)
 
 
 def _filled(cells: list[str]) -> int:

@@ -1,0 +1,1 @@
+"""Scores a model's answers against the right ones."""

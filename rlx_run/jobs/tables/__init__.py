@@ -1,0 +1,1 @@
+"""Data as people have it: CSV, workbooks, Parquet, JSON and folders of documents."""
