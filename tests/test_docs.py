@@ -6,11 +6,20 @@ import shutil
 import subprocess
 
 import pytest
-from support import CROSS_ENCODER, MINILM, ROOT, SMOLLM2, environment_with_the_command, posix_only
+import yaml
+from support import (
+    CROSS_ENCODER,
+    GRANITE,
+    MINILM,
+    ROOT,
+    SMOLLM2,
+    environment_with_the_command,
+    posix_only,
+)
 
 from rlx_run.cli.main import COMMANDS
 
-HUB_MODEL = re.compile("|".join((SMOLLM2, MINILM, CROSS_ENCODER)))
+HUB_MODEL = re.compile("|".join((SMOLLM2, MINILM, CROSS_ENCODER, GRANITE)))
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [
     pytest.param(code, id=f"{page.name}-{number}")
@@ -25,7 +34,13 @@ SCRIPTS = [
     for number, code in enumerate(re.findall(r"```sh\n(.*?)```", page.read_text(), re.S))
 ]
 RECIPES = (ROOT / "docs" / "recipes.md").read_text()
-RECIPE_OUTPUTS = dict(re.findall(r"```sh\n(.*?)```\s*```text\n(.*?)```", RECIPES, re.S))
+RECIPE_OUTPUTS = dict(
+    re.findall(
+        r"```sh\n((?:(?!```).)*)```\s*```text\n(.*?)```",
+        RECIPES + (ROOT / "docs" / "eval.md").read_text(),
+        re.S,
+    )
+)
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
@@ -61,8 +76,22 @@ def test_the_golden_file_recipe_fails_without_its_model(tmp_path):
     assert (ran.returncode, "no such file" in ran.stderr) == (1, True)
 
 
+@posix_only
+def test_the_workflow_recipe_passes_and_fails_with_its_mark(smollm2, tmp_path):
+    workflow = yaml.safe_load(re.search(r"```yaml\n(.*?)```", RECIPES, re.S)[1])
+    (script,) = (x["run"] for x in workflow["jobs"]["score"]["steps"] if "eval" in x.get("run", ""))
+    script = f"MODEL={workflow['env']['MODEL']}\n{script}"
+    (tmp_path / "fixtures").symlink_to(ROOT / "fixtures")
+    assert shell(script, tmp_path).returncode == 0
+    assert shell(script.replace("Sentiment of:", "I hate it."), tmp_path).returncode == 5
+    assert "<failure" in (tmp_path / "reports" / "junit.xml").read_text()
+
+
 def shell(script, folder, *flags):
-    env = environment_with_the_command(folder) | {"GIT_CONFIG_GLOBAL": os.devnull}
+    env = environment_with_the_command(folder) | {
+        "GIT_CONFIG_GLOBAL": os.devnull,
+        "PYTEST_ADDOPTS": "",
+    }
     pipes = {"stdin": subprocess.DEVNULL, "capture_output": True, "errors": "replace"}
     return subprocess.run(["bash", *flags, "-c", script], cwd=folder, env=env, **pipes)
 
@@ -79,6 +108,6 @@ def test_the_flags_in_the_manual_exist(cli):
     helps = "".join(cli(*command, "--help").out for command in commands)
     flags = re.compile(r"--[a-z][a-z-]+")
     manual = "".join(page.read_text() for page in PAGES if page.name != "performance.md")
-    manual = re.sub(r"`pytest .*?`|git (diff|log|-c).*?(\||\n)|--amend", "", manual)
+    manual = re.sub(r"`pytest .*?`|git (diff|log|-c).*?(\||\n)|--amend|--no-deps", "", manual)
     opposites = {f for c in COMMANDS.values() for flag in c.flags for f in flag.secondary_opts}
     assert set(flags.findall(manual)) <= {*flags.findall(helps), *opposites}

@@ -66,6 +66,8 @@ def batch(
         listed = [f"{label}: {count:,}" for label, count in counts + unused][:MOST_LABELS_LISTED]
         log.info("%s", ", ".join(listed))
     warn_of_doubts(tally, defaults, options)
+    if _may_lean(defaults, options):
+        _warn_of_little_mass(tally)
     return check_no_failures(tally, options)
 
 
@@ -76,7 +78,7 @@ def warn_of_doubts(tally: "Tally", defaults: GenerationOptions, options: BatchOp
         )
     if tally.truncated:
         log.warning("--truncate cut %s of the prompts", f"{tally.truncated:,}")
-    if options.calibrate or defaults.choice_offset or len(defaults.choice or ()) < 2:
+    if not _may_lean(defaults, options):
         return
     for label, count in tally.labels.most_common(1):
         if (total := tally.labels.total()) >= ENOUGH_ROWS and count >= NEARLY_ALL * total:
@@ -87,12 +89,19 @@ def warn_of_doubts(tally: "Tally", defaults: GenerationOptions, options: BatchOp
                 f"{total:,}",
                 label,
             )
+
+
+def _may_lean(defaults: GenerationOptions, options: BatchOptions) -> bool:
+    return len(defaults.choice or ()) > 1 and not (options.calibrate or defaults.choice_offset)
+
+
+def _warn_of_little_mass(tally: "Tally") -> None:
     if tally.masses and (mass := tally.total_mass / tally.masses) < LITTLE_MASS:
         log.warning(
-            "the labels together had only %s of the model's probability, so it would rather have "
-            "written something else. Pass --examples a few labelled rows, or spell the labels "
-            "as the model does when you leave out --choice",
-            f"{mass:.1%}" if mass >= 0.001 else "under 0.1%",
+            "the labels together had %s of the model's probability, so it would rather have "
+            "written something else. Pass --examples a few labelled rows, or spell the labels as "
+            "the model does without --choice; `rlx-run eval` tells whether that helps",
+            f"only {mass:.1%}" if mass >= 0.001 else "under 0.1%",
         )
 
 

@@ -149,7 +149,7 @@ def test_a_batch_ends_with_its_counts_and_its_doubts(batch):
         assert "20 of 20 rows got the label positive" in said
     said = batch(*LABEL, "--calibrate", LABELLED, "--overwrite").err
     assert "rows got the label" not in said
-    assert "had only under 0.1% of the model's probability" in batch(*LABEL, "--overwrite").err
+    assert "had under 0.1% of the model's probability" in batch(*LABEL, "--overwrite").err
 
 
 @pytest.mark.parametrize("target", ["o.csv", "o.xlsx", "o.csv.gz"])

@@ -60,9 +60,14 @@ def run_process(*arguments, env=None, **settings):
 
 
 def environment_with_the_command(folder):
-    """In it, a shell finds `rlx-run`."""
-    (program := folder / "rlx-run").write_text(f'#!/bin/sh\nexec {shlex.join(COMMAND)} "$@"')
-    program.chmod(0o700)
+    """In it, a shell finds `rlx-run`, and this `python` and `pytest`."""
+    for name, words in {
+        "rlx-run": COMMAND,
+        "python": COMMAND[:1],
+        "pytest": [*COMMAND[:2], "pytest"],
+    }.items():
+        (program := folder / name).write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"')
+        program.chmod(0o700)
     return os.environ | {"PATH": f"{folder}:{os.environ['PATH']}"}
 
 
