@@ -108,6 +108,7 @@ def _warn_of_little_mass(tally: "Tally") -> None:
 def check_no_failures(tally: "Tally", options: BatchOptions) -> None:
     if tally.failed:
         kind = CutShortError if tally.cut_short == tally.failed else RlxError
-        retry = "" if options.output in (None, STDIN) else ". --retry-failed runs only those again"
+        may_retry = options.output not in (None, STDIN) and tally.unreadable < tally.failed
+        retry = " (--retry-failed runs only those again)" if may_retry else ""
         failed = f"{tally.failed:,} of {tally.rows:,} rows failed"
         raise kind(f"{failed}, the first at {tally.first_error}{retry}")

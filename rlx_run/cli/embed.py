@@ -100,7 +100,9 @@ def _in_memory(
         raise UsageError(Message("{} needs {output}", clash[0]))
     name = "the arguments" if options.text else _input_of(options)
     with (
-        nullcontext(Texts(options.text)) if options.text else reading_texts(name, options) as given
+        nullcontext(Texts(options.text))
+        if options.text
+        else reading_texts(name, options, chunk) as given
     ):
         rows = [] if chunk else all_rows(given, name, options.limit)
         builder = FAMILIES["run"].builder(**vars(model)).progress(terminal.progress)

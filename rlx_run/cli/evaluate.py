@@ -51,7 +51,7 @@ def evaluate(
         reading_input(options, key.columns) as given,
     ):
         places = expected_places(key, given, options.input)
-        baseline = Baseline(scoring.baseline, given) if scoring.baseline else None
+        baseline = Baseline(scoring.baseline, given, defaults) if scoring.baseline else None
         job = Batch(model, Job(defaults, framing), options, given, target, terminal.progress)
         if options.show_prompt:
             return show_prompt(job.first_prompt(), defaults, output.json)

@@ -19,12 +19,13 @@ import numpy as np
 from rlx_run.errors import RlxError, UsageError, log
 from rlx_run.files import accessing, check_not_an_input, replacing, to_json
 from rlx_run.jobs.rows import output
-from rlx_run.jobs.rows.driver import Target, Work, run_rows
+from rlx_run.jobs.rows.driver import Target, run_rows
 from rlx_run.jobs.rows.inputs import Input, noting_gaps
 from rlx_run.jobs.rows.output_formats import JsonLines
 from rlx_run.jobs.rows.reading import reading
 from rlx_run.jobs.rows.row import Record, Row
 from rlx_run.jobs.rows.tally import SomeRows, Tally
+from rlx_run.jobs.rows.work import Work
 from rlx_run.jobs.tables.folder import Folder, is_pdf
 from rlx_run.jobs.tables.opening import DataFile
 from rlx_run.options.commands import TextFileOptions
@@ -60,8 +61,10 @@ class Passages(Input):
                 yield Row(next(places), row.line, given, called=row.called)
 
 
-def reading_texts(name: str, options: TextFileOptions) -> AbstractContextManager[Input]:
-    return reading(DataFile(name, options.encoding, options.sheet), Column(options.column))
+def reading_texts(
+    name: str, options: TextFileOptions, chunk: bool
+) -> AbstractContextManager[Input]:
+    return reading(DataFile(name, options.encoding, options.sheet), Column(options.column, chunk))
 
 
 def all_rows(given: Input, name: str, limit: int | None) -> list[Row]:
@@ -78,14 +81,15 @@ def embed_file(
     progress: Progress,
 ) -> Tally:
     """`target` is a .npy or JSON Lines file, or else takes each line as it comes."""
-    with reading_texts(name, options) as given:
+    with reading_texts(name, options, chunk) as given:
         has_sources = chunk or isinstance(given.table, Folder)
         if isinstance(target, Path):
             kept = output.unfinished_file(target)
             output.check_free(target, kept, options.resume, options.overwrite)
-            if has_sources and _is_npy(target):
-                output.check_free(sources_file(target), kept, options.resume, options.overwrite)
-                check_not_an_input(sources_file(target), "output")
+            if _is_npy(target):
+                check_not_an_input(sources := sources_file(target), "output")
+                if has_sources and not target.exists():
+                    output.check_free(sources, kept, options.resume, options.overwrite)
         source = ModelSource(model, progress)
         width, parts = source.width_for(task), {"set of options": _digest(task, model)}
         rows = Passages(given, source.framer, task) if chunk else given
@@ -172,6 +176,9 @@ def _finish(
     target: Path, task: EmbeddingOptions, width: int, has_sources: bool, kept: Path, tally: Tally
 ) -> None:
     is_npy = _is_npy(target)
+    if is_npy and not has_sources and target.exists():
+        with accessing(sources_file(target), "remove"):
+            sources_file(target).unlink(missing_ok=True)  # It was that of the array being replaced.
     if is_npy and has_sources:
         with (
             kept.open("rb") as lines,

@@ -32,7 +32,7 @@ from rlx_run.runner.checks import check_ids, check_memory, check_prompt
 from rlx_run.runner.driver import Driver
 from rlx_run.runner.embedder import Embedder, Ranked, texts_of
 from rlx_run.runner.many import ahead, check_several, seeded
-from rlx_run.runner.questions import Label, Labelled, Question, items_of
+from rlx_run.runner.questions import Label, Labelled, Question, items_of, labels_of
 from rlx_run.runner.results import Generation
 from rlx_run.runner.source import ModelSource
 from rlx_run.runner.stream import Stream
@@ -168,7 +168,7 @@ class LlamaBaseRunner:
     def label(
         self,
         texts: Iterable[Any],
-        labels: Iterable[str],
+        labels: Iterable[Any],
         *,
         template: str = "{text}",
         system: str | None = None,
@@ -177,7 +177,7 @@ class LlamaBaseRunner:
         **options: Unpack[GenerationKeywords[Any]],
     ) -> list[Label | None]:
         """The likeliest label for each text or row, as in `batch`. An empty text gets None."""
-        job = GenerationOptions.from_keywords({**options, "choice": labels})
+        job = GenerationOptions.from_keywords({**options, "choice": labels_of(labels)})
         question = Question(self, template, system, job, AnswerKey(["label"], job))
         prompts = list(map(question.prompt_for, items_of(texts, "texts")))
         question.learn(examples, calibrate)

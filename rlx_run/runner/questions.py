@@ -64,9 +64,11 @@ class Question:
 
     def learn(self, examples: Labelled, calibrate: Labelled | None) -> None:
         self._examples = self._labelled(examples, "examples")
+        self.learnt = {example.prompt for example in self._examples}
         if calibrate is not None:
             check_calibration(self.options)
             rows = self._labelled(calibrate, "calibrate")
+            self.learnt |= {row.prompt for row in rows}
             check_all_labels(self.options, truths := [row.answer for row in rows])
             results = self.answers([row.prompt for row in rows], "calibrate")
             shares = [Label.of(result).probabilities for result in results if result]
@@ -108,7 +110,10 @@ class Question:
 
     def _labelled(self, given: Labelled, name: str) -> list[Example]:
         examples = []
-        for index, pair in enumerate(given.items() if isinstance(given, Mapping) else given):
+        pairs: Any = given.items() if isinstance(given, Mapping) else given
+        if hasattr(pairs, "itertuples"):  # a data frame of two columns
+            pairs = pairs.itertuples(index=False)
+        for index, pair in enumerate(pairs):
             if not isinstance(pair, tuple | list) or len(pair) != 2:
                 raise UsageError(f"{name} takes pairs of a text and its answer, as zip makes them")
             prompt, cells = self.prompt_for(pair[0]), cells_for(self._key, pair[1])
@@ -136,3 +141,7 @@ def items_of(given: Iterable[Any], name: str) -> list[Any]:
     if hasattr(frame, "columns") and hasattr(frame, "to_dict"):
         return list(frame.to_dicts() if hasattr(frame, "to_dicts") else frame.to_dict("records"))
     return list(given)
+
+
+def labels_of(given: Iterable[Any]) -> list[str]:
+    return [cell_text(label) for label in items_of(given, "labels")]

@@ -22,7 +22,7 @@ from rlx_run.text.grammar.schema_branches import (
 from rlx_run.text.row_template import folded
 
 # A number with a zero in front, such as 007, is a code, and so stays text.
-NUMBER = re.compile(r"[+-]?(0|[1-9][0-9]{0,40})(\.[0-9]{1,40})?(e[+-]?[0-9]{1,2})?")
+NUMBER = re.compile(r"[+-]?(0|[1-9][0-9]{0,40}|(?=\.))(\.[0-9]{1,40})?(e[+-]?[0-9]{1,2})?")
 QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 DEEPEST = 20
 

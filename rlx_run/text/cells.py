@@ -11,6 +11,8 @@ def cell_text(value: Any) -> str:
     """As pandas writes it in a CSV file, but with lists and objects as JSON."""
     if hasattr(value, "tolist"):  # from numpy
         value = value.tolist()
+    elif hasattr(value, "as_py"):  # from Arrow
+        value = value.as_py()
     match value:
         case str():
             return str(value)

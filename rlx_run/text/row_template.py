@@ -48,7 +48,8 @@ class Template:
 class Column(Template):
     """One cell, as --column names it."""
 
-    def __init__(self, name: str | None) -> None:
+    def __init__(self, name: str | None, takes_documents: bool = False) -> None:
+        self.takes_documents = takes_documents
         self.names, self.is_default = [name or "text"], name is None
 
     def places_in(self, columns: Sequence[str], file: str) -> dict[str, int]:

@@ -13,6 +13,7 @@ import openpyxl
 import pandas as pd
 import pyarrow.parquet
 import pytest
+import xlsxwriter
 from support import BONSAI
 from support.documents import pdf_of
 
@@ -20,6 +21,7 @@ from rlx_run import RlxError
 from rlx_run.jobs.rows.reading import reading
 from rlx_run.jobs.tables import json_file, opening, workbook
 from rlx_run.jobs.tables.opening import DataFile
+from rlx_run.jobs.tables.table import Styled
 from rlx_run.text.row_template import Template
 
 LABEL = ["--template", "Spam? {text}", "--choice", "yes", "--choice", "no"]
@@ -158,6 +160,32 @@ def test_a_workbooks_formats_are_kept_and_zeros_in_front_are_read(cli, tmp_path)
     assert [(c.value, c.number_format) for c in written] == [(7, "000"), (day, "dd/mm/yyyy")]
 
 
+@pytest.mark.parametrize(
+    ("value", "layout", "text"),
+    [
+        (12345678, "00000\\-0000", "01234-5678"), (2134, "00000;@", "02134"),
+        (1234, "00-0", "123-4"), (7, '"INV-"0000', "INV-0007"),
+        (7, "0.00", "7"), (1500, "#,##0", "1500"), (0.5, "00", "0.5"),
+    ],
+)  # fmt: skip
+def test_a_code_is_read_as_its_format_shows_it(value, layout, text):
+    assert str(Styled(value, layout)) == text
+
+
+def test_each_formula_gives_its_result_or_else_its_text(tmp_path, caplog):
+    with xlsxwriter.Workbook(path := tmp_path / "a.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_column("A1", ["text", "=no result", "a_x0041_b"])
+        sheet.write_formula("A4", '="0"&"07"', value="007")
+        sheet.write_formula("A5", "=1/0", value="#DIV/0!")
+    assert (prompts(path)[:3], "row 2 of" in caplog.text) == (
+        ["=no result", "a_x0041_b", "007"],
+        True,
+    )
+    edit_part(path, "xl/workbook.xml", lambda xml: xml.replace(b'fullCalcOnLoad="1"', b""))
+    assert prompts(path)[3] == "a cell has the error #DIV/0!"
+
+
 def edit_part(path, part, change):
     with zipfile.ZipFile(path) as old:
         parts = {name: old.read(name) for name in old.namelist()}
@@ -182,6 +210,9 @@ def test_a_formula_gives_its_saved_result_and_a_wrong_size_loses_no_row(tmp_path
     [
         [["Text"], ["Made today"], ["id", "text"], [1, "a"], [], [2, "b"], [None, ""]],
         [[], [None, "My title"], [], [None, "text"], [None, "a"], [None, "b"]],
+        [["Type:", "Text"], ["id", "text", "kind"], [1, "a"], [2, "b", "text"]],
+        [["Made by", "me", "on", "Monday"], [], ["id", "text"], [1, "a"], [2, "b"]],
+        [["My title"], ["text"], ["a"], ["b"]],
         [["id", "TEXT "], [1, "a", "a note"], [2, "b"]],
     ],
 )
@@ -195,9 +226,13 @@ def test_a_sheet_as_people_lay_it_out(tmp_path, rows):
 
 
 def test_a_workbook_in_doubt_or_too_large_is_refused(cli, tmp_path, monkeypatch):
-    book_of(path := tmp_path / "a.xlsx", Train=[["text"], ["a"]], Test=[["text"], ["b"]])
+    book_of(
+        path := tmp_path / "a.xlsx", Train=[["text"], ["a"]], Test=[["text", "label"], ["b", "no"]]
+    )
     request = ["batch", "absent.gguf", "-i", path, "-o", tmp_path / "o.xlsx", *LABEL]
     cli(*request).refused(2, "--sheet", "Train, Test")
+    both = ["--sheet", "Train", "--examples", f"{path}#Test", "--show-prompt"]
+    assert "Spam? b" in cli("batch", BONSAI, *request[2:], *both).out
     cli(*request, "--sheet", "Dev").refused(2, "no sheet 'Dev'", "Train, Test")
     edit_part(path, "xl/worksheets/sheet2.xml", lambda x: x.replace(b'r="2"', b'r="99999999999"'))
     monkeypatch.setattr(workbook, "MAX_ROWS", 1000)
@@ -273,6 +308,7 @@ def test_a_folder_has_a_row_for_each_document(cli, tmp_path, monkeypatch):
     found = prompts("docs", "{folder}: {text}")
     assert found[:3] == ["a: # three", "docs: secret\ntwo", "docs: First page\n\nSecond"]
     assert [one.split()[2] for one in found[3:]] == ["cannot", "is", "has"]
+    assert prompts("docs/a/c.MD") + prompts("docs/d.pdf") == ["# three", "First page\n\nSecond"]
     for target in ("o.csv", "o.jsonl"):
         ran = cli("batch", BONSAI, "-i", "docs", "-o", target, *LABEL)
         assert (ran.status, "first at docs/e.pdf" in ran.err, "g.docx" in ran.err) == (

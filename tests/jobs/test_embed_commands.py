@@ -316,5 +316,7 @@ def test_chunks_have_their_sources_and_offsets(cli, model, tmp_path, monkeypatch
     printed = cli("embed", model, "-i", "docs", "--chunk", "--json").json
     assert printed["embeddings"] == np.load("v.npy").tolist()
     assert [one["end"] for one in printed["passages"]] == [one["end"] for one in found]
+    cli("embed", model, "-i", "-", "-o", "v.npy", "--overwrite", stdin=b"x")
+    assert not (tmp_path / "v.sources.jsonl").exists()
     given = cli("embed", model, "x", LONG, "--chunk", "--json").json["passages"]
     assert [one["source"] for one in given] == [0, 1, 1]

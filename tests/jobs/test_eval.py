@@ -75,7 +75,7 @@ def test_every_figure_is_that_of_scikit_learn_and_scipy(seed):
         (" Paris. ", '"paris"', True), ("36", 36.0, True), ("1e2", "100", True),
         ("TRUE", True, True), ("e\u0301", "\u00e9", True),
         ('{"b": [1.0], "a": "X"}', {"a": "x", "b": [1]}, True),
-        ("007", "7", False), ("C++", "C", False), ("-1", "1", False), (".5", "5", False),
+        (".5", "0.50", True), ("007", "7", False), ("C++", "C", False), ("-1", "1", False),
         ("[1, 2]", "[2, 1]", False), ("1" * 30, "1" * 29 + "2", False),
     ],
 )  # fmt: skip
@@ -144,6 +144,17 @@ def test_rows_are_matched_with_a_baseline_wherever_they_have_moved(score, baseli
     score(*LABEL, "--baseline", baseline).refused(1, "none of these rows")
 
 
+@pytest.mark.parametrize("target", ["o.jsonl", "o.csv"])
+def test_a_baseline_is_read_by_its_own_columns_and_never_by_line(score, target):
+    rows = pd.read_csv(REVIEWS).assign(answer="mine")
+    rows.to_json("old.jsonl", orient="records", lines=True)
+    rows[::-1].drop(columns="answer").to_json("new.jsonl", orient="records", lines=True)
+    flags = [*LABEL, "--calibrate", FIXTURES / "labelled.csv", "--json"]
+    before = score(*flags, "-o", target, source="old.jsonl").json["accuracy"]
+    changes = score(*flags, "--baseline", target, source="new.jsonl").json["baseline"]
+    assert (changes["accuracy"], changes["mended"], changes["broken"]) == (before, [], [])
+
+
 def test_a_schemas_fields_are_scored_each_and_together(score, tmp_path):
     fixed = {
         "age": {"const": 36},
@@ -174,7 +185,9 @@ def test_requests_folders_and_short_texts_are_scored(score, tmp_path):
         (tmp_path / "mail" / name).write_text(name)
     flags = [*LABEL[2:-1], "folder", *ALWAYS["positive"], "--json"]
     assert score(*flags, "-o", "m.csv", source="mail").json["right"] == 2
-    assert score(*flags, "--baseline", "m.csv", source="mail").json["baseline"]["rows"] == 3
+    assert (
+        score(*flags, "--baseline", "m.csv", source=tmp_path / "mail").json["baseline"]["rows"] == 3
+    )
 
 
 def test_a_failed_row_is_wrong_and_users_text_stays_text_in_the_reports(score, tmp_path):

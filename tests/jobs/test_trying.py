@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import pickle
 import signal
 from functools import partial
@@ -193,10 +192,13 @@ def test_only_failed_rows_are_run_again(batch, tmp_path, monkeypatch, target):
 
 def test_a_workbook_that_was_edited_or_is_whole_is_not_written_anew(batch):
     file = batch(*LABEL, "--limit", 1, target="o.xlsx").file
-    os.utime(file, (0, file.stat().st_mtime + 60))
+    file.write_bytes(file.read_bytes() + b"edited")
     batch(*LABEL, "--resume", target="o.xlsx").refused(1, "was changed after")
     assert batch(*LABEL, "--overwrite", target="o.xlsx").status == 0
-    batch(*LABEL, "--resume", target="o.xlsx").refused(1, "is whole")
+    file.write_bytes(b"edited")
+    assert (batch(*LABEL, "--resume", target="o.xlsx").status, file.read_bytes()) == (0, b"edited")
+    batch(*LABEL[:4], "--resume", target="o.xlsx").refused(1, "different set of options")
+    batch(*LABEL, target="o.xlsx").refused(1, "is whole")
 
 
 def test_chat_takes_text_and_many_conversations():

@@ -77,7 +77,7 @@ def _plain(name: str, given: Input, options: GenerationOptions) -> Destination:
         write = partial(write_parquet, source=given.table, usual=added.types)
         return Destination(Brief(), partial(_write_table, given, added, write))
     if suffix == ".xlsx":
-        from rlx_run.jobs.tables.workbook import check_fits, write_workbook
+        from rlx_run.jobs.tables.workbook_writer import check_fits, write_workbook
 
         return Destination(
             Brief(),

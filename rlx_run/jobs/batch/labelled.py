@@ -1,6 +1,7 @@
 """Files of rows that have their right answers, for `--examples` and `--calibrate`."""
 
 import itertools
+import re
 from collections.abc import Sequence
 
 from rlx_run.errors import Message, Option, RlxError, UsageError, log
@@ -38,6 +39,8 @@ def read_labelled(
 ) -> list[tuple[Row, Example]]:
     """The rows of the file that `option` names, less those with no text or no answer."""
     file = DataFile(name := getattr(options, option), options.encoding)
+    if in_book := re.fullmatch(r"(.*\.xls[xm])#(.+)", name, re.I):
+        file = DataFile(in_book[1], sheet=in_book[2])
     columns = options.expected or (["folder"] if file.is_folder else [])
     with reading(file, template, AnswerKey(columns, job.options).columns) as given:
         rows = list(itertools.islice(given.rows(), MOST_ROWS[option] + 1))

@@ -17,13 +17,14 @@ from rlx_run.jobs.batch.destination import Destination, destination
 from rlx_run.jobs.batch.labelled import read_labelled
 from rlx_run.jobs.batch.records import records
 from rlx_run.jobs.rows import identity, output
-from rlx_run.jobs.rows.driver import Run, Target, Work, run_rows
+from rlx_run.jobs.rows.driver import Target, run_rows
 from rlx_run.jobs.rows.inputs import Input, noting_gaps
 from rlx_run.jobs.rows.on_ray import Answer, absolute
 from rlx_run.jobs.rows.output_formats import JsonLines
 from rlx_run.jobs.rows.reading import reading
 from rlx_run.jobs.rows.row import Job, Record, Row
 from rlx_run.jobs.rows.tally import Tally
+from rlx_run.jobs.rows.work import Run, Work
 from rlx_run.jobs.tables.opening import DataFile
 from rlx_run.options.commands import BatchOptions
 from rlx_run.options.loading import ModelOptions
@@ -114,6 +115,7 @@ class Batch:
             old_parts={OPTIONS_PART: identity.of_options(job, model, describe_tools=False)},
             facts={"limits": limits},
             watch=watch,
+            leaves_note=True,
             retries=options.retry_failed,
         )
         return run_rows(work, self.given, self.source, model, options, self._target, self._progress)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
-from rlx_run.errors import UsageError
+from rlx_run.errors import UsageError, log
 from rlx_run.jobs.batch.labelled import check_unseen
 from rlx_run.jobs.eval.baseline import answer_in
 from rlx_run.jobs.eval.results import Evaluation
@@ -15,7 +15,7 @@ from rlx_run.jobs.rows.row import NO_TEXT
 from rlx_run.options.generation import GenerationOptions
 from rlx_run.options.keywords import GenerationKeywords
 from rlx_run.runner.base import LlamaBaseRunner
-from rlx_run.runner.questions import Labelled, Question, cells_for, items_of
+from rlx_run.runner.questions import Labelled, Question, cells_for, items_of, labels_of
 from rlx_run.text.answers import Answer, AnswerKey
 from rlx_run.text.cells import cell_text
 from rlx_run.text.row_template import Template
@@ -25,7 +25,7 @@ def evaluate(
     runner: LlamaBaseRunner,
     texts: Iterable[Any],
     expected: Iterable[Any] | str,
-    labels: Iterable[str] | None = None,
+    labels: Iterable[Any] | None = None,
     *,
     template: str = "{text}",
     system: str | None = None,
@@ -41,7 +41,7 @@ def evaluate(
     if not isinstance(runner, LlamaBaseRunner):
         raise UsageError("evaluate takes a loaded model first, as `load` returns it")
     job = GenerationOptions.from_keywords(
-        options if labels is None else {**options, "choice": labels}
+        options if labels is None else {**options, "choice": labels_of(labels)}
     )
     items = items_of(texts, "texts")
     columns, truths = _truths(items, expected, Template(template), bool(job.schema))
@@ -53,6 +53,8 @@ def evaluate(
     if not scorer.truths:
         raise UsageError("there is no text with an expected answer")
     question.learn(examples, calibrate)
+    if not question.learnt.isdisjoint(prompts):
+        log.warning("some texts are in `examples` or `calibrate` too, which flatters the score")
     for index, result in enumerate(question.answers(prompts, "texts")):
         answer = Answer(error=NO_TEXT)
         if result:

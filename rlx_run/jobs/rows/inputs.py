@@ -91,7 +91,9 @@ class JsonTable(Input):
             keys |= dict.fromkeys(row.given)
             if len(keys) > MAX_COLUMNS:
                 raise RlxError(f"{name} has more than {MAX_COLUMNS:,} different keys")
-        if not keys and (first := next(objects(), None)) and first.error:
+        if (first := next(objects(), None)) is None:
+            raise RlxError(f"{name} has no rows")
+        if not keys and first.error:
             raise RlxError(f"{first.where} of {name}: {first.error}")
         self.columns = list(keys)
         places = template.places_in(self.columns, name)
@@ -104,7 +106,9 @@ class JsonTable(Input):
     def _filled(self, row: Row) -> Row:
         found, values = row.given, tuple(map(row.given.get, self.columns))
         kept = {key: found[key] for key in ("id", "metadata") if found.get(key) is not None}
-        row = row._replace(given=kept, cells=tuple(map(json_text, values)), values=values)
+        row = row._replace(
+            given=kept, carried=found, cells=tuple(map(json_text, values)), values=values
+        )
         if self._id_at is not None:
             row = row._replace(name=values[self._id_at])
         if absent := [key for key in self._keys.values() if key not in found]:

@@ -38,16 +38,10 @@ def check_free(target: Path, kept: Path, resume: bool, overwrite: bool) -> None:
         if kept.exists() and not (resume or overwrite):
             problem = "{} exists already; pass {resume} to continue it, or {overwrite}"
             raise RlxError(Message(problem, target if target.exists() else kept))
-        if kept == target or overwrite or not target.exists():
-            return
-        if not kept.exists():
+        is_finished = target.exists() and not kept.exists()
+        if is_finished and not (overwrite or (resume and note_of(target).exists())):
             problem = "{} exists already, and is whole; pass {overwrite} to replace it"
             raise RlxError(Message(problem, target))
-        if target.stat().st_mtime > kept.stat().st_mtime:
-            raise RlxError(
-                f"{target} was changed after this job last ran, and would be written anew; "
-                "move it away first"
-            )
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from rlx_run.errors import Message, UsageError
 from rlx_run.jobs.rows.inputs import Input, JsonTable, Requests, TableRows, TextLines
 from rlx_run.jobs.rows.row import Row, listed_rows, read_rows
 from rlx_run.jobs.tables.csv_file import CsvFile
-from rlx_run.jobs.tables.folder import Folder
+from rlx_run.jobs.tables.folder import DOCUMENT_SUFFIXES, Folder
 from rlx_run.jobs.tables.json_file import list_items, object_rows
 from rlx_run.jobs.tables.opening import (
     OLD_OFFICE_START,
@@ -38,7 +38,9 @@ def reading(
 ) -> Iterator[Input]:
     """`also` has the columns that are wanted beside the template's. Only requests may stream."""
     wanted = [*(template.names if template else ["prompt"]), *also]
-    if file.is_folder:
+    # Unless it is split into passages, a file to embed has a text on each line.
+    by_lines = isinstance(template, Column) and not template.takes_documents
+    if file.is_folder or file.name.lower().endswith(".pdf" if by_lines else DOCUMENT_SUFFIXES):
         yield TableRows(Folder(file, wanted), file.name, template)
         return
     may_stream &= template is None and suffix_of(file.name) in ("", *JSON_SUFFIXES)
@@ -66,10 +68,6 @@ def _binary_table(stream: BinaryIO, file: DataFile, wanted: Sequence[str]) -> Ta
     is_parquet = (
         start.startswith(PARQUET_START + b"\x15") or suffix_of(file.name) in PARQUET_SUFFIXES
     )
-    if start.startswith(b"%PDF-"):
-        raise UsageError(
-            Message("{} is one document; give {input} the folder that has it", file.name)
-        )
     return ParquetFile(stream, file.name) if is_parquet else None
 
 

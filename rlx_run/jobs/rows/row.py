@@ -25,6 +25,7 @@ class Row(NamedTuple):
     name: Any = None  # its cell in a table's `id` column
     follows_a_gap: bool = False  # a blank line above it may have been meant as an empty text
     values: tuple[Any, ...] = ()  # its cells, in the types that its file gives them
+    carried: dict[str, Any] | None = None  # its record's `metadata`, if it gives none of its own
     called: str = ""  # in messages, unless that is by its line
 
     @property
@@ -48,8 +49,8 @@ class Row(NamedTuple):
         return self.given.get("id", self.line if self.name is None else self.name)
 
     def record(self, content: Record) -> Record:
-        carried = {"metadata": self.given["metadata"]} if "metadata" in self.given else {}
-        return {"id": self.id} | content | carried
+        carried = self.given.get("metadata", self.carried or None)
+        return {"id": self.id} | content | ({} if carried is None else {"metadata": carried})
 
     def failure(self, message: str) -> Record:
         return self.record({"line": self.line, "error": message})

@@ -28,6 +28,7 @@ class Tally:
     kept: int = 0  # of them, from an earlier run
     failed: int = 0
     cut_short: int = 0  # of those that failed
+    unreadable: int = 0  # likewise: the fault is in the input, and so no retry helps
     truncated: int = 0
     at_the_limit: SomeRows = field(default_factory=SomeRows)
     first_error: str = ""
@@ -41,6 +42,7 @@ class Tally:
         if error := error_of(record):
             self.failed += 1
             self.cut_short += bool(record.get("cut_short"))
+            self.unreadable += bool(row.error or row.is_blank)
             self.first_error = self.first_error or f"{row.where}: {error}"
         elif record.get("finish_reason") == "length":
             self.at_the_limit.add(row)

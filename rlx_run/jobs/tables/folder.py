@@ -1,4 +1,4 @@
-"""A folder as a table, with a row for each document in it or below it."""
+"""A folder as a table, with a row for each document in it or below it; or one document."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,8 @@ from rlx_run.jobs.tables.opening import DataFile, opening
 from rlx_run.jobs.tables.table import Line, Table
 from rlx_run.text.row_template import folded
 
-SUFFIXES = (".txt", ".text", ".md", ".markdown", ".mdx", ".rst", ".pdf")
+DOCUMENT_SUFFIXES = (".md", ".markdown", ".mdx", ".rst", ".pdf")  # which are never a table
+SUFFIXES = (".txt", ".text", *DOCUMENT_SUFFIXES)
 
 
 class Folder(Table):
@@ -22,8 +23,12 @@ class Folder(Table):
         self._encoding, self._has_folder = file.encoding, "folder" in map(folded, wanted)
         self.columns = ["path", *["folder"] * self._has_folder, "text"]
         self._paths, others = list[str](), list[str]()
-        for path in _files_in(file.name):
+        for path in _files_in(file.name) if file.is_folder else [Path(file.name).as_posix()]:
             (self._paths if path.lower().endswith(SUFFIXES) else others).append(path)
+        if not self._paths and any(path.endswith(".parquet") for path in others):
+            raise RlxError(
+                f"{file.name} is a folder of Parquet files; name one, or join them first"
+            )
         if not self._paths:
             raise RlxError(f"{file.name} has no file that ends in {', '.join(SUFFIXES)}")
         if others:

@@ -104,15 +104,26 @@ def _rows_in(document: dict[str, Any], wanted: set[str]) -> list[Any] | None:
     has_columns, values = wanted <= {*map(folded, document)}, list(document.values())
     match document:
         case {"columns": [*names], "data": [*rows]} if all(isinstance(row, list) for row in rows):
-            return [dict(zip(map(str, names), row, strict=False)) for row in rows]
+            objects = [dict(zip(map(str, names), row, strict=False)) for row in rows]
+            return _indexed(objects, document.get("index"))
         case {"schema": dict(), "data": [*rows]}:
             return rows
     if values and all(isinstance(value, dict) for value in values):
         if not has_columns:  # by index
-            return values
+            return _indexed(values, list(document))
         indices = dict.fromkeys(index for column in values for index in column)
-        return [{name: cells.get(index) for name, cells in document.items()} for index in indices]
+        objects = [{name: cells.get(at) for name, cells in document.items()} for at in indices]
+        return _indexed(objects, list(indices))
     lists = [value for value in values if isinstance(value, list)]
     if has_columns and len(lists) == len(values) and len({*map(len, lists)}) == 1:
         return [dict(zip(document, row, strict=True)) for row in zip(*lists, strict=True)]
     return lists[0] if len(lists) == 1 and not has_columns else None
+
+
+def _indexed(rows: list[dict[str, Any]], index: Any) -> list[dict[str, Any]]:
+    """An index that only counts the rows is left out."""
+    if not isinstance(index, list) or [*map(str, index)] == [*map(str, range(len(rows)))]:
+        return rows
+    return [{"index": name} | row for name, row in zip(index, rows, strict=False)] + rows[
+        len(index) :
+    ]

@@ -1,5 +1,6 @@
 """What every kind of table offers."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from rlx_run.text.row_template import folded
 
 HEADER_WITHIN_ROWS = 50
 MAX_COLUMNS = 16_384  # as in Excel
+FORMAT_PART = r'0|"[^"]*"|\\.|[-()/ ]'  # a digit, or text
 
 
 class Line(NamedTuple):
@@ -28,9 +30,15 @@ class Styled:
     number_format: str
 
     def __str__(self) -> str:
-        """Zeros that a format puts in front of a number, as in a postal code, are a part of it."""
-        text, is_padded = cell_text(self.value), not self.number_format.strip("0")
-        return text.zfill(len(self.number_format)) if is_padded and text.isdigit() else text
+        """A code such as 01234-5678 is stored as a number, and its format has the rest of it."""
+        digits, layout = cell_text(self.value), self.number_format.partition(";")[0]
+        parts = re.findall(FORMAT_PART, layout)
+        if not digits.isdigit() or "".join(parts) != layout or parts.count("0") < 2:
+            return digits
+        if (spare := len(digits) - parts.count("0")) > 0:
+            parts[parts.index("0") : parts.index("0")] = ["0"] * spare
+        filled = iter(digits.zfill(parts.count("0")))
+        return "".join(next(filled) if x == "0" else x.strip('"').removeprefix("\\") for x in parts)
 
 
 class Table(ABC):

@@ -1,20 +1,15 @@
-"""Reads a sheet of an Excel workbook, and writes one."""
+"""Reads a sheet of an Excel workbook."""
 
-import datetime
-import math
 import re
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
-from decimal import Decimal
-from itertools import chain, islice, pairwise
-from typing import Any, BinaryIO
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice, pairwise
+from typing import Any, BinaryIO, NamedTuple
 
 import openpyxl
-from openpyxl.cell import WriteOnlyCell
-from openpyxl.styles import Font
-from openpyxl.utils import get_column_letter
 
 from rlx_run.errors import Message, RlxError, UsageError, log
 from rlx_run.jobs.tables.opening import DataFile
@@ -24,11 +19,23 @@ from rlx_run.text.row_template import folded
 
 MAX_UNPACKED_BYTES = 1 << 30
 MAX_CELLS = 50_000_000  # with the empty ones before a row's last
-MAX_ROWS, MAX_CELL_LENGTH, EXACT_INTEGERS = 1_048_576, 32_767, 10**15  # Excel's own limits
-# XML cannot hold these characters, so a workbook spells them as _x000D_. A real _x is escaped too.
-ESCAPED = re.compile(r"_x([0-9A-Fa-f]{4})_")
-UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
-NARROWEST, WIDEST, MEASURED_ROWS = 10, 60, 100
+MAX_ROWS = 1_048_576  # as in Excel
+# A character that XML cannot hold is spelled as _x000D_, and so is an underscore before such text.
+ESCAPED = re.compile(r"_x(00[01][0-9A-F]|005F|D[89A-F][0-9A-F]{2}|FFF[EF])_", re.I)
+
+
+class Uncomputed(str):
+    """A formula with no result. pandas writes one for any text that begins with =."""
+
+
+class Failure(str):
+    """What a formula gave in place of a result, such as #N/A."""
+
+
+class Book(NamedTuple):
+    values: Any
+    formulas: Any  # the same workbook with formulas in place of their results, if it has any
+    is_from_library: bool  # which cannot compute a formula, and says so
 
 
 class Sheet(Table):
@@ -38,37 +45,37 @@ class Sheet(Table):
 
     def __init__(self, stream: BinaryIO, file: DataFile, wanted: Sequence[str]) -> None:
         self._name, self._wanted = file.name, {*map(folded, wanted)}
-        self._uncomputed: list[str] = []
-        with _opened(stream, file.name) as book:
-            sheet = self._choose(book.worksheets, file.sheet)
-            self._uncomputed.clear()
-            lines = list(self._read(sheet))
+        with _opened(stream, file.name) as self._book:
+            lines = list(self._read(self._choose(self._book.values.worksheets, file.sheet)))
         if not lines:
             raise RlxError(f"{file.name} is empty; it needs a row of column names")
-        header = self._header(lines[:HEADER_WITHIN_ROWS])
-        for title in lines[: lines.index(header)]:
+        at = lines.index(self._header(lines[:HEADER_WITHIN_ROWS]))
+        for title in lines[:at]:
             where, words = f"row {title.number} of {file.name}", " ".join(_texts(title)).strip()
             log.warning("%s is taken for a title, and left out: %.60s", where, words)
-        if self._uncomputed:
-            log.warning(
-                "cell %s of %s has a formula with no saved result, so it is read as text; to "
-                "compute it, open the workbook and save it",
-                self._uncomputed[0],
-                file.name,
-            )
-        self._first, self._lines = header.number + 1, lines[lines.index(header) + 1 :]
-        table = [header, *self._lines]
+        header, *self._lines = table = lines[at:]
         # A table need not begin in column A.
         self._left = min(next(i for i, c in enumerate(one.cells) if c is not None) for one in table)
         self._right = max(len(line.cells) for line in table)
         self.columns = [cell_text(cell) for cell in self._padded(header.cells)]
+        self._used = [at for at, name in enumerate(self.columns) if folded(name) in self._wanted]
+        if uncomputed := [x.number for x in self.lines() if self._first(x.cells, Uncomputed)]:
+            log.warning(
+                "row %s of %s has a formula with no saved result, so it is read as text (rows "
+                "with one: %s); to compute it, open the workbook and save it",
+                *(uncomputed[0], file.name, f"{len(uncomputed):,}"),
+            )
 
     def lines(self) -> Iterator[Line]:
         """An empty row is only spacing, as a blank line is in a CSV file."""
-        last = self._first - 1
         for line in self._lines:
-            yield Line(line.number, self._padded(line.cells), line.number > last + 1)
-            last = line.number
+            failure = self._first(cells := self._padded(line.cells), Failure)
+            error = RlxError(f"a cell has the error {failure}") if failure else None
+            yield line._replace(cells=cells, error=error)
+
+    def _first(self, cells: list[Any], kind: type[str]) -> str:
+        """Among the columns that are used."""
+        return next((cells[at] for at in self._used if isinstance(cells[at], kind)), "")
 
     def _padded(self, cells: list[Any]) -> list[Any]:
         return (cells + [None] * (self._right - len(cells)))[self._left :]
@@ -85,7 +92,10 @@ class Sheet(Table):
         fitting = [sheet for sheet, lines in filled if lines and self._fits(self._header(lines))]
         if len(fitting) > 1:
             names = ", ".join(sheet.title for sheet in fitting)
-            problem = "several sheets of {} have those columns; give {sheet} one of {}"
+            problem = (
+                "several sheets of {} have those columns; give {sheet} one of {}, or name "
+                "labelled rows as FILE#SHEET"
+            )
             raise UsageError(Message(problem, self._name, names))
         return fitting[0] if fitting else filled[0][0]
 
@@ -93,42 +103,48 @@ class Sheet(Table):
         return self._wanted <= {*map(folded, _texts(line))}
 
     def _header(self, lines: list[Line]) -> Line:
-        """It is wider than any title. If no row has the wanted names, it is the widest."""
-        first, widths = lines[0], [sum(cell is not None for cell in line.cells) for line in lines]
-        if self._fits(first) and (
-            widths[0] > 1 or first.cells[0] is None
-        ):  # pandas' index is unnamed
-            return first
-        wider = [line for at, line in enumerate(lines) if widths[at] > max(widths[:at], default=1)]
-        after_gap = [b for a, b in pairwise(lines) if b.number > a.number + 1 and max(widths) == 1]
-        fitting = filter(self._fits, chain(wider, [first], after_gap))
-        return next(fitting, None) or lines[widths.index(max(widths))]
+        """The widest row that has the wanted names and could begin a table, or else the widest."""
+        first, is_one_column = lines[0], max(map(_filled, lines)) == 1
+        if first.cells[0] is None and _filled(first) > 1 and self._fits(first):
+            return first  # pandas leaves its index unnamed, so that its rows are wider
+        starts = [first, *lines[1:2]] if is_one_column else [first]
+        starts += (b for a, b in pairwise(lines) if b.follows_a_gap or _filled(b) > _filled(a))
+        return max([*filter(self._fits, starts)] or lines, key=_filled)
 
     def _read(self, sheet: Any) -> Iterator[Line]:
         """The rows that are not empty, each up to its last value."""
-        sheet.reset_dimensions()  # which many programs state wrongly
-        count = 0
-        for number, cells in enumerate(sheet.iter_rows(), 1):
-            if number > MAX_ROWS or (count := count + len(cells)) > MAX_CELLS:
+        views = [sheet, self._book.formulas[sheet.title]] if self._book.formulas else [sheet]
+        for view in views:
+            view.reset_dimensions()  # which many programs state wrongly
+        count = last = 0
+        for number, rows in enumerate(zip(*(x.iter_rows() for x in views), strict=True), 1):
+            if number > MAX_ROWS or (count := count + len(rows[0])) > MAX_CELLS:
                 limits = f"{MAX_ROWS:,} rows and {MAX_CELLS:,} cells"
                 raise RlxError(f"a sheet of {self._name} is past the limits of {limits}")
-            values = [None if cell.value in (None, "") else self._value(cell) for cell in cells]
+            values = list(map(self._value, rows[0], rows[-1]))
             while values and values[-1] is None:
                 values.pop()
             if values:
-                yield Line(number, values)
+                yield Line(number, values, number > last + 1)
+                last = number
 
-    def _value(self, cell: Any) -> Any:
-        value = getattr(cell.value, "text", cell.value)  # as an array's formula has
-        if cell.data_type == "f" and not self._uncomputed:
-            self._uncomputed.append(cell.coordinate)
+    def _value(self, cell: Any, as_formula: Any) -> Any:
+        value, is_from_library = cell.value, self._book.is_from_library
+        # XlsxWriter puts a 0 where it has no result.
+        is_blank = cell.data_type == "n" and (value is None or (value == 0 and is_from_library))
+        if as_formula.data_type == "f" and is_blank:
+            return Uncomputed(getattr(as_formula.value, "text", as_formula.value))
+        if value in (None, ""):
+            return None
+        if cell.data_type == "e" and not is_from_library:  # for which #N/A was only text
+            return Failure(value)
         if isinstance(value, str):
             return ESCAPED.sub(lambda match: chr(int(match[1], 16)), value)
         return value if cell.number_format == "General" else Styled(value, cell.number_format)
 
 
 @contextmanager
-def _opened(stream: BinaryIO, name: str) -> Iterator[Any]:
+def _opened(stream: BinaryIO, name: str) -> Iterator[Book]:
     try:
         archive = zipfile.ZipFile(stream)  # which never unpacks more than a part's stated size
         if (size := sum(part.file_size for part in archive.infolist())) > MAX_UNPACKED_BYTES:
@@ -138,82 +154,33 @@ def _opened(stream: BinaryIO, name: str) -> Iterator[Any]:
             )
         if "xl/workbook.xml" not in archive.namelist():
             raise other_workbook(name)
-        # A library that writes a formula cannot compute it, and says so. pandas has it write one
-        # for any text that begins with =, so that text is the cell's value.
-        is_stale = b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml")
+        load = partial(openpyxl.load_workbook, stream, read_only=True, keep_links=False)
         with warnings.catch_warnings(action="ignore"):  # of styles and features that it skips
-            book = openpyxl.load_workbook(stream, True, data_only=not is_stale, keep_links=False)
-            with closing(book):
-                yield book
+            yield Book(
+                load(data_only=True),
+                load() if _has_formulas(archive) else None,
+                b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml"),
+            )
     except (RlxError, MemoryError):
         raise
     except Exception as error:  # openpyxl lets through whatever its parsers raise
         raise RlxError(f"{name} is a damaged workbook: {error}") from None
 
 
+def _has_formulas(archive: zipfile.ZipFile) -> bool:
+    """This is far quicker than parsing every sheet a second time."""
+    for name in archive.namelist():
+        with archive.open(name) as part:
+            block = b""
+            while name.startswith("xl/worksheets/") and (more := part.read(1 << 20)):
+                if re.search(rb"[/:]f>", block := block[-2:] + more):
+                    return True
+    return False
+
+
+def _filled(line: Line) -> int:
+    return sum(cell is not None for cell in line.cells)
+
+
 def _texts(line: Line) -> list[str]:
     return [cell_text(cell) for cell in line.cells]
-
-
-def check_fits(place: int, cells: Sequence[str], where: str) -> None:
-    """Refuses a row that a workbook could not hold. `place` counts from 0."""
-    if place + 2 > MAX_ROWS:
-        problem = f"a workbook holds only {MAX_ROWS - 1:,} rows"
-    elif max(map(len, cells), default=0) > MAX_CELL_LENGTH:
-        problem = (
-            f"{where} has a cell of over {MAX_CELL_LENGTH:,} characters, which no workbook holds"
-        )
-    else:
-        return
-    raise RlxError(Message("{}; write a .csv or .parquet {output}", problem))
-
-
-def write_workbook(
-    file: BinaryIO, names: Sequence[str], rows: Callable[[], Iterator[list[Any]]]
-) -> None:
-    book = openpyxl.Workbook(write_only=True)
-    book.calculation.fullCalcOnLoad = None  # it has no formula
-    sheet, unwritten = book.create_sheet("Answers"), rows()
-    first = list(islice(unwritten, MEASURED_ROWS))
-    for at, column in enumerate(zip(names, *first, strict=True), 1):
-        longest = max(len(cell_text(value)) for value in column)
-        width = min(max(longest + 2, NARROWEST), WIDEST)
-        sheet.column_dimensions[get_column_letter(at)].width = width
-    sheet.freeze_panes = "A2"
-    header = [_cell(sheet, name) for name in names]
-    for cell in header:
-        cell.font = Font(bold=True)
-    sheet.append(header)
-    for row in chain(first, unwritten):
-        sheet.append([_cell(sheet, value) for value in row])
-    book.save(file)
-
-
-def _cell(sheet: Any, value: Any) -> Any:
-    cell: Any = WriteOnlyCell(sheet)
-    if isinstance(value, Styled):
-        cell.value, cell.number_format = value.value, value.number_format
-    elif _is_native(value):
-        cell.value = value
-    elif text := cell_text(value):
-        if len(text) > MAX_CELL_LENGTH:
-            log.warning("an answer was cut to the %s characters that a cell holds", MAX_CELL_LENGTH)
-        # Setting `value` would cut the escapes short, and take = for a formula.
-        cell._value = UNWRITABLE.sub(lambda m: f"_x{ord(m[0]):04X}_", text[:MAX_CELL_LENGTH])
-        cell.data_type = "s"
-    return cell
-
-
-def _is_native(value: Any) -> bool:
-    """Whether Excel can hold it as it is."""
-    match value:
-        case int():
-            return abs(value) < EXACT_INTEGERS
-        case float():
-            return math.isfinite(value)
-        case Decimal():
-            return len(value.as_tuple().digits) <= 15
-        case datetime.date() if value.year < 1900:
-            return False
-    is_time = isinstance(value, datetime.date | datetime.time | datetime.timedelta)
-    return is_time and getattr(value, "tzinfo", None) is None
