@@ -59,6 +59,7 @@ if(PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
 elseif(PROCESSOR MATCHES "^(aarch64|arm64)$" AND NOT MSVC)
   target_compile_definitions(kernels PRIVATE RLX_NEON)
   add_tier(neon "-march=armv8.2-a+dotprod" "")
+  add_tier(neon_i8mm "-march=armv8.2-a+dotprod+i8mm" "")
 endif()
 
 # After the tiers, so that the slowest files start first.

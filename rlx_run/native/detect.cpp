@@ -9,6 +9,8 @@
 #include <cpuid.h>
 #elif defined(RLX_NEON) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(RLX_NEON) && defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
 namespace rlx {
@@ -67,8 +69,16 @@ std::vector<const Tier*> detect() {
         if (avx2) tiers.push_back(&AVX2_TIER);
     }
 #elif defined(RLX_NEON) && defined(__linux__)
-    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) tiers.push_back(&NEON_TIER);
+    constexpr unsigned long I8MM = 1 << 13;  // which older headers do not name
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {
+        if (getauxval(AT_HWCAP2) & I8MM) tiers.push_back(&neon_i8mm_tier());
+        tiers.push_back(&NEON_TIER);
+    }
 #elif defined(RLX_NEON) && defined(__APPLE__)
+    int has_i8mm = 0;
+    size_t size = sizeof has_i8mm;
+    if (sysctlbyname("hw.optional.arm.FEAT_I8MM", &has_i8mm, &size, nullptr, 0) == 0 && has_i8mm)
+        tiers.push_back(&neon_i8mm_tier());
     tiers.push_back(&NEON_TIER);  // every ARM Mac has the dot product
 #endif
     tiers.push_back(&PORTABLE_TIER);

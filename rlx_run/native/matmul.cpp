@@ -43,12 +43,10 @@ Cut cut(const Tier& tier, const Matrix& one, const Matrix& other, int run, int t
 
 size_t scratch_bytes(const Matrix& weight, Cut task) {
     const FormatKernels& format = *weight.format;
-    const size_t for_tables = weight.blocks() * format.table_bytes;
-    const size_t for_batches =
-        weight.blocks() * format.activation_bytes + 2 * sizeof(float) * task.rows;
-    return round_up(weight.blocks() * format.panel_bytes +
-                        task.tokens * std::max(for_tables, format.multiply_batch ? for_batches : 0),
-                    64);
+    const int for_batches = format.multiply_batch ? format.activation_bytes : 0;
+    const size_t for_a_token =
+        weight.blocks() * std::max(format.table_bytes, for_batches) + 2 * sizeof(float) * task.rows;
+    return round_up(weight.blocks() * format.panel_bytes + task.tokens * for_a_token, 64);
 }
 
 // A Projection, for one of its matrices.

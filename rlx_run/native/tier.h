@@ -45,8 +45,8 @@ struct Product {
     size_t blocks;  // in a row
     Rows x;
     int tokens;
-    uint8_t* scratch;
-    bool new_tokens;  // or `scratch` is as this format's last product, of the same tokens, left it
+    uint8_t* scratch;  // as the format asks for, and two floats more for each row of each token
+    bool new_tokens;   // or `scratch` is as this format's last product, of the same tokens, left it
     Rows out;
     int rows;
 };
@@ -68,7 +68,7 @@ struct FormatKernels {
     bool (*quantize)(const float* x, size_t blocks, uint8_t* out);
     void (*multiply)(const Product& job);
     // Where there is one, it is faster for many tiles times about Tier::batch_tokens, and no more.
-    // Its scratch holds the activations of so many tokens, and two floats a row for each.
+    // Its scratch holds the activations of so many tokens.
     void (*multiply_batch)(const Product& job);
 };
 
@@ -132,5 +132,7 @@ struct Tier {
 
 extern const Tier PORTABLE_TIER, AVX2_TIER, AVX2_VNNI_TIER, AVX512_BW_TIER, AVX512_TIER,
     AVX512_VBMI_TIER, NEON_TIER;
+// Made from NEON_TIER, and so only where the processor has i8mm.
+const Tier& neon_i8mm_tier();
 
 }  // namespace rlx

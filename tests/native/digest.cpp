@@ -54,7 +54,7 @@ class Layer {
         Digest digest;
         uint8_t* state = memory(program_.state_bytes() + program_.journal_bytes());
         int start = 0, kept = 0;
-        for (int count : {64, 1, 2, 3, 5}) {
+        for (int count : {53, 11, 1, 2, 3, 5}) {
             Span span{{}, start, count, pages, state, kept, count / 2 % 8, window};
             kept = span.tentative;
             for (int i = 0; i < count; ++i, ++start) span.tokens.push_back(random_() % VOCABULARY);
@@ -159,7 +159,7 @@ int main() {
     for (const Tier* tier : usable_tiers()) {
         for (int i = 0; i < tier->format_count; ++i) {
             const unsigned long long digest = Layer(*tier, tier->formats[i]).digest();
-            std::printf("%s %s %016llx\n", tier->name, tier->formats[i].name, digest);
+            std::printf("%s %s %016llx\n", tier->exact_name, tier->formats[i].name, digest);
         }
     }
 }

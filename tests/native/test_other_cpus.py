@@ -9,6 +9,7 @@ import pytest
 from support import ROOT, TIERS
 
 from rlx_run.checkpoint import blocks
+from rlx_run.native import core
 
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
 TOOLS = ("cmake", CROSS_COMPILER, "qemu-aarch64")
@@ -42,15 +43,18 @@ def test_arm_gives_the_bits_of_x86(tmp_path):
     as_avx512 = "avx512_vnni" in flags and "avx_vnni" not in flags
     x86 = digests(build_digest(tmp_path / "x86", f"-DVNNI_AS_AVX512={as_avx512}"))
     program = build_digest(tmp_path / "arm", **FOR_ARM)
+    with_i8mm = digests("qemu-aarch64", "-cpu", "max", program)
     with_dot_product = digests("qemu-aarch64", "-cpu", "neoverse-n1", program)
     without = digests("qemu-aarch64", "-cpu", "cortex-a72", program)
 
     expected = {name: digest for tier, name, digest in x86 if tier == "portable"}
     assert len(set(expected.values())) == len(blocks.TYPES)
+    assert {tier for tier, _, _ in x86} >= {core.exact_tier(tier) for tier in TIERS}
     for found, tiers in (
-        (x86, TIERS),
-        (with_dot_product, ["neon", "portable"]),
-        (without, ["portable"]),
+        (with_i8mm, {"neon-i8mm", "neon", "portable"}),
+        (with_dot_product, {"neon", "portable"}),
+        (without, {"portable"}),
     ):
-        assert {tier for tier, _, _ in found} == set(tiers)
-        assert [(tier, name) for tier, name, digest in found if digest != expected[name]] == []
+        assert {tier for tier, _, _ in found} == tiers
+    found = x86 + with_i8mm + with_dot_product + without
+    assert [(tier, name) for tier, name, digest in found if digest != expected[name]] == []

@@ -208,6 +208,7 @@ struct IQ4_XS : KQuant<136, FULL_BYTE, BYTE_BIAS, 32, 0> {
 
 // A byte is a fraction of 256, and up to five codes are its digits in base 3. Each byte is given
 // half a lane, where multiplying it by a power of 3 moves its next digits into the high byte.
+#ifndef WITH_OWN_FRACTIONS
 struct Fractions {
     I32 even, odd;
 
@@ -219,6 +220,7 @@ struct Fractions {
     }
     INLINE I32 whole_parts() const { return odd_bytes(even, odd); }
 };
+#endif
 
 INLINE I32 ternary_digit(I32 bytes, int place) {
     constexpr int POWERS[] = {1, 3, 9, 27, 81};

@@ -56,6 +56,16 @@ struct Panel : F {
 template <class F, class Source, int R>
 constexpr bool STREAMS = F::IS_STREAMED && Source::BYTES == F::BYTES && R * LANES == TILE_ROWS;
 
+// A tier may have a better way to share a quad of activations than to broadcast it.
+template <class D>
+INLINE void add_quad(D& dots, const I32* codes, const int8_t* group, int quad) {
+    if constexpr (requires { dots.add(codes, group, quad); }) {
+        dots.add(codes, group, quad);
+    } else {
+        dots.add(codes, splat(read<int32_t>(group + 4 * quad)));
+    }
+}
+
 // Adds one group of weights, times T tokens, to the sums of R vectors of rows. The order of the
 // float operations here and in `multiply_rows` is part of the arithmetic contract.
 template <class F, class Source, int R, int T>
@@ -83,8 +93,7 @@ INLINE void add_group(Block first, int group, const uint8_t* x, size_t stride, F
         I32 codes[R];
         UNROLLED_FOR (int r = 0; r < R; ++r)
             codes[r] = next_codes<Source>(block(r), group * QUADS + quad, runs[r]);
-        UNROLLED_FOR (int t = 0; t < T; ++t)
-            dots[t].add(codes, splat(read<int32_t>(token(t)->codes + 4 * quad)));
+        UNROLLED_FOR (int t = 0; t < T; ++t) add_quad(dots[t], codes, token(t)->codes, quad);
     }
     UNROLLED_FOR (int r = 0; r < R; ++r) {
         UNROLLED_FOR (int t = 0; t < T; ++t) {
@@ -117,10 +126,9 @@ INLINE void add_whole_block(Block first, const uint8_t* x, size_t stride, F32 (&
         for_each<GROUPS, T>(
             [&](int group, int t) { dots[group][t].start(token(t, group)->start); });
         F::for_each_quad(first.moved(0, r), [&](int quad, I32 codes) {
-            UNROLLED_FOR (int t = 0; t < T; ++t) {
-                const int8_t* activations = token(t, quad / QUADS)->codes + quad % QUADS * 4;
-                dots[quad / QUADS][t].add(&codes, splat(read<int32_t>(activations)));
-            }
+            UNROLLED_FOR (int t = 0; t < T; ++t)
+                add_quad(dots[quad / QUADS][t], &codes, token(t, quad / QUADS)->codes,
+                         quad % QUADS);
         });
         for_each<GROUPS, T>([&](int group, int t) {
             const F32 scale = splat(token(t, group)->scale);

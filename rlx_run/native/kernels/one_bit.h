@@ -29,7 +29,7 @@ struct SumTable {
 };
 constexpr int TABLE_BYTES = Q1_0::GROUPS * Q1_0::QUADS * sizeof(SumTable);  // for a block
 
-bool repack_one_bit(const uint8_t* rows, int count, size_t blocks, uint8_t* tile) {
+inline bool repack_one_bit(const uint8_t* rows, int count, size_t blocks, uint8_t* tile) {
     using F = Q1_0;
     const size_t stride = blocks * F::BYTES;
     bool finite = true;
@@ -53,7 +53,7 @@ bool repack_one_bit(const uint8_t* rows, int count, size_t blocks, uint8_t* tile
     return finite;
 }
 
-void read_one_bit_row(const uint8_t* tile, int row, size_t blocks, float* out) {
+inline void read_one_bit_row(const uint8_t* tile, int row, size_t blocks, float* out) {
     using F = Q1_0;
     for (; blocks > 0; --blocks, tile += F::TILE_BYTES) {
         float scales[LANES];
@@ -141,7 +141,7 @@ void look_up_tile(const uint8_t* tile, size_t blocks, Rows x, const SumTable* fi
     }
 }
 
-void multiply_one_bit(const Product& job) {
+inline void multiply_one_bit(const Product& job) {
     const size_t groups = job.blocks * Q1_0::GROUPS;
     const auto tables = [&](int token) {
         return (SumTable*)job.scratch + token * groups * Q1_0::QUADS;
