@@ -42,10 +42,14 @@ class Backend(Protocol):
 
 def prefill(backend: Backend, span: Span, chunk: int) -> Iterator[Floats]:
     """Runs a long span in steps of `chunk` tokens, and yields the logits of each."""
-    for at in range(0, len(span.tokens), chunk):
-        tokens = span.tokens[at : at + chunk]
-        wanted = min(len(tokens), max(0, at + len(tokens) - len(span.tokens) + span.wanted))
-        yield backend.step([Span(span.sequence, tokens, span.start + at, wanted)])
+    start = span.start
+    while start < span.end:
+        end = min(start + chunk, span.end)
+        end = span.layout.whole_until(end) if span.layout else end
+        tokens = span.tokens[start - span.start : end - span.start]
+        wanted = min(len(tokens), max(0, end - span.end + span.wanted))
+        part, start = Span(span.sequence, tokens, start, wanted, layout=span.layout), end
+        yield backend.step([part])
 
 
 def not_finite() -> RlxError:

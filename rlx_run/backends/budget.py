@@ -12,6 +12,7 @@ from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import Message, RlxError, log
 from rlx_run.machine import usable_memory
 from rlx_run.model import ops
+from rlx_run.model.programs import shares_read
 from rlx_run.options.loading import ModelOptions
 
 BASE_BYTES = 100_000_000  # Python, its libraries, the tokenizer and the logits
@@ -77,7 +78,7 @@ def plan(
         problem = "{kv_cache_size} must hold a page of {} tokens, which takes {:,} bytes"
         raise RlxError(Message(problem, PAGE_TOKENS, first))
     reserved = min(groups.bytes_for(options.max_seq or min(context, USUAL_CONTEXT)), kv_bytes)
-    used, left, shares = fixed, set(), ops.shares_read(program)
+    used, left, shares = fixed, set(), shares_read(program)
     for matrix, size in sorted(sizes.items(), key=lambda item: -shares[item[0]]):
         if matrix in mappable and (stays_in_file(matrix) or used + size + reserved > total):
             left.add(matrix)

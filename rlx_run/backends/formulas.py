@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.model import ops
 from rlx_run.model.rope import Rotation
+from rlx_run.model.vision.layout import Layout
 from rlx_run.native import core
 
 
@@ -51,9 +52,9 @@ def activate(x: Floats, activation: ops.Activation) -> Floats:
     if activation == "cdf":
         shares: Floats = np.vectorize(math.erfc, otypes="f")(-x / 2**0.5) / 2
         return shares
-    if activation == "gelu":
-        smooth: Floats = x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
-        return smooth
+    if activation in ("gelu", "tanh_cdf"):
+        smooth: Floats = (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2
+        return x * smooth if activation == "gelu" else smooth
     return x * sigmoid(x) if activation == "silu" else sigmoid(x)
 
 
@@ -70,13 +71,19 @@ def hadamard(x: Floats, block: int) -> Floats:
     return runs.reshape(x.shape)
 
 
-def rotate(x: Floats, positions: NDArray[np.int_], rotation: Rotation) -> Floats:
+def rotate(
+    x: Floats, positions: NDArray[np.int_], rotation: Rotation, layout: Layout | None = None
+) -> Floats:
     pairs = len(rotation.turns)
     head_dim = 2 * pairs + rotation.unrotated
     heads = x.reshape(len(x), x.shape[1] // head_dim, head_dim).copy()
     first = np.arange(pairs) * (2 if rotation.interleaved else 1)
     second = first + (1 if rotation.interleaved else pairs)
-    turn = np.exp(2j * np.pi * np.outer(positions + rotation.shift, rotation.turns))[:, None]
+    places = positions[:, None]
+    if layout and rotation.axes:
+        earlier = np.maximum(positions - rotation.lag, 0)
+        places = layout.places_of(earlier)[:, rotation.axes] + (positions - earlier)[:, None]
+    turn = np.exp(2j * np.pi * (places + rotation.shift) * rotation.turns)[:, None]
     turn *= (
         1
         + rotation.growth * np.log1p((positions + rotation.shift) // rotation.period)[:, None, None]

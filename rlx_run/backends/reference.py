@@ -68,6 +68,8 @@ class ReferenceBackend:
             return np.concatenate([self._run(span) for span in spans])
 
     def _run(self, span: Span) -> Floats:
+        if span.layout:
+            span = span._replace(tokens=span.layout.ids_of(span.tokens))
         results: dict[ops.Op, Floats] = {}
         for op in self._program:
             started = time.perf_counter()
@@ -101,7 +103,15 @@ class ReferenceBackend:
             case ops.Norm():
                 return rms_norm(x, self._weights[op.weight], op.epsilon, op.run)
             case ops.Rope():
-                return rotate(x, positions, op.rotation)
+                return rotate(x, positions, op.rotation, span.layout)
+            case ops.Splice():
+                x = x.copy()
+                for start, rows in span.layout.inserts(span.start, end) if span.layout else ():
+                    inside = (start <= positions) & (positions < start + len(rows))
+                    x[inside] = rows[positions[inside] - start]
+                return x
+            case ops.Clamp():
+                return x.clip(op.low, op.high)
             case ops.Heads():
                 heads = x.reshape(len(x), op.x.width // op.head_dim, op.head_dim)
                 return heads[:, op.order].reshape(len(x), op.width)
@@ -175,6 +185,9 @@ class ReferenceBackend:
         positions = np.arange(span.end - len(x), span.end)
         distances = positions[:, None] - np.arange(span.end)
         hidden = ((distances < 0) & op.is_causal) | (abs(distances) >= (op.window or np.inf))
+        if op.window and span.layout:
+            ends = np.array([span.layout.whole_until(at + 1) for at in positions.tolist()])
+            hidden &= (distances >= 0) | (np.arange(span.end) >= ends[:, None])
         if index:
             hidden |= unchosen(index[0], stored["index"], positions, op.blocks)
         terms = np.where(hidden, np.float32("-inf"), np.float32(0))[None]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from rlx_run.model.vision.layout import Layout
 from rlx_run.native import core
 
 PAGE_TOKENS, MOST_TENTATIVE = core.PAGE_TOKENS, core.MOST_TENTATIVE
@@ -25,6 +26,7 @@ class Span(NamedTuple):
     wanted: int  # how many of the last tokens' logits to return
     tentative: int = 0  # how many of the last tokens the next span may replace
     second: int = 0  # in a pair of texts for an encoder, the position at which the second begins
+    layout: Layout | None = None  # of the sequence's pictures, whose vectors must be ready
 
     @property
     def end(self) -> int:

@@ -138,3 +138,14 @@ def _inherit_settings(vocabulary: Metadata, checkpoint: Checkpoint) -> None:
         wanted = [*PROMPT_SETTINGS, *[TOOL_TEMPLATE] * (PROMPT_SETTINGS[0] not in vocabulary)]
         wanted += [key for key in own if key.startswith("general.sampling.")]
         vocabulary |= {key: own[key] for key in wanted if key in own and key not in vocabulary}
+
+
+def locate_mmproj(name: str, model: Path, progress: Progress = silent) -> Path | None:
+    """`name` is what the user called the model, and `model` is the GGUF file that it stands for."""
+    from rlx_run.checkpoint.mmproj import mmproj_beside
+
+    if os.path.exists(expanded(name)) or not (match := HUB_NAME.fullmatch(name)):  # noqa: PTH110
+        return mmproj_beside(model)
+    from rlx_run.checkpoint.hub.fetch import fetch_mmproj
+
+    return fetch_mmproj(model, match[1], progress, _may_download.get())

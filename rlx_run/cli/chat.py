@@ -1,5 +1,6 @@
 """`chat`."""
 
+import os
 import re
 import sys
 from collections.abc import Generator, Iterator
@@ -16,6 +17,7 @@ from rlx_run.options.base import did_you_mean
 from rlx_run.options.commands import ChatOptions, QuietOptions
 from rlx_run.options.generation import CHAT_REPLY_TOKENS, USUAL_SAMPLING, ReplyOptions
 from rlx_run.options.loading import ModelOptions
+from rlx_run.pictures import Picture, from_user
 
 if TYPE_CHECKING:
     from rlx_run.runner.conversation import Conversation
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
 HELP = """\
 /retry           ask for another reply to your last message
+/image FILE      show the model a picture, with your next message
 /set NAME VALUE  change an option, as in /set temperature 0.2; /set alone lists them
 /system TEXT     set the system message; without TEXT, show it
 /reset           start a new conversation
@@ -68,11 +71,12 @@ def chat(
         is_person = sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()
         if is_person:
             log.info("/help lists the commands")
+        pictures: list[Picture] = []  # for the next message
         for line in messages_typed(given.history) if is_person else _piped_lines():
             if line.strip().lower() in ("/bye", "/exit", "/quit"):
                 break
             try:
-                _take(conversation, line, output.quiet)
+                _take(conversation, line, pictures, output.quiet)
             except RlxError as error:
                 if not is_person:
                     raise
@@ -89,15 +93,30 @@ def _piped_lines() -> Iterator[str]:
         yield from (decode() for _, decode in read_lines(sys.stdin.buffer, "stdin"))
 
 
-def _take(conversation: "Conversation", line: str, quiet: bool) -> None:
-    if line.strip().lower() == "/retry":
+def _take(conversation: "Conversation", line: str, pictures: list[Picture], quiet: bool) -> None:
+    if named := re.fullmatch(r"\s*/image\b\s*(.*?)\s*", line, re.I | re.S):
+        pictures.append(_picture_for(conversation, named[1]))
+    elif line.strip().lower() == "/retry":
         _answer(conversation, conversation.retry(), quiet)
         if conversation.options.temperature == 0 or conversation.options.seed is not None:
             log.info("replies differ only with a temperature above 0 and no seed; see /set")
     elif is_command := re.fullmatch(r"\s*(/(?!/)\S*)(.*)", line, re.S):
         _obey(conversation, is_command[1].lower(), is_command[2].strip())
     elif line.strip():
-        _answer(conversation, conversation.say(re.sub(r"^(\s*)//", r"\1/", line)), quiet)
+        tokens = conversation.say(re.sub(r"^(\s*)//", r"\1/", line), pictures)
+        pictures.clear()
+        _answer(conversation, tokens, quiet)
+
+
+def _picture_for(conversation: "Conversation", name: str) -> Picture:
+    """A terminal puts quotes or backslashes in the name of a file that is dropped on it."""
+    if not name:
+        raise RlxError("/image needs the name of a file")
+    conversation.check_sees()
+    plain = name.strip("'\"")
+    picture = from_user(plain if os.path.exists(plain) else plain.replace("\\ ", " "))  # noqa: PTH110
+    log.info("%s goes with your next message", picture.name)
+    return picture
 
 
 def _answer(

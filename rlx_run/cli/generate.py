@@ -39,9 +39,11 @@ def generate(
     ) and not output.json:
         raise UsageError(Message("{} needs {json}, which is where they are printed", flags[0]))
     from rlx_run.runner.checks import check_prompt, suggesting_truncation
-    from rlx_run.text.chat.inputs import user_prompt
+    from rlx_run.text.chat.inputs import conversation_of, user_prompt
 
     content = _read(given, invocation, may_be_empty=given.raw or options.suffix is not None)
+    if given.image:
+        content = conversation_of(content, given.image)
     builder = family.builder(**vars(model))
     source = builder.progress(terminal.progress).open_source("generate")
     max_seq = model.max_seq or source.config.context_length
@@ -93,7 +95,7 @@ def show_prompt(prompt: "Prompt", options: GenerationOptions, as_json: bool) -> 
     text = prompt.text or prompt.tokenizer.decode(prompt.ids, special=True)
     if as_json:
         truncated = {"truncated_tokens": prompt.truncated_tokens} if options.truncate else {}
-        terminal.write_json({"prompt": text, "prompt_token_ids": prompt.ids} | truncated)
+        terminal.write_json({"prompt": text, "prompt_token_ids": prompt.plain_ids} | truncated)
     else:
         terminal.write(text + "\n")
 

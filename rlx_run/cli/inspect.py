@@ -47,9 +47,19 @@ def _rows(report: dict[str, Any]) -> list[tuple[str, object]]:
         if memory["state_bytes"]:
             fixed += f", {terminal.size(memory['state_bytes'])} of state for each sequence"
         rows.append(("memory", f"{fixed}, and {kv} ({full})"))
+    if images := report["images"]:
+        rows.append(("images", images.get("problem") or _cost(images)))
     if report["problem"]:
         return [*rows, ("cannot run", report["problem"])]
     return [*rows, ("runs with", ", ".join(f"rlx-run {name}" for name in report["commands"]))]
+
+
+def _cost(images: dict[str, int]) -> str:
+    return (
+        f"{terminal.size(images['weights_bytes'])} more of weights; a photo takes "
+        f"{images['tokens']} tokens, and {images['multiplications'] / 1e9:,.0f} billion "
+        "multiplications to encode"
+    )
 
 
 def _listed(values: dict[str, Any]) -> str:

@@ -9,7 +9,7 @@ from rlx_run.cli import terminal
 from rlx_run.cli.command import Invocation
 from rlx_run.errors import Message, RlxError, UsageError, log
 from rlx_run.options.commands import PullOptions, QuietOptions, RemoveOptions, ReportOptions
-from rlx_run.options.loading import WeightsOptions
+from rlx_run.options.loading import SourceOptions, WeightsOptions
 
 
 def pull(
@@ -23,7 +23,7 @@ def pull(
     """
     from rlx_run.checkpoint.detect import format_of, weights_in
     from rlx_run.checkpoint.locate import locate
-    from rlx_run.runner.source import check_runnable
+    from rlx_run.runner.source import ModelSource, check_runnable
 
     name, settings = source.required_weights(), invocation.settings
     is_local = os.path.exists(name)  # noqa: PTH110 - never raises
@@ -33,6 +33,8 @@ def pull(
     if options.alias:
         settings.check_new_alias(options.alias, saved_name)
     path = locate(name, terminal.progress, check_runnable)
+    if options.images:
+        ModelSource(SourceOptions(weights=name), terminal.progress).required_image_encoder()
     if options.alias:
         format_of(weights_in(path, None) if path.is_dir() else path)  # refuses what is no model
         settings.add_alias(options.alias, saved_name)

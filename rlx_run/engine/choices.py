@@ -111,6 +111,7 @@ class Branch(Task):
     ) -> None:
         super().__init__(parent.tokens + ids, parent.lease.renewed())
         self.parent, self._nodes, self._scorer = parent, deque(nodes), scorer
+        self.layout = parent.layout
 
     @property
     def done(self) -> bool:

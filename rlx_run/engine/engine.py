@@ -9,6 +9,7 @@ from rlx_run.backends.span import Span
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.engine.cache.disk import DiskCache
 from rlx_run.engine.draft_model.model import DraftModel
+from rlx_run.engine.pictures import Pictures
 from rlx_run.engine.request import Request
 from rlx_run.engine.sampling import Sampler
 from rlx_run.engine.scheduler import Scheduler, without_draft
@@ -38,7 +39,7 @@ class Engine:
         self.is_lost = False  # until a step succeeds again
         self.backend, self.prefill_chunk, self.disk = backend, prefill_chunk, disk
         self._scheduler = Scheduler(backend, prefill_chunk, disk)
-        self.totals = self._scheduler.totals
+        self.totals, self.pictures = self._scheduler.totals, Pictures()
 
     @property
     def is_idle(self) -> bool:
@@ -65,6 +66,7 @@ class Engine:
             "running": running,
             "waiting": len(requests) - running,
             "model_lost": int(self.is_lost),
+            "pictures_encoded": self.pictures.count,
             **cache.stats(),
         } | {name: self.totals[name] for name in TOTALS}
 
@@ -77,6 +79,8 @@ class Engine:
         with self._changing_pages():
             for task in work:
                 self._scheduler.publish(task)
+        if self.pictures.is_loaded:
+            self.pictures.advance(self._scheduler.tasks())
 
     def sweep(self) -> None:
         """Takes back the pages of requests that have ended."""
@@ -93,6 +97,7 @@ class Engine:
 
     def start_over(self) -> None:
         self._scheduler.start_over()
+        self.pictures.start_over()
         if self.draft_model:
             self.draft_model.start_over()
 
@@ -159,7 +164,9 @@ class Engine:
     def _recover(self, task: Task, span: Span) -> None:
         """Some groups cannot take back a step that failed, or whose results Ctrl-C threw away."""
         if not self.backend.groups.can_resume_at(span.sequence, span.start):
-            past = Span(span.sequence, task.tokens[: span.start], 0, 0)
+            if task.layout:  # A cache may have spared it the pictures that it now needs.
+                self.pictures.finish(task.layout)
+            past = Span(span.sequence, task.tokens[: span.start], 0, 0, layout=task.layout)
             list(prefill(self.backend, past, self.prefill_chunk))
 
     def _record(self, task: Task, span: Span, logits: Floats) -> None:

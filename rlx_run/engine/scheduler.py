@@ -38,11 +38,12 @@ class Scheduler:
         self._to_save: set[Task] = set()  # whose part of this step ends at such a place
 
     def pick(self) -> dict[Task, Span]:
-        tasks, self._to_save = self._tasks(), set()
+        tasks, self._to_save = self.tasks(), set()
         ends = {t: len(t.tokens) for t in tasks if t.is_decoding and self._make_room(t, tasks)}
         if prompts := [t for t in tasks if not (t in ends or t.branches or t.done)]:
             ends |= self._share_chunk(prompts, beside_replies=bool(ends))
-            if not ends:  # the pages are held by requests that wait for their branches
+            # Otherwise, the pages are held by requests that wait for their branches.
+            if not ends and not any(task.awaited for task in prompts):
                 self._preempt(tasks)
         return {task: _span(task, end) for task, end in ends.items()}
 
@@ -80,7 +81,7 @@ class Scheduler:
                 request.branches += islice(request.later_branches, room)
         if (tokens := self.cache_tokens) != self.cache.tokens:
             self.cache.resize(tokens)
-            for _ in (tasks := self._tasks()):
+            for _ in (tasks := self.tasks()):
                 if self.cache.is_overdrawn:
                     self._preempt(tasks)
         if self._disk:
@@ -91,10 +92,10 @@ class Scheduler:
         self.cache = PrefixCache(self._backend, self._disk)
         if self._disk:
             self._disk.start_over()
-        for task in self._tasks():
+        for task in self.tasks():
             task.computed, task.lease = 0, task.lease.renewed()
 
-    def _tasks(self) -> list[Task]:
+    def tasks(self) -> list[Task]:
         """Oldest first."""
         return [task for request in self.requests.copy() for task in (request, *request.branches)]
 
@@ -126,11 +127,13 @@ class Scheduler:
             if task.is_indivisible:
                 end = len(task.tokens)
             first_row = max(start, task.first_wanted) if task.is_scored else end
-            end = min(end, first_row + rows // divisor)
+            end = min(end, first_row + rows // divisor, task.ready_until)
+            if task.layout and end > start:
+                end = task.layout.whole_until(end)
             if place := self._place_to_save(task, start, end, prompts):
                 self._to_save.add(task)
                 end = place
-            rows -= max(0, end - first_row)
+            rows = max(0, rows - max(0, end - first_row))
             if end > start:
                 ends[task], tokens = end, tokens - (end - start)
         return ends
@@ -211,7 +214,8 @@ def without_draft(task: Task, span: Span) -> Span:
 def _span(task: Task, end: int) -> Span:
     start = task.computed
     wanted = max(0, end - max(start, task.first_wanted))
-    return Span(task.lease.sequence, task.tokens[start:end], start, wanted, second=task.second)
+    tokens = task.tokens[start:end]
+    return Span(task.lease.sequence, tokens, start, wanted, second=task.second, layout=task.layout)
 
 
 def _will_serve(running: Task, waiting: Task) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from rlx_run.checkpoint.blocks import Floats
 from rlx_run.engine.cache.tree import Lease
 from rlx_run.engine.sampling import Sampler
+from rlx_run.model.vision.layout import Encoding, Layout
 
 
 class Task(ABC):
@@ -16,6 +17,7 @@ class Task(ABC):
     # Each token of such a task sees the later ones too, so one step runs all, and none is reused.
     is_indivisible = False
     second = 0  # in a pair of texts for an encoder, the position at which the second begins
+    layout: Layout | None = None  # of its pictures
     reply_start = 0  # how many of its first tokens the next turn of a conversation will repeat
 
     def __init__(self, tokens: list[int], lease: Lease) -> None:
@@ -43,6 +45,20 @@ class Task(ABC):
     def reusable(self) -> int:
         """How many of its first tokens may come from the cache."""
         return 0 if self.is_indivisible else self.first_wanted
+
+    @property
+    def ready_until(self) -> int:
+        """How far it can be computed before another picture must be encoded."""
+        run = self.layout and self.layout.first_unready(self.computed)
+        return max(run.start, self.computed) if run else len(self.tokens)
+
+    @property
+    def awaited(self) -> Encoding | None:
+        """The picture without which it cannot go on, now that it has its memory."""
+        if not (self.layout and self.lease.pages) or self.done:
+            return None
+        run = self.layout.first_unready(self.computed)
+        return run.encoding if run and run.start <= self.computed else None
 
     @property
     def is_decoding(self) -> bool:

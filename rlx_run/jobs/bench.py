@@ -16,7 +16,8 @@ from rlx_run.backends.span import PAGE_TOKENS, Sequence, Span
 from rlx_run.backends.widening import runnable
 from rlx_run.errors import Message, RlxError, log
 from rlx_run.machine import usable_cores
-from rlx_run.model.ops import Attention, DeltaNet, shares_read
+from rlx_run.model.ops import Attention, DeltaNet
+from rlx_run.model.programs import shares_read
 from rlx_run.native import chosen_tier, core
 from rlx_run.options.commands import BenchOptions
 from rlx_run.options.loading import ModelOptions

@@ -6,11 +6,15 @@ from typing import Any
 from rlx_run.backends.cache.groups import CacheGroups
 from rlx_run.backends.span import PAGE_TOKENS
 from rlx_run.checkpoint.adapter import Adapter
+from rlx_run.checkpoint.locate import without_downloads
 from rlx_run.errors import RlxError, log, spelled
 from rlx_run.families import commands_for
+from rlx_run.options.generation import TemplateOptions
 from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import Progress
 from rlx_run.runner.source import ModelSource
+
+PHOTO = 4000, 3000
 
 
 def describe(options: ModelOptions, progress: Progress) -> dict[str, Any]:
@@ -27,6 +31,7 @@ def describe(options: ModelOptions, progress: Progress) -> dict[str, Any]:
         "adapters": [],
         "memory": None,
         "tokenizer": None,
+        "images": None,
         "commands": [],
         "problem": None,
     }
@@ -43,6 +48,7 @@ def describe(options: ModelOptions, progress: Progress) -> dict[str, Any]:
         report["memory"] = _memory(source, options)
     except RlxError as error:
         return report | {"problem": spelled(error)}
+    report["images"] = _images(source)
     commands = commands_for(checkpoint.architecture) if source.use == "generate" else [source.use]
     return report | {"commands": commands}
 
@@ -64,6 +70,22 @@ def _tokenizer(source: ModelSource) -> dict[str, Any]:
         "bos_id": tokenizer.bos_id if tokenizer.adds_bos else None,
         "end_ids": sorted(tokenizer.end_ids),
         "chat_template": bool(tokenizer.chat_template),
+    }
+
+
+def _images(source: ModelSource) -> dict[str, Any] | None:
+    """What a photo costs by default. An encoder that is not downloaded yet stays so."""
+    try:
+        with without_downloads():
+            if not (encoder := source.image_encoder):
+                return None
+    except RlxError as error:
+        return {"problem": spelled(error)}
+    plan = encoder.plan(PHOTO, TemplateOptions.image_tokens)
+    return {
+        "weights_bytes": encoder.weight_bytes,
+        "tokens": plan.tokens,
+        "multiplications": encoder.multiplications(plan),
     }
 
 

@@ -14,7 +14,6 @@ from rlx_run.errors import RlxError
 from rlx_run.model.archs.base import Architecture
 from rlx_run.model.config import LlamaBaseConfig
 from rlx_run.model.gguf_keys import HARMLESS_KEYS
-from rlx_run.model.hadamard import RotatedBasis
 from rlx_run.model.layers import Layers
 from rlx_run.model.ops import Op, in_order
 from rlx_run.model.weights import Weights
@@ -114,11 +113,10 @@ def build_program(
 ) -> list[Op]:
     """The operations that turn tokens into the logits of the wanted ones, or into a pooled row."""
     weights = Weights(checkpoint.path, tensors, adapters)
-    basis = RotatedBasis(checkpoint.metadata, config.tied_embeddings)
-    layers = Layers(config, weights, basis, kv_type, context, drafts)
+    layers = Layers(config, weights, checkpoint.metadata, kv_type, context, drafts)
     logits = ARCHITECTURES[config.arch].forward(config, layers)
     weights.refuse_leftovers()
-    basis.refuse_leftovers(weights.skipped)
+    layers.basis.refuse_leftovers(weights.skipped)
     program = in_order(logits)
     if block := layers.draft_block:
         program.insert(program.index(block.hidden) + 1, block)

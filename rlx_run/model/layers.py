@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rlx_run.checkpoint.base import EMBEDDING, HEAD
+from rlx_run.checkpoint.base import EMBEDDING, HEAD, Metadata
 from rlx_run.checkpoint.embedding_keys import DENSE_NAMES
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import Message, RlxError
@@ -23,14 +23,15 @@ class Layers:
         self,
         config: LlamaBaseConfig,
         weights: Weights,
-        basis: RotatedBasis,
+        metadata: Metadata,
         kv_type: str,
         context: int,
         drafts: bool = False,
     ) -> None:
         """If it `drafts`, one more layer follows the model's own, and needs every token."""
         self.kv_type, self.context, self.epsilon = kv_type, context, config.rms_norm_eps
-        self._config, self.weights, self.basis = config, weights, basis
+        self._config, self.weights, self.metadata = config, weights, metadata
+        self.basis = RotatedBasis(metadata, config.tied_embeddings)
         self._embedding = weights.take(EMBEDDING, config.vocab_size, config.hidden_size)
         self.drafts = drafts
         self.last_layer = config.num_layers - 1 + drafts if config.IS_CAUSAL else -1
@@ -43,6 +44,10 @@ class Layers:
         for a, b in self.weights.updates(EMBEDDING, self._embedding.shape[::-1]):
             x = Linear(ops.Embed(a, scale), b, residual=x)
         return x
+
+    def inputs(self, scale: float = 1.0) -> Op:
+        """`embed`, for a model whose tokens may stand for the vectors of a picture."""
+        return ops.Splice(self.embed(scale))
 
     def norm(self, x: Op, name: str, size: int | None = None) -> ops.Norm:
         weight = self.weights.take(f"{name}.weight", size or x.width)

@@ -12,8 +12,9 @@ from rlx_run.model.rope import Rotation
 from rlx_run.native import core
 
 # "gelu" is its approximation by tanh. The exact one is x times "cdf", the normal distribution's.
-# "clamped" is gpt-oss's, which also limits what it multiplies.
-Activation = Literal["silu", "sigmoid", "gelu", "cdf", "exact_gelu", "clamped"]
+# "tanh_cdf" is what the approximation multiplies by. "clamped" is gpt-oss's,
+# which also limits what it multiplies.
+Activation = Literal["silu", "sigmoid", "gelu", "cdf", "exact_gelu", "clamped", "tanh_cdf"]
 
 
 class Op:
@@ -45,6 +46,20 @@ class Embed(Op):
     @property
     def matrices(self) -> list[Tensor]:
         return [self.table]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Splice(Op):
+    """The rows of x, but for those of a picture's tokens, which its vectors replace."""
+
+    x: Op
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Clamp(Op):
+    x: Op
+    low: float
+    high: float
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -362,8 +377,11 @@ class Concat(Op):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Previous(Op):
-    """In a draft block, the hidden state of the token before each one. The first gets zeros."""
+class Given(Op):
+    """Rows that a step takes from its caller.
+
+    In a draft block, each is the hidden state of the token before, and the first is zeros.
+    """
 
     size: int
 
@@ -379,7 +397,7 @@ class BlockResults(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DraftBlock(Op):
-    """A small program of its own, which predicts the next token from a token and `Previous`.
+    """A small program of its own, which predicts the next token from a token and `Given`.
 
     The model's logits do not depend on it. It keeps its keys and values beside the model's.
     """
@@ -396,13 +414,6 @@ class DraftBlock(Op):
         return [matrix for op in self.program for matrix in op.matrices]
 
 
-def with_inner(program: list[Op]) -> list[Op]:
-    """With the operations of any draft block before it."""
-    return [
-        one for op in program for one in (*(op.program if isinstance(op, DraftBlock) else ()), op)
-    ]
-
-
 def in_order(result: Op) -> list[Op]:
     """Every operation that `result` needs, each after its inputs, and `result` last."""
     inputs: dict[Op, list[Op]] = {}
@@ -412,16 +423,3 @@ def in_order(result: Op) -> list[Op]:
             inputs[op] = op.inputs
             pending += op.inputs
     return list(TopologicalSorter(inputs).static_order())
-
-
-def shares_read(program: list[Op]) -> dict[Tensor, float]:
-    """How much of each matrix one token is multiplied by."""
-    shares = {matrix: 0.0 for op in program for matrix in op.matrices}
-    for op in program:
-        if isinstance(op, DraftBlock):  # It runs only while its drafts pay.
-            drafted = shares_read(op.program).items()
-            shares |= {matrix: max(shares[matrix], share / 10) for matrix, share in drafted}
-        elif not isinstance(op, Embed | Ngrams):
-            share = op.used / op.scores.width if isinstance(op, Experts) else 1.0
-            shares |= dict.fromkeys(op.matrices, share)
-    return shares

@@ -25,6 +25,9 @@ class Rotation:
     # The magnitude is multiplied by 1 + growth * ln(1 + the whole periods in the position).
     growth: float = 0.0
     period: int = 1
+    # With these, pair i turns by a token's place on the axis axes[i]. In a text, that is p on all.
+    axes: tuple[int, ...] = ()
+    lag: int = 0  # A token then has the place of the one so far before it, plus this.
 
 
 @dataclass(frozen=True)

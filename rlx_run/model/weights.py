@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from rlx_run.checkpoint import blocks
 from rlx_run.checkpoint.adapter import Adapter, Update
 from rlx_run.checkpoint.base import T
 from rlx_run.checkpoint.tensor import Tensor
@@ -44,6 +45,11 @@ class Weights:
         if tensor is None:
             raise RlxError(f"{self._source} lacks the tensor {name}; it is not a whole model")
         return tensor
+
+    def number(self, name: str) -> float | None:
+        """A tensor of one value, which may be infinite."""
+        tensor = self.optional(name, 1)
+        return float(blocks.decode(tensor.type, tensor.read(0, 1)).item()) if tensor else None
 
     def height(self, name: str) -> int:
         """For a matrix whose size no setting gives. 0 if there is none."""

@@ -83,6 +83,8 @@ class Rope:
         shift: int,
         growth: float,
         period: int,
+        axes: Sequence[int],
+        lag: int,
         /,
     ) -> None: ...
 
@@ -93,6 +95,7 @@ class Activation(Enum):
     cdf = 3
     exact_gelu = 4
     clamped = 5
+    tanh_cdf = 6
 
 class Lookup(Enum):
     token = 0
@@ -112,9 +115,11 @@ class DeltaNet:
     ) -> None: ...
 
 _Bytes = NDArray[np.uint8]
+_Layout = tuple[Sequence[tuple[int, NDArray[np.float32]]], NDArray[np.int32], int, bool]
 _Span = tuple[
-    Sequence[int], int, int, Sequence[Page], _Bytes | None, int, int, int, list[_Bytes], int
-]
+    Sequence[int], int, int, Sequence[Page], _Bytes | None, int, int, int, list[_Bytes], int,
+    _Layout | None,
+]  # fmt: skip
 
 # A Program points into its matrices' memory: keep them for as long as it.
 class Program:
@@ -133,6 +138,8 @@ class Program:
     def pool(self, slot: int, x: Value, is_mean: bool, /) -> Value: ...
     def given(self, slot: int, width: int, /) -> Value: ...
     def emit(self, x: Value, /) -> Value: ...
+    def splice(self, x: Value, /) -> Value: ...
+    def clamp(self, slot: int, x: Value, low: float, high: float, /) -> Value: ...
     def concat(self, slot: int, x: Value, y: Value, /) -> Value: ...
     def select(self, slot: int, x: Value, /) -> Value: ...
     def heads(self, slot: int, x: Value, size: int, order: Sequence[int], /) -> Value: ...
@@ -199,6 +206,8 @@ class Program:
         out: NDArray[np.float32],
         given: NDArray[np.float32] | None = None,
         emitted: NDArray[np.float32] | None = None,
+        piece: int = 0,
+        pieces: int = 1,
     ) -> bool: ...
 
 class StandardFloats:

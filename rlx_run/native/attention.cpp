@@ -88,6 +88,10 @@ Value Program::attend(int slot, Value queries, const Cache& cache, std::vector<V
     };
     const auto end_seen = [=](const Token& token) {
         const int ahead = token.span->start + int(token.span->tokens.size()) - token.position;
+        const Layout& layout = token.span->layout;
+        if (const Insert* own =
+                window && layout.sees_ahead ? layout.insert_at(token.position) : nullptr)
+            return std::min(own->start + own->count, token.position + ahead);
         return token.position + (is_causal ? 1 : window ? std::min(window, ahead) : ahead);
     };
     const Value out{slot, queries.width, queries.wanted_only, nullptr, new_epilogue(dims)};

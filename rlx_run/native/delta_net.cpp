@@ -15,7 +15,7 @@ constexpr double FORGOTTEN = -40;
 // What one key head reads of a token is a row: its query, key and values, each padded to whole
 // strips, and then the alpha and beta of each value. Its state is the strips of each value head,
 // and then the channels of the last tokens, for the convolution.
-struct Layout {
+struct Offsets {
     int key_heads, key_dim, sharers, value_dim, taps;
     size_t key_room = round_up(key_dim, TILE_ROWS), value_room = round_up(value_dim, TILE_ROWS);
     size_t channels = 2 * key_room + sharers * value_room;
@@ -37,7 +37,7 @@ struct Layout {
 };
 
 // For each key head and tap, the weights of its channels.
-std::vector<float> regrouped(const std::vector<float>& convolution, const Layout& at) {
+std::vector<float> regrouped(const std::vector<float>& convolution, const Offsets& at) {
     std::vector<float> weights(at.key_heads * at.taps * at.channels);
     for (int head = 0; head < at.key_heads; ++head) {
         at.for_each_run(head, [&](size_t from, size_t to, int count) {
@@ -74,7 +74,7 @@ Value Program::delta_net(int slot, Value qkv, Value alpha, Value beta, const Del
                 net.log_decays.size() == size_t(heads) && net.step_biases.size() == size_t(heads) &&
                 !net.convolution.empty() && net.convolution.size() % qkv.width == 0,
             "bad sizes for a delta net");
-    const Layout at{net.key_heads, net.key_dim, heads / net.key_heads, width / heads,
+    const Offsets at{net.key_heads, net.key_dim, heads / net.key_heads, width / heads,
                     int(net.convolution.size() / qkv.width)};
     const size_t state_at = state_bytes_, journal_at = journal_bytes_;
     state_bytes_ += sizeof(float) * at.key_heads * at.state;

@@ -31,17 +31,32 @@ struct Page {
     Array<uint8_t> memory;
 };
 
+// A Layout's fields, in their order. Each insert is its start and its rows.
+using LayoutFields = std::tuple<std::vector<std::tuple<int, Array<const float, 2>>>,
+                                Array<const int32_t, 2>, int, bool>;
+
+Layout layout_of(const LayoutFields& fields) {
+    const auto& [inserts, places, drift, sees_ahead] = fields;
+    require(places.shape(1) == Layout::AXES, "places of the wrong shape");
+    Layout layout{{}, {places.data(), places.size()}, drift, sees_ahead};
+    for (const auto& [start, rows] : inserts) {
+        require(start >= 0, "an insert starts before its sequence");
+        layout.inserts.push_back({start, int(rows.shape(0)), int(rows.shape(1)), rows.data()});
+    }
+    return layout;
+}
+
 // A Span's fields, in their order. Its window's pages follow the number of those before them.
 using SpanFields =
     std::tuple<std::vector<int32_t>, int, int, std::vector<Page*>, std::optional<Array<uint8_t>>,
-               int, int, uint32_t, std::vector<Array<uint8_t>>, int>;
+               int, int, uint32_t, std::vector<Array<uint8_t>>, int, std::optional<LayoutFields>>;
 
 bool run(Program& program, Pool& pool, const std::vector<SpanFields>& parts, Value result,
          Array<float, 2> out, std::optional<Array<const float, 2>> given,
-         std::optional<Array<float, 2>> emitted) {
+         std::optional<Array<float, 2>> emitted, int piece, int pieces) {
     std::vector<Span> spans;
     for (const auto& [tokens, start, wanted, pages, state, replayed, tentative, behind, window,
-                      second] : parts) {
+                      second, layout] : parts) {
         require(!state || state->size() >= program.state_bytes() + program.journal_bytes(),
                 "a state is too small");
         spans.push_back(
@@ -51,13 +66,14 @@ bool run(Program& program, Pool& pool, const std::vector<SpanFields>& parts, Val
             spans.back().pages.push_back(page->memory.data());
         }
         spans.back().second = second;
+        if (layout) spans.back().layout = layout_of(*layout);
         spans.back().window_pages.resize(behind);
         for (const Array<uint8_t>& page : window) {
             require(page.size() >= program.window_page_bytes(), "a page is too small");
             spans.back().window_pages.push_back(page.data());
         }
     }
-    Exchange exchange;
+    Exchange exchange{{}, {}, piece, pieces};
     if (given) exchange.given = {given->data(), given->size()};
     if (emitted) exchange.emitted = {emitted->data(), emitted->size()};
     const nb::gil_scoped_release released;
@@ -106,15 +122,16 @@ void bind_program(nb::module_& m) {
         .def(nb::init<int, bool, int, float, bool, Floats, Floats>());
     nb::class_<Index>(m, "Index").def(nb::init<Value, Value, int>());
     nb::class_<Ngrams>(m, "Ngrams").def(nb::init<Numbers, Numbers, Numbers, uint64_t>());
-    nb::class_<Rope>(m, "Rope").def(
-        nb::init<std::vector<double>, double, bool, int, int, double, int>());
+    nb::class_<Rope>(m, "Rope").def(nb::init<std::vector<double>, double, bool, int, int, double,
+                                             int, std::vector<int>, int>());
     nb::enum_<Activation>(m, "Activation")
         .value("sigmoid", Activation::SIGMOID)
         .value("silu", Activation::SILU)
         .value("gelu", Activation::GELU)
         .value("cdf", Activation::CDF)
         .value("exact_gelu", Activation::EXACT_GELU)
-        .value("clamped", Activation::CLAMPED);
+        .value("clamped", Activation::CLAMPED)
+        .value("tanh_cdf", Activation::TANH_CDF);
     nb::enum_<Lookup>(m, "Lookup")
         .value("token", Lookup::TOKEN)
         .value("position", Lookup::POSITION)
@@ -166,6 +183,8 @@ void bind_program(nb::module_& m) {
         .def("embed", &Program::embed)
         .def("given", &Program::given)
         .def("emit", &Program::emit)
+        .def("splice", &Program::splice)
+        .def("clamp", &Program::clamp)
         .def("concat", &Program::concat)
         .def("select", &Program::select)
         .def("pool", &Program::pool)
@@ -197,7 +216,8 @@ void bind_program(nb::module_& m) {
         .def("ngrams", &Program::ngrams)
         .def("delta_net", &Program::delta_net)
         .def("run", &run, "pool"_a, "spans"_a, "result"_a, "out"_a.noconvert(),
-             "given"_a.noconvert() = nb::none(), "emitted"_a.noconvert() = nb::none());
+             "given"_a.noconvert() = nb::none(), "emitted"_a.noconvert() = nb::none(),
+             "piece"_a = 0, "pieces"_a = 1);
 }
 
 void bind_math(nb::module_& m) {

@@ -83,29 +83,32 @@ bool Program::run(Pool& pool, const std::vector<Span>& spans, Value result, floa
         }
     }
     require(size == tokens(result).size() * result.width, "output of the wrong size");
+    require(exchange.piece >= 0 && exchange.piece < exchange.pieces, "no such piece");
+    const size_t first = operations_.size() * exchange.piece / exchange.pieces;
+    const size_t end = operations_.size() * (exchange.piece + 1) / exchange.pieces;
     pool_ = &pool, exchange_ = exchange, finite_ = true;
     workers_.resize(pool.threads());
-    for (RotationTable& table : rotations_) fill(table);
+    for (RotationTable& table : rotations_)
+        if (first == 0) fill(table);
     for (Value value : outputs_) slots_[value.slot].reserve(row_count(value) * value.stride);
 
     auto before = std::chrono::steady_clock::now();
-    for (size_t i = 0; i < operations_.size() && finite_; ++i) {
+    for (size_t i = first; i < end && finite_; ++i) {
         operations_[i]();
         const auto now = std::chrono::steady_clock::now();
         seconds_[i] += std::chrono::duration<double>(now - before).count();
         before = now;
     }
-    if (!finite_) return false;
+    if (!finite_ || end < operations_.size()) return finite_;
 
     const int shares = (result.width + ELEMENTS_PER_SHARE - 1) / ELEMENTS_PER_SHARE;
     const int grain = 1 + ELEMENTS_PER_SHARE / result.width;
     pool.run(int(tokens(result).size()) * shares, grain, [&](int index, int) {
-        const int token = index / shares, first = index % shares * ELEMENTS_PER_SHARE;
-        const float* from = row(result, token) + first;
-        float* to = out + size_t(token) * result.width + first;
+        const int token = index / shares, left = index % shares * ELEMENTS_PER_SHARE;
+        const float* from = row(result, token) + left;
+        float* to = out + size_t(token) * result.width + left;
         int infinite = 0;
-        for (int i = 0, count = std::min(ELEMENTS_PER_SHARE, result.width - first); i < count;
-             ++i) {
+        for (int i = 0, count = std::min(ELEMENTS_PER_SHARE, result.width - left); i < count; ++i) {
             to[i] = from[i] + 0.0f;  // turns -0 into 0
             infinite |= !(std::abs(from[i]) < INFINITY);
         }

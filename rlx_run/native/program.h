@@ -16,6 +16,35 @@ namespace rlx {
 // The tokens that a journal holds.
 constexpr int MOST_TENTATIVE = 15;
 
+// The vectors of a picture, which stand in the places of some tokens.
+struct Insert {
+    int start, count, width;
+    const float* rows;
+};
+
+// What pictures change in a sequence.
+struct Layout {
+    static constexpr int AXES = 3;
+
+    std::vector<Insert> inserts{};
+    // Where each of the first tokens is on each axis, for a Rope that has `axes`. Any later one is
+    // at its position plus `drift`.
+    std::span<const int32_t> places{};
+    int drift = 0;
+    bool sees_ahead =
+        false;  // In a layer with a window, a picture's token sees its later ones too.
+
+    int place(int position, int axis) const {
+        const size_t at = size_t(position) * AXES + axis;
+        return at < places.size() ? places[at] : position + drift;
+    }
+    const Insert* insert_at(int position) const {
+        for (const Insert& one : inserts)
+            if (position >= one.start && position - one.start < one.count) return &one;
+        return nullptr;
+    }
+};
+
 // Consecutive tokens of one sequence. Logits are wanted for the last `wanted` of them.
 struct Span {
     std::vector<int32_t> tokens;
@@ -28,12 +57,15 @@ struct Span {
     // For the layers with a sliding window. They are null behind it.
     std::vector<uint8_t*> window_pages{};
     int second = 0;  // in a pair of texts, the position at which the second begins
+    Layout layout{};
 };
 
 // Rows that a step takes from its caller, and rows besides its result that it hands back.
 struct Exchange {
     std::span<const float> given{};
     std::span<float> emitted{};
+    // A step may be run in pieces, in their order and with no other step between them.
+    int piece = 0, pieces = 1;
 };
 
 // What picks a token's row of a table.
@@ -48,6 +80,8 @@ struct Rope {
     // The magnitude is multiplied by 1 + growth * ln(1 + the whole periods in the position).
     double growth = 0;
     int period = 1;
+    std::vector<int> axes{};  // of Layout::places, for each pair. With none, it turns by position
+    int lag = 0;              // A token then has the place of the one so far before it, plus this.
 
     bool operator==(const Rope&) const = default;
 };
@@ -165,6 +199,9 @@ class Program {
     // The rows of `Exchange::given`, and the copying of x to `Exchange::emitted`.
     Value given(int slot, int width);
     Value emit(Value x);
+    // Writes the rows of each span's inserts over those of x.
+    Value splice(Value x);
+    Value clamp(int slot, Value x, float low, float high);
     Value concat(int slot, Value x, Value y);
     Value select(int slot, Value x);
     // For each wanted token, the mean of its span's rows, or else the first of them.

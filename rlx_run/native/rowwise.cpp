@@ -44,6 +44,30 @@ Value Program::emit(Value x) {
     });
 }
 
+Value Program::splice(Value x) {
+    require(!x.wanted_only && !x.quantized_for, "splice takes all rows, as floats");
+    const Value out{x.slot, x.width, false};
+    return append(out, [=, this] {
+        for (const auto& [span, position, index] : tokens(out)) {
+            const Insert* insert = span->layout.insert_at(position);
+            if (!insert) continue;
+            require(insert->width == x.width, "inserted rows of the wrong size");
+            const float* from = insert->rows + size_t(position - insert->start) * x.width;
+            std::copy_n(from, x.width, row(out, index));
+        }
+    });
+}
+
+Value Program::clamp(int slot, Value x, float low, float high) {
+    require(!x.quantized_for && low <= high, "bad limits");
+    const Value out{slot, x.width, x.wanted_only};
+    return append_columns(out, x, TILE_ROWS, [=, this](int token, int first, int count) {
+        const float* from = row(x, token) + first;
+        std::transform(from, from + count, row(out, token) + first,
+                       [=](float value) { return std::clamp(value, low, high); });
+    });
+}
+
 Value Program::concat(int slot, Value x, Value y) {
     require(!x.quantized_for && !y.quantized_for && x.wanted_only == y.wanted_only,
             "parts of different shapes");
@@ -192,12 +216,17 @@ void Program::fill(RotationTable& table) {
     const size_t pairs = rope.turns.size();
     table.rows.resize(tokens_[0].size() * 2 * pairs);
     pool_->run(int(tokens_[0].size()), 8, [&](int token, int) {
-        const int position = tokens_[0][token].position + rope.shift;
+        const auto& [span, unshifted, _] = tokens_[0][token];
+        const int position = unshifted + rope.shift, lag = std::min(rope.lag, unshifted);
         const double stretch = rope.growth ? portable_log(1 + position / rope.period) : 0;
         const double magnitude = rope.magnitude * (1 + rope.growth * stretch);
         float* to = &table.rows[token * 2 * pairs];
         for (size_t i = 0; i < pairs; ++i) {
-            const Rotation rotation = portable_rotation(rope.turns[i] * position);
+            const int place =
+                rope.axes.empty()
+                    ? position
+                    : span->layout.place(unshifted - lag, rope.axes[i]) + lag + rope.shift;
+            const Rotation rotation = portable_rotation(rope.turns[i] * place);
             to[i] = float(rotation.cos * magnitude);
             to[pairs + i] = float(rotation.sin * magnitude);
         }
@@ -209,6 +238,9 @@ Value Program::rope(int slot, Value x, const Rope& rope) {
     require(!x.quantized_for && pairs > 0 && rope.unrotated >= 0 && x.width % dims == 0 &&
                 rope.shift >= 0 && rope.period > 0,
             "bad sizes for rope");
+    require((rope.axes.empty() || rope.axes.size() == size_t(pairs)) && rope.lag >= 0 &&
+                std::ranges::all_of(rope.axes, [](unsigned axis) { return axis < Layout::AXES; }),
+            "bad axes for rope");
     const auto known = std::ranges::find(rotations_, rope, &RotationTable::rope);
     RotationTable* table =
         known == rotations_.end() ? &rotations_.emplace_back(RotationTable{rope, {}}) : &*known;

@@ -24,8 +24,9 @@ constexpr int MAX_HEAD_DIM = 1024;
 constexpr int HADAMARD_RUN = 16;
 
 // GELU is its approximation by tanh. The exact one is x times the normal distribution's CDF.
-// CLAMPED is gpt-oss's, which also limits what it multiplies.
-enum class Activation { SIGMOID, SILU, GELU, CDF, EXACT_GELU, CLAMPED };
+// TANH_CDF is what the approximation multiplies by. CLAMPED is gpt-oss's, which also limits what it
+// multiplies.
+enum class Activation { SIGMOID, SILU, GELU, CDF, EXACT_GELU, CLAMPED, TANH_CDF };
 
 // The grids of the IQ formats, which the caller fills before it uses one. An entry has a nibble for
 // each weight, the rank of its level: weight i is in byte i % 4, and from 4 on in its high nibble.

@@ -66,6 +66,9 @@ class PromptOptions(ShownPromptOptions, FramingOptions, TextOptions):
         holds_input=True,
         overrides=("raw",),
     )
+    image: tuple[str, ...] = prompting(
+        (), repeatable(path()), "Show the model a picture, before the text. Repeatable."
+    )
     prompt_ids: list[int] | None = prompting(
         None,
         types.TOKEN_IDS,
@@ -76,7 +79,8 @@ class PromptOptions(ShownPromptOptions, FramingOptions, TextOptions):
 
     def _check(self) -> None:
         super()._check()
-        self.refuse_beside("prompt_ids", "prompt", "prompt_file", "messages", "system")
+        self.refuse_beside("prompt_ids", "prompt", "prompt_file", "messages", "system", "image")
+        self.refuse_beside("image", "raw")
         self.refuse_beside("messages", "raw")
 
 
@@ -194,6 +198,11 @@ class BatchOptions(ShownPromptOptions, JobOptions):
         None, path(), "The .csv, .xlsx, .parquet or .jsonl file to write; - is stdout.", "-o"
     )
     template: str | None = own(None, TEXT, "Each row's prompt, with {column} for a cell's text.")
+    image_column: tuple[str, ...] = own(
+        (),
+        repeatable(word("COLUMN")),
+        "A column of pictures' paths; by default, image. Repeatable.",
+    )
     expected: tuple[str, ...] = own(
         (),
         repeatable(word("COLUMN")),
@@ -280,6 +289,7 @@ class PullOptions(Options):
     alias: str | None = own(
         None, word("NAME"), "Save this short name for it in your settings.", is_flag_only=True
     )
+    images: bool = own(False, FLAG, "Also download a GGUF model's image encoder.")
 
 
 class RemoveOptions(Options):

@@ -79,6 +79,7 @@ class TemplateOptions(Options):
     think_budget: int | None = prompting(
         None, integer(0), "End any reasoning after so many tokens."
     )
+    image_tokens: int = prompting(320, integer(1, 16384), "The most tokens for one picture.")
     describe_tools: bool = prompting(
         True, FLAG, "If the chat template ignores tools, describe them in the system message."
     )

@@ -34,6 +34,7 @@ class ModelKeywords(TypedDict, total=False):
     packed: bool | None
     max_seq: int | None
     lora: str | PathLike[str] | Sequence[str | PathLike[str] | tuple[Any, float]] | None
+    mmproj: str | PathLike[str] | None
     device: str | Sequence[str] | None
     threads: int | None
     prefill_chunk: int | None
@@ -52,6 +53,7 @@ class GenerationKeywords(TypedDict, Generic[Parsed], total=False):
     think: bool | None
     reasoning_effort: str | None
     think_budget: int | None
+    image_tokens: int | None
     describe_tools: bool | None
     max_tokens: int | None
     temperature: float | None

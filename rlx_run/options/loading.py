@@ -76,6 +76,12 @@ class ModelOptions(SpeculationOptions, WeightTypeOptions):
     lora: tuple[types.Lora, ...] = per_model(
         (), types.LORAS, "Apply a LoRA adapter: a GGUF or a PEFT folder. May be repeated."
     )
+    mmproj: str | None = per_model(
+        None,
+        path(),
+        "The image encoder of a GGUF; by default, the one beside it.",
+        may_name_file=True,
+    )
     device: tuple[str, ...] = resources(
         ("cpu",), types.DEVICES, "cpu, gpu, auto, reference, or a list to try."
     )

@@ -31,13 +31,20 @@ from rlx_run.runner.cache_memory import CacheMemory
 from rlx_run.runner.checks import check_ids, check_memory, check_prompt
 from rlx_run.runner.driver import Driver
 from rlx_run.runner.embedder import Embedder, Ranked, texts_of
-from rlx_run.runner.many import ahead, check_several, seeded
+from rlx_run.runner.many import ahead, check_several, row_weight, seeded
 from rlx_run.runner.questions import Label, Labelled, Question, items_of, labels_of
 from rlx_run.runner.results import Generation
+from rlx_run.runner.seeing import Seeing
 from rlx_run.runner.source import ModelSource
 from rlx_run.runner.stream import Stream
 from rlx_run.text.answers import AnswerKey
-from rlx_run.text.chat.inputs import PromptInput, as_messages, make_prompt, token_ids
+from rlx_run.text.chat.inputs import (
+    PromptInput,
+    as_messages,
+    conversation_of,
+    make_prompt,
+    token_ids,
+)
 from rlx_run.text.chat.messages import Turn, clean_messages
 from rlx_run.text.chat.prompt import Prompt
 from rlx_run.text.constraints import Constraints
@@ -81,7 +88,7 @@ class LlamaBaseRunner:
         self.source, self.require = source, source.require
         self._embedder = None if source.use == "generate" else Embedder(source, self._driver)
         self._constraints = Constraints(self.tokenizer, self.config.vocab_size)
-        self._progress = progress
+        self._progress, self._seeing = progress, Seeing(options, progress)
         self._by_hand: Span | None = None  # the last that `prefill` or `decode` ran
         self._load_s = time.perf_counter() - source.opened_at
 
@@ -109,10 +116,17 @@ class LlamaBaseRunner:
             return stream.result()
 
     def chat(
-        self, messages: str | Sequence[Turn], **options: Unpack[GenerationKeywords[Parsed]]
+        self,
+        messages: str | Sequence[Turn],
+        *,
+        images: Iterable[Any] = (),
+        **options: Unpack[GenerationKeywords[Parsed]],
     ) -> Generation[Parsed]:
-        """Answers a conversation, or text as a user's turn, through the chat template."""
-        return self.generate(clean_messages(as_messages(messages)), **options)
+        """Answers a conversation, or text as a user's turn, through the chat template.
+
+        `images` go before the text of the last turn. Each is a path, bytes or one of Pillow's.
+        """
+        return self.generate(conversation_of(messages, images), **options)
 
     def stream(
         self, prompt: PromptInput, **options: Unpack[GenerationKeywords[Parsed]]
@@ -129,10 +143,14 @@ class LlamaBaseRunner:
         return await self.astream(prompt, **options).result()
 
     async def achat(
-        self, messages: str | Sequence[Turn], **options: Unpack[GenerationKeywords[Parsed]]
+        self,
+        messages: str | Sequence[Turn],
+        *,
+        images: Iterable[Any] = (),
+        **options: Unpack[GenerationKeywords[Parsed]],
     ) -> Generation[Parsed]:
         """`chat` for asyncio."""
-        return await self.agenerate(clean_messages(as_messages(messages)), **options)
+        return await self.agenerate(conversation_of(messages, images), **options)
 
     def astream(
         self, prompt: PromptInput, **options: Unpack[GenerationKeywords[Parsed]]
@@ -200,7 +218,10 @@ class LlamaBaseRunner:
                 raise started
             return started.result()
 
-        return map(finish, ahead(itertools.starmap(start, enumerate(inputs))))
+        def weight(started: Stream | RlxError) -> int:
+            return row_weight(isinstance(started, Stream) and started.has_pictures)
+
+        return map(finish, ahead(itertools.starmap(start, enumerate(inputs)), weight=weight))
 
     def score(self, prompt: PromptInput, top: int = 0) -> list[TokenLogprob]:
         """Each token's log-probability, from the second on, with the `top` likeliest there."""
@@ -308,6 +329,8 @@ class LlamaBaseRunner:
         reply = Reply(prompt, options, self._constraints.for_reply(prompt.reply_format, options))
         lease = Lease(cache_prompt, options.cache_salt or "", prompt_end(prompt), job)
         request = Request(prompt.ids, lease, options, reply, self.max_seq, self._kv_tokens)
+        if prompt.pictures:
+            request.layout = self._seeing.layout_of(prompt, self._driver.engine, lease.salt)
         return Stream(prompt, request, reply, self._driver, self._progress, self._load_s)
 
     def step(self) -> bool:

@@ -1,7 +1,7 @@
 """A chat that goes on: its messages, fitting them to the context, and its file."""
 
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Unpack
@@ -20,8 +20,8 @@ from rlx_run.options.generation import CHAT_REPLY_TOKENS, GenerationOptions
 from rlx_run.options.keywords import GenerationKeywords
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.results import Generation, Token
-from rlx_run.text.chat.inputs import make_prompt
-from rlx_run.text.chat.messages import clean_messages
+from rlx_run.text.chat.inputs import conversation_of, make_prompt
+from rlx_run.text.chat.messages import as_json, clean_messages
 from rlx_run.text.chat.oldest_turns import fitted
 from rlx_run.text.chat.prompt import Prompt
 
@@ -62,19 +62,23 @@ class Conversation:
         make_prompt(self._runner.tokenizer, trial, checked)  # a missing template shows now
         self.options, self._given = checked, given
 
+    def check_sees(self) -> None:
+        """Raises an error if the model cannot take pictures."""
+        self._runner.source.required_image_encoder()
+
     def reset(self) -> None:
         self.messages, self._first_seen = [], 0
 
-    def reply(self, text: str) -> Generation:
+    def reply(self, text: str, images: Iterable[Any] = ()) -> Generation:
         """As `say`, all at once."""
-        for _ in self.say(text):
+        for _ in self.say(text, images):
             pass
         assert self.last
         return self.last
 
-    def say(self, text: str) -> Generator[Token, None, None]:
+    def say(self, text: str, images: Iterable[Any] = ()) -> Generator[Token, None, None]:
         """The tokens of the reply. If it is stopped midway, it is kept as far as it got."""
-        return self._answer(None, {"role": "user", "content": text})
+        return self._answer(None, as_json(*conversation_of(text, images)))
 
     def retry(self) -> Generator[Token, None, None]:
         """The tokens of a new reply to the last user message, which takes the old one's place."""
@@ -113,7 +117,7 @@ class Conversation:
         """Takes a saved chat, or a plain list of messages, and any system message in it."""
         file = expanded(path)
         listed = messages_in(parse_json(read_text(file), file), file)
-        messages = clean_messages(listed) if listed != [] else []
+        messages = list(map(as_json, clean_messages(listed))) if listed != [] else []
         if messages and messages[0]["role"] == "system":
             self.system = messages.pop(0)["content"]
         self.messages, self._first_seen = messages, 0

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -14,19 +14,29 @@ T = TypeVar("T")
 ROWS_AHEAD = 2 * MOST_RUNNING
 
 
-def ahead(items: Iterable[T], count: int = ROWS_AHEAD) -> Iterator[T]:
+def ahead(
+    items: Iterable[T], count: int = ROWS_AHEAD, weight: Callable[[T], int] = lambda item: 1
+) -> Iterator[T]:
     """The same items, each made `count` before it is asked for. A failure comes in its turn."""
     made: deque[T] = deque()
+    total = 0
     try:
         for item in items:
             made.append(item)
-            if len(made) > count:
+            total += weight(item)
+            while total > count:
+                total -= weight(made[0])
                 yield made.popleft()
     except Exception:
         yield from made
         raise
     while made:
         yield made.popleft()
+
+
+def row_weight(has_pictures: bool) -> int:
+    """A picture takes much memory while it waits, and fills its steps alone."""
+    return ROWS_AHEAD // 4 if has_pictures else 1
 
 
 def row_seed(job_seed: int | None, row: object) -> int:

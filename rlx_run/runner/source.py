@@ -1,12 +1,12 @@
 """A model as its files describe it. Each part is read, and checked, when it is first asked for."""
 
-import hashlib
 import os
 import time
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,14 +20,15 @@ from rlx_run.checkpoint.base import LARGE_TABLE, Addition, Metadata
 from rlx_run.checkpoint.embedding_keys import DIMENSIONS
 from rlx_run.checkpoint.hf.adapter_files import with_files_of_adapters
 from rlx_run.checkpoint.hf.settings import SAMPLING_KEYS
-from rlx_run.checkpoint.locate import locate, open_checkpoint
+from rlx_run.checkpoint.locate import locate, locate_mmproj, open_checkpoint
 from rlx_run.checkpoint.requantize import requantize
 from rlx_run.checkpoint.stacks import with_stacked_experts
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import Message, Option, RlxError, UsageError, log
 from rlx_run.model.architectures import ARCHITECTURES, build_program, read_config
 from rlx_run.model.config import LlamaBaseConfig
-from rlx_run.model.ops import BlockResults, Op, with_inner
+from rlx_run.model.ops import Op
+from rlx_run.model.programs import identity_of
 from rlx_run.native import standard_floats
 from rlx_run.options.generation import USUAL_SAMPLING, EmbeddingOptions, Use
 from rlx_run.options.loading import ModelOptions, SourceOptions
@@ -35,6 +36,9 @@ from rlx_run.progress import Progress, silent
 from rlx_run.text.framing import Framer
 from rlx_run.text.tokenizer.base import Tokenizer
 from rlx_run.text.tokenizer.loading import ENCODER_KINDS, load_tokenizer
+
+if TYPE_CHECKING:
+    from rlx_run.model.vision.base import ImageEncoder
 
 # Embeddings have some spare rows. With more than this share, --tokenizer names the wrong one.
 MOST_SPARE_ROWS = 0.1
@@ -235,9 +239,35 @@ class ModelSource:
                 f"the tokenizer has {len(tokenizer):,} tokens, and the model {rows:,}; "
                 "they do not belong together"
             )
+        tokenizer.image_encoder = self.required_image_encoder
         if max(tokenizer.end_ids, default=0) >= rows:
             raise RlxError(f"the end token {max(tokenizer.end_ids)} is not among {rows:,} tokens")
         return tokenizer
+
+    @cached_property
+    @standard_floats()
+    def image_encoder(self) -> "ImageEncoder | None":
+        """Its tensors are checked, and its matrices not yet read."""
+        from rlx_run.model.vision import encoders
+
+        options, checkpoint = self._options, self.checkpoint
+        quantizes = getattr(options, "quantize", None) not in (None, "F16", "BF16")
+        if name := getattr(options, "mmproj", None):
+            return encoders.read_mmproj(locate(name, self._progress), self.config, quantizes)
+        if self.use != "generate" or not encoders.may_have_encoder(self.config):
+            return None
+        if checkpoint.format == "safetensors":
+            return encoders.read_folders_encoder(checkpoint, self.config, quantizes)
+        path = locate_mmproj(options.required_weights(), checkpoint.path, self._progress)
+        return encoders.read_mmproj(path, self.config, quantizes) if path else None
+
+    def required_image_encoder(self) -> "ImageEncoder":
+        if self.image_encoder:
+            return self.image_encoder
+        problem = "{} cannot see pictures, since it has no image encoder that is supported"
+        if self.checkpoint.format == "gguf":
+            problem += "; if it has one in a file of its own, name that with {mmproj}"
+        raise UsageError(Message(problem, self.name))
 
     @standard_floats()
     def load(
@@ -265,25 +295,7 @@ class ModelSource:
 
     @cached_property
     def identity(self) -> str:
-        """Differs whenever the operations or the weights do, without reading many weights."""
-        digest, places = (
-            hashlib.sha256(),
-            {op: at for at, op in enumerate(with_inner(self.program))},
-        )
-        for op in places:
-            digest.update(type(op).__name__.encode())
-            for field, value in vars(op).items():
-                digest.update(f" {field}=".encode())
-                if isinstance(value, Tensor):
-                    digest.update(
-                        repr(
-                            (value.name, value.type, value.shape, value.origin, value.factors)
-                        ).encode()
-                    )
-                    digest.update(value.read(0, 1).tobytes())
-                elif not isinstance(value, BlockResults):  # whose operations came before
-                    digest.update(repr(places[value] if isinstance(value, Op) else value).encode())
-        return digest.hexdigest()
+        return identity_of(self.program)
 
     def context_limit(self, max_seq: int | None) -> int:
         longest = self.config.longest_context

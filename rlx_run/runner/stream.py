@@ -62,7 +62,7 @@ class Stream(Iterator[str], Generic[Parsed]):
             reasoning="".join(token.reasoning for token in tokens).strip("\n") or None,
             tool_calls=[call for token in tokens for call in token.tool_calls],
             token_ids=[token.id for token in tokens],
-            prompt_token_ids=self._prompt.ids,
+            prompt_token_ids=self._prompt.plain_ids,
             finish_reason="tool_calls" if has_called else request.finish_reason,
             seed=request.sampler.seed,
             cached_tokens=request.cached_tokens or 0,
@@ -90,6 +90,10 @@ class Stream(Iterator[str], Generic[Parsed]):
         if not self._is_checked:  # outside the engine's turn, since checking a schema takes a while
             self._reply.check(is_whole=self._request.finish_reason == "stop")
             self._is_checked = True
+
+    @property
+    def has_pictures(self) -> bool:
+        return bool(self._prompt.pictures)
 
     @property
     def stop_string(self) -> str | None:

@@ -15,10 +15,19 @@ def folded(name: str) -> str:
 
 
 class Template:
-    def __init__(self, text: str) -> None:
-        self._text = text
+    def __init__(self, text: str, picture_columns: Sequence[str] = ()) -> None:
+        """The `picture_columns` that the text does not name come before it."""
+        self._text, self.picture_columns = text, list(picture_columns)
         found = (match[1] for match in PLACEHOLDER.finditer(text) if match[1] is not None)
         self.names = list(dict.fromkeys(found))
+        for name in reversed(self.picture_columns):
+            if folded(name) not in map(folded, self.names):
+                self._text, self.names = f"{{{name}}}{self._text}", [name, *self.names]
+
+    def with_pictures(self, columns: Sequence[str]) -> "Template":
+        return Template(self._text, [*self.picture_columns, *columns])
+
+    def check_names_a_column(self) -> None:
         if not self.names:
             raise UsageError(
                 Message(
@@ -29,6 +38,7 @@ class Template:
 
     def places_in(self, columns: Sequence[str], file: str) -> dict[str, int]:
         """The column of each name."""
+        self.check_names_a_column()
         doubled = {folded(name) for name in re.findall(r"\{\{([^{}]+)\}\}", self._text)}
         for name in doubled & {*map(folded, columns)} - {*map(folded, self.names)}:
             log.warning(
@@ -36,34 +46,46 @@ class Template:
             )
         return {name: _place(name, columns, file) for name in self.names}
 
-    def fill(self, cells: dict[str, str]) -> str:
-        """A cell stays text, whatever braces it has. Its line ends become newlines."""
+    def fill(self, cells: dict[str, str]) -> tuple[str, list[tuple[int, str]]]:
+        """The text, and for each of its pictures the place in it and the name of the column.
 
-        def filled(match: re.Match[str]) -> str:
-            return match[0][0] if match[1] is None else _with_newlines(cells[match[1]])
-
-        return PLACEHOLDER.sub(filled, self._text)
+        A cell stays text, whatever braces it has. Its line ends become newlines.
+        """
+        are_pictures = {*map(folded, self.picture_columns)}
+        text, done, pictures = "", 0, []
+        for match in PLACEHOLDER.finditer(self._text):
+            text, done, name = text + self._text[done : match.start()], match.end(), match[1]
+            if name is None:
+                text += match[0][0]
+            elif folded(name) not in are_pictures:
+                text += _with_newlines(cells[name])
+            elif cells[name].strip():
+                pictures.append((len(text), name))
+        return text + self._text[done:], pictures
 
 
 class Column(Template):
     """One cell, as --column names it."""
 
     def __init__(self, name: str | None, takes_documents: bool = False) -> None:
-        self.takes_documents = takes_documents
+        self.takes_documents, self.picture_columns = takes_documents, []
         self.names, self.is_default = [name or "text"], name is None
 
     def places_in(self, columns: Sequence[str], file: str) -> dict[str, int]:
         return {self.names[0]: named_place(self.names[0], columns, file, "column")}
 
-    def fill(self, cells: dict[str, str]) -> str:
-        return _with_newlines(cells[self.names[0]])
+    def fill(self, cells: dict[str, str]) -> tuple[str, list[tuple[int, str]]]:
+        return _with_newlines(cells[self.names[0]]), []
 
 
 class AnyColumns(Template):
     """For a table that is read for its cells alone."""
 
     def __init__(self) -> None:
-        self._text, self.names = "", []
+        super().__init__("")
+
+    def check_names_a_column(self) -> None:
+        pass
 
 
 def _with_newlines(cell: str) -> str:

@@ -21,6 +21,7 @@ SHARED = ROOT.parent / "shared"
 LLAMA2, LLAMA32, BONSAI = (FIXTURES / f"tiny-{n}.gguf" for n in ("llama2", "llama32", "bonsai"))
 QWEN2, QWEN35 = FIXTURES / "tiny-qwen2", FIXTURES / "tiny-qwen35"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GRANITE = "ibm-granite/granite-4.0-350m"
 MINILM, CROSS_ENCODER = (
     "sentence-transformers/all-MiniLM-L6-v2",

@@ -12,6 +12,7 @@ from rlx_run.backends.cache.states import States
 from rlx_run.backends.cache.windows import Windows
 from rlx_run.backends.span import MOST_TENTATIVE, PAGE_TOKENS, Sequence, Span
 from rlx_run.model import ops
+from rlx_run.model.programs import with_inner
 
 
 class Pages(CacheGroup[Part]):
@@ -40,7 +41,7 @@ class CacheGroups:
     @classmethod
     def of(cls, program: list[ops.Op], prefill_chunk: int | None) -> Self:
         """Without a `prefill_chunk`, layers with a window keep every token too."""
-        attentions = [op for op in ops.with_inner(program) if isinstance(op, ops.Attention)]
+        attentions = [op for op in with_inner(program) if isinstance(op, ops.Attention)]
         sliding = [op for op in attentions if op.slides and prefill_chunk]
         nets = [op for op in program if isinstance(op, ops.Recurrent)]
         # A draft block needs the last hidden state, which is as much a part of the state.

@@ -93,13 +93,14 @@ class CpuBackend:
             states.replayed(span),
             span.tentative,
         )
-        window = seen.start, [pages[at] for at in seen]
+        window, layout = (seen.start, [pages[at] for at in seen]), span.layout
         return (
-            span.tokens,
+            layout.ids_of(span.tokens) if layout else span.tokens,
             span.start,
             span.wanted,
             sequence.pages,
             *recurrent,
             *window,
             span.second,
+            (layout.inserts(span.start, span.end), *layout.geometry) if layout else None,
         )

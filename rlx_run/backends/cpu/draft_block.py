@@ -62,21 +62,10 @@ class CpuDraftBlock:
     def _run(self, spans: list[Span], previous: Floats) -> tuple[Floats, Floats] | None:
         wanted, result = sum(span.wanted for span in spans), self.lowered.result
         logits, hidden = (np.empty((wanted, n), np.float32) for n in (result.width, self.width))
-        parts: list[core._Span] = [
-            (
-                s.tokens,
-                s.start,
-                s.wanted,
-                [p.for_drafts for p in s.sequence.pages],
-                None,
-                0,
-                0,
-                0,
-                [],
-                0,
-            )
-            for s in spans
-        ]
+        parts: list[core._Span] = []
+        for span in spans:
+            pages = [page.for_drafts for page in span.sequence.pages]
+            parts.append((span.tokens, span.start, span.wanted, pages, None, 0, 0, 0, [], 0, None))
         with self._pool.turn() as threads:
             is_finite = self.lowered.program.run(threads, parts, result, logits, previous, hidden)
         return (logits, hidden) if is_finite else None

@@ -54,8 +54,13 @@ class Lowering:
                 return program.embed(
                     self._slot("embed"), self._matrices[op.table][0], op.scale, core.Lookup[op.by]
                 )
-            case ops.Previous():
-                return program.given(self._slot("previous"), op.width)
+            case ops.Given():
+                return program.given(self._slot("given"), op.width)
+            case ops.Splice():  # which is the only reader of its input
+                self.labels.append("embed")
+                return program.splice(inputs[0])
+            case ops.Clamp():
+                return program.clamp(self._slot_over_input("clamp", op), inputs[0], op.low, op.high)
             case ops.Concat():
                 return program.concat(self._slot("concat"), inputs[0], inputs[1])
             case ops.Wanted():
@@ -195,7 +200,7 @@ class Lowering:
         taken = self._live_slots().union(avoided)
         return next(slot for slot in itertools.count() if slot not in taken)
 
-    def _slot_over_input(self, label: str, op: ops.Norm | ops.Rope | ops.Gate) -> int:
+    def _slot_over_input(self, label: str, op: ops.Norm | ops.Rope | ops.Gate | ops.Clamp) -> int:
         spare = self._slot(label)
         return self._live[op.x][None].slot if self._last_reader[op.x] is op else spare
 

@@ -16,10 +16,12 @@ from rlx_run.checkpoint.gguf.reader import PART_NAME
 from rlx_run.checkpoint.hf import peft
 from rlx_run.checkpoint.hub.files import NoChoiceError, choose_files
 from rlx_run.checkpoint.hub.stand_in import TIMEOUT_S, check_stand_in
+from rlx_run.checkpoint.mmproj import choose_mmproj, mmproj_beside
 from rlx_run.errors import HubUnreachableError, Message, ModelNotFoundError, RlxError, log
 from rlx_run.progress import Progress, silent
 
 Check = Callable[[Path], None] | None
+PICTURE_FILES = ("preprocessor_config.json", "processor_config.json")
 NOT_CACHED = (
     errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError, errors.HFValidationError,
     errors.CacheNotFound, NoChoiceError, OSError,
@@ -69,6 +71,20 @@ def fetch(
         ) from None
 
 
+def fetch_mmproj(model: Path, repo: str, progress: Progress, may_download: bool) -> Path | None:
+    """From the same commit as the model, whose path in the cache names that."""
+    commit = model.parts[len(model.parts) - model.parts[::-1].index("snapshots")]
+    listing = []
+    with suppress(*NOT_CACHED):
+        listing = [file.path for file in hub.get_cached_repo_tree(repo, revision=commit)]
+    if not (name := choose_mmproj(model.name, listing, is_own_folder=True)):
+        return mmproj_beside(model)
+    if not (may_download or _is_cached(repo, commit, name)):
+        remedy = f"`rlx-run pull {repo} --images` fetches it"
+        raise RlxError(f"the image encoder of {repo} is not downloaded; {remedy}")
+    return fetch(repo, commit, name, progress, may_download=may_download)
+
+
 def _download(
     repo: str, revision: str | None, selector: str | None, progress: Progress, check: Check
 ) -> Path:
@@ -96,6 +112,10 @@ def _download(
                 {name: folder / name for name in small},
                 lambda stand_in: check(_entry_point(stand_in, files)),
             )
+        if files[0].endswith(
+            ".safetensors"
+        ):  # Only pictures need these, and so a cache may lack them.
+            files += [name for name in PICTURE_FILES if name in listing]
         log.info("downloading from %s: %s", repo, ", ".join(files))
         folder = _snapshot(repo, revision, files, tqdm_class=_progress_bar(progress))
         return _entry_point(folder, files)

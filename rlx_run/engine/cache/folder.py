@@ -25,6 +25,7 @@ from rlx_run.backends.span import PAGE_TOKENS
 from rlx_run.checkpoint.blocks import Bytes
 from rlx_run.errors import Message, RlxError, UsageError
 from rlx_run.files import PARTIAL, accessing, replacing
+from rlx_run.model.vision.layout import PictureToken
 
 LAYOUT_VERSION = 1  # of a file, and of the page in it
 DEFAULT_SIZE = 2_000_000_000
@@ -45,7 +46,10 @@ def root_key(salt: str) -> bytes:
 
 
 def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
-    return hashlib.sha256(parent + struct.pack(f"<{len(tokens)}i", *tokens)).digest()[:16]
+    pictures = b"".join(token.key for token in tokens if isinstance(token, PictureToken))
+    return hashlib.sha256(parent + struct.pack(f"<{len(tokens)}i", *tokens) + pictures).digest()[
+        :16
+    ]
 
 
 def file_name(tag: int, place: Place) -> str:
@@ -174,7 +178,8 @@ class CacheFolder:
             with (path := self._folder / name).open("rb") as file:
                 data = memoryview(file.read(HEADER.size + size + 1))
             is_whole = len(data) == HEADER.size + size and data[:4] == self._sum(name, data[4:])
-            if is_whole and HEADER.unpack_from(data)[1:][: len(first_tokens)] == first_tokens:
+            ids = tuple(map(int, first_tokens))  # The name tells which picture a token is of.
+            if is_whole and HEADER.unpack_from(data)[1:][: len(ids)] == ids:
                 return np.frombuffer(data, np.uint8, offset=HEADER.size)
             self._names.discard(name)
             path.unlink()

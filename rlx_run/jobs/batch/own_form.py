@@ -7,13 +7,14 @@ from typing import Any
 from rlx_run.errors import RlxError, UsageError, flag_name, spelled
 from rlx_run.jobs.rows.cuts import why_unusable
 from rlx_run.jobs.rows.row import INPUTS, NO_TEXT, Job, Record, Row
+from rlx_run.jobs.rows.row_pictures import pictures_of
 from rlx_run.options.generation import CONSTRAINTS, GenerationOptions
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.checks import suggesting_truncation
 from rlx_run.runner.many import seeded
 from rlx_run.text.chat.control_guard import guarded
 from rlx_run.text.chat.inputs import token_ids, user_prompt
-from rlx_run.text.chat.messages import clean_messages
+from rlx_run.text.chat.messages import clean_messages, with_pictures
 from rlx_run.text.chat.prompt import Prompt
 from rlx_run.text.tokenizer.base import Tokenizer
 
@@ -58,6 +59,10 @@ def prompt_for(
             raise UsageError(
                 'a line needs one of "prompt", which is text, "messages" and "prompt_ids"'
             )
+    if pictures := pictures_of(row):
+        if framing.raw or "prompt" not in given:
+            raise UsageError('images go with a "prompt", through the chat template')
+        content = [with_pictures(content, pictures)]
     if framing.raw:
         check_plain(row, tokenizer)
     return user_prompt(tokenizer, content, options, system, framing.raw, max_seq, job.examples)
@@ -79,7 +84,11 @@ def _field_name(option: str) -> str:
 
 
 def _options(job: Job, row: Row) -> GenerationOptions:
-    own = {k: v for k, v in row.given.items() if k not in ("id", "metadata", *INPUTS, *FRAMING)}
+    own = {
+        k: v
+        for k, v in row.given.items()
+        if k not in ("id", "metadata", "images", *INPUTS, *FRAMING)
+    }
     if "continue" in own:  # as the flag is usually spelled
         own["continue_final_message"] = own.pop("continue")
     defaults = vars(job.options)

@@ -8,11 +8,12 @@ from rlx_run.errors import RlxError
 from rlx_run.jobs.batch import own_form
 from rlx_run.jobs.rows.row import Job, Record, Row
 from rlx_run.runner.base import LlamaBaseRunner
-from rlx_run.runner.many import ahead
+from rlx_run.runner.many import ahead, row_weight
 
 
 def records(job: Job, runner: LlamaBaseRunner, rows: Iterable[Row]) -> Iterator[Record]:
-    return (finish() for finish in ahead(_start(runner, job, row) for row in rows))
+    started = ((_start(runner, job, row), "images" in row.given) for row in rows)
+    return (finish() for finish, _ in ahead(started, weight=lambda pair: row_weight(pair[1])))
 
 
 def _start(runner: LlamaBaseRunner, job: Job, row: Row) -> Callable[[], Record]:

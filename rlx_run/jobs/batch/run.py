@@ -22,7 +22,8 @@ from rlx_run.jobs.rows.inputs import Input, noting_gaps
 from rlx_run.jobs.rows.on_ray import Answer, absolute
 from rlx_run.jobs.rows.output_formats import JsonLines
 from rlx_run.jobs.rows.reading import reading
-from rlx_run.jobs.rows.row import Job, Record, Row
+from rlx_run.jobs.rows.row import INPUTS, Job, Record, Row
+from rlx_run.jobs.rows.row_pictures import pictures_of
 from rlx_run.jobs.rows.tally import Tally
 from rlx_run.jobs.rows.work import Run, Work
 from rlx_run.jobs.tables.opening import DataFile
@@ -64,14 +65,16 @@ class Batch:
                 output.check_free(target, self._kept, resumes, options.overwrite)
 
         template = given.template or Template("{prompt}")
+        self._has_pictures = bool(template.picture_columns)
         examples = read_labelled("examples", job, options, template) if options.examples else []
-        self.job = replace(job, examples=tuple(example for _, example in examples))
+        shown = (example._replace(pictures=pictures_of(row)) for row, example in examples)
+        self.job = replace(job, examples=tuple(shown))
         self._calibration = []
         if options.calibrate:
             check_calibration(job.options)
             self._calibration = read_labelled("calibrate", job, options, template)
             check_all_labels(job.options, [one.answer for _, one in self._calibration])
-        self.learnt = {example.prompt for _, example in (*examples, *self._calibration)}
+        self.learnt = {question_of(row) for row, _ in (*examples, *self._calibration)}
 
         self.source = ModelSource(model, progress, sampling_by_type=SAMPLING_BY_TYPE)
         self.source.require("generate")
@@ -125,6 +128,8 @@ class Batch:
         job, tokenizer = self.job, self.source.tokenizer
         if len(tokenizer) == 0:
             return
+        if self._has_pictures:
+            self.source.required_image_encoder()
         options = replace(job.options, continue_final_message=False, truncate=None)
         system, raw = job.framing.system, job.framing.raw
         prompt = user_prompt(tokenizer, "?", options, system, raw, examples=job.examples)
@@ -144,13 +149,12 @@ class Batch:
         parts = {OPTIONS_PART: self._options_digest()}
         if self._options.template is not None:  # which is part of the input's digest too
             parts["--template"] = self._options.template
-        labelled = {
-            "--examples": self.job.examples,
-            "--calibrate": [x for _, x in self._calibration],
-        }
-        for flag, examples in labelled.items():
-            if examples:
-                parts[flag] = hashlib.sha256(ascii([*map(tuple, examples)]).encode()).hexdigest()
+        if self.job.examples:
+            parts["--examples"] = hashlib.sha256(ascii(self.job.examples).encode()).hexdigest()
+        if self._calibration:
+            parts["--calibrate"], _ = identity.of_input(row for row, _ in self._calibration)
+        if self._has_pictures or self._model.mmproj:
+            parts["image encoder"] = identity.of_encoder(self.source.required_image_encoder())
         return parts | ({"model": self.model_digest} if self._kept else {})
 
     def _options_digest(self) -> str:
@@ -194,9 +198,17 @@ class Batch:
             self._destination.write(kept, file)
 
 
+def question_of(row: Row) -> str:
+    return ascii([row.given.get(key) for key in (*INPUTS, "images")])
+
+
 def reading_input(
     options: BatchOptions, also: Sequence[str] = (), may_stream: bool = False
 ) -> AbstractContextManager[Input]:
-    template = None if options.template is None else Template(options.template)
+    template = (
+        None if options.template is None else Template(options.template, options.image_column)
+    )
+    if template is None and options.image_column:
+        template = Template("", options.image_column)
     file = DataFile(str(options.input), options.encoding, options.sheet)
     return reading(file, template, also, may_stream)

@@ -60,7 +60,11 @@ def evaluate(
         if result:
             why = why_unusable(vars(result), result.is_cut_short)
             answer = answer_in(vars(result) | {"error": why})
-        text = prompts[index] if isinstance(items[index], Mapping) else items[index]
+        text = (
+            asked.prompt
+            if (asked := prompts[index]) and isinstance(items[index], Mapping)
+            else items[index]
+        )
         scorer.add(index, f"index {index}", cell_text(text), cells[index], answer)
     return scorer.evaluation(
         model=model_facts(runner.source, identity.of_model(runner.source, runner.model_options)),

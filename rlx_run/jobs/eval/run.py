@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from rlx_run.errors import Message, RlxError, log
-from rlx_run.jobs.batch.run import Batch
+from rlx_run.jobs.batch.run import Batch, question_of
 from rlx_run.jobs.eval.baseline import Baseline, answer_in
 from rlx_run.jobs.eval.results import Evaluation
 from rlx_run.jobs.eval.scorer import Scorer
@@ -30,7 +30,7 @@ def evaluate_batch(
         learnt, is_compared = SomeRows(), False
         for row in rows:
             scorer.expect([row.cells[at] for at in places], f"{row.where} of {name}")
-            if isinstance(prompt := row.given.get("prompt"), str) and prompt in batch.learnt:
+            if question_of(row) in batch.learnt:
                 learnt.add(row)
             is_compared = is_compared or bool(baseline and baseline.answer_to(row))
             yield row

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import fields, is_dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,12 +14,16 @@ from rlx_run.checkpoint.vocabulary import FLAGS_KEY
 from rlx_run.errors import RlxError
 from rlx_run.files import expanded, read_text
 from rlx_run.jobs.rows.row import Job, Row
+from rlx_run.jobs.rows.row_pictures import pictures_of
 from rlx_run.model import hadamard
 from rlx_run.model.config import LlamaBaseConfig
 from rlx_run.native import ARITHMETIC_VERSION, core
 from rlx_run.options.loading import ModelOptions
 from rlx_run.runner.source import ModelSource
 from rlx_run.text.chat.template import read_template
+
+if TYPE_CHECKING:
+    from rlx_run.model.vision.base import ImageEncoder
 
 MAY_NAME_A_FILE = ("schema", "grammar", "tools", "chat_template")
 # A released job must resume, so its digests are frozen. These fields are always in them, and any
@@ -42,9 +46,17 @@ def of_input(rows: Iterable[Row]) -> tuple[str, int]:
     for row in rows:
         named = (row.given.get(key) for key in MAY_NAME_A_FILE)
         files = [of_file(name) for name in named if isinstance(name, str)]
+        if "images" in row.given:
+            files += _of_pictures(row)
         digest.update(ascii((row.given, files)).encode())
         count += 1
     return digest.hexdigest(), count
+
+
+def _of_pictures(row: Row) -> list[str]:
+    with suppress(RlxError):  # The row then fails, and says why.
+        return [repr(picture) for _, picture in pictures_of(row)]
+    return []
 
 
 def _of_file(name: str) -> str | None:
@@ -73,6 +85,14 @@ def of_model(source: ModelSource, options: ModelOptions) -> str:
     for key, value in sorted(source.checkpoint.metadata.items()):
         if key.startswith((hadamard.PREFIX, LOWERCASES, DIMENSIONS)):
             digest.update(_spelled_key(key, value).encode())
+    return digest.hexdigest()
+
+
+def of_encoder(encoder: "ImageEncoder") -> str:
+    digest = hashlib.sha256()
+    for matrix in (one for op in encoder.tower + encoder.projector for one in op.matrices):
+        for _, slab in matrix.slabs():
+            digest.update(np.ascontiguousarray(slab).data)
     return digest.hexdigest()
 
 

@@ -3,11 +3,13 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from rlx_run.errors import Message, RlxError, UsageError, log
 from rlx_run.files import read_lines
 from rlx_run.jobs.rows.row import Row
+from rlx_run.jobs.rows.row_pictures import USUAL_COLUMN, filled, with_usual_column
 from rlx_run.jobs.tables.folder import Folder
 from rlx_run.jobs.tables.table import MAX_COLUMNS, Table, unique_names
 from rlx_run.text.cells import cell_text, json_text
@@ -48,13 +50,23 @@ class TableRows(Input):
     template: Template
 
     def __init__(self, table: Table, name: str, template: Template | None) -> None:
-        usual = "text" if isinstance(table, Folder) else "prompt"
+        usual = table.columns[-1] if isinstance(table, Folder) else "prompt"
         if template is None and usual not in map(folded, table.columns):
             problem = 'a table needs {template}, such as "Is this spam? {{text}}"'
             listed = ", ".join(table.columns)
             raise UsageError(Message(problem + "; the columns of {} are {}", name, listed))
-        self.table, self.template = table, template or Template(f"{{{usual}}}")
-        self._places = self.template.places_in(table.columns, name)
+        template = template or Template(f"{{{usual}}}")
+        if isinstance(table, Folder):
+            template = template.with_pictures([usual]) if usual == USUAL_COLUMN else template
+        elif USUAL_COLUMN in (names := [*map(folded, table.columns)]):
+            at = names.index(USUAL_COLUMN)
+            table.check()
+            template = with_usual_column(
+                template, (x for line in table.lines() for x in line.cells[at:][:1])
+            )
+        self.table, self.template = table, template
+        self._folder = Path() if isinstance(table, Folder) else Path(name).parent
+        self._places = template.places_in(table.columns, name)
         table.check()
         self.columns = table.columns[: len(table.columns) - table.left_out]
         self._id_at = 0 if isinstance(table, Folder) else _id_place(self.columns)
@@ -68,7 +80,7 @@ class TableRows(Input):
             yield Row(
                 place,
                 line.number,
-                {"prompt": self.template.fill(used), "metadata": by_name},
+                filled(self.template, used, self._folder) | {"metadata": by_name},
                 line.error,
                 cells=tuple(cells[:width]),
                 used=tuple(used.values()),
@@ -85,7 +97,7 @@ class JsonTable(Input):
     template: Template
 
     def __init__(self, objects: Objects, name: str, template: Template) -> None:
-        self._objects, self.template = objects, template
+        self._objects, self._folder = objects, Path(name).parent
         keys: dict[str, Any] = {}
         for row in objects():
             keys |= dict.fromkeys(row.given)
@@ -96,7 +108,8 @@ class JsonTable(Input):
         if not keys and first.error:
             raise RlxError(f"{first.where} of {name}: {first.error}")
         self.columns = list(keys)
-        places = template.places_in(self.columns, name)
+        self.template = with_usual_column(template, (x.given.get(USUAL_COLUMN) for x in objects()))
+        places = self.template.places_in(self.columns, name)
         self._keys = {name: self.columns[at] for name, at in places.items()}
         self._id_at = _id_place(self.columns)
 
@@ -114,7 +127,7 @@ class JsonTable(Input):
         if absent := [key for key in self._keys.values() if key not in found]:
             return row._replace(error=row.error or RlxError(f"it has no key {absent[0]!r}"))
         used = {name: cell_text(found[key]) for name, key in self._keys.items()}
-        given = kept | {"prompt": self.template.fill(used)}
+        given = kept | filled(self.template, used, self._folder)
         return row._replace(given=given, used=tuple(used.values()))
 
 

@@ -38,7 +38,7 @@ def records_on_ray(
             model,
             threads=threads,
             lora=tuple(one._replace(**absolute(one, "path")) for one in model.lora),
-            **absolute(model, "weights", "tokenizer", "config", "draft_weights"),
+            **absolute(model, "weights", "tokenizer", "config", "draft_weights", "mmproj"),
         )
         task = ray.remote(num_cpus=threads, max_retries=RETRIES)(_run_rows)
         rows = iter(rows)

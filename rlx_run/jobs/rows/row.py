@@ -39,6 +39,8 @@ class Row(NamedTuple):
 
     @property
     def is_blank(self) -> bool:
+        if "images" in self.given:
+            return False
         texts = self.used or [self.given.get("prompt")]
         return all(isinstance(text, str) and not text.strip() for text in texts)
 

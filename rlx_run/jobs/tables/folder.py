@@ -1,10 +1,11 @@
-"""A folder as a table, with a row for each document in it or below it; or one document."""
+"""A folder as a table, with a row for each document or picture in it or below it."""
 
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rlx_run.errors import RlxError, log
+from rlx_run import pictures
+from rlx_run.errors import Message, RlxError, UsageError, log
 from rlx_run.files import MAX_TEXT_BYTES, accessing, decode_text
 from rlx_run.jobs.tables.opening import DataFile, opening
 from rlx_run.jobs.tables.table import Line, Table
@@ -21,27 +22,30 @@ class Folder(Table):
 
     def __init__(self, file: DataFile, wanted: Sequence[str]) -> None:
         self._encoding, self._has_folder = file.encoding, "folder" in map(folded, wanted)
-        self.columns = ["path", *["folder"] * self._has_folder, "text"]
+        found = _files_in(file.name) if file.is_folder else [Path(file.name).as_posix()]
+        self._has_pictures = _wants_pictures(found, [*map(folded, wanted)], file.name)
+        content = "image" if self._has_pictures else "text"
+        self.columns = ["path", *["folder"] * self._has_folder, content]
+        suffixes = pictures.SUFFIXES if self._has_pictures else SUFFIXES
         self._paths, others = list[str](), list[str]()
-        for path in _files_in(file.name) if file.is_folder else [Path(file.name).as_posix()]:
-            (self._paths if path.lower().endswith(SUFFIXES) else others).append(path)
+        for path in found:
+            (self._paths if path.lower().endswith(suffixes) else others).append(path)
         if not self._paths and any(path.endswith(".parquet") for path in others):
             raise RlxError(
                 f"{file.name} is a folder of Parquet files; name one, or join them first"
             )
         if not self._paths:
-            raise RlxError(f"{file.name} has no file that ends in {', '.join(SUFFIXES)}")
+            raise RlxError(f"{file.name} has no file that ends in {', '.join(suffixes)}")
         if others:
             more = f" and {len(others) - 1:,} more" if others[1:] else ""
-            log.warning(
-                "only text, Markdown and PDF files are read; left out: %s%s", others[0], more
-            )
+            kinds = "pictures" if self._has_pictures else "text, Markdown and PDF files"
+            log.warning("only %s are read; left out: %s%s", kinds, others[0], more)
 
     def lines(self) -> Iterator[Line]:
         for number, path in enumerate(self._paths, 1):
             text, error = "", None
             try:
-                text = self._text_of(path)
+                text = path if self._has_pictures else self._text_of(path)
             except RlxError as refusal:
                 error = refusal
             folder = [Path(path).absolute().parent.name] if self._has_folder else []
@@ -55,6 +59,20 @@ class Folder(Table):
             return _pdf_text(Path(path))
         with opening(DataFile(path, self._encoding)) as stream, accessing(path):
             return decode_text(stream, "the file")
+
+
+def _wants_pictures(paths: list[str], wanted: list[str], folder: str) -> bool:
+    """The template says so, or else the files do."""
+    if "image" in wanted or "text" in wanted:
+        return "image" in wanted
+    has_pictures, has_documents = (
+        any(path.lower().endswith(suffixes) for path in paths)
+        for suffixes in (pictures.SUFFIXES, SUFFIXES)
+    )
+    if has_pictures and has_documents:
+        problem = "{} has both pictures and documents; put {{image}} or {{text}} in the {template}"
+        raise UsageError(Message(problem, folder))
+    return has_pictures
 
 
 def is_pdf(path: str) -> bool:

@@ -81,7 +81,7 @@ def forward(config: Gemma4Config, layers: Layers) -> Op:
     layers.last_layer -= config.shared_layers
     far = layers.rotation(config.head_dim)
     near = RopeConfig(config.sliding_rope_base).rotation(config.sliding_head_dim)
-    x = layers.embed(scale=math.sqrt(config.hidden_size))
+    x = layers.inputs(scale=math.sqrt(config.hidden_size))
     inputs = _layer_inputs(config, layers, x) if config.layer_input_size else None
     stored: dict[Rotation, Attention] = {}  # the last layer of each kind that has keys
     for layer in range(config.num_layers):

@@ -17,7 +17,7 @@ from rlx_run.model.ops import Op
 
 def forward(config: LlamaBaseConfig, layers: Layers) -> Op:
     rotation = layers.rotation(config.head_dim, interleaved=True)
-    x = layers.embed()
+    x = layers.inputs()
     for layer in range(config.num_layers):
         x = layers.attention(x, layer, rotation)
         x = layers.feed_forward(x, layer)
@@ -36,6 +36,19 @@ class HfLlama(HfModel):
     @classmethod
     def reordered(cls, tensor: Tensor, metadata: Metadata) -> Tensor:
         return with_gguf_pairs(tensor, metadata)
+
+
+class HfIdefics3(HfLlama):
+    """SmolVLM."""
+
+    KEYS = f"""
+        {HfLlama.KEYS} text_config vision_config perceiver_config scale_factor pixel_shuffle_factor
+    """
+    NOT_RUN = ("model.vision_model.", "model.connector.")
+
+    @classmethod
+    def tensor_name(cls, name: str) -> str:
+        return super().tensor_name(name.replace("model.text_model.", "model.", 1))
 
 
 class HfMistral(HfLlama):
@@ -78,6 +91,8 @@ LLAMA = Architecture(
     takes_experts=True,
     hf_models={
         "llama": HfLlama,
+        "idefics3": HfIdefics3,
+        "smolvlm": HfIdefics3,
         "mistral": HfMistral,
         "ministral": HfMistral,
         "mixtral": HfMixtral,

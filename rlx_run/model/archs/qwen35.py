@@ -28,9 +28,9 @@ from rlx_run.model.ops import (
     DeltaNet,
     DraftBlock,
     Gate,
+    Given,
     Norm,
     Op,
-    Previous,
     Wanted,
 )
 from rlx_run.model.rope import Rotation
@@ -43,7 +43,7 @@ SIZE_KEYS = {
     "values_size": "ssm.inner_size",
     "convolution_taps": "ssm.conv_kernel",
 }
-# llama.cpp needs the key. It shares pairs among an image's axes, and changes nothing for text.
+# How many of RoPE's pairs each of a picture's axes has. It changes nothing for text.
 ROPE_SECTIONS = np.array([11, 11, 10, 0], np.int32)
 
 
@@ -92,7 +92,7 @@ class Qwen35Config(LlamaBaseConfig):
 
 def forward(config: Qwen35Config, layers: Layers) -> Op:
     drafts = range(config.num_layers, config.num_layers + max(config.draft_layers, layers.drafts))
-    rotation, x = layers.rotation(config.rope_dims), layers.embed()
+    rotation, x = picture_rotation(config, layers), layers.inputs()
     for layer in range(config.num_layers):
         if layer in config.attention_layers:
             x = layers.attention(x, layer, rotation, head_norms=True, gated=True)
@@ -110,13 +110,25 @@ def forward(config: Qwen35Config, layers: Layers) -> Op:
     return logits
 
 
+def picture_rotation(config: Qwen35Config, layers: Layers) -> Rotation:
+    """M-RoPE: the pairs take turns at a token's place in time, its row and its column."""
+    rotation = layers.rotation(config.rope_dims)
+    sections = layers.metadata.get(f"{config.arch}.rope.dimension_sections", ROPE_SECTIONS)
+    if np.shape(sections) not in ((3,), (4,)) or np.asarray(sections).dtype.kind not in "iu":
+        raise RlxError(
+            f"{layers.metadata.source}: rope.dimension_sections should be 3 or 4 numbers"
+        )
+    pairs = range(len(rotation.turns))
+    return replace(rotation, axes=tuple(i % 3 if i // 3 < sections[i % 3] else 0 for i in pairs))
+
+
 def _draft_block(layers: Layers, hidden: Norm, rotation: Rotation) -> BlockResults:
     """Multi-token prediction: one more layer reads a token, and the hidden state before it."""
     layer, size = layers.last_layer, hidden.width
     own = f"blk.{layer}.nextn"
     token, before = (
         layers.norm(layers.embed(), f"{own}.enorm"),
-        layers.norm(Previous(size), f"{own}.hnorm"),
+        layers.norm(Given(size), f"{own}.hnorm"),
     )
     x: Op = layers.linear(Concat(token, before), f"{own}.eh_proj", size)
     x = layers.attention(x, layer, rotation, head_norms=True, gated=True)
@@ -204,10 +216,16 @@ class HfQwen35(HfModel):
         settings = self.settings
         recurrent = [kind == "linear_attention" for kind in settings.value("layer_types", list, [])]
         value_heads = settings.value("linear_num_value_heads", int)
+        rope = settings.section("rope_parameters") or settings.section("rope_scaling")
+        sections = rope.value("mrope_section", list, ROPE_SECTIONS[:3].tolist())
+        if [type(one) for one in sections] != [int] * 3 or not 0 <= min(sections) <= max(
+            sections
+        ) < 2**31:
+            raise self.refusal(f"an mrope_section of {sections!r:.40}")
         return super().gguf_keys() | {
             "attention.recurrent_layers": np.array(recurrent) if recurrent else None,
             "full_attention_interval": settings.value("full_attention_interval", int, 4),
-            "rope.dimension_sections": ROPE_SECTIONS,
+            "rope.dimension_sections": np.array([*sections, 0], np.int32),
             "ssm.conv_kernel": settings.value("linear_conv_kernel_dim", int),
             "ssm.state_size": settings.value("linear_key_head_dim", int),
             "ssm.group_count": settings.value("linear_num_key_heads", int),

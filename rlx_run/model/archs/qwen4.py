@@ -13,10 +13,16 @@ from rlx_run.checkpoint.hf.config import MOST_LAYERS
 from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.errors import RlxError
 from rlx_run.model import ops
-from rlx_run.model.archs.qwen35 import QWEN35_MOE, HfQwen35, Qwen35Config, delta_net
+from rlx_run.model.archs.qwen35 import (
+    QWEN35_MOE,
+    HfQwen35,
+    Qwen35Config,
+    delta_net,
+    picture_rotation,
+)
 from rlx_run.model.config import check_rope_dims, check_sizes
 from rlx_run.model.layers import Layers, divided
-from rlx_run.model.ops import Add, Concat, Gate, Heads, Norm, Op, Previous, Rope, Wanted
+from rlx_run.model.ops import Add, Concat, Gate, Given, Heads, Norm, Op, Rope, Wanted
 from rlx_run.model.rope import Rotation
 from rlx_run.native import core
 
@@ -135,8 +141,8 @@ class Qwen4Config(Qwen35Config):
 
 
 def forward(config: Qwen4Config, layers: Layers) -> Op:
-    rotation = layers.rotation(config.rope_dims)
-    x: Op = Heads(layers.embed(), config.hidden_size, (0,) * config.streams)
+    rotation = picture_rotation(config, layers)
+    x: Op = Heads(layers.inputs(), config.hidden_size, (0,) * config.streams)
     for layer in range(config.num_layers):
         if config.ngrams and layer == config.ngrams.layer:
             x = Add(x, _from_ngrams(config, layers, x, config.ngrams))
@@ -206,7 +212,7 @@ def _index(
         "index_queries": Rope(
             layers.norm(queries, f"{name}.q_norm", size), replace(rotation, shift=block - 1)
         ),
-        "index_keys": Rope(keys, rotation),
+        "index_keys": Rope(keys, replace(rotation, lag=block - 1)),
         "blocks": config.index_tokens // block,
     }
 
@@ -232,7 +238,7 @@ def _draft_block(config: Qwen4Config, layers: Layers, rotation: Rotation) -> ops
     """As Qwen3.5's, for each stream."""
     own, size = f"blk.{config.num_layers}.nextn", config.hidden_size
     token = layers.norm(layers.embed(), f"{own}.enorm")
-    before = _normed(config, layers, Previous(config.streams * size), f"{own}.hnorm")
+    before = _normed(config, layers, Given(config.streams * size), f"{own}.hnorm")
     pairs = [Concat(token, Heads(before, size, (stream,))) for stream in range(config.streams)]
     first = layers.linear(pairs[0], f"{own}.eh_proj", size)
     streams: list[Op] = [replace(first, x=pair) for pair in pairs]

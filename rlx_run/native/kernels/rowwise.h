@@ -127,10 +127,11 @@ void apply_gate(const float* gate, size_t size, Activation activation, float* x)
     }
     for (size_t i = 0; i < size; i += LANES) {
         const F32 g = load(gate + i), one = g - g + splat(1.0f);  // NaN unless g is finite
-        const F32 inner = activation == Activation::GELU
+        const F32 inner = activation == Activation::GELU || activation == Activation::TANH_CDF
                               ? g * fma(g * g, splat(0.0713548163f), splat(1.59576912f))
                               : g;
-        const F32 outer = activation == Activation::SIGMOID ? one : g;
+        const F32 outer =
+            activation == Activation::SIGMOID || activation == Activation::TANH_CDF ? one : g;
         store(x + i, times_sigmoid(outer, inner) * load(x + i));
     }
 }

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from rlx_run.errors import Message, RlxError, UsageError
 from rlx_run.options.generation import NEED_A_TEMPLATE, GenerationOptions
+from rlx_run.pictures import from_user
 from rlx_run.text.chat.infill import infill_prompt
-from rlx_run.text.chat.messages import Turn, clean_messages
+from rlx_run.text.chat.messages import Messages, Placed, Turn, clean_messages, with_pictures
 from rlx_run.text.chat.prompt import Prompt
 from rlx_run.text.chat.rendering import chat_prompt
 from rlx_run.text.chat.truncation import truncated
@@ -20,6 +21,7 @@ PromptInput = str | Sequence[int] | Sequence[Turn]
 class Example(NamedTuple):
     prompt: str
     answer: str
+    pictures: tuple[Placed, ...] = ()
 
 
 def make_prompt(
@@ -97,21 +99,28 @@ def _after_examples(
     given: Any,
 ) -> Prompt:
     """They are earlier turns, or else paragraphs in which the answer follows its prompt."""
-    if isinstance(given, str) and (raw or not _has_template(tokenizer, options, system)):
-        text = "".join(f"{prompt}{answer}\n\n" for prompt, answer in examples) + given
+    is_plain = raw or not _has_template(tokenizer, options, system)
+    if isinstance(given, str) and is_plain and not any(one.pictures for one in examples):
+        text = "".join(f"{one.prompt}{one.answer}\n\n" for one in examples) + given
         return user_prompt(tokenizer, text, options, system, raw)
     turns = clean_messages(as_messages(given))
     at = int(turns[0]["role"] == "system")
-    turns[at:at] = (
-        {"role": role, "content": text}
-        for example in examples
-        for role, text in zip(("user", "assistant"), example, strict=True)
-    )
+    for text, answer, pictures in reversed(examples):
+        turns[at:at] = with_pictures(text, pictures), {"role": "assistant", "content": answer}
     return user_prompt(tokenizer, turns, options, system)
 
 
 def as_messages(given: str | Sequence[Turn]) -> Sequence[Turn]:
     return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
+def conversation_of(given: str | Sequence[Turn], images: Iterable[Any]) -> Messages:
+    """With our own user's pictures before the text of its last turn."""
+    messages = clean_messages(as_messages(given))
+    is_one = isinstance(images, str | bytes) or not isinstance(images, Iterable)
+    if pictures := [Placed(0, from_user(one)) for one in ([images] if is_one else images)]:
+        messages[-1]["images"] = pictures + messages[-1].get("images", [])
+    return messages
 
 
 def token_ids(given: Any) -> list[int]:

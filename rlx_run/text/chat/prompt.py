@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from rlx_run.model.vision.layout import Shown, with_picture_tokens
 from rlx_run.text.tokenizer.base import Tokenizer
 from rlx_run.text.tools.formats import FORMATS, ReplyFormat
 
@@ -20,11 +21,20 @@ class Prompt:
     reply_format: ReplyFormat = FORMATS["bare"]
     truncated_tokens: int = 0
     dropped_messages: int = 0  # the oldest ones, which did not fit the context
+    pictures: Sequence[Shown] = ()
 
     @cached_property
     def ids(self) -> list[int]:
         ids = self.tokenizer.encode_parts(self.parts)
+        if self.pictures:
+            token_id = self.tokenizer.control_ids[self.pictures[0].encoder.TOKEN]
+            ids = with_picture_tokens(ids, token_id, self.pictures)
         return ids if self.text is None else self.tokenizer.with_bos(ids)
+
+    @property
+    def plain_ids(self) -> list[int]:
+        """For users, who expect a picture's tokens to equal their id."""
+        return list(map(int, self.ids)) if self.pictures else self.ids
 
     def fits(self, limit: int) -> bool:
         return not self.far_past(limit) and len(self.ids) <= limit

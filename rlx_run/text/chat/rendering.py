@@ -10,6 +10,7 @@ from rlx_run.text.chat.control_guard import guarded, unguarded
 from rlx_run.text.chat.described_tools import with_tools_as_text
 from rlx_run.text.chat.fitting import render_whole
 from rlx_run.text.chat.messages import Messages, Turn, clean_messages
+from rlx_run.text.chat.picture_marks import PictureMarks
 from rlx_run.text.chat.prompt import Prompt
 from rlx_run.text.tokenizer.base import Tokenizer
 from rlx_run.text.tools.formats import format_taught_by, format_trained_on
@@ -25,7 +26,10 @@ def chat_prompt(
     from rlx_run.text.chat import template
 
     source, cleaned = _template_source(tokenizer, options), clean_messages(messages)
-    cleaned = _with_its_end_marked(cleaned, options)
+    marks = None
+    if any("images" in message for message in cleaned):
+        marks = PictureMarks(cleaned, tokenizer, options.image_tokens)
+    cleaned = _with_its_end_marked(marks.messages if marks else cleaned, options)
     form, tools = format_taught_by(source), options.tools if options.functions else ()
     if form:
         cleaned, tools = form.as_history(cleaned), tuple(map(form.as_declared, tools))
@@ -49,6 +53,7 @@ def chat_prompt(
 
     def render(turns: Messages) -> str:
         turns = guarded(turns, tokenizer.control_ids)
+        turns = marks.for_template(turns, source) if marks else turns
         return template.render(source, options.date, settings | {"messages": turns})
 
     def calls_as_text(turns: Messages) -> Messages:
@@ -65,8 +70,9 @@ def chat_prompt(
         rendered = f"{rendered.rstrip()}\n\n{closing}\n\n"
     else:
         rendered = reply_format.finished(rendered, options, think)
+    rendered, shown = (marks.spelled_out(rendered), marks.shown) if marks else (rendered, [])
     parts = [unguarded(p) if isinstance(p, str) else p for p in tokenizer.split(rendered, True)]
-    return Prompt(tokenizer, unguarded(rendered), parts, True, reply_format)
+    return Prompt(tokenizer, unguarded(rendered), parts, True, reply_format, pictures=shown)
 
 
 def _template_source(tokenizer: Tokenizer, options: GenerationOptions) -> str:

@@ -2,8 +2,9 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import zip_longest
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,10 +17,15 @@ from rlx_run.text.tokenizer.roles import CONTROL_TYPES, TokenRoles
 MAX_TEXT_LENGTH = 8_000_000  # characters: sixty for each token of a 131,072-token context
 REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>", "<channel|>"))
 
+if TYPE_CHECKING:
+    from rlx_run.model.vision.base import ImageEncoder
+
 
 class Tokenizer(ABC):
     # Whether encoding puts a space before the text, which decoding then drops.
     adds_space = False
+    # Gives the model's encoder, or says why there is none. Its source sets this.
+    image_encoder: Callable[[], "ImageEncoder"]
 
     def __init__(
         self, vocabulary: Metadata, adds_bos: bool, bos: int | None = None, eos: int | None = None

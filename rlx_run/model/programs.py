@@ -1,0 +1,41 @@
+"""A program is a list of operations, each after its inputs."""
+
+import hashlib
+
+from rlx_run.checkpoint.tensor import Tensor
+from rlx_run.model.ops import BlockResults, DraftBlock, Embed, Experts, Ngrams, Op
+
+
+def with_inner(program: list[Op]) -> list[Op]:
+    """With the operations of any draft block before it."""
+    return [
+        one for op in program for one in (*(op.program if isinstance(op, DraftBlock) else ()), op)
+    ]
+
+
+def shares_read(program: list[Op]) -> dict[Tensor, float]:
+    """How much of each matrix one token is multiplied by."""
+    shares = {matrix: 0.0 for op in program for matrix in op.matrices}
+    for op in program:
+        if isinstance(op, DraftBlock):  # It runs only while its drafts pay.
+            drafted = shares_read(op.program).items()
+            shares |= {matrix: max(shares[matrix], share / 10) for matrix, share in drafted}
+        elif not isinstance(op, Embed | Ngrams):
+            share = op.used / op.scores.width if isinstance(op, Experts) else 1.0
+            shares |= dict.fromkeys(op.matrices, share)
+    return shares
+
+
+def identity_of(program: list[Op]) -> str:
+    """Differs whenever the operations or the weights do, without reading many weights."""
+    digest, places = hashlib.sha256(), {op: at for at, op in enumerate(with_inner(program))}
+    for op in places:
+        digest.update(type(op).__name__.encode())
+        for field, value in vars(op).items():
+            digest.update(f" {field}=".encode())
+            if isinstance(value, Tensor):
+                facts = value.name, value.type, value.shape, value.origin, value.factors
+                digest.update(repr(facts).encode() + value.read(0, 1).tobytes())
+            elif not isinstance(value, BlockResults):  # whose operations came before
+                digest.update(repr(places[value] if isinstance(value, Op) else value).encode())
+    return digest.hexdigest()

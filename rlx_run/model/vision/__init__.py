@@ -1,0 +1,1 @@
+"""Encoders, which turn a picture into vectors that a language model reads as tokens."""
