@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from rlx_run.backends.base import Backend
 from rlx_run.backends.resources import UNSHARED, Resources
 from rlx_run.errors import Message, RlxError, log
-from rlx_run.model.ops import Op
+from rlx_run.model.ops import DraftBlock, Op
 from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import Progress
 
@@ -31,19 +31,21 @@ def load_backend(
             raise RlxError('a GPU needs wgpu; install it with `pip install ".[gpu]"`')
         from rlx_run.backends.gpu.backend import GpuBackend
         from rlx_run.backends.gpu.device import Device
-        from rlx_run.backends.gpu.lowering import refuse_unknown
+        from rlx_run.backends.gpu.refusals import refuse_unknown
         from rlx_run.backends.gpu.speed_check import refuse_if_slower
 
-        refuse_unknown(program)
+        refuse_unknown(own := [op for op in program if not isinstance(op, DraftBlock)])
         if (gpu := Device()).is_software:
             if device == "auto":
                 raise RlxError(f"{gpu.name} is a GPU in software")
             log.warning(
                 Message("{} is a GPU in software, and far slower than {device} cpu", gpu.name)
             )
-        backend = GpuBackend(gpu, program, options, context, progress)
+        backend = GpuBackend(gpu, own, options, context, progress)
         if device == "auto":
-            refuse_if_slower(backend, program, options.threads)
+            refuse_if_slower(backend, own, options.threads)
+        if own != program:
+            log.info("on a GPU, the model runs without its draft block")
         if options.threads and not options.draft_weights:
             log.warning(Message("{threads} has no effect on a GPU"))
         return backend

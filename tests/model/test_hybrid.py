@@ -235,13 +235,6 @@ def test_every_command_runs_one(cli, model):
     assert scores[0] == scores[1]
 
 
-def test_the_gpu_refuses_by_name_and_auto_takes_the_cpu(cli, model):
-    pytest.importorskip("wgpu", reason="needs the gpu extra")
-    request = ["bonsai", "-w", model, "-p", "x", "-n", 1, "--json", "--device"]
-    cli(*request, "gpu").refused(1, "DeltaNet, Hadamard, Heads")
-    assert cli(*request, "auto").json["backend"].startswith("cpu")
-
-
 def test_a_reply_that_never_leaves_its_reasoning_says_so(cli):
     request = ["bonsai", "-w", QWEN35, "-p", "x", "-n", 3]
     ran = cli(*request)

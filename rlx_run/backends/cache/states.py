@@ -108,7 +108,7 @@ class States(CacheGroup[StatePart]):
 
     def fork(self, source: Sequence, target: Sequence, shared_pages: int) -> None:
         old, new = self._allocated(source), self._allocated(target)
-        self.store.write(new.entry, self.store.read(old.entry))
+        self.store.copy(old.entry, new.entry)
         new.settled, new.journaled = old.settled, old.journaled
 
     def resume(self, sequence: Sequence, prefix: Prefix) -> int:

@@ -23,6 +23,8 @@ class Store(Protocol):
     def write(self, entry: Any, content: Bytes) -> None:
         """From the start of the entry."""
 
+    def copy(self, source: Any, target: Any) -> None: ...
+
 
 class HostStore:
     def __init__(self, size: int) -> None:
@@ -36,6 +38,9 @@ class HostStore:
 
     def write(self, entry: Any, content: Bytes) -> None:
         self.read(entry)[: len(content)] = content
+
+    def copy(self, source: Any, target: Any) -> None:
+        self.write(target, self.read(source))
 
 
 def entry_with(store: Store, content: Bytes) -> Any:

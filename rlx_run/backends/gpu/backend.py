@@ -1,4 +1,4 @@
-"""Runs a step on a GPU. Weights, keys and values stay on the device, and logits come back."""
+"""Runs a step on a GPU. Weights and sequences stay on the device, and logits come back."""
 
 import math
 import re
@@ -6,17 +6,26 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 import numpy as np
 
 from rlx_run.backends.base import not_finite
 from rlx_run.backends.budget import USUAL_CONTEXT, Budget, plan
 from rlx_run.backends.cache.groups import CacheGroups
-from rlx_run.backends.gpu import step
-from rlx_run.backends.gpu.commands import LONG_CONTEXT, Command, Recorder, StepSize
+from rlx_run.backends.gpu.commands import Command, Recorder
 from rlx_run.backends.gpu.device import Buffer, Device
-from rlx_run.backends.gpu.lowering import Lowering, Result, place_results
-from rlx_run.backends.gpu.pages import PageBuffers
+from rlx_run.backends.gpu.dispatch import (
+    LONG_CONTEXT,
+    MOST_TOKENS,
+    MOST_WANTED,
+    Result,
+    StepSize,
+    place_results,
+)
+from rlx_run.backends.gpu.lowering import Lowering
+from rlx_run.backends.gpu.slots import Slots, place_groups
+from rlx_run.backends.gpu.step import Cut, describe, passes
 from rlx_run.backends.gpu.weights import FLOATS_IN, Piece, row_bytes, upload
 from rlx_run.backends.span import PAGE_TOKENS, Span
 from rlx_run.backends.widening import runnable, warn_of_widening
@@ -25,8 +34,6 @@ from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model.ops import Op
 from rlx_run.options.loading import ModelOptions
 from rlx_run.progress import Progress
-
-MOST_TOKENS, MOST_WANTED = 512, 64  # in one pass through the model
 
 
 class GpuBackend:
@@ -45,15 +52,15 @@ class GpuBackend:
         sources = {m: runnable(m, options.packed, FLOATS_IN) for op in program for m in op.matrices}
         sizes = {matrix: source.nbytes for matrix, source in sources.items()}
         free = math.inf if device.has_own_memory else None  # WebGPU does not say how much
-        self.groups = CacheGroups.of(program, prefill_chunk=None)
+        self.groups = CacheGroups.of(program, options.prefill_chunk)
         self.budget = plan(sizes, set(), program, self.groups, context, options, free)
         if options.packed:
             warn_of_widening(sources)
         with device.working():
-            self._pages = self.groups.pages.store = PageBuffers(device, program)
+            memory = place_groups(device, program, self.groups)
             pieces = self._upload(program, sources, progress)
-            self._build(Lowering(device, program, pieces, self._pages.buffers))
-            self._reserve_pages(options.max_seq or min(context, USUAL_CONTEXT), options)
+            self._build(Lowering(device, program, pieces, memory))
+            self._reserve(options.max_seq or min(context, USUAL_CONTEXT), options)
         self._width = program[-1].width
 
     @property
@@ -63,7 +70,7 @@ class GpuBackend:
 
     def step(self, spans: list[Span]) -> Floats:
         with self.groups.extending(spans), self._device.working():
-            parts = step.parts(spans, self._most_rows[False], self._most_rows[True])
+            parts = passes(spans, self.groups, self._most_rows[False], self._most_rows[True])
             logits = np.concatenate([self._run(part) for part in parts])
         if not np.isfinite(logits).all():
             raise not_finite()
@@ -73,11 +80,12 @@ class GpuBackend:
         """The host's."""
         return dict(self._seconds)
 
-    def _run(self, spans: list[Span]) -> Floats:
+    def _run(self, cuts: list[Cut]) -> Floats:
+        spans = [cut.span for cut in cuts]
         tokens, wanted = sum(len(s.tokens) for s in spans), sum(s.wanted for s in spans)
         is_long = any(span.end >= LONG_CONTEXT for span in spans)
         with self._timed("submit"):
-            description = step.describe(spans, self._rotations)
+            description = describe(cuts, self.groups, self._rotations)
             self._step.grow(1 << description.nbytes.bit_length())
             self._step.write(0, description)
             for recording in self._recorder.take(StepSize(tokens, wanted, is_long)):
@@ -90,16 +98,21 @@ class GpuBackend:
             rows = self._logits_buffer.read(0, 4 * wanted * stride).view(np.float32)
         return rows.reshape(wanted, stride)[:, offset : offset + self._width]
 
-    def _reserve_pages(self, context: int, options: ModelOptions) -> None:
-        """A model that leaves no room for them fails now. Finished prompts never take more."""
-        device, pages, budget = self._device, self._pages, self.budget
-        tokens, limit = budget.kv_tokens, budget.limit
-        if pages.most * PAGE_TOKENS < tokens:
-            tokens = pages.most * PAGE_TOKENS
+    def _reserve(self, context: int, options: ModelOptions) -> None:
+        """A model that leaves no room for a sequence fails now. Kept prompts add no pages."""
+        device, groups = self._device, self.groups
+        stores = {group: cast(Slots, group.store) for group in (groups.pages, *groups.others)}
+        tokens, limit = self.budget.kv_tokens, self.budget.limit
+        # Any one group may come to hold all of the memory, and must still fit in its buffers.
+        pages = min(store.most * group.cost for group, store in stores.items())
+        if (most := groups.tokens_in(pages * groups.page_bytes)) < tokens:
+            tokens = most
             limit = f"{device.name} takes buffers of {device.largest_buffer / 1e6:,.0f} MB"
         reserved = tokens if options.kv_cache_size else min(context, tokens)
-        pages.most = tokens // PAGE_TOKENS
-        pages.reserve(math.ceil(reserved / PAGE_TOKENS))
+        stores[groups.pages].most = tokens // PAGE_TOKENS
+        for group, store in stores.items():
+            group.set_limits(tokens // PAGE_TOKENS, options.kv_cache_size)
+            store.reserve(group.entries_for(reserved))
         self.budget = Budget(frozenset(), tokens, tokens, reserved, limit)
 
     def _upload(
@@ -120,16 +133,17 @@ class GpuBackend:
         self._most_rows = {False: MOST_TOKENS, True: MOST_WANTED}  # by whether a result is short
         for dispatch in dispatches:
             if isinstance(out := dispatch.writes.get("out"), Result):
-                fitting = max(1, device.largest_buffer // (4 * out.stride))
+                fitting = max(1, device.largest_buffer // (4 * out.stride) - out.spare_rows)
                 self._most_rows[out.is_short] = min(self._most_rows[out.is_short], fitting)
-        places = place_results(
-            dispatches, lambda result: 4 * result.stride * self._most_rows[result.is_short], device
-        )
+        places = place_results(dispatches, self._bytes_of, device)
         self._step, self._rotations = Buffer(device, 0), lowered.rotations
         self._logits, self._logits_buffer = lowered.logits, places[lowered.logits.result]
         self._recorder = Recorder(
             device, [Command(device, d, places, self._step) for d in dispatches]
         )
+
+    def _bytes_of(self, result: Result) -> int:
+        return 4 * result.stride * (self._most_rows[result.is_short] + result.spare_rows)
 
     @contextmanager
     def _timed(self, phase: str) -> Iterator[None]:

@@ -1,30 +1,13 @@
 """Pipelines and bind groups, made once, and the recording of a step from them."""
 
-import math
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import wgpu
 
 from rlx_run.backends.gpu.device import Buffer, Device
-from rlx_run.backends.gpu.lowering import FEW_TOKENS, SPLITS, Dispatch, Result
-from rlx_run.backends.gpu.weights import TILE_ROWS
+from rlx_run.backends.gpu.dispatch import FEW_TOKENS, Dispatch, Result, StepSize
 
-LONG_CONTEXT = 512  # from here on, splitting attention is worth one more dispatch
 TILED_AT_ONCE = 6  # dispatches in a submission: a driver resets a GPU that is busy for seconds
-UNTILED_ROWS, TILE_TOKENS = 4, 64  # that a workgroup of matmul.wgsl takes
-
-
-class StepSize(NamedTuple):
-    """All that a recording depends on."""
-
-    tokens: int
-    wanted: int
-    is_long: bool
-
-    @property
-    def splits_attention(self) -> bool:
-        return self.is_long and self.tokens <= FEW_TOKENS
 
 
 class Command:
@@ -50,24 +33,13 @@ class Command:
         self._group = self._device.raw.create_bind_group(layout=layout, entries=entries)
 
     def runs_in(self, size: StepSize) -> bool:
-        is_needed = self._dispatch.shader != "merge" or size.splits_attention
-        return is_needed and self._height(size) > 0
-
-    def _height(self, size: StepSize) -> int:
-        return size.wanted if self._dispatch.is_short else size.tokens
+        return self._dispatch.workgroups(size) is not None
 
     def record(self, encoder: wgpu.GPUComputePassEncoder, size: StepSize) -> None:
-        shader, pipeline = self._dispatch.shader, self._pipelines[0]
-        width, height = self._dispatch.width, self._height(size)
-        depth = SPLITS if shader == "attention" and size.splits_attention else 1
-        if shader == "matmul" and height > FEW_TOKENS:
-            pipeline = self._pipelines[1]
-            width, height = width // TILE_ROWS, math.ceil(height / TILE_TOKENS)
-        elif shader == "matmul":
-            width //= UNTILED_ROWS
-        encoder.set_pipeline(pipeline)
-        encoder.set_bind_group(0, self._group)
-        encoder.dispatch_workgroups(width, height, depth)
+        if groups := self._dispatch.workgroups(size):
+            encoder.set_pipeline(self._pipelines[groups.is_tiled])
+            encoder.set_bind_group(0, self._group)
+            encoder.dispatch_workgroups(groups.x, groups.y, groups.z)
 
 
 class Recorder:

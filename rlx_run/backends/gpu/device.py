@@ -1,7 +1,7 @@
 """A WebGPU device: its buffers, its shaders, and what its failures mean."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -69,6 +69,13 @@ class Device:
                 f"{self.name} was lost, or failed ({why}); load the model again, or use the cpu"
             ) from error
 
+    @contextmanager
+    def copying(self) -> Iterator[Callable[[wgpu.GPUBuffer, int, wgpu.GPUBuffer, int, int], None]]:
+        """Gives a function of a source, its offset, a target, its offset and a size."""
+        encoder = self.raw.create_command_encoder()
+        yield encoder.copy_buffer_to_buffer
+        self.raw.queue.submit([encoder.finish()])
+
     def pipeline(
         self, shader: str, bound: Mapping[str, bool], settings: Mapping[str, Any]
     ) -> wgpu.GPUComputePipeline:
@@ -126,9 +133,9 @@ class Buffer:
     def grow(self, size: int) -> None:
         """To at least that size, with its content."""
         if size > (old := self.raw).size:
-            new, encoder = self._allocate(size), self._device.raw.create_command_encoder()
-            encoder.copy_buffer_to_buffer(old, 0, new, 0, old.size)
-            self._device.raw.queue.submit([encoder.finish()])
+            new = self._allocate(size)
+            with self._device.copying() as copy:
+                copy(old, 0, new, 0, old.size)
             self._device.generation += 1
             self.raw = new
             self.read(0, 0)

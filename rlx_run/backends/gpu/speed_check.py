@@ -7,7 +7,7 @@ from rlx_run.backends.cpu.bandwidth import read_bandwidth
 from rlx_run.backends.span import Sequence, Span
 from rlx_run.errors import RlxError
 from rlx_run.machine import usable_cores
-from rlx_run.model.ops import Linear, Op
+from rlx_run.model.ops import Op, shares_read
 
 STEPS = 4  # the first also compiles and warms up
 CPU_EFFICIENCY = 0.8  # decoding reads weights at about this share of a plain read's rate
@@ -16,7 +16,7 @@ LEAST_READ, MOST_READ = 1 << 20, 256 << 20
 
 def refuse_if_slower(gpu: Backend, program: list[Op], threads: int | None) -> None:
     """The CPU's time is estimated, since loading the model there too would take seconds."""
-    size = sum(m.nbytes for op in program if isinstance(op, Linear) for m in op.matrices)
+    size = int(sum(matrix.nbytes * share for matrix, share in shares_read(program).items()))
     bandwidth = read_bandwidth(threads or usable_cores(), min(max(size, LEAST_READ), MOST_READ))
     on_cpu, sequence = size / bandwidth / CPU_EFFICIENCY, Sequence()
     on_gpu = min(_seconds(gpu, Span(sequence, [0], 0, 1)) for _ in range(STEPS))

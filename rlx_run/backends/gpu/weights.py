@@ -17,14 +17,21 @@ FLOATS_IN = {
     "F32": {2: SINGLE},
     "BF16": {0: SINGLE},
     **{name: {0: HALF} for name in ("F16", "Q1_0", "Q2_0", "Q2_0_g128", "Q4_0", "Q8_0")},
-    **{name: {0: HALF, 2: HALF} for name in ("Q4_K", "Q5_K")},
+    **{name: {0: HALF} for name in ("Q5_0", "IQ4_NL", "IQ4_XS")},
+    **{name: {0: HALF, 2: HALF} for name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K")},
+    "Q2_K": {80: HALF, 82: HALF},
+    "Q3_K": {108: HALF},
     "Q6_K": {208: HALF},
+    "PTQ1_0": {26: HALF},
+    "TQ1_0": {52: HALF},
+    "TQ2_0": {64: HALF},
+    "MXFP4": {},
 }
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Consecutive rows of a matrix."""
+    """Consecutive rows of a matrix, or whole matrices of a stack."""
 
     matrix: Tensor
     first: int
@@ -47,13 +54,15 @@ class Piece:
 
 def row_bytes(matrix: Tensor) -> int:
     """Shaders read four columns at a time."""
-    return matrix.type.bytes_for(matrix.shape[1] + -matrix.shape[1] % 4)
+    return matrix.type.bytes_for(matrix.shape[-1] + -matrix.shape[-1] % 4)
 
 
 def upload(device: Device, matrix: Tensor, widest_row: int) -> list[Piece]:
     """Matrices that are given the same `widest_row`, in bytes, are cut at the same rows."""
-    fitting = (device.largest_buffer - 4) // widest_row // TILE_ROWS * TILE_ROWS
-    step, width, pieces = min(max(fitting, TILE_ROWS), MOST_PIECE_ROWS), row_bytes(matrix), []
+    fitting, unit = (device.largest_buffer - 4) // widest_row, matrix.height
+    if len(matrix.shape) == 2:
+        fitting, unit = min(fitting, MOST_PIECE_ROWS), TILE_ROWS
+    step, width, pieces = max(fitting // unit, 1) * unit, row_bytes(matrix), []
     for first in range(0, matrix.rows, step):
         rows = min(step, matrix.rows - first)
         buffer = Buffer(device, rows * width + 4)  # a shader may read the word after a block
@@ -68,6 +77,7 @@ def upload(device: Device, matrix: Tensor, widest_row: int) -> list[Piece]:
 
 
 def _is_finite(matrix: Tensor, slab: Bytes) -> bool:
+    if not (places := FLOATS_IN[matrix.type.name].items()):
+        return True
     halves = np.ascontiguousarray(slab).reshape(-1, matrix.type.size).view("<u2")
-    places = FLOATS_IN[matrix.type.name].items()
     return not any((halves[:, at // 2] & exponent == exponent).any() for at, exponent in places)

@@ -6,6 +6,10 @@ const HEAD = {{ head_dim }}u;
 const PAIRS = HEAD / 2;
 const ALL_PAIRS = {{ kv_heads }} * PAIRS;
 
+fn page_of(token: u32, position: u32) -> u32 {
+    return step[span_of(token).{{ "window_pages" if slides else "pages" }} + position / PAGE_TOKENS];
+}
+
 // Of the head's first pair. The next lies PAGE_TOKENS on.
 fn key_at(token: u32, position: u32, head: u32) -> u32 {
     return (page_of(token, position) * 2 * ALL_PAIRS + head * PAIRS) * PAGE_TOKENS + position % PAGE_TOKENS;
