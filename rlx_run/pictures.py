@@ -129,8 +129,9 @@ def _orientation(image: "Image", data: bytes) -> int | None:
 
 def _decoded(text: str, name: str) -> bytes:
     start = DATA_URL.match(text)
+    letters = "".join(text[start.end() if start else 0 :].split())
     try:
-        return base64.b64decode("".join(text[start.end() if start else 0 :].split()), validate=True)
+        return base64.b64decode(letters + "=" * (-len(letters) % 4), validate=True)
     except ValueError:
         raise RlxError(
             f"{name} must be inline data, in base64 or a data: URL; no address is fetched, and no "

@@ -12,12 +12,18 @@ from pydantic import Field
 from rlx_run.errors import ModelError, UsageError, log
 from rlx_run.files import to_json
 from rlx_run.protocol.bodies import PLAIN_OPTIONS, Items, Json, ModelName, Strict
-from rlx_run.protocol.content import function_tool, leave_out, record_of, result_text, unsupported
+from rlx_run.protocol.content import (
+    function_tool,
+    leave_out,
+    record_of,
+    result_content,
+    unsupported,
+)
 from rlx_run.protocol.errors import OPENAI_NAMES, Dialect
+from rlx_run.protocol.picture_parts import Content, joined_messages, picture_part
 from rlx_run.protocol.reply_blocks import Block, Blocks, Change
 from rlx_run.protocol.request import NeutralRequest, effort_level
 from rlx_run.runner.results import Generation
-from rlx_run.text.chat.fitting import joined_turns
 from rlx_run.text.reasoning import BUDGETS
 
 ERROR_TYPES = {
@@ -93,7 +99,7 @@ class CountRequest(Strict):
         if any(edit.get("keep") != "all" for edit in self.context_management.get("edits", ())):
             log.warning("context_management has no effect; the model sees the whole conversation")
         system = [Turn(role="system", content=self.system)] if self.system else []
-        messages = joined_turns([p for turn in (*system, *self.messages) for p in _parts(turn)])
+        messages = joined_messages([p for turn in (*system, *self.messages) for p in _parts(turn)])
         efforts = (turn.output_config.effort for turn in reversed(self.messages))
         effort = next(filter(None, efforts), self.output_config.effort)
         choice, output, budget = self.tool_choice, self.output_config, self.thinking.budget_tokens
@@ -169,6 +175,8 @@ def _parts(turn: Turn) -> Iterator[Json]:
                 {"type": "document", "source": {"type": "text", "data": str(text)}},
             ):
                 yield {"role": role, "content": text}
+            case "user", {"type": "image"}:
+                yield {"role": "user", "content": [picture_part(block)]}
             case role, {"type": str(kind)} if HOSTED_BLOCK.fullmatch(kind):
                 yield {"role": role, "content": record_of(block)}
             case "assistant", {"type": "redacted_thinking"}:  # which only its own model can read
@@ -185,11 +193,15 @@ def _parts(turn: Turn) -> Iterator[Json]:
                 call = {"id": id_, "function": {"name": name, "arguments": given}}
                 yield {"role": "assistant", "content": "", "tool_calls": [call]}
             case "user", {"type": "tool_result", "tool_use_id": str(id_)}:
-                result = result_text(block.get("content") or "", {"text": "text"})
-                text = "Error: " * bool(block.get("is_error")) + result
-                yield {"role": "tool", "tool_call_id": id_, "content": text}
+                result = result_content(block.get("content") or "", {"text": "text"})
+                result = _as_an_error(result) if block.get("is_error") else result
+                yield {"role": "tool", "tool_call_id": id_, "content": result}
             case _:
                 raise unsupported(f"a content block of the {turn.role}'s", block)
+
+
+def _as_an_error(result: Content) -> Content:
+    return f"Error: {result}" if isinstance(result, str) else ["Error:", *result]
 
 
 def _thinking_in(signature: Any) -> str:

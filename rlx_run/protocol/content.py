@@ -6,6 +6,14 @@ from typing import Any
 from rlx_run.errors import UsageError, log
 from rlx_run.files import to_json
 from rlx_run.protocol.bodies import Json
+from rlx_run.protocol.picture_parts import (
+    Content,
+    as_content,
+    inline_data,
+    is_picture,
+    note_for,
+    picture_part,
+)
 
 MEDIA = ("image", "input_image", "document", "input_file", "input_audio")
 OPAQUE_KEYS = ("id", "status", "cache_control", "encrypted_content")
@@ -23,20 +31,30 @@ def text_of(content: Any, keys: Mapping[str, str], what: str) -> str:
     raise unsupported(what, content)
 
 
-def result_text(content: Any, keys: Mapping[str, str]) -> str:
-    """Of a tool's result. An error for a picture in it would end the agent's session for good."""
+def content_of(content: Any, keys: Mapping[str, str]) -> Content:
+    """Of a message, which may have pictures among its parts."""
+    if not isinstance(content, list):
+        return text_of(content, keys, "content")
+    return as_content(
+        [picture_part(x) if is_picture(x) else text_of([x], keys, "content") for x in content]
+    )
+
+
+def result_content(content: Any, keys: Mapping[str, str]) -> Content:
+    """Of a tool's result, in which a part that no model could be shown becomes a note."""
     if not isinstance(content, list):
         return text_of(content, keys, "a tool's result")
-    return "\n".join(_result_part(part, keys) for part in content)
+    return as_content([_result_part(part, keys) for part in content])
 
 
-def _result_part(part: Any, keys: Mapping[str, str]) -> str:
+def _result_part(part: Any, keys: Mapping[str, str]) -> str | Json:
+    if is_picture(part) and inline_data(part) is not None:
+        return picture_part(part)
     match part:
         case {"type": "document", "source": {"type": "text", "data": str(text)}}:
             return text
         case {"type": str(kind)} if kind in MEDIA:
-            log.warning("a tool's result holds a part of the type %s, which is left out", kind)
-            return f"[The tool returned a part of the type {kind}, which you cannot see.]"
+            return note_for(kind)
         case {"type": str(kind)} if kind not in keys:
             return record_of(part)
     return text_of([part], keys, "a tool's result")
@@ -85,7 +103,7 @@ def unsupported(what: str, given: Any) -> UsageError:
     kind = given.get("type") if isinstance(given, dict) else type(given).__name__
     return UsageError(
         f"{what} of the type {kind!r:.60} is not supported, or lacks a field; "
-        "this server takes text, reasoning, and functions that the client runs"
+        "this server takes text, pictures, reasoning, and functions that the client runs"
     )
 
 

@@ -20,7 +20,7 @@ from rlx_run.protocol.bodies import Json
 OPENAI_NAMES = {
     name: name
     for name in GenerationOptions.declarations()
-    if name not in ("describe_tools", "chat_template")
+    if name not in ("describe_tools", "chat_template", "image_tokens")
 }
 OPENAI_NAMES |= {
     "schema": "response_format",

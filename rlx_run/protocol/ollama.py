@@ -13,6 +13,7 @@ from rlx_run.protocol.errors import OPENAI_NAMES, Dialect
 from rlx_run.protocol.openai_chat import MAX_TOP_LOGPROBS
 from rlx_run.protocol.request import Effort, NeutralRequest, effort_options
 from rlx_run.runner.embedder import Embedded
+from rlx_run.text.chat.messages import with_pictures
 
 OPTIONS = {name: name for name in (*PLAIN_OPTIONS, "stop")} | {"num_predict": "max_tokens"}
 # These tell Ollama how to load a model. Its context here is the model's own, or --max-seq.
@@ -27,7 +28,6 @@ OLLAMA = Dialect(
     "the input length exceeds the context length",
     lambda body, status: {"error": body["error"]["message"]},
 )
-NoImages = Annotated[list[Any], Field(max_length=0)]
 
 
 class ShowRequest(Strict):
@@ -104,26 +104,26 @@ class GenerateRequest(_Generating):
     raw: bool = False
     context: Items[int] = Field([], description="As the reply before this one gave it.")
     template: Literal[""] = ""
-    images: NoImages = []  # noqa: RUF012
+    images: Items[str] = Field([], description="In base64. They go before the prompt.")
 
     @property
     def is_empty(self) -> bool:
-        return not (self.prompt or self.suffix)
+        return not (self.prompt or self.suffix or self.images)
 
     def neutral(self, has_template: bool) -> NeutralRequest:
         options = self._options()
-        if self.raw or self.suffix or not (has_template or self.system):
+        if self.images and (self.raw or self.suffix):
+            raise UsageError("images need the chat template, and so cannot go with raw or suffix")
+        if self.raw or self.suffix or not (has_template or self.system or self.images):
             options |= {"suffix": self.suffix or None, "think": None, "reasoning_effort": None}
             request = NeutralRequest(options, prompts=[self.prompt])
         else:
-            question = [{"role": "user", "content": self.prompt}]
+            question = [with_pictures(self.prompt, self.images)]
             request = NeutralRequest(options, question, system=self.system or None)
         return replace(request, earlier_ids=self.context)
 
 
 def _message(given: Json) -> Json:
-    if given.get("images"):
-        raise UsageError("a message has images; this server takes only text")
     message = {key: value for key, value in given.items() if value} | {
         "content": given.get("content")
     }

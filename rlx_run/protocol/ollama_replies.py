@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from rlx_run.engine.sampling import Candidate, TokenLogprob
 from rlx_run.protocol.bodies import Json
 from rlx_run.protocol.ollama import ChatRequest, GenerateRequest
+from rlx_run.protocol.request import without_pictures
 from rlx_run.runner.results import Generation, Token
 from rlx_run.text.tokenizer.base import Tokenizer
 from rlx_run.text.tools.calls import ToolCall
@@ -95,5 +96,7 @@ class OllamaResponse:
             "eval_duration": max(writing, 1),
         }
         if isinstance(self._request, GenerateRequest) and not self._request.raw:
-            ending["context"] = result.prompt_token_ids + result.token_ids
+            ending["context"] = ids = result.prompt_token_ids + result.token_ids
+            if self._request.images and self._tokenizer:
+                ending["context"] = without_pictures(ids, self._tokenizer)
         return ending | ({"out_of_memory": True} if result.out_of_memory else {})

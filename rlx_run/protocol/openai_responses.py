@@ -7,12 +7,19 @@ from pydantic import Field
 
 from rlx_run.errors import UsageError, log
 from rlx_run.protocol.bodies import PLAIN_OPTIONS, Items, Json, ModelName, Strict
-from rlx_run.protocol.content import record_of, result_text, text_of, unsupported, warn_of_verbosity
+from rlx_run.protocol.content import (
+    content_of,
+    record_of,
+    result_content,
+    text_of,
+    unsupported,
+    warn_of_verbosity,
+)
 from rlx_run.protocol.errors import OPENAI_NAMES, Dialect
 from rlx_run.protocol.openai_chat import JsonSchema
+from rlx_run.protocol.picture_parts import joined_messages
 from rlx_run.protocol.request import Effort, NeutralRequest, effort_options
 from rlx_run.protocol.responses_tools import SEARCH, Toolbox
-from rlx_run.text.chat.fitting import joined_turns
 
 TEXT_KEYS = dict.fromkeys(("input_text", "output_text", "reasoning_text", "summary_text"), "text")
 TEXT_KEYS["refusal"] = "refusal"
@@ -102,13 +109,13 @@ class ResponsesRequest(Strict):
         options |= toolbox.options(self.tool_choice)
         options |= effort_options(self.reasoning.effort)
         return NeutralRequest(
-            options, joined_turns(first + messages), drops_old_turns=self.truncation == "auto"
+            options, joined_messages(first + messages), drops_old_turns=self.truncation == "auto"
         )
 
 
 def messages_of(items: list[Json], toolbox: Toolbox) -> list[Json]:
     spoken = (item for item in items if item.get("type") != "additional_tools")
-    return joined_turns([_message({"type": "message"} | item, toolbox) for item in spoken])
+    return joined_messages([_message({"type": "message"} | item, toolbox) for item in spoken])
 
 
 def _message(item: Json, toolbox: Toolbox) -> Json:
@@ -119,9 +126,12 @@ def _message(item: Json, toolbox: Toolbox) -> Json:
 
     match item:
         case {"type": "message", "role": str(role), "content": content}:
-            return {"role": "system" if role == "developer" else role, "content": _text(content)}
+            role = "system" if role == "developer" else role
+            return {"role": role, "content": content_of(content, TEXT_KEYS)}
         case {"type": "reasoning"}:
-            thoughts = _text(item.get("content") or item.get("summary") or "")
+            thoughts = text_of(
+                item.get("content") or item.get("summary") or "", TEXT_KEYS, "content"
+            )
             return {"role": "assistant", "content": "", "reasoning_content": thoughts}
         case {"type": "function_call", "call_id": str(id_), "name": str(name), "arguments": str()}:
             return call(id_, name, item["arguments"])
@@ -130,7 +140,7 @@ def _message(item: Json, toolbox: Toolbox) -> Json:
         case {"type": "tool_search_call", "call_id": str(id_)}:
             return call(id_, SEARCH, item.get("arguments"))
         case {"type": "function_call_output" | "custom_tool_call_output", "call_id": str(id_)}:
-            result = result_text(item.get("output"), TEXT_KEYS)
+            result = result_content(item.get("output"), TEXT_KEYS)
             return {"role": "tool", "tool_call_id": id_, "content": result}
         case {"type": "tool_search_output", "call_id": str(id_)}:
             found = "The tools that were found are now among yours."
@@ -147,7 +157,3 @@ def _is_hosted(kind: str) -> bool:
     """Computers and image generators give pictures."""
     is_refused = kind.startswith(("function", "custom", "computer", "image"))
     return bool(HOSTED_ITEM.fullmatch(kind)) and not is_refused
-
-
-def _text(content: Any) -> str:
-    return text_of(content, TEXT_KEYS, "content")

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
-from rlx_run.errors import log
+from rlx_run.errors import RlxError, log
 from rlx_run.options.generation import CHAT_REPLY_TOKENS, GenerationOptions, TemplateOptions
 from rlx_run.protocol.bodies import Json
+from rlx_run.protocol.picture_parts import is_result_with_pictures, with_notes
 from rlx_run.runner.base import LlamaBaseRunner
 from rlx_run.runner.checks import check_ids
 from rlx_run.text.chat.infill import RelatedFile, infill_prompt
@@ -17,6 +18,7 @@ from rlx_run.text.chat.oldest_turns import fitted, longest_prompt, without_old_c
 from rlx_run.text.chat.prompt import Prompt
 from rlx_run.text.chat.rendering import chat_prompt
 from rlx_run.text.reasoning import may_reason
+from rlx_run.text.tokenizer.base import Tokenizer
 
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "seed")
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -51,7 +53,9 @@ class NeutralRequest:
                 log.warning("this model does not reason, and answers at once")
         if self.earlier_ids:
             check_ids(self.earlier_ids, runner.config)
-            prompts = [replace(one, parts=[*self.earlier_ids, *one.parts]) for one in prompts]
+            ids = self.earlier_ids
+            ids = without_pictures(ids, runner.tokenizer) if prompts[0].pictures else ids
+            prompts = [replace(one, parts=[*ids, *one.parts]) for one in prompts]
         seeds = [
             None if options.seed is None else (options.seed + i) % 2**64 for i in range(self.n)
         ]
@@ -100,7 +104,13 @@ class NeutralRequest:
     def _chat_prompt(
         self, runner: LlamaBaseRunner, options: GenerationOptions, system: str | None
     ) -> Prompt:
-        messages = clean_messages(self.messages or [])
+        given = self.messages or []
+        messages = clean_messages(
+            [
+                with_notes(one, _sees(runner)) if is_result_with_pictures(one) else one
+                for one in given
+            ]
+        )
         if system and all(message["role"] != "system" for message in messages):
             messages.insert(0, {"role": "system", "content": system})
         if not self.drops_old_turns:
@@ -122,6 +132,21 @@ class NeutralRequest:
         if calls:
             log.warning("the context is full: %d old calls and results are left out", calls)
         return replace(prompt, dropped_messages=start + calls)
+
+
+def without_pictures(ids: Sequence[int], tokenizer: Tokenizer) -> list[int]:
+    """Ids cannot carry a picture from one request to the next, and its tokens are noise alone."""
+    picture_id = tokenizer.control_ids[tokenizer.image_encoder().TOKEN]
+    return [token for token in ids if token != picture_id]
+
+
+def _sees(runner: LlamaBaseRunner) -> bool:
+    """Only the CPU runs pictures. An encoder that cannot be read counts as none."""
+    try:
+        is_on_gpu = runner.cache_memory.backend.name.startswith("gpu")
+        return not is_on_gpu and runner.source.image_encoder is not None
+    except RlxError:
+        return False
 
 
 def effort_options(effort: Effort | None) -> dict[str, Any]:

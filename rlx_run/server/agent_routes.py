@@ -40,7 +40,7 @@ def routes(service: Service) -> APIRouter:
             toolbox.add([*request.tools, *tools_in(items)])
             if request.previous_response_id is not None:
                 previous = store.find(key, request.previous_response_id)
-                messages.extend(json.loads(previous.messages))
+                messages.extend(previous.conversation())
                 messages.extend(messages_of(json.loads(previous.output), toolbox))
             messages.extend(messages_of(items, toolbox))
             return visit.choices(request.neutral(messages, toolbox))

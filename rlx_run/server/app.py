@@ -7,7 +7,7 @@ from functools import partial
 from types import FrameType
 
 import uvicorn
-from fastapi import FastAPI, Request
+from fastapi import Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import RedirectResponse
@@ -20,6 +20,7 @@ from rlx_run.options.commands import ServerOptions
 from rlx_run.protocol.errors import invalid_body
 from rlx_run.server import (
     agent_routes,
+    body_size,
     connections,
     embedding_routes,
     ollama_routes,
@@ -44,6 +45,7 @@ def make_app(catalog: Catalog, residency: Residency, options: ServerOptions) -> 
         default_response_class=JsonReply,
         docs_url=None,  # its script would come from a CDN, and could read the page's chats
         redoc_url=None,
+        dependencies=[Depends(body_size.check_parsed)],
     )
     service = Service(catalog, residency, options.max_requests)
     app.include_router(openai_routes.routes(service))

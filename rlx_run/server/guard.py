@@ -12,10 +12,9 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rlx_run.options.commands import ServerOptions
+from rlx_run.server.body_size import BodySize
 from rlx_run.server.replies import error_reply
 
-MAX_BODY_BYTES = 4 << 20
-MAX_BRACKETS = 250_000  # each list or object takes thirty times its bytes once it is parsed
 MAX_BODY_SECONDS = 30  # or an upload that stalls would keep the server from stopping
 CLIENT_GONE = 499
 API_KEY = "rlx_run.api_key"  # where a request's scope has the key that it came with
@@ -34,8 +33,7 @@ def is_loopback(host: str) -> bool:
 class _Body:
     receive: Receive
     deadline: float | None  # until it is whole
-    size: int = 0
-    brackets: int = 0
+    size: BodySize
     is_gone: bool = False
 
     async def receive_within_limits(self) -> Message:
@@ -44,14 +42,11 @@ class _Body:
                 message = await self.receive()
         except TimeoutError:
             raise HTTPException(408, f"the body did not come in {MAX_BODY_SECONDS} s") from None
-        self.size += len(data := message.get("body", b""))
-        self.brackets += data.count(b"[") + data.count(b"{")
+        self.size.add(message.get("body", b""))
         self.is_gone = message["type"] == "http.disconnect"
         if not message.get("more_body"):
             self.deadline = None
-            if self.brackets > MAX_BRACKETS:  # only now, or a client still sending would be reset
-                raise HTTPException(413, f"the body has over {MAX_BRACKETS:,} opening brackets")
-        _check_size(self.size)
+            self.size.check_whole()
         return message
 
 
@@ -64,7 +59,8 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        body = _Body(receive, asyncio.get_running_loop().time() + MAX_BODY_SECONDS)
+        deadline = asyncio.get_running_loop().time() + MAX_BODY_SECONDS
+        body = _Body(receive, deadline, BodySize(scope["path"]))
 
         async def send_counted(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -75,7 +71,7 @@ class Guard:
             headers, is_public = Headers(scope=scope), bool(PUBLIC.fullmatch(scope["path"]))
             self._check_origin(headers, is_public)
             scope[API_KEY] = "" if is_public else self._key_in(headers)
-            _check_size(int(headers.get("content-length", 0)))
+            body.size.check(int(headers.get("content-length", 0)))
         except HTTPException as refusal:
             reply = error_reply(scope, refusal.detail, refusal.status_code, refusal.headers)
             return await reply(scope, receive, send_counted)
@@ -111,8 +107,3 @@ class Guard:
         if not self.options.api_key:
             return ""
         raise HTTPException(401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"})
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise HTTPException(413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")

@@ -123,4 +123,5 @@ def _capabilities(entry: Entry) -> list[str]:
     if (card := entry.card).use != "generate":
         return ["embedding" if card.use == "embed" else "rerank"]
     more = {"tools": entry.has_template, "thinking": card.can_reason, "insert": card.can_infill}
+    more["vision"] = entry.sees
     return ["completion", *(name for name, has in more.items() if has)]

@@ -29,6 +29,7 @@ def routes(service: Service) -> APIRouter:
             "created": int(entry.card.modified_at),
             "owned_by": "rlx-run",
             "use": entry.card.use,
+            "vision": entry.sees,
             "max_model_len": next((runner.max_length for runner in loaded), entry.card.context),
         }
 

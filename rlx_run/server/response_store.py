@@ -1,15 +1,19 @@
 """The latest responses, kept in memory for `previous_response_id`."""
 
 import json
+import sys
 import threading
-from collections import OrderedDict
-from typing import NamedTuple
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from starlette.exceptions import HTTPException
 
 from rlx_run.files import to_json
 from rlx_run.protocol.bodies import Json
 from rlx_run.protocol.openai_responses_replies import response_id_of
+from rlx_run.protocol.picture_parts import pictures_in
+from rlx_run.server.body_size import MAX_BYTES_WITH_PICTURES
 
 MOST_RESPONSES, MOST_BYTES = 1000, 128 << 20
 MOST_BYTES_EACH = 8 << 20  # or a chain of them could outgrow the limit on a request's body
@@ -21,10 +25,15 @@ class Stored(NamedTuple):
     messages: bytes  # the whole conversation before it, with only what the model reads
     output: bytes
     body: bytes
+    pictures: list[str]  # Their data is left out of `messages`, so that responses can share it.
 
     @property
     def size(self) -> int:
-        return sum(map(len, self))
+        """Without its pictures."""
+        return len(self.messages) + len(self.output) + len(self.body)
+
+    def conversation(self) -> list[Json]:
+        return _with_data(json.loads(self.messages), iter(self.pictures).__next__)
 
 
 class ResponseStore:
@@ -33,11 +42,19 @@ class ResponseStore:
     def __init__(self) -> None:
         self._kept: OrderedDict[tuple[str, str], Stored] = OrderedDict()  # least recent first
         self._bytes, self._lock = 0, threading.RLock()
+        # For each API key and picture: the one copy of its data, and how often that is used.
+        self._pictures, self._uses = dict[tuple[str, str], str](), Counter[tuple[str, str]]()
 
     def add(self, key: str, messages: list[Json], body: Json) -> None:
-        stored = Stored(*(to_json(part).encode() for part in (messages, body["output"], body)))
+        pictures = [data for message in messages for data in pictures_in(message)]
+        parts = (_with_data(messages, lambda: ""), body["output"], body)
+        stored = Stored._make([*(to_json(part).encode() for part in parts), []])
         with self._lock:
-            if stored.size <= MOST_BYTES_EACH:
+            if (
+                stored.size <= MOST_BYTES_EACH
+                and sum(map(len, pictures)) <= MAX_BYTES_WITH_PICTURES
+            ):
+                stored.pictures.extend(self._shared(key, data) for data in pictures)
                 self._kept[key, body["id"]] = stored
                 self._bytes += stored.size
             while len(self._kept) > MOST_RESPONSES or self._bytes > MOST_BYTES:
@@ -78,4 +95,26 @@ class ResponseStore:
     def remove(self, key: str, response_id: str) -> None:
         with self._lock:
             self._bytes -= self.find(key, response_id).size
-            del self._kept[key, response_id]
+            for data in self._kept.pop((key, response_id)).pictures:
+                self._uses[key, data] -= 1
+                if not self._uses[key, data]:
+                    self._bytes -= sys.getsizeof(self._pictures.pop((key, data)))
+                    del self._uses[key, data]
+
+    def _shared(self, key: str, data: str) -> str:
+        if (key, data) not in self._pictures:
+            self._pictures[key, data] = data
+            self._bytes += sys.getsizeof(data)
+        self._uses[key, data] += 1
+        return self._pictures[key, data]
+
+
+def _with_data(messages: list[Json], next_data: Callable[[], str]) -> list[Json]:
+    """Copies, in which each picture in turn has other data."""
+
+    def changed(content: Any) -> Any:
+        if isinstance(content, str):
+            return content
+        return [part if isinstance(part, str) else part | {"data": next_data()} for part in content]
+
+    return [message | {"content": changed(message["content"])} for message in messages]

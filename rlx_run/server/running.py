@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from fastapi.concurrency import run_in_threadpool
 from starlette.types import Scope
 
+from rlx_run.checkpoint.locate import without_downloads
 from rlx_run.errors import log
 from rlx_run.protocol.request import Choice, NeutralRequest
 from rlx_run.runner.base import LlamaBaseRunner
@@ -37,7 +38,8 @@ class Visit:
             log.warning(
                 "the server does not take %s, which the alias %s sets", name, self.entry.name
             )
-        return request.choices(self.runner, self.entry.defaults)
+        with without_downloads():  # The first picture makes the model look for its encoder.
+            return request.choices(self.runner, self.entry.defaults)
 
 
 class Running:

@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import replace
 
@@ -54,6 +54,8 @@ class Service:
         self._stepper = ThreadPoolExecutor(1, "rlx-steps")
         self._last_run: Future[None] | None = None  # one that has not begun sees any new request
         self._watchers: set[asyncio.Task[None]] = set()  # the loop holds tasks only weakly
+        # A small file can hold pixels that take a gigabyte, so requests decode theirs in turn.
+        self._decoding = asyncio.Lock()
 
     async def find(self, name: str, use: Use | None) -> Entry:
         entry = self.catalog.served_as(name) or await run_in_threadpool(
@@ -91,11 +93,13 @@ class Service:
         async with AsyncExitStack() as stack:
             visit = await stack.enter_async_context(self.visit(http, name, "generate", count))
             choices, lengths = await run_in_threadpool(_prepared, visit, prepare)
+            visit.hold.has_pictures = any(prompt.pictures for prompt, _ in choices)
             await self.reserve(http, visit, lengths)
             running = Running(
                 visit, choices, lambda: first_token_s.observe(time.perf_counter() - arrived_at)
             )
-            await run_in_threadpool(_submit, running)
+            async with self._decoding if visit.hold.has_pictures else nullcontext():
+                await run_in_threadpool(_submit, running)
             for stream in running.streams:
                 stack.callback(stream.close)
             watcher = asyncio.create_task(_close_on_hang_up(http, stack.pop_all()))

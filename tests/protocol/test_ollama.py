@@ -81,7 +81,7 @@ def test_thinking_and_calls_have_their_own_fields(served, client, monkeypatch):
         ({"options": {"top_p": 7}}, 400, "options.top_p"),
         ({"options": {"seed": "x"}}, 400, "options.seed"),
         ({"options": {"num_predict": "many"}}, 400, "options.num_predict"),
-        ({"messages": [HELLO[0] | {"images": [b"x"]}]}, 400, "images"),
+        ({"messages": [HELLO[0] | {"images": [b"x"]}]}, 400, "picture"),
     ],
 )
 def test_errors_have_ollamas_shape(client, fields, status, cause):

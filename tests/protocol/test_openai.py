@@ -162,7 +162,7 @@ def test_a_tool_round_trip_through_the_stream_helper():
         ({"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
         ({"messages": []}, "at least one"),
         ({"messages": [{"role": "user", "content": "x" * 5000}]}, "but the context holds"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not text"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "inline data"),
         ({"tool_choice": "required"}, "needs tools"),
         (
             {

@@ -187,8 +187,9 @@ def test_a_second_ctrl_c_stops_at_once():
 
 
 def test_a_body_that_stalls_is_given_up():
+    body = guard._Body(asyncio.Event().wait, deadline=0, size=guard.BodySize("/"))
     with pytest.raises(HTTPException, match="408"):
-        asyncio.run(guard._Body(asyncio.Event().wait, deadline=0).receive_within_limits())
+        asyncio.run(body.receive_within_limits())
 
 
 def test_an_empty_key_does_not_open_the_server(cli, monkeypatch):

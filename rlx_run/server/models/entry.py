@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 from rlx_run.backends.budget import BASE_BYTES, LEAST_CONTEXT, working_bytes
 from rlx_run.backends.cache.groups import CacheGroups
 from rlx_run.checkpoint.locate import locate, without_downloads
+from rlx_run.errors import RlxError
 from rlx_run.families import FAMILIES
 from rlx_run.options.generation import Use
 from rlx_run.options.loading import ModelOptions
@@ -33,6 +35,7 @@ class Card(NamedTuple):
     file_bytes: int
     loaded_bytes: int  # with no sequence
     least_bytes: int  # with which it can run, if it leaves in its file all that can stay there
+    encoder_bytes: int  # of its image encoder, or 0 if it has none here
     modified_at: float
     digest: str  # of its operations and its files, and not of all their bytes
 
@@ -52,6 +55,10 @@ class Entry(NamedTuple):
     @property
     def has_template(self) -> bool:
         return bool(self.card.chat_template or self.defaults.get("chat_template"))
+
+    @property
+    def sees(self) -> bool:
+        return self.card.encoder_bytes > 0
 
     def open(self) -> ModelSource:
         with without_downloads():
@@ -103,6 +110,15 @@ def _card(options: ModelOptions, modified_at: float) -> Card:
         + source.packed_bytes(options, with_mappable=False)
         + beside
         + sequence,
+        encoder_bytes=_encoder_bytes(source),
         modified_at=modified_at,
         digest=source.identity,
     )
+
+
+def _encoder_bytes(source: ModelSource) -> int:
+    """A faulty encoder does not keep a model from text. A request with a picture is told why."""
+    with suppress(RlxError), without_downloads():
+        if encoder := source.image_encoder:
+            return encoder.weight_bytes
+    return 0

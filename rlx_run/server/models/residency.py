@@ -35,6 +35,7 @@ class Resident:
     loading: Future[LlamaBaseRunner]
     size: int  # with no sequence
     is_pinned: bool = False
+    has_encoder: bool = False  # It is loaded for the first picture, and is then part of `size`.
     least: int = 0  # bytes for sequences that it always has
     holds: list["Hold"] = field(default_factory=list)
 
@@ -60,6 +61,7 @@ class Hold:
     entry: Entry
     needs: Sequence[int] = ()  # the bytes of each of its sequences
     resident: Resident | None = None
+    has_pictures: bool = False
 
     @property
     def runner(self) -> LlamaBaseRunner:
@@ -168,9 +170,10 @@ class Residency:
             del self._residents[failed.entry.key]
         own = self._residents.get(key := hold.entry.key)
         others = [one for one in self._residents.values() if one is not own]
-        wanted = (own.size if own else _size(hold.entry)) + max(
-            [own.floor if own else 0, *hold.needs]
-        )
+        size = own.size if own else _size(hold.entry)
+        if hold.has_pictures and not (own and own.has_encoder):
+            size += hold.entry.card.encoder_bytes
+        wanted = size + max([own.floor if own else 0, *hold.needs])
 
         def fits(beside: list[Resident]) -> bool:
             taken = sum(one.size + one.floor for one in beside)
@@ -188,6 +191,7 @@ class Residency:
             self._share_memory()  # the others' caches shrink before it is loaded
             own.loading = self._loader.submit(self._load, hold.entry)
             own.loading.add_done_callback(partial(_wake, asyncio.get_running_loop(), self._changed))
+        own.size, own.has_encoder = size, own.has_encoder or hold.has_pictures
         if hold.resident is None:
             hold.resident = own
             own.holds.append(hold)

@@ -69,6 +69,8 @@ def _checked_name(setup: Setup, use: Use | None, progress: Progress) -> str:
     """Downloads the model if need be."""
     source, defaults = open_source(setup.options, progress), setup.defaults
     source.require(use or source.use)
+    if setup.options.mmproj:
+        source.required_image_encoder()
     template = TemplateOptions(**{name: defaults[name] for name in TemplateOptions.declarations()})
     if template.changed(*vars(template)):
         source.require("generate")

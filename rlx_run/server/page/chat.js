@@ -1,6 +1,8 @@
 // The page's controls.
 
+import { Attachments } from "./attachments.js";
 import { chatChunks, chatModels, markdownHtml } from "./client.js";
+import * as pictures from "./pictures.js";
 import * as storage from "./storage.js";
 import { PATIENCE_MS, Transcript } from "./transcript.js";
 
@@ -11,6 +13,7 @@ const IME_KEY_CODE = 229; // Safari ends a composition before the Enter that con
 
 const $ = (id) => document.getElementById(id);
 const fields = $("settings").elements;
+const attached = new Attachments($("attached"), report, followingTheEnd);
 let settings, chatKey, transcript, retry;
 let running; // the turn that is being answered, and its controller
 let isPressed = false;
@@ -48,7 +51,7 @@ function show() {
 }
 
 function listChats() {
-  const title = (key) => storage.turnsOf(key)[0]?.[0].content.slice(0, 60) ?? "New chat";
+  const title = (key) => (storage.turnsOf(key)[0]?.[0].content.slice(0, 60) ?? "New chat").trim() || "A picture";
   const keys = [...new Set([chatKey, ...storage.chatKeys()])].sort().reverse();
   $("chats").replaceChildren(...keys.map((key) => new Option(title(key), key, false, key === chatKey)));
 }
@@ -61,6 +64,7 @@ async function chosenModel(signal) {
   $("models").replaceChildren(...models.map(({ id }) => new Option(id, id, false, id === model.id)));
   [$("models").hidden, $("model").hidden] = [models.length < 2, models.length > 1];
   $("model").textContent = model.id;
+  $("attach").hidden = !model.vision;
   return model;
 }
 
@@ -79,7 +83,7 @@ function report(problem, again) {
 
 // Turns that an earlier reply left out stay out, so that the server can reuse its cache.
 // They get another chance once anything that decided the room for them has changed.
-function request(earlier, question, model) {
+async function request(earlier, question, model) {
   const answered = earlier.filter(([, reply]) => storage.hasText(reply));
   const roomAfter = (turns) => {
     const length = turns.reduce((sum, [, reply]) => sum + reply.content.length, 0);
@@ -87,7 +91,7 @@ function request(earlier, question, model) {
   };
   const last = answered.at(-1)?.[1];
   const skipped = last?.room === roomAfter(answered.slice(0, -1)) ? last.dropped : 0;
-  const turns = [...answered.flat().slice(skipped), question].map(({ role, content }) => ({ role, content }));
+  const turns = await Promise.all([...answered.flat().slice(skipped), question].map(pictures.asMessage));
   const system = settings.system.trim() ? [{ role: "system", content: settings.system }] : [];
   return { messages: [...system, ...turns], skipped, room: roomAfter(answered) };
 }
@@ -116,7 +120,7 @@ async function answer(earlier, question, reply, again) {
   let [tokens, firstAt, frame, cut] = [0, 0, 0, null];
   try {
     const model = await chosenModel(controller.signal); // the server may have been restarted
-    const { messages, skipped, room } = request(earlier, question, model);
+    const { messages, skipped, room } = await request(earlier, question, model);
     const sampling = SAMPLING.filter((name) => settings[name]).map((name) => [name, settings[name]]);
     for await (const { choices: [choice], usage, dropped } of chatChunks(model.id, messages, sampling, settings.key, controller.signal)) {
       const { content = "", reasoning_content: reasoning = "" } = choice?.delta ?? {};
@@ -150,13 +154,17 @@ function setDraft(text) {
 }
 
 async function send() {
-  const [key, content] = [chatKey, $("input").value];
-  if (running || !content.trim()) return;
+  if (attached.reading) await attached.reading;
+  const [key, content, ids] = [chatKey, $("input").value, attached.ids];
+  if (running || !(content.trim() || ids.length)) return;
   setDraft("");
+  attached.show([]);
+  const question = { role: "user", content, ...(ids.length && { pictures: ids }) };
   const reply = newReply(storage.newId());
-  if (!(await answer(storage.turnsOf(key), { role: "user", content }, reply, send))) {
+  if (!(await answer(storage.turnsOf(key), question, reply, send))) {
     storage.removeTurn(key, reply);
     setDraft([content, $("input").value].filter(Boolean).join("\n"));
+    attached.show([...ids, ...attached.ids]);
   }
   listChats(), show();
 }
@@ -226,7 +234,7 @@ function refresh() {
 
 function savePlace() {
   running?.save();
-  const place = { chatKey, draft: $("input").value, ownsDraft: storage.draft.isOwn, scrollTop: $("scroller").scrollTop };
+  const place = { chatKey, draft: $("input").value, ownsDraft: storage.draft.isOwn, pictures: attached.ids, scrollTop: $("scroller").scrollTop };
   storage.store(storage.PLACE_KEY, place, sessionStorage);
 }
 
@@ -248,10 +256,14 @@ $("regenerate").onclick = once(() => regenerate(storage.turnsOf(chatKey).at(-1)[
 $("retry").onclick = () => retry();
 $("new").onclick = () => (openChat(), $("input").focus());
 $("chats").onchange = () => openChat($("chats").value);
-$("models").onchange = () => storage.store(storage.MODEL_KEY, $("models").value);
+$("models").onchange = () => (storage.store(storage.MODEL_KEY, $("models").value), connect());
+$("attach").onclick = () => $("files").click();
+$("files").onchange = () => (attached.add([...$("files").files]), ($("files").value = ""), $("input").focus());
 $("delete").onclick = () => {
   if (!confirm("Delete this chat?")) return;
+  const ids = storage.picturesOf(chatKey);
   storage.deleteChat(chatKey);
+  pictures.forget(ids);
   openChat(storage.chatKeys()[0]);
 };
 $("open-settings").onclick = () => $("dialog").showModal();
@@ -274,6 +286,8 @@ loadSettings();
 if (place.draft === undefined) storage.borrowDraft();
 else Object.assign(storage.draft, { text: place.draft, isOwn: place.ownsDraft });
 $("input").value = storage.draft.text;
+attached.show(place.pictures ?? []);
+pictures.forgetAbandoned(attached.ids);
 const drawn = openChat(place.chatKey && !storage.isDeleted(place.chatKey) ? place.chatKey : storage.chatKeys()[0]);
 connect();
 await Promise.race([drawn, new Promise((resume) => setTimeout(resume, PATIENCE_MS))]);

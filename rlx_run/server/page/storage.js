@@ -1,4 +1,5 @@
 // What the browser keeps. A chat is a list of messages, in which questions and replies take turns.
+// A question may have the ids of its `pictures`, which pictures.js keeps.
 // A reply has the `id` of its turn, and holds that turn's other replies in `others`.
 
 const CHAT_PREFIX = "rlx-run.v1.chat.";
@@ -40,6 +41,7 @@ export function chatKeys() {
   return [...keys].filter((key) => key.startsWith(CHAT_PREFIX) && !isDeleted(key)).sort().reverse();
 }
 
+export const picturesOf = (key) => turnsOf(key).flatMap(([question]) => question.pictures ?? []);
 export const hasText = (reply) => reply.content || reply.reasoning;
 export const nameOf = (reply) => `${reply.id} ${reply.startedAt}`;
 

@@ -1,9 +1,11 @@
 // Draws a chat. Nodes are changed in place, so that a selection or a pressed button outlasts a redraw.
 
+import { drawPicture } from "./pictures.js";
+
 const RENDER_PAUSE_MS = 100;
 export const PATIENCE_MS = 1000; // after which a reply no longer waits for the server's HTML
 
-function element(tag, properties, ...children) {
+export function element(tag, properties, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
   node.append(...children);
   return node;
@@ -31,6 +33,7 @@ const setText = (node, text) => morph(node, text ? [new Text(text)] : []);
 
 export class Transcript {
   #articles = new WeakMap(); // for each reply's node: the text that it should show, and its state
+  #questions = new WeakMap(); // for each question's node: what it shows
   #unrendered = new Set(); // the states of replies that are shown as plain text
 
   // `toHtml` resolves to the HTML for some Markdown. `around` runs each change of the page.
@@ -47,7 +50,7 @@ export class Transcript {
       while (this.list.children.length > 2 * turns.length) this.list.lastChild.remove();
       turns.forEach(([question, reply], at) => {
         if (!this.list.children[2 * at]) this.list.append(element("article", { className: "user" }), replyNode(() => this.onOther(at)));
-        setText(this.list.children[2 * at], question.content);
+        rendering.push(...this.#showQuestion(this.list.children[2 * at], question));
         const [folded, body, other, footnote] = this.list.children[2 * at + 1].children;
         folded.hidden = !reply.reasoning;
         other.hidden = !reply.others.length;
@@ -63,6 +66,16 @@ export class Transcript {
   forgetFailures() {
     for (const state of this.#unrendered) state.shown = null;
     this.#unrendered.clear();
+  }
+
+  // Gives a promise for each picture that it has yet to draw.
+  #showQuestion(node, { content, pictures = [] }) {
+    const wanted = JSON.stringify([content, pictures]);
+    if (this.#questions.get(node) === wanted) return [];
+    this.#questions.set(node, wanted);
+    const images = pictures.map(() => element("img"));
+    node.replaceChildren(...images, content);
+    return images.map((image, at) => drawPicture(image, pictures[at], this.around));
   }
 
   #render(body, text) {
