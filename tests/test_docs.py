@@ -13,13 +13,14 @@ from support import (
     MINILM,
     ROOT,
     SMOLLM2,
+    SMOLVLM,
     environment_with_the_command,
     posix_only,
 )
 
 from rlx_run.cli.main import COMMANDS
 
-HUB_MODEL = re.compile("|".join((SMOLLM2, MINILM, CROSS_ENCODER, GRANITE)))
+HUB_MODEL = re.compile("|".join((SMOLLM2, SMOLVLM, MINILM, CROSS_ENCODER, GRANITE)))
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [
     pytest.param(code, id=f"{page.name}-{number}")

@@ -326,7 +326,7 @@ class LlamaBaseRunner:
         check_ids(options.logit_bias or (), self.config)
         if self.model_options.draft_weights and not options.speculate:
             log.warning(Message("{no_speculate} leaves {draft_weights} unused"))
-        reply = Reply(prompt, options, self._constraints.for_reply(prompt.reply_format, options))
+        reply = Reply(prompt, options, self._constraints.for_reply(prompt, options))
         lease = Lease(cache_prompt, options.cache_salt or "", prompt_end(prompt), job)
         request = Request(prompt.ids, lease, options, reply, self.max_seq, self._kv_tokens)
         if prompt.pictures:

@@ -1,6 +1,6 @@
 """Keeps a reply within a set of labels or a grammar, which alone needs llguidance."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from rlx_run.errors import Message, RlxError
 from rlx_run.options.generation import GenerationOptions
+from rlx_run.text.chat.prompt import Prompt
 from rlx_run.text.tokenizer.base import Tokenizer
-from rlx_run.text.tools.formats import CLOSE, OPEN, ReplyFormat
+from rlx_run.text.tools.formats import CLOSE, OPEN
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -21,8 +22,9 @@ if TYPE_CHECKING:
 class Choices:
     """The engine scores the labels whole. Their first tokens only compete with reasoning."""
 
-    def __init__(self, tokenizer: Tokenizer, labels: Iterable[str]) -> None:
-        self.labels = {label: tokenizer.encode_exactly(label) for label in labels}
+    def __init__(self, tokenizer: Tokenizer, labels: Sequence[str], space_is_due: bool) -> None:
+        self.adds_space = space_is_due and not any(label[:1].isspace() for label in labels)
+        self.labels = {one: tokenizer.encode_exactly(" " * self.adds_space + one) for one in labels}
 
     def allowed(self, size: int) -> NDArray[np.bool_]:
         allowed = np.zeros(size, bool)
@@ -42,7 +44,7 @@ class Constraints:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
 
-    def for_reply(self, form: ReplyFormat, options: GenerationOptions) -> "Constraint | None":
+    def for_reply(self, prompt: Prompt, options: GenerationOptions) -> "Constraint | None":
         if not options.is_constrained:
             return None
         if len(self._tokenizer) == 0:
@@ -50,11 +52,11 @@ class Constraints:
                 Message("a constraint needs the model's tokenizer; name one with {tokenizer}")
             )
         if options.choice:
-            return Choices(self._tokenizer, options.choice)
+            return Choices(self._tokenizer, options.choice, prompt.space_is_due)
         from rlx_run.text.grammar.constraint import GrammarConstraint
         from rlx_run.text.reply_grammar import grammar_for
 
-        grammar = grammar_for(options, form, self._tokenizer.control_ids)
+        grammar = grammar_for(options, prompt.reply_format, self._tokenizer.control_ids)
         constraint = GrammarConstraint(self._tokenizer, options, grammar, self._vocabulary)
         constraint.allowed(self._vocab_size)  # so that it fails now, if it cannot start
         return constraint

@@ -45,9 +45,12 @@ class Reply:
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         stops = () if options.is_bound else options.stop  # they would break its JSON
         self._stops = StopStrings(stops, tokenizer.control_ids if stops else {})
-        # The space that a tokenizer adds is dropped where the text of the sequence begins.
-        self._drops_space = tokenizer.adds_space and all(map(tokenizer.is_control, prompt.ids))
         self._is_exact = options.is_bound  # the grammar has allowed just these bytes
+        if self._is_exact:
+            self._drops_space = isinstance(constraint, Choices) and constraint.adds_space
+        else:  # A tokenizer may add a space where the text of the sequence begins.
+            is_added = tokenizer.adds_space and all(map(tokenizer.is_control, prompt.ids))
+            self._drops_space = is_added or prompt.space_is_due
 
         has_channels = prompt.reply_format.HAS_CHANNELS and not options.special
         self._reasoning = (Channels if has_channels else Reasoning)(prompt, options)
@@ -129,7 +132,7 @@ class Reply:
         is_control = self._tokenizer.is_control(token_id) and token_id not in self._call_tags
         hidden = (is_end or is_control) and not self._keeps_control
         data = b"" if is_tag or hidden else self._tokenizer.token_bytes(token_id)
-        if self._drops_space and data and not is_control and not self._is_exact:
+        if self._drops_space and data and not is_control:
             data, self._drops_space = data.removeprefix(b" "), False
         text = self._utf8.decode(data, final=last or is_tag)
         if self._drops_newlines and (thinking or not self._is_exact):

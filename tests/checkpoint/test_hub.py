@@ -18,6 +18,7 @@ from support import (
     LLAMA32,
     QWEN2,
     QWEN35,
+    ROOT,
     edit_json,
     posix_only,
     rewrite,
@@ -121,6 +122,19 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub):
     hub.requests.clear()
     assert hub.run("run", "-w", "acme/folder", "-p", "hi", "-n", 4).stdout == first.stdout
     assert hub.requests == []
+
+
+def test_an_image_encoder_is_downloaded_for_the_first_picture_or_when_asked_for(hub, tmp_path):
+    assert hub.run("convert", QWEN35, "-o", model := tmp_path / "m.gguf").returncode == 0
+    hub.repositories["acme/gguf"] = {"m-Q4_K_M.gguf": model, "mmproj-F16.gguf": LLAMA2}
+    assert hub.run("run", "acme/gguf", "hi", "-n", 1, "--raw").returncode == 0
+    assert downloads(hub) == {"m-Q4_K_M.gguf"}
+    with_picture = ["run", "acme/gguf", "hi", "--image", ROOT / "fixtures" / "pictures" / "1.png"]
+    offline = hub.run(*with_picture, HF_HUB_OFFLINE="1")
+    assert (offline.returncode, "mmproj-F16.gguf" in offline.stderr) == (1, True), offline.stderr
+    for command in (with_picture, ["pull", "acme/gguf", "--images"]):
+        assert "no mmproj file" in hub.run(*command).stderr  # as the stand-in's is a language model
+    assert downloads(hub) == {"m-Q4_K_M.gguf", "mmproj-F16.gguf"}
 
 
 def test_the_default_file_does_not_depend_on_what_is_cached(hub):

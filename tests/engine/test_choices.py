@@ -38,6 +38,21 @@ def test_a_label_is_scored_whole(model, length):
     assert result.logprobs == runner.score(prompt + result.token_ids, 2)[length - 1 :]
 
 
+def test_after_a_header_with_a_colon_the_reply_starts_past_its_space(template):
+    source = template(
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+    )
+    result = RUNNER.chat("Which?", choice=["spam", "ham"], chat_template=source)
+    spaced = likelihoods(RUNNER, result.prompt_token_ids, [" spam", " ham"])
+    expected = {label.strip(): likelihood for label, likelihood in spaced.items()}
+    assert result.choice_probabilities == normalized(expected)
+    assert result.text == max(expected, key=expected.get)
+
+    spaces = {"max_tokens": 3, "logit_bias": {ord(" "): 100}}
+    assert RUNNER.chat("Which?", chat_template=source, **spaces).text == "  "
+    assert RUNNER.generate("assistant:", **spaces).text == "   "
+
+
 def test_the_real_model_prefers_the_likelier_label(smollm2):
     question = [{"role": "user", "content": "Sentiment of: I love it"}]
     runner, labels = load(smollm2, quantize="Q8_0"), ["positive", "negative", "neutral"]

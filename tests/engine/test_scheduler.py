@@ -198,7 +198,7 @@ def test_any_mix_gets_its_solo_results_and_gives_back_its_pages(
         if (labels := request._guide.labels) and not request.cancelled:
             alone = (solo := Bench()).add(prompt, count, choice=labels)
             solo.run()
-            assert (request.choice_probabilities or {}) == alone.choice_probabilities
+            assert request.shares == alone.shares
         elif not request.cancelled:
             assert request.tokens == greedy(prompt, count)
     stats = bench.engine.stats()

@@ -73,6 +73,8 @@ class Lowering:
             match op:
                 case ops.Embed():
                     self._embed(op)
+                case ops.Splice():
+                    self._columns[op] = self._computed(op.x)
                 case ops.Linear():
                     self._multiply([op] if _runs_alone(op) else self._siblings[op.x])
                 case ops.Attention():

@@ -13,13 +13,14 @@ from rlx_run.model.rope import Rotation
 # Any other field must be at its default.
 SHADED: dict[type, str] = {
     ops.Embed: "table scale",
+    ops.Splice: "x",  # This and a rotation's axes change nothing without a picture.
     ops.Norm: "x weight epsilon",
     ops.Linear: "x weight bias gate residual activation cap",
     ops.Experts: "x scores residual gate up down used rescales activation",
     ops.Heads: "x head_dim order",
     ops.Hadamard: "x signs block signs_last",
     ops.Rope: "x rotation",
-    Rotation: "turns magnitude interleaved unrotated",
+    Rotation: "turns magnitude interleaved unrotated axes",
     ops.Attention: "queries keys values head_dim window scale",
     ops.DeltaNet: "qkv alpha beta convolution log_decay step_bias key_heads key_dim epsilon",
     ops.Gate: "x gate activation",

@@ -22,6 +22,8 @@ class Prompt:
     truncated_tokens: int = 0
     dropped_messages: int = 0  # the oldest ones, which did not fit the context
     pictures: Sequence[Shown] = ()
+    # After a header such as "Assistant:", the model writes a space that is no part of its reply.
+    space_is_due: bool = False
 
     @cached_property
     def ids(self) -> list[int]:

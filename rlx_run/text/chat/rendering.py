@@ -72,7 +72,11 @@ def chat_prompt(
         rendered = reply_format.finished(rendered, options, think)
     rendered, shown = (marks.spelled_out(rendered), marks.shown) if marks else (rendered, [])
     parts = [unguarded(p) if isinstance(p, str) else p for p in tokenizer.split(rendered, True)]
-    return Prompt(tokenizer, unguarded(rendered), parts, True, reply_format, pictures=shown)
+    text, is_due = (
+        unguarded(rendered),
+        rendered.endswith(":") and not options.continue_final_message,
+    )
+    return Prompt(tokenizer, text, parts, True, reply_format, pictures=shown, space_is_due=is_due)
 
 
 def _template_source(tokenizer: Tokenizer, options: GenerationOptions) -> str:
