@@ -57,7 +57,7 @@ class Picture:
             case _ if hasattr(given, "getexif"):  # one of Pillow's
                 _as_rgb(given).save(saved := io.BytesIO(), "PNG", compress_level=1)
                 return cls(saved.getvalue(), name)
-        raise RlxError(f"{name} must be a picture's path, its bytes, or one of Pillow's images")
+        raise RlxError(f"{name} must be a picture, not {type(given).__name__}")
 
     def pixels(self) -> "Image":
         with self._opened(self._data()) as image:

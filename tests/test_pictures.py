@@ -88,7 +88,7 @@ def header_of(width, height):
         (saved(PLAIN)[:-40], "damaged picture"),
         ("/etc/hosts.png", "inline data"),
         ("https://example.com/a.png", "inline data"),
-        (7, "must be a picture's path"),
+        (7, "must be a picture, not int"),
     ],
     ids=range(9),
 )
@@ -137,9 +137,7 @@ def test_a_model_that_cannot_see_says_so(cli, photos):
 def test_text_cannot_stand_in_for_a_picture(model, photos, template):
     source = template("{% for m in messages %}{{ m.content }}{% endfor %}")
     runner = load(model)
-    with pytest.raises(
-        RlxError, match="has no token for"
-    ):  # It stays text, which this vocabulary lacks.
+    with pytest.raises(RlxError, match="has no token for"):  # as text, in this vocabulary
         runner.chat("<|image_pad|>", images=photos[0])
     plain = runner.chat("a", images=photos[0], max_tokens=0, chat_template=source)
     assert plain.prompt_token_ids == [IMAGE - 1, *[IMAGE] * 8, IMAGE + 1, 3]

@@ -79,7 +79,7 @@ def fetch_mmproj(model: Path, repo: str, progress: Progress, may_download: bool)
         listing = [file.path for file in hub.get_cached_repo_tree(repo, revision=commit)]
     if not (name := choose_mmproj(model.name, listing, is_own_folder=True)):
         return mmproj_beside(model)
-    if not (may_download or _is_cached(repo, commit, name)):
+    if not ((may_download and not constants.HF_HUB_OFFLINE) or _is_cached(repo, commit, name)):
         remedy = f"`rlx-run pull {repo} --images` fetches it"
         raise RlxError(f"the image encoder of {repo} is not downloaded; {remedy}")
     return fetch(repo, commit, name, progress, may_download=may_download)
