@@ -12,13 +12,29 @@ target_include_directories(kernels PUBLIC ${NATIVE})
 find_package(Threads REQUIRED)
 target_link_libraries(kernels PUBLIC Threads::Threads)
 
-# Same bits: the compiler may not fuse or reorder float operations.
-if(MSVC)
-  target_compile_options(kernels PUBLIC /fp:precise /W3)
-else()
-  target_compile_options(kernels PUBLIC -ffp-contract=off -fno-math-errno -fno-strict-aliasing
-                                        -Wall -Wextra)
+set(PROCESSOR ${CMAKE_SYSTEM_PROCESSOR})
+if(CMAKE_OSX_ARCHITECTURES)
+  set(PROCESSOR ${CMAKE_OSX_ARCHITECTURES})
 endif()
+set(X86 "^(x86_64|AMD64|amd64)$")
+
+if(CMAKE_CXX_COMPILER_ID STREQUAL MSVC)
+  message(FATAL_ERROR "Microsoft's compiler has not been shown to give the same bits as the others. "
+                      "Add \"C++ Clang tools for Windows\" in the Visual Studio Installer, and "
+                      "build with -TClangCL, or with CXX=clang-cl for Ninja.")
+elseif(MSVC)
+  set(GNU_FLAG /clang:)  # clang-cl takes GCC's flags after this prefix.
+  target_compile_options(kernels PUBLIC /W3)
+else()
+  target_compile_options(kernels PUBLIC -Wall -Wextra)
+endif()
+
+# Same bits: the compiler may not fuse or reorder float operations. This flag goes before the
+# user's, so that one which asks for fusing is refused, and not silently ignored.
+string(PREPEND CMAKE_CXX_FLAGS "${GNU_FLAG}-ffp-contract=off ")
+target_compile_options(kernels PUBLIC ${GNU_FLAG}-fno-math-errno ${GNU_FLAG}-fno-strict-aliasing)
+include(cmake/floats.cmake)
+check_floats()
 
 # Kernels are written in the order that they should run. GCC would gather the prefetches that they
 # spread out, and regroup their sums until it ran out of registers.
@@ -28,34 +44,33 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
 endif()
 
 # Only a tier's own file is compiled for its instructions; the rest runs on any processor.
-function(add_tier name flags msvc_flags)
-  if(MSVC)
-    set(flags ${msvc_flags})
+include(cmake/tiers.cmake)
+function(add_tier name flags)
+  if(WANTED_TIERS AND NOT name IN_LIST WANTED_TIERS)
+    leave_out_tier(${name})
+    return()
   endif()
+  list(TRANSFORM flags PREPEND "${GNU_FLAG}")
   target_sources(kernels PRIVATE ${NATIVE}/tiers/${name}.cpp)
   set_source_files_properties(${NATIVE}/tiers/${name}.cpp PROPERTIES COMPILE_OPTIONS "${flags}")
 endfunction()
 
-set(PROCESSOR ${CMAKE_SYSTEM_PROCESSOR})
-if(CMAKE_OSX_ARCHITECTURES)
-  set(PROCESSOR ${CMAKE_OSX_ARCHITECTURES})
-endif()
-if(PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+if(PROCESSOR MATCHES "${X86}")
   target_compile_definitions(kernels PRIVATE RLX_X86)
-  add_tier(avx2 "-mavx2;-mfma;-mf16c" /arch:AVX2)
+  add_tier(avx2 "-mavx2;-mfma;-mf16c")
   set(AVX512 "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mfma;-mf16c")
   include(CheckCXXCompilerFlag)
-  check_cxx_compiler_flag(-mavxvnni HAS_AVX_VNNI)
+  check_cxx_compiler_flag(${GNU_FLAG}-mavxvnni HAS_AVX_VNNI)
   if(VNNI_AS_AVX512)  # for tests: the same 256-bit instructions, in the encoding that servers have
     target_compile_definitions(kernels PRIVATE RLX_VNNI_AS_AVX512)
-    add_tier(avx2_vnni "${AVX512};-mavx512vnni" "")
-  elseif(HAS_AVX_VNNI AND NOT MSVC)
+    add_tier(avx2_vnni "${AVX512};-mavx512vnni")
+  elseif(HAS_AVX_VNNI)
     target_compile_definitions(kernels PRIVATE RLX_AVX_VNNI)
-    add_tier(avx2_vnni "-mavx2;-mfma;-mf16c;-mavxvnni" "")
+    add_tier(avx2_vnni "-mavx2;-mfma;-mf16c;-mavxvnni")
   endif()
-  add_tier(avx512 "${AVX512};-mavx512vnni" /arch:AVX512)
-  add_tier(avx512_bw "${AVX512}" /arch:AVX512)
-  add_tier(avx512_vbmi "${AVX512};-mavx512vnni;-mavx512vbmi" /arch:AVX512)
+  add_tier(avx512 "${AVX512};-mavx512vnni")
+  add_tier(avx512_bw "${AVX512}")
+  add_tier(avx512_vbmi "${AVX512};-mavx512vnni;-mavx512vbmi")
 elseif(PROCESSOR MATCHES "^(aarch64|arm64)$" AND NOT MSVC)
   target_compile_definitions(kernels PRIVATE RLX_NEON)
   add_tier(neon "-march=armv8.2-a+dotprod" "")

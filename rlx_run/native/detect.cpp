@@ -31,13 +31,9 @@ Registers cpuid(unsigned leaf, unsigned part = 0) {
 
 // The kinds of register that the operating system saves for each thread.
 unsigned saved_registers() {
-#ifdef _MSC_VER
-    return unsigned(_xgetbv(0));
-#else
     unsigned low, high;
     asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
     return low;
-#endif
 }
 
 bool has(unsigned flags, unsigned wanted) { return (flags & wanted) == wanted; }
@@ -72,6 +68,7 @@ std::vector<const Tier*> detect() {
     tiers.push_back(&NEON_TIER);  // every ARM Mac has the dot product
 #endif
     tiers.push_back(&PORTABLE_TIER);
+    std::erase_if(tiers, [](const Tier* tier) { return !tier->name; });  // The build left it out.
     return tiers;
 }
 

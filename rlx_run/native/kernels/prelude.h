@@ -6,11 +6,7 @@
 
 #include "../tier.h"
 
-#ifdef _MSC_VER
-#define INLINE __forceinline
-#define UNROLLED_FOR for
-#define ROLLED_FOR for
-#elif defined(__SANITIZE_ADDRESS__)  // unrolled, its checks take many minutes to compile
+#ifdef __SANITIZE_ADDRESS__  // unrolled, its checks take many minutes to compile
 #define INLINE inline
 #define UNROLLED_FOR for
 #define ROLLED_FOR for
@@ -34,9 +30,7 @@ INLINE T read(const void* from) {
 // would keep what it read before, or each address that it formed, and spill those to the stack.
 template <class T>
 INLINE void forget(T& value) {
-#ifdef __GNUC__
     asm volatile("" : "+r"(value));
-#endif
 }
 
 // How many vectors of rows, and how many tokens, a kernel keeps in registers.

@@ -47,9 +47,7 @@ struct Dots {
         }
         UNROLLED_FOR (int r = 0; r < R; ++r) {
             auto sum = x[r].v;
-#ifdef __GNUC__
             asm("" : "+v"(sum));  // or the compiler regroups the sums and runs out of registers
-#endif
             sums[r].v = sum;
         }
     }
