@@ -19,6 +19,8 @@ from typing import Any, NamedTuple, TypeVar
 T = TypeVar("T")
 PATIENCE_S = 300
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+# On Windows a process then has a hidden console of its own, and Ctrl-C there reaches no other.
+OWN_CONSOLE = getattr(subprocess, "CREATE_NO_WINDOW", 0)
 
 
 class Answer(NamedTuple):
@@ -87,7 +89,9 @@ def running(*command: object) -> Iterator[Served]:
         (log := Path(folder) / "log").open("wb") as output,
     ):
         words = [*map(str, command), "--host", host, "--port", str(port)]
-        process = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        process = subprocess.Popen(
+            words, stdin=subprocess.DEVNULL, stdout=output, stderr=output, creationflags=OWN_CONSOLE
+        )
         served = Served(process, f"http://{host}:{port}", log)
 
         def is_ready() -> bool:

@@ -9,6 +9,8 @@ import os
 import re
 import shutil
 import stat
+import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
@@ -18,9 +20,14 @@ from typing import Any, BinaryIO
 
 from rlx_run.errors import Message, Option, RlxError
 
+if sys.platform == "win32":
+    from rlx_run import windows
+
 MAX_TEXT_BYTES = 64 << 20
 PARTIAL = ".partial"
 STDIN = "-"
+WINDOWS_PATH_LIMIT = 247  # for a folder, which is a little less than for a file
+SECONDS_TO_WAIT_FOR_READERS = 2
 _inputs = ContextVar[set[Path] | None]("inputs", default=None)
 
 
@@ -64,7 +71,28 @@ def accessing(path: Path | str, verb: str = "read") -> Iterator[None]:
 
 def expanded(name: str | os.PathLike[str]) -> Path:
     """A shell leaves the ~ in --flag=~/file as it is."""
-    return Path(os.path.expanduser(name))  # noqa: PTH111 - which raises for an unknown user
+    name = os.path.expanduser(name)  # noqa: PTH111 - which raises for an unknown user
+    return Path(reachable(name))
+
+
+def reachable(name: str, room: int = 40) -> str:
+    """The name itself or, if it is too long for Windows, a spelling of it that has no limit.
+
+    `room` is for the names that will be made from it, such as those of a folder's files.
+    """
+    if sys.platform == "win32" and "\0" not in name:
+        whole = os.path.abspath(name)  # noqa: PTH100 - which also removes each ".."
+        if len(whole) + room > WINDOWS_PATH_LIMIT and not whole.startswith(("\\\\?", "\\\\.")):
+            return rf"\\?\UNC{whole[1:]}" if whole.startswith("\\\\") else rf"\\?\{whole}"
+    return name
+
+
+def can_seek(stream: BinaryIO) -> bool:
+    """On Windows a pipe says that it can, and then stays where it is."""
+    with suppress(OSError, AttributeError):  # A stream in memory or in an archive has no file.
+        if stat.S_ISFIFO(os.fstat(stream.fileno()).st_mode):
+            return False
+    return stream.seekable()
 
 
 def decode_text(stream: BinaryIO, name: Path | str) -> str:
@@ -124,11 +152,11 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def line_end(path: Path) -> str:
-    """The one that a file uses, or this system's if it has none."""
+    """The one that a file uses, or LF if it has none, so that a new file is alike everywhere."""
     with suppress(OSError), path.open(encoding="latin-1", newline="") as file:
         if found := re.search(r"\r\n?|\n", file.readline(MAX_TEXT_BYTES)):
             return found[0]
-    return os.linesep
+    return "\n"
 
 
 @contextmanager
@@ -141,9 +169,10 @@ def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[P
         if (exists := path.exists()) and not path.is_file():
             raise RlxError(f"cannot write {path}: it is not a regular file")
         mode = 0o600 if exists else mode
-        path = Path(os.path.realpath(path))  # a link stays one
+        real = os.path.realpath(path) if path.is_symlink() else str(path)  # A link stays one.
+        path = Path(reachable(real))
         hidden = path.with_name(f".{os.urandom(8).hex()}{PARTIAL}")
-        cleanup.callback(hidden.unlink, missing_ok=True)
+        cleanup.callback(_discard, hidden)
         draft = hidden
         with suppress(AttributeError, OSError):  # with no name, not even a kill leaves it behind
             handles = os.open("/proc/self/fd", os.O_RDONLY)
@@ -161,7 +190,29 @@ def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[P
                 os.fsync(file.fileno())
         if draft != hidden:
             os.link(draft.name, hidden, src_dir_fd=handles)
-        hidden.replace(path)
+        when_closed(partial(hidden.replace, path))
+
+
+def when_closed(change: Callable[[], object]) -> None:
+    """Windows neither replaces nor removes an open file. A virus scanner holds one briefly."""
+    deadline = time.monotonic() + SECONDS_TO_WAIT_FOR_READERS
+    while True:
+        try:
+            change()
+            return
+        except PermissionError as error:
+            if sys.platform != "win32" or not windows.may_be_in_use(error):
+                raise
+            if time.monotonic() > deadline:
+                raise OSError(error.errno, "it is open in a program, or is protected") from None
+        time.sleep(0.05)
+
+
+def _discard(draft: Path) -> None:
+    with suppress(FileNotFoundError):
+        if sys.platform == "win32":  # It may have been made read-only, like the file it replaces.
+            draft.chmod(stat.S_IWRITE)
+        when_closed(draft.unlink)
 
 
 def _copy_permissions(old: Path, new: Path) -> None:

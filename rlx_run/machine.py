@@ -8,6 +8,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+if sys.platform == "win32":
+    from rlx_run import windows
+
 SLOWEST_SHARE = 0.6  # of the fastest core's capacity. Below it, a core is an efficiency core
 
 
@@ -16,13 +19,8 @@ def usable_cores(root: Path = Path("/")) -> int:
 
     Threads wait for each other several times in a layer, so a slow one holds up all the rest.
     """
-    has_affinity = hasattr(os, "sched_getaffinity")
-    allowed = os.sched_getaffinity(0) if has_affinity else range(os.cpu_count() or 1)
-    fast = _mac_performance_cores() if sys.platform == "darwin" else _fast_cores(root, allowed)
-    limits = [
-        len(allowed),
-        max(fast or len(allowed), 2),
-    ]  # one core is faster with both its threads
+    allowed, fast = _processors_and_fast_cores(root)
+    limits = [allowed, max(fast or allowed, 2)]  # One core is faster with both its threads.
     for group in _cgroups(root, "cpu"):
         match _numbers(group, "cpu.max") or _numbers(
             group, "cpu.cfs_quota_us", "cpu.cfs_period_us"
@@ -30,6 +28,19 @@ def usable_cores(root: Path = Path("/")) -> int:
             case [quota, period] if quota > 0:
                 limits.append(math.ceil(quota / period))
     return min(limits)
+
+
+def _processors_and_fast_cores(root: Path) -> tuple[int, int]:
+    """Of those that the process may run on. The second is 0 where the system does not tell."""
+    if hasattr(os, "sched_getaffinity"):
+        allowed = os.sched_getaffinity(0)
+        return len(allowed), _fast_cores(root, allowed)
+    if sys.platform == "win32":
+        with suppress(OSError, ValueError):
+            found = windows.processors()
+            best = max(one.speed_class for one in found)
+            return len(found), len({one.core for one in found if one.speed_class == best})
+    return os.cpu_count() or 1, _mac_performance_cores() if sys.platform == "darwin" else 0
 
 
 def _fast_cores(root: Path, allowed: Iterable[int]) -> int:
@@ -60,7 +71,10 @@ def usable_memory(root: Path = Path("/")) -> float:
     """The bytes that can be had without swapping, or infinity where the system does not tell."""
     free = math.inf
     with suppress(AttributeError, ValueError, OSError):
-        free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if sys.platform == "win32":
+            free = windows.free_memory()
+        else:
+            free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with suppress(OSError):
         if listed := re.search(r"MemAvailable: *(\d+)", (root / "proc/meminfo").read_text()):
             free = int(listed[1]) * 1024

@@ -65,7 +65,7 @@ def locate(
             raise RlxError(f"no such file or folder: {name}{hint if is_a_word else ''}")
     from rlx_run.checkpoint.hub.fetch import fetch
 
-    return fetch(match[1], match[2], match[3], progress, check, _may_download.get())
+    return expanded(fetch(match[1], match[2], match[3], progress, check, _may_download.get()))
 
 
 def open_checkpoint(

@@ -1,19 +1,27 @@
 """A weights file mapped into memory. Every read is checked against its size."""
 
+import hashlib
 import math
 import mmap
 import os
 import re
+import sys
 import weakref
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
 from rlx_run.checkpoint.blocks import BlockType, Bytes
-from rlx_run.checkpoint.tensor import Tensor
+from rlx_run.checkpoint.tensor import Origin, Tensor
 from rlx_run.errors import ModelLostError, RlxError
 from rlx_run.files import accessing
 from rlx_run.native import core
+
+if sys.platform == "win32":
+    from rlx_run import windows
+
+HASHED_AT_ONCE = 16 << 20
 
 # What people have in place of weights.
 IMPOSTORS = {
@@ -35,17 +43,23 @@ class _Mapping(mmap.mmap):
 class MappedFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        with accessing(path), path.open("rb") as stream:
+        opener = None
+        if sys.platform == "win32":
+            opener = windows.open_unchanging
+        with accessing(path), open(path, "rb", opener=opener) as stream:
             if not stream.peek(1):
                 raise RlxError(f"{path} is empty; download it again")
             self._map = _Mapping(stream.fileno(), 0, access=mmap.ACCESS_READ)
             self._handle = os.dup(stream.fileno())
             weakref.finalize(self, os.close, self._handle)
             self._status = status = os.fstat(self._handle)
-        # No write leaves the time of the last change as it was, and no program can set it.
-        self._origin = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         self.bytes: Bytes = np.frombuffer(self._map, np.uint8)
         self._map.guard = core.TruncationGuard(self.bytes)
+        # No write leaves the time of the last change as it was, and no program can set it.
+        times = (status.st_mtime_ns, status.st_ctime_ns)
+        self._origin: Origin = (status.st_ino, status.st_size, *times)
+        if sys.platform == "win32":  # There a program can set every time, and some writes set none.
+            self._origin += (cache(partial(_digest, self.bytes)),)
 
     def check_unchanged(self) -> None:
         """Called after reading. A file that was renamed or removed is still the one mapped."""
@@ -79,12 +93,29 @@ class MappedFile:
             return data.reshape(math.prod(shape[:-1]), -1)[start:stop]
 
         def release() -> None:
-            if hasattr(mmap, "MADV_DONTNEED"):
+            if sys.platform == "win32":
+                windows.release_pages(data.ctypes.data, len(data))
+            elif hasattr(mmap, "MADV_DONTNEED"):
                 slack = offset % mmap.PAGESIZE
                 self._map.madvise(mmap.MADV_DONTNEED, offset - slack, len(data) + slack)
 
         data = self.span(offset, kind.bytes_for(math.prod(shape)), f"tensor {name}")
         return Tensor(name, kind, shape, read, release, True, self._origin, self.check_unchanged)
+
+
+def _digest(data: Bytes) -> bytes:
+    from concurrent.futures import ThreadPoolExecutor
+
+    def of_part(start: int) -> bytes:
+        part = data[start : start + HASHED_AT_ONCE]
+        digest = hashlib.sha256(part.data).digest()
+        if sys.platform == "win32":
+            windows.release_pages(part.ctypes.data, len(part))
+        return digest
+
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        parts = threads.map(of_part, range(0, len(data), HASHED_AT_ONCE))
+        return hashlib.sha256(b"".join(parts)).digest()
 
 
 def first_bytes(file: Path) -> bytes:

@@ -17,6 +17,9 @@ SLAB_ROW_MULTIPLE = 64
 SLABS_HELD = 32  # of a large tensor, before the memory that reading them took is given back
 LARGEST_HALF = 65504
 
+# The facts of a file. A function among them reads the whole file, and gives its digest.
+Origin = tuple[float | Callable[[], bytes], ...]
+
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
@@ -26,7 +29,7 @@ class Tensor:
     read: Callable[[int, int], Bytes]  # rows [start, stop) as [rows, bytes]
     release: Callable[[], None] = lambda: None  # gives back the memory that reading took
     mapped: bool = False  # `read` gives the file's own bytes, for rows of one matrix
-    origin: tuple[float, ...] = ()  # changes whenever its file does
+    origin: Origin = ()  # changes whenever its file does
     check_unchanged: Callable[[], None] = lambda: None  # raises if its file was written meanwhile
     factors: tuple[float, ...] = ()  # of each matrix's weights, if `read` does not include them
     shard_rows: int = 0  # if its files hold it in runs of so many rows

@@ -34,7 +34,7 @@ def _rows(report: dict[str, Any], shape: BenchOptions) -> list[tuple[str, object
         ("prefill", f"{report['prefill_tok_s']:,.1f} tokens/s ({shape.prompt_tokens} tokens)"),
         ("decode", f"{report['decode_tok_s']:,.1f} tokens/s ({steps})"),
         ("bandwidth", f"{used:.1f} GB/s{share}"),
-        ("peak memory", f"{peak / 1e6:,.0f} MB" if peak else "unknown"),
+        ("peak memory", f"{peak / 1e6:,.0f} MB"),
     ]
     if "serial_share" in report:
         rows.append(("decode barriers", f"{report['barriers_per_layer']:.1f} a layer"))

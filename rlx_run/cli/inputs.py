@@ -4,6 +4,7 @@ import os
 import select
 import stat
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +12,9 @@ from rlx_run.cli.command import Invocation
 from rlx_run.errors import UsageError, log
 from rlx_run.files import STDIN, accessing, decode_text, read_text
 from rlx_run.options.commands import TextOptions
+
+if sys.platform == "win32":
+    from rlx_run import windows
 
 SECONDS_BEFORE_A_NOTE = 3
 
@@ -36,10 +40,19 @@ def read_prompt(given: TextOptions, invocation: Invocation) -> str:
 def _piped_text() -> str:
     if sys.stdin is None or sys.stdin.isatty():
         return ""
-    with suppress(OSError, ValueError):  # on Windows, only sockets can be asked
-        if not select.select([sys.stdin], [], [], SECONDS_BEFORE_A_NOTE)[0]:
+    with suppress(OSError, ValueError):  # It may be no file at all.
+        if not _can_be_read_soon(sys.stdin.fileno()):
             log.info("waiting for stdin to end; a prompt given with -p leaves stdin alone")
     return read_input(STDIN)
+
+
+def _can_be_read_soon(descriptor: int) -> bool:
+    if sys.platform == "win32":  # Its `select` takes only sockets.
+        deadline = time.monotonic() + SECONDS_BEFORE_A_NOTE
+        while not (waiting := windows.bytes_in_pipe(descriptor)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return waiting > 0
+    return bool(select.select([descriptor], [], [], SECONDS_BEFORE_A_NOTE)[0])
 
 
 def read_input(name: str) -> str:
@@ -58,7 +71,9 @@ def warn_of_unread_stdin() -> bool:
         status = os.fstat(0)
         if stat.S_ISREG(status.st_mode):
             waiting = status.st_size - os.lseek(0, 0, os.SEEK_CUR)
-        elif sys.platform != "win32" and not os.isatty(0):
+        elif sys.platform == "win32":
+            waiting = windows.bytes_in_pipe(0)
+        elif not os.isatty(0):
             import fcntl
             import termios
 

@@ -1,5 +1,6 @@
 """Everything that the CLI writes: results to stdout; progress, notes and errors to stderr."""
 
+import errno
 import logging
 import os
 import re
@@ -40,7 +41,8 @@ def write(text: str) -> None:
         sys.stdout.buffer.flush()
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting flushes again
-        if isinstance(error, BrokenPipeError):
+        # On Windows, a pipe that has lost its reader is an invalid argument.
+        if error.errno == errno.EPIPE or (sys.platform == "win32" and error.errno == errno.EINVAL):
             raise typer.Exit(READER_GONE) from None
         raise RlxError(f"cannot write the output: {error.strerror}") from None
 

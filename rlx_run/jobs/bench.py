@@ -151,10 +151,12 @@ def _bytes_per_step(source: ModelSource, model: ModelOptions, shape: BenchOption
     return weights + shape.parallel * (states + pages)
 
 
-def peak_memory() -> int | None:
-    """The most that this process has had resident, in bytes, where the system tells."""
+def peak_memory() -> int:
+    """The most that this process has had resident, in bytes."""
     if sys.platform == "win32":
-        return None
+        from rlx_run import windows
+
+        return windows.peak_memory()
     if sys.platform == "linux":  # whose getrusage also counts the process that started this one
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
     import resource

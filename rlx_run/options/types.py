@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from rlx_run.errors import Option
-from rlx_run.files import expanded, parse_json, read_text
+from rlx_run.files import expanded, parse_json, reachable, read_text
 
 T = TypeVar("T")
 MAX_ADAPTERS, MAX_STRENGTH = 16, 100
@@ -95,7 +95,7 @@ def choice(*names: str) -> OptionType:
 def path(metavar: str = "FILE") -> OptionType:
     def clean(value: Any) -> str:
         name = _checked(os.fspath(value), value != "")
-        return str(expanded(name)) if name.startswith("~") else name
+        return str(expanded(name)) if name.startswith("~") else reachable(name)
 
     return OptionType(str, metavar, "a name", clean, "str | PathLike[str]")
 

@@ -347,7 +347,7 @@ def _disk_cache(source: ModelSource, options: ModelOptions, backend: Backend) ->
             log.warning(Message("{cache_size} has no effect without {cache_dir}"))
         return None
     device = "cpu" if backend.name.startswith("cpu") else backend.name  # tiers give the same bits
-    identity = f"{source.identity} {options.packed} {device} {ARITHMETIC_VERSION}"
+    identity = f"{source.certain_identity} {options.packed} {device} {ARITHMETIC_VERSION}"
     return DiskCache(
         CacheFolder(options.cache_dir, options.cache_size, source.name, identity, backend.groups)
     )

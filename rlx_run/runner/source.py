@@ -275,15 +275,23 @@ class ModelSource:
             for field, value in vars(op).items():
                 digest.update(f" {field}=".encode())
                 if isinstance(value, Tensor):
+                    origin = tuple(part for part in value.origin if not callable(part))
                     digest.update(
-                        repr(
-                            (value.name, value.type, value.shape, value.origin, value.factors)
-                        ).encode()
+                        repr((value.name, value.type, value.shape, origin, value.factors)).encode()
                     )
                     digest.update(value.read(0, 1).tobytes())
                 elif not isinstance(value, BlockResults):  # whose operations came before
                     digest.update(repr(places[value] if isinstance(value, Op) else value).encode())
         return digest.hexdigest()
+
+    @property
+    def certain_identity(self) -> str:
+        """Also has the digests of those files whose times can hide a change, as on Windows."""
+        values = (value for op in with_inner(self.program) for value in vars(op).values())
+        parts = (part for value in values if isinstance(value, Tensor) for part in value.origin)
+        return self.identity + "".join(
+            one().hex() for one in dict.fromkeys(filter(callable, parts))
+        )
 
     def context_limit(self, max_seq: int | None) -> int:
         longest = self.config.longest_context

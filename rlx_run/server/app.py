@@ -34,6 +34,8 @@ from rlx_run.server.replies import JsonReply, dialect_of, error_reply, status_of
 from rlx_run.server.service import Service
 
 WARM_UP_TOKENS = 16
+# One process cannot send SIGTERM to another on Windows, where services send Ctrl-Break.
+STOP_SIGNAL = getattr(signal, "SIGBREAK", signal.SIGTERM)
 BACKLOG = 2048
 
 
@@ -134,7 +136,7 @@ def serve(
         log_level="error",
     )
     server = _Server(config)
-    signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises it again when it is done
+    signal.signal(STOP_SIGNAL, server.handle_exit)  # uvicorn raises it again when it is done
     with accessing(f"port {options.port}", "listen on"):
         listener.listen(BACKLOG)
     host = f"[{options.host}]" if ":" in options.host else options.host

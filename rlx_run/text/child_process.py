@@ -18,6 +18,7 @@ from rlx_run.errors import RlxError
 SECONDS = 3  # of processor time
 BYTES = 1 << 30
 STACK_BYTES = 6 << 20  # less than the 8 MiB that the real run has
+WINDOWS_STACK_BYTES = 3 << 19  # There the real run has only 2 MB.
 
 
 def in_child(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -42,12 +43,23 @@ def _run(module: str, name: str) -> None:
     print(json.dumps(function(*json.load(sys.stdin))))
 
 
-if __name__ == "__main__":
-    with suppress(ImportError, ValueError, OSError):  # Windows has none, and macOS not all
+def _run_within_limits(trial: Callable[[], None]) -> None:
+    if sys.platform == "win32":
+        from rlx_run import windows
+
+        with suppress(OSError):  # The parent's timeout is then the only limit.
+            windows.limit_this_process(SECONDS, BYTES)
+        windows.run_on_stack(WINDOWS_STACK_BYTES, trial)
+    else:
         import resource
 
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS))
-        resource.setrlimit(resource.RLIMIT_DATA, (BYTES, BYTES))
-    threading.stack_size(STACK_BYTES)
-    threading.Thread(target=_run, args=sys.argv[1:]).start()
+        with suppress(ValueError, OSError):  # macOS does not have them all.
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS))
+            resource.setrlimit(resource.RLIMIT_DATA, (BYTES, BYTES))
+        threading.stack_size(STACK_BYTES)
+        threading.Thread(target=trial).start()
+
+
+if __name__ == "__main__":
+    _run_within_limits(lambda: _run(*sys.argv[1:]))

@@ -5,7 +5,17 @@ import shutil
 
 import numpy as np
 import pytest
-from support import LLAMA2, MINILM, QWEN2, QWEN35, SHARED, edit_json, needs_shared, rewrite
+from support import (
+    LLAMA2,
+    MINILM,
+    QWEN2,
+    QWEN35,
+    SHARED,
+    edit_json,
+    link_or_copy,
+    needs_shared,
+    rewrite,
+)
 from support.folders import write_folder, write_peft
 from support.texts import random_texts, tokenizer_of
 from support.vectors import TEXTS, ask_sentence_transformers, ids_of, unpacked
@@ -25,7 +35,7 @@ def linked_copy(source, folder):
 
     def copy(file, target):
         is_weights = str(file).endswith(".safetensors")
-        return type(folder)(target).symlink_to(file) if is_weights else shutil.copy(file, target)
+        return (link_or_copy if is_weights else shutil.copy)(file, target)
 
     return shutil.copytree(source, folder, copy_function=copy)
 

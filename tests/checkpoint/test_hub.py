@@ -19,7 +19,7 @@ from support import (
     QWEN2,
     QWEN35,
     edit_json,
-    posix_only,
+    needs_links,
     rewrite,
     run_process,
 )
@@ -158,7 +158,7 @@ def test_list_and_remove(hub, tmp_path):
     assert not list(tmp_path.glob("hub/models--*"))
 
 
-@posix_only
+@needs_links
 @pytest.mark.parametrize("no_links", ["0", "1"])
 def test_remove_deletes_only_the_downloads_that_are_named(hub, tmp_path, no_links):
     def run(*arguments):

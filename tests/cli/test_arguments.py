@@ -10,8 +10,9 @@ from support import (
     LLAMA2,
     QWEN2,
     environment_with_the_command,
+    link_or_copy,
+    needs_bash,
     outcome,
-    posix_only,
     run_process,
 )
 
@@ -43,7 +44,7 @@ def test_one_argument_beside_a_default_model(cli, monkeypatch, tmp_path):
     def ids(*arguments):
         return cli("tokenize", *arguments, stdin=b"").out
 
-    (blob := tmp_path / "sha256-0").symlink_to(LLAMA2)
+    link_or_copy(LLAMA2, blob := tmp_path / "sha256-0")
     own, other = ids(BONSAI, "hello"), ids(LLAMA2, "hello")
     monkeypatch.setenv("RLX_WEIGHTS", str(BONSAI))
     assert ids("hello") == own != other == ids(LLAMA2, "-p", "hello") == ids(blob, "-p", "hello")
@@ -131,7 +132,7 @@ def test_a_run_does_without_slow_imports():
     assert not re.search(r"\| +(rich|pydantic|asyncio|tomllib|huggingface_hub)$", ran.stderr, re.M)
 
 
-@posix_only
+@needs_bash
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [

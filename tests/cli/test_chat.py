@@ -11,7 +11,7 @@ import sys
 
 import pytest
 from rich.console import Console
-from support import BONSAI, COMMAND, LLAMA2, LLAMA32, posix_only, rewrite
+from support import BONSAI, COMMAND, LLAMA2, LLAMA32, needs_links, not_on_windows, rewrite
 
 from rlx_run import Conversation, RlxError, load
 from rlx_run.cli import chat_screen, terminal
@@ -57,6 +57,7 @@ def test_setting_the_temperature_leaves_the_other_recommendations():
         assert conversation.options.top_k == top_k
 
 
+@needs_links
 def test_loading_keeps_the_system_message_and_saving_keeps_a_link(tmp_path):
     conversation, file = Conversation(load(LLAMA32), "S", max_tokens=2), tmp_path / "chat.json"
     file.write_text('[{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]')
@@ -199,7 +200,7 @@ def test_the_end_of_a_block_taller_than_the_screen_is_in_view(monkeypatch):
     assert on_a_terminal(monkeypatch, [f"```\n{lines}"]).count("line 99") >= 2
 
 
-@posix_only
+@not_on_windows("needs a POSIX terminal")
 def test_in_a_terminal_ctrl_c_stops_a_reply_and_keeps_the_chat(tmp_path):
     import fcntl
     import termios

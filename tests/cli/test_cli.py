@@ -7,6 +7,7 @@ import signal
 import subprocess
 
 import pytest
+from served import OWN_CONSOLE
 from support import (
     BONSAI,
     COMMAND,
@@ -14,10 +15,10 @@ from support import (
     LLAMA32,
     QWEN2,
     TIERS,
-    posix_only,
     rewrite,
     run_process,
 )
+from support.processes import press_ctrl_c
 
 from rlx_run import __version__, load
 from rlx_run.cli.terminal import harmless
@@ -209,7 +210,6 @@ def test_bench(cli):
     cli(*request, "--depth", 4090).refused(1, "4130", "4096")
 
 
-@posix_only
 def test_peak_memory_is_not_that_of_the_parent_or_of_measuring_bandwidth():
     ballast = b"x" * 300_000_000
     sizes = ["--prompt-tokens", 1, "-n", 1, "--threads", "1,2"]
@@ -235,7 +235,6 @@ def test_output_is_utf8_whatever_the_locale():
     assert result.stdout == "é😀\n".encode()
 
 
-@posix_only
 @pytest.mark.parametrize("waiting", [b"", b"a diff"])
 def test_an_open_pipe_is_not_waited_for_nor_dropped_in_silence(waiting):
     reader, writer = os.pipe()
@@ -248,7 +247,6 @@ def test_an_open_pipe_is_not_waited_for_nor_dropped_in_silence(waiting):
     assert b"\x1b" not in result.stderr
 
 
-@posix_only
 @pytest.mark.parametrize("status", [130, 141])
 def test_an_interrupt_or_a_reader_that_leaves(status):
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -256,9 +254,10 @@ def test_an_interrupt_or_a_reader_that_leaves(status):
     def default_interrupt():  # a shell has background jobs ignore it
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-    with subprocess.Popen(ENDLESS, preexec_fn=default_interrupt, **pipes) as process:
+    own = {"creationflags": OWN_CONSOLE} if OWN_CONSOLE else {"preexec_fn": default_interrupt}
+    with subprocess.Popen(ENDLESS, **own, **pipes) as process:
         process.stdout.read(1)
-        process.send_signal(signal.SIGINT) if status == 130 else process.stdout.close()
+        press_ctrl_c(process) if status == 130 else process.stdout.close()
         assert (process.wait(60), process.stderr.read()) == (status, b"")
 
 

@@ -8,7 +8,7 @@ import threading
 from dataclasses import replace
 
 import pytest
-from support import BONSAI, COMMAND, LLAMA2, outcome, posix_only
+from support import BONSAI, COMMAND, LLAMA2, needs_modes, outcome
 
 from rlx_run import RlxError, load
 from rlx_run.engine.cache import folder as cache_folder
@@ -103,7 +103,6 @@ def test_a_full_disk_is_a_warning(ask, monkeypatch, caplog, tmp_path):
     assert [ask(), ask()] == [0, 149]
 
 
-@posix_only
 def test_a_writer_that_is_killed_leaves_a_usable_cache(ask, tmp_path):
     script = f"""
 import itertools, os, zlib, rlx_run
@@ -111,7 +110,7 @@ calls, crc32 = itertools.count(), zlib.crc32
 zlib.crc32 = lambda *given: crc32(*given) if next(calls) < 6 else os.kill(os.getpid(), 9)
 rlx_run.load({str(BONSAI)!r}, cache_dir={str(tmp_path / "c")!r}).generate({PROMPT}, max_tokens=1)
 """
-    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == -9
+    assert abs(subprocess.run([sys.executable, "-c", script], check=False).returncode) == 9
     assert ask() == 64
 
 
@@ -136,7 +135,7 @@ def test_processes_share_it(tmp_path):
     assert {process.communicate()[0].decode() for process in processes} == {expected}
 
 
-@posix_only
+@needs_modes
 def test_it_is_private(ask, tmp_path):
     ask()
     assert not any(path.stat().st_mode & 0o077 for path in tmp_path.rglob("*"))

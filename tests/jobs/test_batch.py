@@ -2,12 +2,12 @@
 
 import itertools
 import json
-import signal
 import subprocess
 
 import pytest
 from served import wait_for
-from support import BONSAI, COMMAND, LLAMA32, outcome, posix_only
+from support import BONSAI, COMMAND, LLAMA32, outcome
+from support.processes import freeze
 from support.requests import SAMPLED, lines, records
 
 from rlx_run import RlxError, UsageError, load
@@ -156,12 +156,11 @@ def test_resuming_after_a_cut_anywhere(cli, job, kept):
     assert records(output.read_bytes()) == records(whole)
 
 
-@posix_only
 def test_resuming_after_a_kill(cli, job, piped):
     output, job = job[4], [*job, "-n", 40, "--ignore-eos"]
     with subprocess.Popen([*COMMAND, *map(str, job)], stdin=subprocess.DEVNULL) as process:
         wait_for(lambda: output.exists() and output.stat().st_size)
-        process.send_signal(signal.SIGSTOP)
+        freeze(process)
         cli(*job, "--resume").refused(1, "another job")
         process.kill()
     assert output.read_bytes().count(b"\n") < 400

@@ -13,7 +13,7 @@ import openai
 import pytest
 from random_models import SMALL, write_model
 from served import serving
-from support import BONSAI, CROSS_ENCODER, posix_only
+from support import BONSAI, CROSS_ENCODER, needs_modes
 from support.documents import pdf_of
 
 from rlx_run import load
@@ -87,7 +87,7 @@ def test_a_tables_rows_keep_their_ids_and_their_places(cli, model):
     assert "empty on line 3" in ran.err
 
 
-@posix_only
+@needs_modes
 def test_unfinished_vectors_are_private_and_an_output_keeps_its_mode(
     cli, model, lines, monkeypatch
 ):

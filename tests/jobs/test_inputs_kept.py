@@ -5,11 +5,12 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from random_models import write_model
 from served import serving
-from support import BONSAI, LLAMA2, posix_only
+from support import BONSAI, LLAMA2, needs_modes, not_on_windows, overwrites_a_mapped_file
 
 from rlx_run import RlxError
 from rlx_run.files import replacing
@@ -31,7 +32,9 @@ def test_batch_refuses_to_write_over_any_input(cli, folder, monkeypatch, victim)
     (home / "link").hardlink_to("m.gguf")
     before, weights = (home / victim).read_bytes(), "model" if "/" in victim else "m.gguf"
     request = ["batch", "-w", weights, "-i", "in", "--schema", "schema.json", "--overwrite"]
-    cli(*request, "--chat-template", "t.jinja", "-o", victim).refused(1, victim, "is the input")
+    cli(*request, "--chat-template", "t.jinja", "-o", victim).refused(
+        1, Path(victim), "is the input"
+    )
     assert (home / victim).read_bytes() == before
 
 
@@ -44,7 +47,7 @@ def test_nor_does_its_note_or_convert_or_chat(cli, tmp_path):
     assert model.read_bytes() == BONSAI.read_bytes()
 
 
-@posix_only
+@overwrites_a_mapped_file
 @pytest.mark.parametrize("device", ["cpu", "reference"])
 def test_a_server_outlives_a_copy_over_its_weights(tmp_path, device):
     model, body = tmp_path / "m.gguf", {"messages": [{"role": "user", "content": "Once upon"}]}
@@ -58,7 +61,7 @@ def test_a_server_outlives_a_copy_over_its_weights(tmp_path, device):
             assert server.call("/v1/chat/completions", body).json["choices"] == before
 
 
-@posix_only
+@overwrites_a_mapped_file
 @pytest.mark.parametrize(
     ("change", "fails"),
     [
@@ -83,7 +86,7 @@ except rlx_run.RlxError as error:
     assert ("was changed while in use" if fails else "True") in printed
 
 
-@posix_only
+@needs_modes
 @pytest.mark.parametrize("mode", [0o600, 0o666])
 def test_a_file_that_is_written_again_keeps_its_permissions(cli, tmp_path, mode):
     (link := tmp_path / "link.gguf").symlink_to(file := tmp_path / "m.gguf")
@@ -98,7 +101,7 @@ def test_a_file_that_is_written_again_keeps_its_permissions(cli, tmp_path, mode)
     assert (link.is_symlink(), file.read_bytes()[:4]) == (True, b"GGUF")
 
 
-@posix_only
+@not_on_windows("needs a named pipe in a folder")
 def test_only_a_regular_file_is_replaced(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     with pytest.raises(RlxError, match="not a regular file"), replacing(pipe):

@@ -12,11 +12,11 @@ from types import SimpleNamespace
 import pytest
 from random_models import SMALL, write_model
 from served import wait_for
-from support import COMMAND, posix_only, run_process
+from support import COMMAND, not_on_windows, run_process
 from support.requests import SAMPLED, lines, records
 
 pytest.importorskip("ray", reason="needs the ray extra")
-pytestmark = posix_only
+pytestmark = not_on_windows("stops and kills Ray's processes with POSIX signals")
 
 # In a process of its own, since Ray reads its settings when it is imported.
 NODES = """

@@ -7,7 +7,7 @@ import random
 from functools import partial
 
 import pytest
-from support import BONSAI, edit_json, posix_only
+from support import BONSAI, edit_json, needs_modes
 
 from rlx_run import RlxError, load
 from rlx_run.jobs.rows.reading import reading
@@ -203,7 +203,7 @@ def test_keys_and_values_of_json_lines_never_become_formulas(batch):
         assert (ran.status, header[1], row[:3]) == (0, "'=2+2", ["'=1+1", "'@SUM(1)", "-1"])
 
 
-@posix_only
+@needs_modes
 def test_the_note_is_private_and_an_output_keeps_its_mode(batch):
     output = batch(saved(), *LABEL).file
     note = output.with_name("out.csv.job")

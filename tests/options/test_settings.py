@@ -5,7 +5,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import BONSAI, LLAMA2, outcome, posix_only
+from support import BONSAI, LLAMA2, needs_modes, outcome
 
 from rlx_run import RlxError, load
 from rlx_run.options.settings import Settings, default_path
@@ -136,7 +136,7 @@ def test_pull_adds_an_alias_and_keeps_the_rest_of_the_file(cli, settings, monkey
     assert cli("pull", "one").out == f"{BONSAI}\n"
 
 
-@posix_only
+@needs_modes
 @pytest.mark.parametrize("end", ["\n", "\r\n"])
 def test_an_alias_is_added_to_the_file_as_it_is_by_then(tmp_path, end):
     (link := tmp_path / "link.toml").symlink_to(file := tmp_path / "real.toml")

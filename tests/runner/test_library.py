@@ -8,7 +8,7 @@ from dataclasses import fields
 
 import numpy as np
 import pytest
-from support import BONSAI, LLAMA2, LLAMA32, QWEN2, log_softmax, outcome, posix_only, rewrite
+from support import BONSAI, LLAMA2, LLAMA32, QWEN2, log_softmax, not_on_windows, outcome, rewrite
 
 import rlx_run
 from rlx_run import (
@@ -206,7 +206,7 @@ assert not {{"torch", "transformers", "typer", "rich"}} & set(sys.modules)
     assert (result.returncode, result.stdout, result.stderr) == (0, b"", b"")
 
 
-@posix_only
+@not_on_windows("needs fork")
 def test_a_forked_child_can_use_the_runner():
     script = f"""
 import os, threading, rlx_run

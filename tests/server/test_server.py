@@ -3,7 +3,6 @@
 import asyncio
 import http.client
 import json
-import signal
 import subprocess
 import sys
 from urllib.parse import urlencode, urlsplit
@@ -13,7 +12,8 @@ from random_models import SMALL, write_model
 from served import serving, wait_for
 from soak import beside_a_long_prompt, soak
 from starlette.exceptions import HTTPException
-from support import BONSAI, LLAMA2, LLAMA32, posix_only
+from support import BONSAI, LLAMA2, LLAMA32, not_under_wine, overwrites_a_mapped_file
+from support.processes import ask_to_end, press_ctrl_c
 from support.requests import ENDLESS
 
 from rlx_run import load
@@ -54,7 +54,7 @@ def test_the_plain_routes_keep_spaces_and_newlines(server):
     assert "Once" not in server.log.read_text()
 
 
-@posix_only
+@overwrites_a_mapped_file
 def test_health_fails_once_the_model_is_lost(tmp_path):
     (model := tmp_path / "m.gguf").write_bytes(LLAMA2.read_bytes())
     with serving("-w", model, "--max-memory-gb", 0.103) as served:  # so that it needs its file
@@ -64,7 +64,7 @@ def test_health_fails_once_the_model_is_lost(tmp_path):
         wait_for(lambda: served.call("/health").status == 503)
 
 
-@posix_only
+@overwrites_a_mapped_file
 def test_health_fails_once_an_embedding_model_is_lost(tmp_path):
     model = write_model(tmp_path / "m.gguf", "F16", SMALL["bert"])
     with serving("-w", model) as served:
@@ -163,26 +163,25 @@ def test_a_full_queue_and_a_hang_up(stream):
         assert server.log.read_text().count("\n") == 1
 
 
-@posix_only
+@not_under_wine("Wine cannot send Ctrl-Break")
 def test_sigterm_lets_a_reply_finish():
     with serving("-w", LLAMA32) as server:
         with server.open(
             "/v1/completions", ENDLESS | {"stream": True, "max_tokens": 2000}
         ) as response:
-            server.process.send_signal(signal.SIGTERM)
+            ask_to_end(server.process)
             assert b'"finish_reason": "length"' in response.read()
         assert server.process.wait(60) == 0
 
 
-@posix_only
 def test_a_second_ctrl_c_stops_at_once():
     with (
         serving("-w", LLAMA32) as server,
         server.open("/v1/completions", ENDLESS | {"stream": True}),
     ):
-        server.process.send_signal(signal.SIGINT)
+        press_ctrl_c(server.process)
         wait_for(lambda: "Ctrl-C" in server.log.read_text())
-        server.process.send_signal(signal.SIGINT)
+        press_ctrl_c(server.process)
         assert (server.process.wait(60), server.log.read_text().count("\n")) == (130, 2)
 
 

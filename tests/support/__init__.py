@@ -1,10 +1,14 @@
 """Paths and helpers that tests share."""
 
+import ctypes
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
+import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,7 +34,37 @@ TIERS = core.usable_tiers()
 COMMAND = [sys.executable, "-m", "rlx_run"]
 
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs ../shared")
-posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX processes")
+
+
+def not_on_windows(reason):
+    return pytest.mark.skipif(sys.platform == "win32", reason=reason)
+
+
+def not_under_wine(reason):
+    is_wine = sys.platform == "win32" and hasattr(ctypes.WinDLL("ntdll"), "wine_get_version")
+    return pytest.mark.skipif(is_wine, reason=reason)
+
+
+def _can_link():
+    """Windows lets only some users, and Wine says that it has made a link when it has not."""
+    with tempfile.TemporaryDirectory() as folder, suppress(OSError):
+        (link := Path(folder, "link")).symlink_to("absent")
+        return link.is_symlink()
+    return False
+
+
+CAN_LINK = _can_link()
+needs_links = pytest.mark.skipif(not CAN_LINK, reason="needs symbolic links")
+needs_modes = not_on_windows("needs POSIX permissions")
+needs_bash = not_on_windows("needs a POSIX shell")
+overwrites_a_mapped_file = not_on_windows("Windows lets nobody write to a model that is in use")
+
+
+def link_or_copy(source, target):
+    if CAN_LINK:
+        Path(target).symlink_to(source)
+    else:
+        shutil.copy(source, target)
 
 
 def rewrite(source, path, keys=None, tensors=None):

@@ -12,7 +12,7 @@ import jsonschema
 import pydantic
 import pytest
 from llguidance import LLMatcher, LLTokenizer
-from support import BONSAI
+from support import BONSAI, not_under_wine
 from support.requests import chained_grammar, chained_schema
 
 from rlx_run import RlxError, load
@@ -128,6 +128,7 @@ def test_a_call_is_checked_though_the_reply_is_cut_after_it(wanting):
         wanting(call + "more", [{"role": "user", "content": "x"}], **options)
 
 
+@not_under_wine("Wine ignores a process's limits on time and memory")
 def test_a_small_schema_that_never_compiles_is_refused():
     crossed = {"type": "string", "allOf": [{"pattern": f"a.{{{n}}}b"} for n in range(20, 60)]}
     with pytest.raises(RlxError, match="too complex"):

@@ -5,7 +5,18 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support import BONSAI, LLAMA2, LLAMA32, QWEN2, ROOT, SHARED, edit_json, needs_shared, rewrite
+from support import (
+    BONSAI,
+    LLAMA2,
+    LLAMA32,
+    QWEN2,
+    ROOT,
+    SHARED,
+    edit_json,
+    link_or_copy,
+    needs_shared,
+    rewrite,
+)
 from support.folders import write_folder
 from support.texts import random_texts, tokenizer_of
 
@@ -127,7 +138,7 @@ def test_sentencepiece_from_metadata_equals_the_original_model():
 @needs_shared
 def test_sentencepiece_from_tokenizer_json(tmp_path):
     transformers = pytest.importorskip("transformers", reason="needs the text-peers extra")
-    (tmp_path / "tokenizer.model").symlink_to(SHARED / "vocab/llama2-tokenizer.model")
+    link_or_copy(SHARED / "vocab/llama2-tokenizer.model", tmp_path / "tokenizer.model")
     theirs = transformers.LlamaTokenizer.from_pretrained(tmp_path)
     theirs.save_pretrained(tmp_path / "json")
     ours = tokenizer_of(LLAMA2, tmp_path / "json/tokenizer.json")
@@ -141,7 +152,7 @@ def test_sentencepiece_from_tokenizer_json(tmp_path):
 def test_a_tokenizer_that_is_not_legacy_spaces_only_the_start(tmp_path, file):
     """As Mistral's and TinyLlama's are."""
     transformers = pytest.importorskip("transformers", reason="needs the text-peers extra")
-    (tmp_path / "tokenizer.model").symlink_to(SHARED / "vocab/llama2-tokenizer.model")
+    link_or_copy(SHARED / "vocab/llama2-tokenizer.model", tmp_path / "tokenizer.model")
     (tmp_path / "tokenizer_config.json").write_text('{"legacy": false}')
     theirs = transformers.LlamaTokenizer.from_pretrained(tmp_path)
     theirs.save_pretrained(tmp_path / "json")

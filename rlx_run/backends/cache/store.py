@@ -1,6 +1,7 @@
 """Where a group's entries live, which may be on a device."""
 
 import mmap
+import sys
 from contextlib import suppress
 from typing import Any, Protocol, cast
 
@@ -45,8 +46,10 @@ def entry_with(store: Store, content: Bytes) -> Any:
 
 def allocate(size: int) -> Bytes:
     """Zeros that cost nothing until touched, and are freed with the array's last reference."""
+    # A forked child needs its own copy. Windows has no fork, and would count a copy's bytes twice.
+    access = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
     try:
-        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        memory = mmap.mmap(-1, size, access=access)
     except OSError as error:
         raise ModelError(f"cannot allocate {size / 1e6:,.0f} MB: {error.strerror}") from None
     if hasattr(mmap, "MADV_HUGEPAGE"):

@@ -3,6 +3,7 @@
 import glob
 import io
 import re
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -24,6 +25,12 @@ NOT_CACHED = (
     errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError, errors.HFValidationError,
     errors.CacheNotFound, NoChoiceError, OSError,
 )  # fmt: skip
+# The environment may say "never" with a huge number, which overflows a socket's timeout on Windows.
+LONGEST_TIMEOUT_S = (2**31 - 1) // 1000
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_TIMEOUT_S)
+constants.HF_HUB_DOWNLOAD_TIMEOUT = min(constants.HF_HUB_DOWNLOAD_TIMEOUT, LONGEST_TIMEOUT_S)
+# The system's numbers for a disk that takes no more.
+DISK_ERRORS = "5|19|39|112" if sys.platform == "win32" else "13|28|30|122"
 
 
 def fetch(
@@ -115,7 +122,7 @@ def _download(
     except OSError as error:
         raise RlxError(f"cannot download {repo}: {error}") from None
     except RuntimeError as error:  # all that Xet, the hub's own transport, raises
-        if re.search(r"\(os error (13|28|30|122)\)", str(error)):  # a disk that takes no more
+        if re.search(rf"\(os error ({DISK_ERRORS})\)", str(error)):
             raise RlxError(f"cannot download {repo}: {error}") from None
         raise _unreachable(repo, f"the download failed: {error}") from None
 

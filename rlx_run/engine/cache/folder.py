@@ -24,12 +24,13 @@ from rlx_run.backends.cache.groups import CacheGroups
 from rlx_run.backends.span import PAGE_TOKENS
 from rlx_run.checkpoint.blocks import Bytes
 from rlx_run.errors import Message, RlxError, UsageError
-from rlx_run.files import PARTIAL, accessing, replacing
+from rlx_run.files import PARTIAL, accessing, reachable, replacing
 
 LAYOUT_VERSION = 1  # of a file, and of the page in it
 DEFAULT_SIZE = 2_000_000_000
 HEADER = struct.Struct(f"<I{PAGE_TOKENS}i")  # a checksum of the name and all that follows; tokens
 ABANDONED_AFTER_S = 3600
+LONGEST_OWN_PATH = 175  # our folder, a model's, and a page's file
 # Other processes' files are counted again each time that this share of the size has been written.
 RESCAN_SHARE = 1 / 8
 
@@ -56,7 +57,7 @@ def file_name(tag: int, place: Place) -> str:
 
 def own_folder(cache_dir: str) -> Path:
     """Nothing outside it is ever read or removed."""
-    return Path(cache_dir) / "rlx-prompts"
+    return Path(reachable(cache_dir, LONGEST_OWN_PATH)) / "rlx-prompts"
 
 
 def stored_files(root: Path) -> Iterator[Stored]:

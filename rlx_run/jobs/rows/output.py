@@ -16,6 +16,7 @@ from rlx_run.files import (
     remembering_inputs,
     replacing,
     to_json,
+    when_closed,
 )
 from rlx_run.jobs.rows.output_formats import OutputFormat
 from rlx_run.jobs.rows.row import Record, Row
@@ -97,8 +98,8 @@ def continuing(
 
 def remove(path: Path) -> None:
     with accessing(path, "remove"):
-        path.unlink()
-        note_of(path).unlink(missing_ok=True)
+        when_closed(path.unlink)
+        when_closed(partial(note_of(path).unlink, missing_ok=True))
 
 
 def note_of(path: Path) -> Path:
@@ -116,7 +117,7 @@ def read_note(path: Path) -> dict[str, Any]:
 def write_note(job: dict[str, Any], path: Path) -> None:
     _make_private(note := note_of(path))
     with replacing(note, PRIVATE) as draft:
-        draft.write_text(to_json({VERSION_KEY: NOTE_VERSION, **job}, indent=2) + "\n", "utf-8")
+        draft.write_bytes(f"{to_json({VERSION_KEY: NOTE_VERSION, **job}, indent=2)}\n".encode())
 
 
 def _make_private(path: Path) -> None:
@@ -125,13 +126,18 @@ def _make_private(path: Path) -> None:
 
 
 def lock(file: BinaryIO, path: Path) -> None:
-    if sys.platform != "win32":
-        import fcntl
+    """The lock is on the file itself, so it covers every name, and ends with a killed process."""
+    try:
+        if sys.platform == "win32":
+            from rlx_run import windows
 
-        try:
+            windows.lock(file.fileno())
+        else:
+            import fcntl
+
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise RlxError(f"another job is writing {path}") from None
+    except BlockingIOError:
+        raise RlxError(f"another job is writing {path}") from None
 
 
 def check_same(job: dict[str, str], path: Path) -> None:

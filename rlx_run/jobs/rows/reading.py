@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import BinaryIO
 
 from rlx_run.errors import Message, UsageError
+from rlx_run.files import can_seek
 from rlx_run.jobs.rows.inputs import Input, JsonTable, Requests, TableRows, TextLines
 from rlx_run.jobs.rows.row import Row, listed_rows, read_rows
 from rlx_run.jobs.tables.csv_file import CsvFile
@@ -43,7 +44,7 @@ def reading(
         return
     may_stream &= template is None and suffix_of(file.name) in ("", *JSON_SUFFIXES)
     with opening(file, may_stream) as stream:
-        if not stream.seekable():
+        if not can_seek(stream):
             requests = Requests(lambda: read_rows(stream, file.name), also)
             requests.is_streamed = True
             yield requests

@@ -17,7 +17,7 @@ from pathlib import Path, PurePath
 from typing import IO, Any, BinaryIO, cast
 
 from rlx_run.errors import Message, RlxError
-from rlx_run.files import STDIN, accessing
+from rlx_run.files import STDIN, accessing, can_seek
 
 ZIP_START, PARQUET_START, OLD_OFFICE_START = b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0"
 # These write the same bytes each time, so an output can be compared with another.
@@ -66,7 +66,7 @@ def opening(file: DataFile, may_stream: bool = False) -> Iterator[BinaryIO]:
             stream = sys.stdin.buffer if is_piped else stack.enter_context(Path(name).open("rb"))
         packing = PurePath(name.lower()).suffix
         is_packed, is_utf8 = packing in (*PACKERS, ".zip"), file.encoding in (None, "utf-8")
-        if not stream.seekable() and (is_packed or not is_utf8 or not may_stream):
+        if not can_seek(stream) and (is_packed or not is_utf8 or not may_stream):
             with _copy(stack) as copy:
                 shutil.copyfileobj(stream, copy)
             stream = cast(BinaryIO, copy)
