@@ -16,7 +16,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 from rlx_run.errors import Message, Option, RlxError
 
@@ -93,6 +93,15 @@ def can_seek(stream: BinaryIO) -> bool:
         if stat.S_ISFIFO(os.fstat(stream.fileno()).st_mode):
             return False
     return stream.seekable()
+
+
+def is_terminal(stream: IO[str] | None) -> bool:
+    if stream is None or not stream.isatty():
+        return False
+    if sys.platform == "win32":  # There NUL says that it is one too.
+        with suppress(OSError, AttributeError):  # A stream that stands in for one has no file.
+            return not os.isatty(descriptor := stream.fileno()) or windows.is_console(descriptor)
+    return True
 
 
 def decode_text(stream: BinaryIO, name: Path | str) -> str:

@@ -66,6 +66,10 @@ def bytes_in_pipe(descriptor: int) -> int:
     return count.value
 
 
+def is_console(descriptor: int) -> bool:
+    return bool(_kernel.GetConsoleMode(_handle(descriptor), byref(DWORD())))
+
+
 def obey_escape_codes(descriptor: int) -> None:
     """The older console prints them until it is told to. Any other file is left as it is."""
     if _kernel.GetConsoleMode(handle := _handle(descriptor), byref(mode := DWORD())):

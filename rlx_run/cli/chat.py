@@ -11,7 +11,7 @@ from rlx_run.cli import terminal
 from rlx_run.cli.command import Invocation
 from rlx_run.errors import RlxError, log, spelled
 from rlx_run.families import FAMILIES
-from rlx_run.files import check_not_an_input, read_lines, to_json
+from rlx_run.files import check_not_an_input, is_terminal, read_lines, to_json
 from rlx_run.options.base import did_you_mean
 from rlx_run.options.commands import ChatOptions, QuietOptions
 from rlx_run.options.generation import CHAT_REPLY_TOKENS, USUAL_SAMPLING, ReplyOptions
@@ -65,7 +65,7 @@ def chat(
         conversation = Conversation(runner, given.system, **options.picked(invocation.values))
         if given.history:
             check_not_an_input(Path(given.history), "history")
-        is_person = sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()
+        is_person = is_terminal(sys.stdin) and is_terminal(sys.stdout)
         if is_person:
             log.info("/help lists the commands")
         for line in messages_typed(given.history) if is_person else _piped_lines():

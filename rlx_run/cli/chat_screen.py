@@ -18,7 +18,7 @@ from rich.markdown import Markdown, TableDataElement
 from rich.text import Text
 
 from rlx_run.cli import terminal
-from rlx_run.files import accessing
+from rlx_run.files import accessing, is_terminal
 from rlx_run.runner.results import Token
 from rlx_run.text import markdown
 
@@ -53,7 +53,7 @@ def messages_typed(history: str | None) -> Iterator[str]:
 
 def show_reply(tokens: Iterable[Token], quiet: bool) -> None:
     texts = _after_reasoning(tokens, quiet)
-    if sys.stdout is not None and sys.stdout.isatty():
+    if is_terminal(sys.stdout):
         with _without_echo():
             _show_markdown(texts)
         return

@@ -11,7 +11,7 @@ from rlx_run.cli import terminal
 from rlx_run.cli.jobs import job_target, log_rows
 from rlx_run.errors import Message, PromptTooLongError, RlxError, UsageError, log
 from rlx_run.families import FAMILIES
-from rlx_run.files import STDIN, to_json
+from rlx_run.files import STDIN, is_terminal, to_json
 from rlx_run.options.commands import ChunkOptions, ReportOptions, TextFileOptions, TopOptions
 from rlx_run.options.generation import EmbeddingOptions, RerankOptions, VectorOptions
 from rlx_run.options.loading import ModelOptions
@@ -139,7 +139,7 @@ def _to_file(
 
 
 def _input_of(options: TextFileOptions) -> str:
-    if options.input is None and (sys.stdin is None or sys.stdin.isatty()):
+    if options.input is None and (sys.stdin is None or is_terminal(sys.stdin)):
         raise UsageError(
             Message("no text was given; add some after the model, or pass {input} a file")
         )

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rlx_run.cli.command import Invocation
 from rlx_run.errors import UsageError, log
-from rlx_run.files import STDIN, accessing, decode_text, read_text
+from rlx_run.files import STDIN, accessing, decode_text, is_terminal, read_text
 from rlx_run.options.commands import TextOptions
 
 if sys.platform == "win32":
@@ -38,7 +38,7 @@ def read_prompt(given: TextOptions, invocation: Invocation) -> str:
 
 
 def _piped_text() -> str:
-    if sys.stdin is None or sys.stdin.isatty():
+    if sys.stdin is None or is_terminal(sys.stdin):
         return ""
     with suppress(OSError, ValueError):  # It may be no file at all.
         if not _can_be_read_soon(sys.stdin.fileno()):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from rlx_run.cli import terminal
 from rlx_run.errors import Message, Option, RlxError, UsageError, log
-from rlx_run.files import STDIN, accessing
+from rlx_run.files import STDIN, accessing, is_terminal
 from rlx_run.options.commands import JobOptions
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def job_target(source: str, output: str | None, options: JobOptions) -> Iterator
         raise UsageError(Message(problem, goes_on[0]))
     if target:
         _check_target(target, source)
-    terminal.progress.enabled &= output != STDIN or not sys.stdout.isatty()
+    terminal.progress.enabled &= output != STDIN or not is_terminal(sys.stdout)
     try:
         yield target or (terminal.write if output else lambda text: None)
     except KeyboardInterrupt:

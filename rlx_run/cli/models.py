@@ -8,6 +8,7 @@ from typing import Any
 from rlx_run.cli import terminal
 from rlx_run.cli.command import Invocation
 from rlx_run.errors import Message, RlxError, UsageError, log
+from rlx_run.files import is_terminal
 from rlx_run.options.commands import PullOptions, QuietOptions, RemoveOptions, ReportOptions
 from rlx_run.options.loading import WeightsOptions
 
@@ -88,7 +89,7 @@ def remove(
     removal = Removal(name := source.required_weights(), is_one_model=is_alias)
     what = f"{name} ({terminal.size(removal.bytes)})"
     if not options.yes:
-        if sys.stdin is None or not sys.stdin.isatty():
+        if not is_terminal(sys.stdin):
             raise UsageError(Message("pass {yes} to delete {} without being asked", what))
         terminal.write_aside(f"Delete {what}? Other programs may use it too. [y/N] ", style=None)
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):

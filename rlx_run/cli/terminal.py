@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from rlx_run.errors import RlxError, log, shortened, spelled
-from rlx_run.files import to_json
+from rlx_run.files import is_terminal, to_json
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -36,7 +36,7 @@ def write(text: str) -> None:
     if sys.stdout is None:
         raise typer.Exit(READER_GONE)
     try:
-        shown = harmless(text.replace("\r", "")) if sys.stdout.isatty() else text
+        shown = harmless(text.replace("\r", "")) if is_terminal(sys.stdout) else text
         sys.stdout.buffer.write(shown.encode(errors="surrogateescape"))
         sys.stdout.buffer.flush()
     except OSError as error:
@@ -67,7 +67,7 @@ def write_aside(text: str, style: str | None = "dim") -> None:
     if sys.stderr is None:
         return
     text = harmless(text)
-    if style and _is_terminal() and not os.environ.get("NO_COLOR"):
+    if style and _can_draw() and not os.environ.get("NO_COLOR"):
         text = typer.style(text, dim=True) if style == "dim" else typer.style(text, fg=style)
     with suppress(OSError):
         print(text, end="", file=sys.stderr, flush=True)
@@ -77,8 +77,8 @@ def write_error(message: str) -> None:
     write_aside(f"error: {shortened(harmless(' '.join(message.splitlines())))}\n", "red")
 
 
-def _is_terminal() -> bool:
-    return sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+def _can_draw() -> bool:
+    return is_terminal(sys.stderr) and os.environ.get("TERM") != "dumb"
 
 
 class ProgressBar:
@@ -93,7 +93,7 @@ class ProgressBar:
     def __call__(self, task: str, done: int, total: int) -> None:
         if not self.enabled:  # as in a server, whose threads all call this
             return
-        now = time.monotonic()
+        now = time.perf_counter()  # `monotonic` ticks only every 16 ms on Windows.
         if task != self._task:
             self.clear()
             self._task, self._first, self._started, self._noted = task, done, now, now
@@ -103,7 +103,7 @@ class ProgressBar:
             rate = (done - self._first) / (now - self._started)
             left = f"{_duration((total - done) / rate)} left" if rate > 0 else ""
             label = f"{task}: {done:,} of {total:,}, {rate:,.1f}/s" if task in COUNTED else task
-            if _is_terminal():
+            if _can_draw():
                 bar = self._bar or self._show()
                 bar.update(
                     bar.task_ids[0], completed=done, total=total, description=label, left=left

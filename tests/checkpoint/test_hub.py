@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import shutil
+import sys
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -34,6 +35,7 @@ from rlx_run.progress import silent
 from rlx_run.runner.source import check_runnable
 
 COMMIT = "c" * 40
+DISK_FULL = 112 if sys.platform == "win32" else 28
 REPOSITORIES = {
     "acme/gguf": {"m-Q4_K_M.gguf": BONSAI, "m-F16.gguf": LLAMA2, "mmproj-F16.gguf": LLAMA2},
     "acme/folder": {file.name: file for file in QWEN2.iterdir()} | {"model.onnx": LLAMA2},
@@ -340,7 +342,7 @@ def test_some_files_in_the_cache_are_not_taken_for_all(hub, tmp_path, name, cach
     ("why", "kind"),
     [
         ("Data processing error: CAS service error", HubUnreachableError),
-        ("IO Error: No space left on device (os error 28)", RlxError),
+        (f"IO Error: No space left on device (os error {DISK_FULL})", RlxError),
     ],
 )
 def test_a_failed_xet_download(monkeypatch, why, kind):

@@ -1,5 +1,6 @@
 """The settings file, aliases and `config`."""
 
+import json
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -128,7 +129,9 @@ def test_pull_adds_an_alias_and_keeps_the_rest_of_the_file(cli, settings, monkey
     before = path.read_text()
     for _ in range(2):
         assert cli("pull", LLAMA2, "--alias", "llama2.0").status == 0
-    assert path.read_text() == f'{before}\n[models."llama2.0"]\nweights = "{LLAMA2}"\n'
+    assert (
+        path.read_text() == f'{before}\n[models."llama2.0"]\nweights = {json.dumps(str(LLAMA2))}\n'
+    )
     cli("pull", LLAMA2, "--alias", "ONE").refused(1, "already", BONSAI)
     cli("pull", path, "--alias", "junk").refused(1, "no GGUF")
     cli("pull", LLAMA2, "--alias", "a]\nb").refused(2, "one word")
