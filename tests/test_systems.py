@@ -1,6 +1,5 @@
 """What is alike on every system only because the code sees to it, and what Windows alone needs."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -118,9 +117,9 @@ def test_paths_longer_than_260_characters(cli, tmp_path):
     assert cli("convert", BONSAI, "-o", deep / "m.gguf").status == 0
     request = ["run", deep / "m.gguf", "-p", "x" * 70, "-n", 1, "--json", "--cache-dir", deep]
     assert cli(*request).json["cached_tokens"] == 0 < cli(*request).json["cached_tokens"]
-    job = [*JOB, "-i", "-", "-o", deep / "out.json", "--limit", 2]
+    job = [*JOB, "-i", "-", "-o", deep / "out.jsonl", "--limit", 2]
     assert cli(*job, stdin=ROWS).status == cli(*job, "--resume", stdin=ROWS).status == 0
-    assert len(json.loads(files.expanded(deep / "out.json").read_bytes())) == 2
+    assert len(records(files.expanded(deep / "out.jsonl").read_bytes())) == 2
 
 
 @windows_only
@@ -201,8 +200,9 @@ def run():
             jinja.render(fit(lambda n: "{{x" + link * n + "}}", jinja_syntax.may_crash), "", {})
 
 ThreadPoolExecutor().submit(run).result()
+print("survived")
 """
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+    assert b"survived" in subprocess.check_output([sys.executable, "-c", script], timeout=60)
 
 
 def test_free_memory_is_known():

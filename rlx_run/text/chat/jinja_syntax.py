@@ -1,6 +1,7 @@
 """Reads a template's source, and rewrites what Jinja2 has and MiniJinja lacks."""
 
 import re
+import sys
 from functools import lru_cache
 
 from rlx_run.text.chat.jinja_filters import FILTERS
@@ -12,6 +13,7 @@ WORD_OPERATORS = {"and", "or", "not", "in", "is", "if", "elif", "else"}
 
 _STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _TOKEN = re.compile(rf"{_STRING}|\w+|\s+|.", re.S)
+LONGEST_TAG = 384 if sys.platform == "win32" else 1024  # Its stacks are a quarter as large.
 _TAG_START = re.compile(r"\{#.*?(?:#\}|\Z)|\{%[-+]?\s*raw\b.*?(?:endraw|\Z)|(\{[{%])", re.S)
 _GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _TEXT_CALL = re.compile(rf"\.({'|'.join(sorted(TEXT_METHODS))})\(")
@@ -75,7 +77,7 @@ def may_crash(source: str) -> bool:
     """Whether it has a very long expression, formats to a width, or can put a value in itself."""
     names = set(re.findall(r"\bset\s+(\w+)\.", source))
     assigned = set(re.findall(r"\bset\s+\w+\.\w+\s*=\s*(\w++)(?!\.)", source))
-    is_long = len(source) > 16_384 or any(len(tag) > 1024 for tag in _TAG.findall(source))
+    is_long = len(source) > 16_384 or any(len(tag) > LONGEST_TAG for tag in _TAG.findall(source))
     return is_long or bool(
         re.search(r"[.|]\s*format\b", adapted(source))
         or names & assigned

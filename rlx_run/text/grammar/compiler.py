@@ -1,6 +1,7 @@
 """Has llguidance compile a grammar, and says what is wrong with it."""
 
 import re
+import sys
 from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
@@ -11,7 +12,7 @@ from rlx_run.text.child_process import in_child
 LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=200_000, verbose_errors=False)
 # A grammar gets a trial if it could fill a thread's stack, or if it intersects parts of itself,
 # which can take any time and memory.
-SMALL_CHARACTERS = 4096
+SMALL_CHARACTERS = 1024 if sys.platform == "win32" else 4096  # Its stacks are a quarter as large.
 INTERSECTION = re.compile(r'"(pattern|patternProperties|allOf|oneOf)"|[&~]')
 TOO_COMPLEX = "it is too complex to compile: its rules chain too deep, or it is too large"
 
