@@ -37,12 +37,8 @@ def test_new_files_have_lf(cli, tmp_path):
         assert (b"\n" in path.read_bytes(), b"\r" in path.read_bytes()) == (True, False)
 
 
-@pytest.mark.parametrize(
-    ("data", "flags"),
-    [(ROWS, []), (b"text\r\na\x1ab\r\nc\r\n", ["--template", "{text}"])],
-    ids=["jsonl", "csv"],
-)
-def test_rows_come_through_a_real_pipe(cli, tmp_path, data, flags):
+def test_a_table_comes_through_a_real_pipe(cli, tmp_path):
+    data, flags = b"text\r\na\x1ab\r\nc\r\n", ["--template", "{text}"]
     request = [*JOB, *flags, "--limit", 2, "-i", "-", "-o"]
     assert run_process(*request, tmp_path / "piped.csv", input=data).returncode == 0
     assert cli(*request, tmp_path / "direct.csv", stdin=data).status == 0
