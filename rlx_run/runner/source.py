@@ -289,9 +289,8 @@ class ModelSource:
         """Also has the digests of those files whose times can hide a change, as on Windows."""
         values = (value for op in with_inner(self.program) for value in vars(op).values())
         parts = (part for value in values if isinstance(value, Tensor) for part in value.origin)
-        return self.identity + "".join(
-            one().hex() for one in dict.fromkeys(filter(callable, parts))
-        )
+        digests = dict.fromkeys(part for part in parts if callable(part))
+        return self.identity + "".join(digest().hex() for digest in digests)
 
     def context_limit(self, max_seq: int | None) -> int:
         longest = self.config.longest_context
