@@ -34,8 +34,16 @@ def identity_of(program: list[Op]) -> str:
         for field, value in vars(op).items():
             digest.update(f" {field}=".encode())
             if isinstance(value, Tensor):
-                facts = value.name, value.type, value.shape, value.origin, value.factors
+                origin = tuple(part for part in value.origin if not callable(part))
+                facts = value.name, value.type, value.shape, origin, value.factors
                 digest.update(repr(facts).encode() + value.read(0, 1).tobytes())
             elif not isinstance(value, BlockResults):  # whose operations came before
                 digest.update(repr(places[value] if isinstance(value, Op) else value).encode())
     return digest.hexdigest()
+
+
+def file_digests(program: list[Op]) -> str:
+    """Of the files whose times can hide a change, as on Windows. It reads them whole."""
+    values = (value for op in with_inner(program) for value in vars(op).values())
+    parts = (part for value in values if isinstance(value, Tensor) for part in value.origin)
+    return "".join(digest().hex() for digest in dict.fromkeys(filter(callable, parts)))

@@ -28,7 +28,7 @@ from rlx_run.errors import Message, Option, RlxError, UsageError, log
 from rlx_run.model.architectures import ARCHITECTURES, build_program, read_config
 from rlx_run.model.config import LlamaBaseConfig
 from rlx_run.model.ops import Op
-from rlx_run.model.programs import identity_of
+from rlx_run.model.programs import file_digests, identity_of
 from rlx_run.native import standard_floats
 from rlx_run.options.generation import USUAL_SAMPLING, EmbeddingOptions, Use
 from rlx_run.options.loading import ModelOptions, SourceOptions
@@ -296,6 +296,11 @@ class ModelSource:
     @cached_property
     def identity(self) -> str:
         return identity_of(self.program)
+
+    @property
+    def certain_identity(self) -> str:
+        """For what outlives the process, which may take longer to find."""
+        return self.identity + file_digests(self.program)
 
     def context_limit(self, max_seq: int | None) -> int:
         longest = self.config.longest_context

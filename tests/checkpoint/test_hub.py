@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import shutil
+import sys
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -20,7 +21,7 @@ from support import (
     QWEN35,
     ROOT,
     edit_json,
-    posix_only,
+    needs_links,
     rewrite,
     run_process,
 )
@@ -35,6 +36,7 @@ from rlx_run.progress import silent
 from rlx_run.runner.source import check_runnable
 
 COMMIT = "c" * 40
+DISK_FULL = 112 if sys.platform == "win32" else 28
 REPOSITORIES = {
     "acme/gguf": {"m-Q4_K_M.gguf": BONSAI, "m-F16.gguf": LLAMA2, "mmproj-F16.gguf": LLAMA2},
     "acme/folder": {file.name: file for file in QWEN2.iterdir()} | {"model.onnx": LLAMA2},
@@ -131,7 +133,9 @@ def test_an_image_encoder_is_downloaded_for_the_first_picture_or_when_asked_for(
     assert downloads(hub) == {"m-Q4_K_M.gguf"}
     with_picture = ["run", "acme/gguf", "hi", "--image", ROOT / "fixtures" / "pictures" / "1.png"]
     offline = hub.run(*with_picture, HF_HUB_OFFLINE="1")
-    assert (offline.returncode, "pull acme/gguf --images" in offline.stderr) == (1, True), offline.stderr
+    assert (offline.returncode, "pull acme/gguf --images" in offline.stderr) == (1, True), (
+        offline.stderr
+    )
     for command in (with_picture, ["pull", "acme/gguf", "--images"]):
         assert "no mmproj file" in hub.run(*command).stderr  # as the stand-in's is a language model
     assert downloads(hub) == {"m-Q4_K_M.gguf", "mmproj-F16.gguf"}
@@ -172,7 +176,7 @@ def test_list_and_remove(hub, tmp_path):
     assert not list(tmp_path.glob("hub/models--*"))
 
 
-@posix_only
+@needs_links
 @pytest.mark.parametrize("no_links", ["0", "1"])
 def test_remove_deletes_only_the_downloads_that_are_named(hub, tmp_path, no_links):
     def run(*arguments):
@@ -354,7 +358,7 @@ def test_some_files_in_the_cache_are_not_taken_for_all(hub, tmp_path, name, cach
     ("why", "kind"),
     [
         ("Data processing error: CAS service error", HubUnreachableError),
-        ("IO Error: No space left on device (os error 28)", RlxError),
+        (f"IO Error: No space left on device (os error {DISK_FULL})", RlxError),
     ],
 )
 def test_a_failed_xet_download(monkeypatch, why, kind):

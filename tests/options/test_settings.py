@@ -1,11 +1,12 @@
 """The settings file, aliases and `config`."""
 
+import json
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import BONSAI, LLAMA2, outcome, posix_only
+from support import BONSAI, LLAMA2, needs_modes, outcome
 
 from rlx_run import RlxError, load
 from rlx_run.options.settings import Settings, default_path
@@ -128,7 +129,9 @@ def test_pull_adds_an_alias_and_keeps_the_rest_of_the_file(cli, settings, monkey
     before = path.read_text()
     for _ in range(2):
         assert cli("pull", LLAMA2, "--alias", "llama2.0").status == 0
-    assert path.read_text() == f'{before}\n[models."llama2.0"]\nweights = "{LLAMA2}"\n'
+    assert (
+        path.read_text() == f'{before}\n[models."llama2.0"]\nweights = {json.dumps(str(LLAMA2))}\n'
+    )
     cli("pull", LLAMA2, "--alias", "ONE").refused(1, "already", BONSAI)
     cli("pull", path, "--alias", "junk").refused(1, "no GGUF")
     cli("pull", LLAMA2, "--alias", "a]\nb").refused(2, "one word")
@@ -136,7 +139,7 @@ def test_pull_adds_an_alias_and_keeps_the_rest_of_the_file(cli, settings, monkey
     assert cli("pull", "one").out == f"{BONSAI}\n"
 
 
-@posix_only
+@needs_modes
 @pytest.mark.parametrize("end", ["\n", "\r\n"])
 def test_an_alias_is_added_to_the_file_as_it_is_by_then(tmp_path, end):
     (link := tmp_path / "link.toml").symlink_to(file := tmp_path / "real.toml")
