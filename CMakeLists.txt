@@ -73,8 +73,8 @@ if(PROCESSOR MATCHES "${X86}")
   add_tier(avx512_vbmi "${AVX512};-mavx512vnni;-mavx512vbmi")
 elseif(PROCESSOR MATCHES "^(aarch64|arm64)$" AND NOT MSVC)
   target_compile_definitions(kernels PRIVATE RLX_NEON)
-  add_tier(neon "-march=armv8.2-a+dotprod" "")
-  add_tier(neon_i8mm "-march=armv8.2-a+dotprod+i8mm" "")
+  add_tier(neon "-march=armv8.2-a+dotprod")
+  add_tier(neon_i8mm "-march=armv8.2-a+dotprod+i8mm")
 endif()
 
 # After the tiers, so that the slowest files start first.

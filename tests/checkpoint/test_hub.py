@@ -127,14 +127,13 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub):
 
 
 def test_an_image_encoder_is_downloaded_for_the_first_picture_or_when_asked_for(hub, tmp_path):
-    assert hub.run("convert", QWEN35, "-o", model := tmp_path / "m.gguf").returncode == 0
+    hub.run("convert", QWEN35, "-o", model := tmp_path / "m.gguf").check_returncode()
     hub.repositories["acme/gguf"] = {"m-Q4_K_M.gguf": model, "mmproj-F16.gguf": LLAMA2}
     assert hub.run("run", "acme/gguf", "hi", "-n", 1, "--raw").returncode == 0
     assert downloads(hub) == {"m-Q4_K_M.gguf"}
     with_picture = ["run", "acme/gguf", "hi", "--image", ROOT / "fixtures" / "pictures" / "1.png"]
     offline = hub.run(*with_picture, HF_HUB_OFFLINE="1")
-    assert (offline.returncode, "pull acme/gguf --images" in offline.stderr) == (1, True), (
-        offline.stderr
+    assert (offline.returncode, "pull acme/gguf --images" in offline.stderr) == (1, True)
     )
     for command in (with_picture, ["pull", "acme/gguf", "--images"]):
         assert "no mmproj file" in hub.run(*command).stderr  # as the stand-in's is a language model
