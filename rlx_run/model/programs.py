@@ -46,4 +46,5 @@ def file_digests(program: list[Op]) -> str:
     """Of the files whose times can hide a change, as on Windows. It reads them whole."""
     values = (value for op in with_inner(program) for value in vars(op).values())
     parts = (part for value in values if isinstance(value, Tensor) for part in value.origin)
-    return "".join(digest().hex() for digest in dict.fromkeys(filter(callable, parts)))
+    digests = dict.fromkeys(part for part in parts if callable(part))
+    return "".join(digest().hex() for digest in digests)

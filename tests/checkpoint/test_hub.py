@@ -134,7 +134,6 @@ def test_an_image_encoder_is_downloaded_for_the_first_picture_or_when_asked_for(
     with_picture = ["run", "acme/gguf", "hi", "--image", ROOT / "fixtures" / "pictures" / "1.png"]
     offline = hub.run(*with_picture, HF_HUB_OFFLINE="1")
     assert (offline.returncode, "pull acme/gguf --images" in offline.stderr) == (1, True)
-    )
     for command in (with_picture, ["pull", "acme/gguf", "--images"]):
         assert "no mmproj file" in hub.run(*command).stderr  # as the stand-in's is a language model
     assert downloads(hub) == {"m-Q4_K_M.gguf", "mmproj-F16.gguf"}

@@ -7,7 +7,8 @@ from rlx_run.backends.cpu.bandwidth import read_bandwidth
 from rlx_run.backends.span import Sequence, Span
 from rlx_run.errors import RlxError
 from rlx_run.machine import usable_cores
-from rlx_run.model.ops import Op, shares_read
+from rlx_run.model.ops import Op
+from rlx_run.model.programs import shares_read
 
 STEPS = 4  # the first also compiles and warms up
 CPU_EFFICIENCY = 0.8  # decoding reads weights at about this share of a plain read's rate

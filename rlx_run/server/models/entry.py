@@ -58,7 +58,7 @@ class Entry(NamedTuple):
 
     @property
     def sees(self) -> bool:
-        return self.card.encoder_bytes > 0 and self.options.device != "gpu"
+        return self.card.encoder_bytes > 0 and self.options.device != ("gpu",)
 
     def open(self) -> ModelSource:
         with without_downloads():
