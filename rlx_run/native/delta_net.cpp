@@ -75,7 +75,7 @@ Value Program::delta_net(int slot, Value qkv, Value alpha, Value beta, const Del
                 !net.convolution.empty() && net.convolution.size() % qkv.width == 0,
             "bad sizes for a delta net");
     const Offsets at{net.key_heads, net.key_dim, heads / net.key_heads, width / heads,
-                    int(net.convolution.size() / qkv.width)};
+                     int(net.convolution.size() / qkv.width)};
     const size_t state_at = state_bytes_, journal_at = journal_bytes_;
     state_bytes_ += sizeof(float) * at.key_heads * at.state;
     journal_bytes_ += sizeof(float) * at.key_heads * at.journal;
