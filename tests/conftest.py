@@ -90,6 +90,15 @@ def template(tmp_path):
     return write
 
 
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api", reason="needs the clients extra")
+    if not (program := shutil.which("chromium")):
+        pytest.skip("needs Chromium")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=program)
+
+
 @pytest.fixture(scope="session")
 def download():
     def folder_of(name):

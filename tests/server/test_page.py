@@ -2,7 +2,6 @@
 
 import json
 import mimetypes
-import shutil
 
 import pytest
 from fastapi import FastAPI
@@ -39,14 +38,6 @@ if a < b:
 def server():
     with serving("-w", LLAMA32, "--only-named") as served:
         yield served
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium")):
-        pytest.skip("needs Chromium")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=program)
 
 
 @pytest.fixture

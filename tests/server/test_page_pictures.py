@@ -2,7 +2,6 @@
 
 import base64
 import io
-import shutil
 
 import pytest
 from PIL import Image
@@ -22,14 +21,6 @@ COUNT_KEPT = """() => new Promise((resolve) => (indexedDB.open("rlx-run.v1").ons
   const counting = target.result.transaction("pictures").objectStore("pictures").count();
   counting.onsuccess = () => resolve(counting.result);
 }))"""  # noqa: E501
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium")):
-        pytest.skip("needs Chromium")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=program)
 
 
 @pytest.fixture(scope="module")
