@@ -3,7 +3,7 @@
     python benchmarks/images.py [--gguf MODEL.gguf MMPROJ.gguf]...
 
 The GGUF files are SmolVLM-256M's, from llama.cpp's converter. Each engine is loaded and warm, gets
-a new picture each time, and sees it as one tile of 64 tokens.
+a new picture each time, and sees it as four tiles and a whole, which is 320 tokens.
 """
 
 import argparse
@@ -22,19 +22,20 @@ from PIL import Image
 import rlx_run
 
 MODEL, QUESTION = "HuggingFaceTB/SmolVLM-256M-Instruct", "What is in this picture?"
+SIDE = 1024
 Ask = Callable[[bytes], int]  # takes a PNG file, and returns the length of the prompt
 
 
 def new_picture(seed: int) -> bytes:
     coarse = np.random.default_rng(seed).integers(0, 256, (16, 16, 3), np.uint8)
-    Image.fromarray(coarse).resize((512, 512)).save(file := io.BytesIO(), "PNG")
+    Image.fromarray(coarse).resize((SIDE, SIDE)).save(file := io.BytesIO(), "PNG")
     return file.getvalue()
 
 
 def ours(model: str, threads: int, **options: Any) -> Ask:
     runner = rlx_run.load(model, threads=threads, **options)
     return lambda png: len(
-        runner.chat(QUESTION, images=[png], max_tokens=1, image_tokens=64).prompt_token_ids
+        runner.chat(QUESTION, images=[png], max_tokens=1, image_tokens=320).prompt_token_ids
     )
 
 
@@ -49,7 +50,7 @@ def transformers(threads: int) -> Ask:
     text = processor.apply_chat_template([turn], add_generation_prompt=True)
 
     def ask(png: bytes) -> int:
-        picture, size = Image.open(io.BytesIO(png)), {"longest_edge": 512}
+        picture, size = Image.open(io.BytesIO(png)), {"longest_edge": SIDE}
         inputs = processor(text=text, images=[picture], size=size, return_tensors="pt")
         with torch.inference_mode():
             model(**inputs, logits_to_keep=1)
@@ -58,12 +59,12 @@ def transformers(threads: int) -> Ask:
     return ask
 
 
-def llama_cpp_python(model: Path, mmproj: Path, threads: int, flash: bool) -> Ask:
+def llama_cpp_python(model: Path, mmproj: Path, threads: int) -> Ask:
     from llama_cpp import Llama
     from llama_cpp.llama_chat_format import MTMDChatHandler
 
     handler = MTMDChatHandler(str(mmproj), verbose=False, use_gpu=False)
-    settings = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": flash}
+    settings = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": True}  # its fastest
     llama = Llama(str(model), chat_handler=handler, n_ctx=2048, verbose=False, **settings)
 
     def ask(png: bytes) -> int:
@@ -87,9 +88,7 @@ def main() -> None:
     }
     peers = {"Transformers, F32": transformers(given.threads)}
     for model, mmproj in given.gguf:
-        for flash in (False, True):
-            name = f"llama-cpp-python, {mmproj.stem}, flash attention {'on' if flash else 'off'}"
-            peers[name] = llama_cpp_python(model, mmproj, given.threads, flash)
+        peers[f"llama-cpp-python, {mmproj.stem}"] = llama_cpp_python(model, mmproj, given.threads)
 
     tokens = {name: ask(new_picture(0)) for name, ask in (own | peers).items()}
     times: dict[str, list[float]] = {name: [] for name in tokens}

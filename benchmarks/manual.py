@@ -1,4 +1,4 @@
-"""Measures every speed in docs/performance.md, and draws its chart. Run nothing else meanwhile."""
+"""Measures the text speeds in docs/performance.md, and draws its chart. Run it alone."""
 
 import argparse
 import subprocess

@@ -34,6 +34,9 @@ class RunnerBuilder(Generic[Runner]):
     def tokenizer(self, path: PathLike) -> Self:
         return self._set(tokenizer=path)
 
+    def mmproj(self, name: PathLike) -> Self:
+        return self._set(mmproj=name)
+
     def config(self, config: PathLike | LlamaBaseConfig) -> Self:
         return self._set(config=config)
 

@@ -121,8 +121,8 @@ class Layer {
         const Value mixed = program_.convolve(slot_++, history, 3, floats(3 * WIDTH));
         const Value clamped = program_.gate(slot_++, mixed, spread, Activation::CLAMPED);
         const Value smooth = program_.gate(slot_++, clamped, normed, Activation::TANH_CDF);
-        return program_.gate(slot_++, program_.clamp(slot_++, smooth, -2, 3), normed,
-                             Activation::EXACT_GELU);
+        const Value bounded = program_.clamp(slot_++, smooth, -2, 3);
+        return program_.gate(slot_++, bounded, normed, Activation::EXACT_GELU);
     }
     Value norm(Value x, int size) { return program_.norm(slot_++, x, floats(size), 1e-6f); }
     Value rope(Value x, bool interleaved) {

@@ -28,7 +28,7 @@ def configure(folder, compiler, flags, *defines):
         pytest.skip(f"needs {compiler}")
     return subprocess.run(
         ["cmake", "-S", ROOT, "-B", folder, "-DCMAKE_BUILD_TYPE=Release", *defines],
-        env=os.environ | {"CXX": compiler, "CXXFLAGS": flags},
+        env=os.environ | {"CXX": compiler, "CXXFLAGS": flags, "CMAKE_CXX_COMPILER_LAUNCHER": ""},
         capture_output=True,
         text=True,
     )

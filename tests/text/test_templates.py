@@ -137,7 +137,8 @@ def test_the_sandbox(template, source, why):
         ([], "at least one"),
         ([{"role": "user"}], "message 1"),
         ([CONVERSATION[0], {"role": "robot", "content": "x"}], "message 2 has the role 'robot'"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "not text"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], "not text"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "must be inline data"),
         ([{"role": "user", "content": "x", "name": object()}], "not JSON"),
     ],
 )
