@@ -45,7 +45,8 @@ def __getattr__(name: str) -> Any:
     """Imports numpy and the rest on first use, so that `rlx-run --help` does without them."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("rlx_run.api"), name)
+    is_heavy = name in ("evaluate", "Evaluation")
+    return getattr(import_module("rlx_run.jobs.eval.library" if is_heavy else "rlx_run.api"), name)
 
 
 def __dir__() -> list[str]:

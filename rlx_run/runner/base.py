@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Self, Unpack
+from typing import TYPE_CHECKING, Any, ClassVar, Self, Unpack
 
 from rlx_run.backends.base import Backend, prefill
 from rlx_run.backends.resources import UNSHARED, Resources
@@ -32,12 +32,10 @@ from rlx_run.runner.checks import check_ids, check_memory, check_prompt
 from rlx_run.runner.driver import Driver
 from rlx_run.runner.embedder import Embedder, Ranked, texts_of
 from rlx_run.runner.many import ahead, check_several, row_weight, seeded
-from rlx_run.runner.questions import Label, Labelled, Question, items_of, labels_of
 from rlx_run.runner.results import Generation
 from rlx_run.runner.seeing import Seeing
 from rlx_run.runner.source import ModelSource
 from rlx_run.runner.stream import Stream
-from rlx_run.text.answers import AnswerKey
 from rlx_run.text.chat.inputs import (
     PromptInput,
     as_messages,
@@ -50,6 +48,9 @@ from rlx_run.text.chat.prompt import Prompt
 from rlx_run.text.constraints import Constraints
 from rlx_run.text.reasoning import prompt_end
 from rlx_run.text.reply import Reply
+
+if TYPE_CHECKING:
+    from rlx_run.runner.questions import Label, Labelled
 
 
 class LlamaBaseRunner:
@@ -190,11 +191,14 @@ class LlamaBaseRunner:
         *,
         template: str = "{text}",
         system: str | None = None,
-        examples: Labelled = (),
-        calibrate: Labelled | None = None,
+        examples: "Labelled" = (),
+        calibrate: "Labelled | None" = None,
         **options: Unpack[GenerationKeywords[Any]],
-    ) -> list[Label | None]:
+    ) -> "list[Label | None]":
         """The likeliest label for each text or row, as in `batch`. An empty text gets None."""
+        from rlx_run.runner.questions import Label, Question, items_of, labels_of
+        from rlx_run.text.answers import AnswerKey
+
         job = GenerationOptions.from_keywords({**options, "choice": labels_of(labels)})
         question = Question(self, template, system, job, AnswerKey(["label"], job))
         prompts = list(map(question.prompt_for, items_of(texts, "texts")))

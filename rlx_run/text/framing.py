@@ -14,7 +14,6 @@ from rlx_run.errors import Message, PromptTooLongError, RlxError, UsageError
 from rlx_run.model.pooling import PoolingConfig
 from rlx_run.options.generation import EmbeddingOptions, RerankOptions
 from rlx_run.text.chat.truncation import keeping
-from rlx_run.text.passages import passages
 from rlx_run.text.tokenizer.base import Tokenizer
 
 RERANK_TEMPLATE = "tokenizer.chat_template.rerank"
@@ -61,6 +60,8 @@ class Framer:
     def passages(self, text: str, options: EmbeddingOptions) -> Iterator[tuple[int, int]]:
         """Where the parts of a text begin and end, so that none needs to be cut."""
         prompt = self._prompt(options.prompt_name)
+        from rlx_run.text.passages import passages
+
         return passages(
             text, lambda part: self._encode(prompt + part, "a text").length <= self._room
         )

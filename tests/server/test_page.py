@@ -270,7 +270,7 @@ def test_a_server_that_is_down_is_named_and_can_be_tried_again(page):
 
 def test_a_wrong_key_and_a_full_context(browser):
     with (
-        serving("-w", LLAMA32, "--api-key", "right", "-c", 200, "-n", 4) as served,
+        serving("-w", LLAMA32, "--api-key", "right", "-c", 200, "-n", 4, "--only-named") as served,
         browser.new_page() as page,
     ):
         page.goto(served.url)
@@ -449,7 +449,7 @@ def test_turns_that_were_left_out_return_when_there_is_room(page):
         expect(button(page, "Send")).to_be_enabled()
         return [message["content"][0] for message in sent.value.post_data_json["messages"][::2]]
 
-    with serving("-w", LLAMA32, "-c", 200, "-n", 4, "--temperature", 0) as small:
+    with serving("-w", LLAMA32, "-c", 200, "-n", 4, "--temperature", 0, "--only-named") as small:
         # The same address, as if the server were then started again with a longer context.
         def from_small(route):
             path, body = route.request.url.partition("/v1/")[2], route.request.post_data_buffer
@@ -465,7 +465,7 @@ def test_turns_that_were_left_out_return_when_there_is_room(page):
 
 
 def test_a_reply_that_fills_the_context_says_so(browser):
-    with serving("-w", LLAMA32, "-c", 100) as served, browser.new_page() as page:
+    with serving("-w", LLAMA32, "-c", 100, "--only-named") as served, browser.new_page() as page:
         page.route("**/completions", endless)
         page.goto(served.url)
         say(page, "x")

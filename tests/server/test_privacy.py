@@ -107,7 +107,9 @@ def test_beyond_loopback_the_server_makes_a_key(flags):
         "from rlx_run.server import guard; guard.is_loopback = lambda host: False; "
         "from rlx_run.__main__ import main; main()"
     )
-    with running(sys.executable, "-c", start, "serve", "-w", LLAMA32, *flags) as server:
+    with running(
+        sys.executable, "-c", start, "serve", "-w", LLAMA32, "--only-named", *flags
+    ) as server:
         printed = re.search(r"API key (\S{32})", server.log.read_text())
         assert server.call("/v1/models").status == (401 if printed else 200)
         assert bool(printed) == (flags == ["--quiet"])

@@ -198,7 +198,7 @@ def test_an_empty_key_does_not_open_the_server(cli, monkeypatch):
 
 
 def test_the_context_is_what_the_memory_holds():
-    with serving("-w", BONSAI, "--kv-cache-size", "128KiB") as server:
+    with serving("-w", BONSAI, "--kv-cache-size", "128KiB", "--only-named") as server:
         room = server.call("/v1/models").json["data"][0]["max_model_len"]
         fits, past = (server.call("/v1/completions", {"prompt": [1] * n}) for n in (room, room + 1))
         assert (room, fits.status, fits.json["choices"][0]["out_of_memory"]) == (128, 200, True)
