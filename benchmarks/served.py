@@ -85,7 +85,8 @@ def running(*command: object) -> Iterator[Served]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         host, port = free.getsockname()
     with (
-        tempfile.TemporaryDirectory() as folder,
+        # On Windows, a killed server may hold its log for a moment longer.
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         (log := Path(folder) / "log").open("wb") as output,
     ):
         words = [*map(str, command), "--host", host, "--port", str(port)]

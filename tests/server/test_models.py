@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from random_models import SMALL, Shape, write_model
 from served import serving, wait_for
-from support import BONSAI, LLAMA2, LLAMA32, QWEN2
+from support import BONSAI, LLAMA2, LLAMA32, QWEN2, not_on_windows
 
 from rlx_run import load
 from rlx_run.backends.budget import BASE_BYTES
@@ -72,7 +72,14 @@ def test_a_name_gets_its_own_model_or_a_404(home):
             reply = complete(server, name).json
             assert (reply["model"], reply["choices"][0]["text"]) == (answerer, text_of(weights))
         assert complete(server, "short", max_tokens=None).json["usage"]["completion_tokens"] == 2
-        paths = ["folder/file.gguf", "folder/model", str(LLAMA2), "../x", "owner/tiny:../../x"]
+        paths = [
+            "folder/file.gguf",
+            "folder/model",
+            str(LLAMA2),
+            "../x",
+            "owner/tiny:../../x",
+            "a\\b",
+        ]
         (reference := home.with_name("ref")).write_text("a" * 40)
         paths += [f"owner/tiny@{at}:tiny.gguf" for at in (reference, "../../../config/rlx-run/ref")]
         for name in ["owner/other", "owner/tiny:Q8_0", "absent", "a/" + "b" * 999, *paths]:
@@ -113,6 +120,7 @@ def test_a_model_that_can_never_fit_unloads_no_other(home, tmp_path):
         assert loaded(server) == [BONSAI.name]
 
 
+@not_on_windows("a model that is in use cannot be replaced there")
 def test_a_file_that_is_replaced_is_loaded_anew(home, tmp_path):
     home.write_text(f"[models.m]\nweights = '{shutil.copy(LLAMA2, tmp_path / 'm.gguf')}'\n")
     with serving() as server:

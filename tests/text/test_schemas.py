@@ -6,6 +6,7 @@ import json
 import math
 import pathlib
 import re
+import sys
 import uuid
 
 import jsonschema
@@ -191,7 +192,8 @@ def test_a_grammar_that_forces_text_without_end(grammar):
 
 def test_long_chains_of_rules_are_refused_and_the_job_goes_on(cli):
     rows = [{"schema": chained_schema(5000)}, {"grammar": chained_grammar(20_000)}]
-    rows += [{"schema": chained_schema(100)}, {"grammar": chained_grammar(500)}]
+    deepest = 100 if sys.platform == "win32" else 500  # whose stack is a quarter of the size
+    rows += [{"schema": chained_schema(100)}, {"grammar": chained_grammar(deepest)}]
     lines = "".join(json.dumps(row | {"prompt": "x", **CLOSING}) + "\n" for row in rows)
     ran = cli("batch", "-w", BONSAI, "-i", "-", "-o", "-", stdin=lines.encode())
     errors = [json.loads(line).get("error", "") for line in ran.out.splitlines()]

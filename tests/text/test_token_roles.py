@@ -52,7 +52,7 @@ def test_an_ordinary_token_that_others_use_as_a_marker(tmp_path, spelling, kind,
 
 
 def with_added_tokens(smollm2, folder, added, normalizer=None):
-    spec = json.loads((smollm2 / "tokenizer.json").read_text())
+    spec = json.loads((smollm2 / "tokenizer.json").read_bytes())
     first = len(spec["model"]["vocab"])
     spec["added_tokens"] += [token | {"id": i} for i, token in enumerate(added, first)]
     (folder / "tokenizer.json").write_text(json.dumps(spec | {"normalizer": normalizer}))

@@ -42,7 +42,7 @@ class Catalog:
 
     def find(self, name: str, use: Use | None) -> Entry:
         """With no `use`, a model of any kind will do."""
-        if "/" in name or self._is_known(name):
+        if "/" in name or "\\" in name or self._is_known(name):
             return self.named(name)
         return self._default(use)
 
