@@ -2,11 +2,12 @@ import io
 import json
 import os
 import shutil
+import socket
 import sys
 from dataclasses import dataclass, replace
 
 import pytest
-from support import FIXTURES, QWEN2, SHARED, SMOLLM2
+from support import FIXTURES, IS_WINE, QWEN2, SHARED, SMOLLM2
 
 import rlx_run
 from rlx_run.checkpoint.locate import locate
@@ -14,6 +15,10 @@ from rlx_run.cli.main import run
 from rlx_run.engine.draft_model.policy import Costs
 
 ANSWERS = FIXTURES / "peers.json"
+
+if IS_WINE:  # Anthropic's client sets these options if Python has them, and Wine refuses them.
+    for option in ("TCP_KEEPINTVL", "TCP_KEEPCNT", "TCP_KEEPIDLE"):
+        vars(socket).pop(option, None)
 
 
 def pytest_addoption(parser):

@@ -1,6 +1,7 @@
 """Paths and helpers that tests share."""
 
 import ctypes
+import gc
 import json
 import os
 import shlex
@@ -41,9 +42,17 @@ def not_on_windows(reason):
     return pytest.mark.skipif(sys.platform == "win32", reason=reason)
 
 
+IS_WINE = sys.platform == "win32" and hasattr(ctypes.WinDLL("ntdll"), "wine_get_version")
+
+
 def not_under_wine(reason):
-    is_wine = sys.platform == "win32" and hasattr(ctypes.WinDLL("ntdll"), "wine_get_version")
-    return pytest.mark.skipif(is_wine, reason=reason)
+    return pytest.mark.skipif(IS_WINE, reason=reason)
+
+
+def unmap_models():
+    """Windows lets nobody change a model's file until its last runner has been collected."""
+    if sys.platform == "win32":
+        gc.collect()
 
 
 def _can_link():
