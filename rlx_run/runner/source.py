@@ -2,6 +2,7 @@
 
 import os
 import time
+import weakref
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -239,7 +240,8 @@ class ModelSource:
                 f"the tokenizer has {len(tokenizer):,} tokens, and the model {rows:,}; "
                 "they do not belong together"
             )
-        tokenizer.image_encoder = self.required_image_encoder
+        source = weakref.proxy(self)  # A cycle would keep the file mapped after its last use.
+        tokenizer.image_encoder = lambda: source.required_image_encoder()
         if max(tokenizer.end_ids, default=0) >= rows:
             raise RlxError(f"the end token {max(tokenizer.end_ids)} is not among {rows:,} tokens")
         return tokenizer

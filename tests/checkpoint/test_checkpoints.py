@@ -19,7 +19,6 @@ from support import (
     edit_json,
     outcome,
     rewrite,
-    unmap_models,
 )
 
 from rlx_run import LlamaBaseConfig, load
@@ -163,7 +162,6 @@ def test_a_file_a_folder_and_shards_are_one_model(cli, folder, stem):
     last = shard(folder, stem)
     for weights in (folder, last, folder / "model.safetensors.index.json"):
         assert np.array_equal(logits(weights), expected)
-    unmap_models()
     last.unlink()
     cli("run", "-w", folder, "-p", "x").refused(1, last.name, "missing")
 

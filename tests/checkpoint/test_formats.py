@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 import pytest
 from random_models import Shape, write_model
-from support import BONSAI, LLAMA2, QWEN2, SHARED, needs_shared, outcome, rewrite, unmap_models
+from support import BONSAI, LLAMA2, QWEN2, SHARED, needs_shared, outcome, rewrite
 from support.writers import PIECES, Tiny, floats, in_int8, jq4, jq8
 
 from rlx_run import Llama2Runner, RlxError, load
@@ -94,10 +94,8 @@ def test_a_split_gguf_opens_by_any_part_or_its_folder(cli, tmp_path):
         assert np.array_equal(logits(name), expected)
     assert cli("convert", "-w", folder, "-o", tmp_path / "joined.gguf").status == 0
     assert np.array_equal(logits(tmp_path / "joined.gguf"), expected)
-    unmap_models()
     parts[2].write_bytes(parts[1].read_bytes())
     cli("run", "-w", parts[0], "-p", "a").refused(1, parts[2], "not part 3 of 4")
-    unmap_models()
     parts[2].unlink()
     cli("run", "-w", parts[0], "-p", "a").refused(1, parts[2], "missing")
 
@@ -141,7 +139,6 @@ def test_llama2c_prompts_as_llama2c_does(cli, tmp_path):
     assert outcome(cli("run", "-w", tmp_path / "m.gguf", *request).json) == outcome(
         cli("run", "-w", path, "--tokenizer", moved, *request).json
     )
-    unmap_models()
     path.write_bytes(path.read_bytes()[:-9])
     cli("run", "-w", path, "-p", "a").refused(1, path, "truncated")
 
@@ -243,7 +240,6 @@ def test_a_damaged_file_runs_or_is_refused(tmp_path, victim):
     tracemalloc.start()
     try:
         for _ in range(100):
-            unmap_models()
             file.unlink()  # the last trial may still have it mapped
             file.write_bytes(damaged(original, rng, header_size))
             started = time.process_time()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from layouts import ENCODERS
 from random_models import HYBRID, SMALL, tensor_of, write_adapter, write_model
-from support import ROOT, rewrite, unmap_models
+from support import ROOT, rewrite
 from support.texts import random_texts
 
 from rlx_run import RlxError, load
@@ -116,7 +116,6 @@ def test_a_doubtful_fused_tensor_is_refused(tmp_path, name, shape, cause):
 def with_keys(path, keys, tensors=None, **others):
     arch = read_gguf(path).architecture
     prefixed = {f"{arch}.{key}": value for key, value in keys.items()}
-    unmap_models()
     return rewrite(path, path.with_name(f"other-{path.name}"), prefixed | others, tensors)
 
 

@@ -1,9 +1,11 @@
 """The Python API."""
 
+import gc
 import itertools
 import os
 import subprocess
 import sys
+import weakref
 from dataclasses import fields
 
 import numpy as np
@@ -244,3 +246,15 @@ def test_ctrl_c_in_one_request_never_garbles_another(monkeypatch, call):
             bystander.result()
     else:
         assert bystander.result().token_ids == solo
+
+
+def test_a_model_is_released_without_the_garbage_collector():
+    gc.disable()
+    try:
+        with load(BONSAI) as runner:
+            runner.chat("Hi", max_tokens=1)
+        source = weakref.ref(runner.source)
+        del runner
+        assert source() is None
+    finally:
+        gc.enable()

@@ -49,12 +49,6 @@ def not_under_wine(reason):
     return pytest.mark.skipif(IS_WINE, reason=reason)
 
 
-def unmap_models():
-    """Windows lets nobody change a model's file until its last runner has been collected."""
-    if sys.platform == "win32":
-        gc.collect()
-
-
 def _can_link():
     """Windows lets only some users, and Wine says that it has made a link when it has not."""
     with tempfile.TemporaryDirectory() as folder, suppress(OSError):
