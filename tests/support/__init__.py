@@ -1,7 +1,6 @@
 """Paths and helpers that tests share."""
 
 import ctypes
-import gc
 import json
 import os
 import shlex
