@@ -230,17 +230,17 @@ VICTIMS = {
 
 
 @pytest.mark.parametrize("victim", sorted(VICTIMS))
-def test_a_damaged_file_runs_or_is_refused(tmp_path, victim):
+def test_a_damaged_file_runs_or_is_refused(tmp_path, tmp_path_factory, victim):
     make, name, header_size = VICTIMS[victim]
     weights, file, rng = make(tmp_path), tmp_path / name, random.Random(victim)
     prompt = {"jq4": [1, 2]}.get(victim, "ab c")
     if weights == tmp_path and (tmp_path / "tokenizer_config.json").exists():
         prompt = [{"role": "user", "content": prompt}]
-    original, refused = file.read_bytes(), 0
+    original, refused, earlier = file.read_bytes(), 0, tmp_path_factory.mktemp("earlier")
     tracemalloc.start()
     try:
-        for _ in range(100):
-            file.unlink()  # the last trial may still have it mapped
+        for trial in range(100):
+            file.rename(earlier / str(trial))  # The last trial may still have it mapped.
             file.write_bytes(damaged(original, rng, header_size))
             started = time.process_time()
             try:
