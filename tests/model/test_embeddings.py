@@ -97,7 +97,7 @@ def test_q8_0_keeps_a_vectors_direction(download):
 def decoder(tmp_path):
     """Laid out as Qwen3-Embedding is."""
     folder = shutil.copytree(QWEN2, tmp_path / "decoder")
-    weights = read_safetensors([folder / "model.safetensors"], str)
+    weights = read_safetensors([QWEN2 / "model.safetensors"], str)
     bare = {
         k.removeprefix("model."): t.floats().copy()
         for k, t in weights.items()
