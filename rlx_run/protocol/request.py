@@ -143,8 +143,7 @@ def without_pictures(ids: Sequence[int], tokenizer: Tokenizer) -> list[int]:
 def _sees(runner: LlamaBaseRunner) -> bool:
     """Only the CPU runs pictures. An encoder that cannot be read counts as none."""
     try:
-        is_on_gpu = runner.cache_memory.backend.name.startswith("gpu")
-        return not is_on_gpu and runner.source.image_encoder is not None
+        return not runner.backend.startswith("gpu") and runner.source.image_encoder is not None
     except RlxError:
         return False
 
