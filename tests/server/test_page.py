@@ -12,6 +12,8 @@ from rlx_run.server import page_routes
 
 playwright = pytest.importorskip("playwright.sync_api", reason="needs the clients extra")
 expect = playwright.expect
+# A sampled reply would sometimes end before its fourth token.
+SMALL = ("-c", 200, "-n", 4, "--temperature", 0, "--only-named")
 REPLY = """# Title
 Some **bold**, *slanted*, `<b>code</b>`, snake_case_name and 2 * 3 * 4.
 <img src=x onerror="window.ran = 1"> [bad](javascript:alert(1)) [good](https://site.example/)
@@ -270,7 +272,7 @@ def test_a_server_that_is_down_is_named_and_can_be_tried_again(page):
 
 def test_a_wrong_key_and_a_full_context(browser):
     with (
-        serving("-w", LLAMA32, "--api-key", "right", "-c", 200, "-n", 4, "--only-named") as served,
+        serving("-w", LLAMA32, "--api-key", "right", *SMALL) as served,
         browser.new_page() as page,
     ):
         page.goto(served.url)
@@ -449,7 +451,7 @@ def test_turns_that_were_left_out_return_when_there_is_room(page):
         expect(button(page, "Send")).to_be_enabled()
         return [message["content"][0] for message in sent.value.post_data_json["messages"][::2]]
 
-    with serving("-w", LLAMA32, "-c", 200, "-n", 4, "--temperature", 0, "--only-named") as small:
+    with serving("-w", LLAMA32, *SMALL) as small:
         # The same address, as if the server were then started again with a longer context.
         def from_small(route):
             path, body = route.request.url.partition("/v1/")[2], route.request.post_data_buffer
