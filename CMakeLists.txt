@@ -78,16 +78,22 @@ elseif(PROCESSOR MATCHES "^(aarch64|arm64)$" AND NOT MSVC)
 endif()
 
 # After the tiers, so that the slowest files start first.
-target_sources(kernels PRIVATE
-  ${NATIVE}/tiers/portable.cpp ${NATIVE}/attention.cpp ${NATIVE}/delta_net.cpp ${NATIVE}/detect.cpp
-  ${NATIVE}/experts.cpp ${NATIVE}/history.cpp ${NATIVE}/matmul.cpp ${NATIVE}/pool.cpp
-  ${NATIVE}/program.cpp ${NATIVE}/rowwise.cpp ${NATIVE}/sparse.cpp ${NATIVE}/streams.cpp)
+target_sources(kernels PRIVATE ${NATIVE}/tiers/portable.cpp ${NATIVE}/detect.cpp ${NATIVE}/pool.cpp)
+# Most of their time goes to the same headers, so these compile as one file.
+set(OPERATIONS attention delta_net experts history matmul program rowwise sparse streams)
+list(TRANSFORM OPERATIONS REPLACE ".+" "${NATIVE}/\\0.cpp")
+target_sources(kernels PRIVATE ${OPERATIONS})
+set_source_files_properties(${OPERATIONS} PROPERTIES UNITY_GROUP operations)
+set_target_properties(kernels PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 
 if(SKBUILD)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS ${NATIVE}/module.cpp)
   target_link_libraries(_core PRIVATE kernels)
+  get_target_property(libraries _core LINK_LIBRARIES)
+  list(FILTER libraries INCLUDE REGEX "^nanobind")
+  set_target_properties(${libraries} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   install(TARGETS _core LIBRARY DESTINATION ${NATIVE})
 else()  # The kernels without Python, which a cross compiler can build.
   add_executable(digest tests/native/digest.cpp)

@@ -100,15 +100,11 @@ Value Program::attend(int slot, Value queries, const Cache& cache, std::vector<V
 
     return append_job(out, used, false, [=, this, &cache, &settings] {
         const std::vector<Token>&all = tokens_[0], &asking = tokens(out);
-        const auto store = [&](int head, const Span* only) {
-            for (const Token& token : all) {
-                if (only && token.span != only) continue;
-                uint8_t* page = cache.pages(*token.span)[token.position / PAGE_TOKENS];
-                store_head(row(fresh[0], token.row) + head * dims,
-                           row(fresh[1], token.row) + head * dims, dims, is_q8,
-                           token.position % PAGE_TOKENS,
-                           page + cache.base + head * cache.head_bytes);
-            }
+        const auto store = [&](const Token& token, int head) {
+            uint8_t* page = cache.pages(*token.span)[token.position / PAGE_TOKENS];
+            store_head(row(fresh[0], token.row) + head * dims,
+                       row(fresh[1], token.row) + head * dims, dims, is_q8,
+                       token.position % PAGE_TOKENS, page + cache.base + head * cache.head_bytes);
         };
         const std::vector<Blocks> chosen =
             cache.index ? choose_blocks(cache) : std::vector<Blocks>{};
@@ -139,8 +135,12 @@ Value Program::attend(int slot, Value queries, const Cache& cache, std::vector<V
 
         // In decoding, a task is its head's only reader, and so can store it without a barrier.
         const bool stores_own = asking.size() == all.size() && runs.size() == size_t(spans_);
-        if (!fresh.empty() && !stores_own)
-            pool_->run(kv_heads, 1, [&](int head, int) { store(head, nullptr); });
+        if (!fresh.empty() && !stores_own) {
+            // A page's worth at a time, so that rows are read in order and threads share few lines.
+            pool_->run(int(all.size()), PAGE_TOKENS, [&](int token, int) {
+                for (int head = 0; head < kv_heads; ++head) store(all[token], head);
+            });
+        }
 
         pool_->run(kv_heads * int(runs.size()), 1, [&](int index, int worker) {
             const int head = index / int(runs.size());
@@ -148,7 +148,10 @@ Value Program::attend(int slot, Value queries, const Cache& cache, std::vector<V
             const auto token = [&](int i) { return (run.first + i) / sharing; };
             const auto own_head = [&](int i) { return head * sharing + (run.first + i) % sharing; };
             const Token& first = asking[token(0)];
-            if (!fresh.empty() && stores_own) store(head, first.span);
+            if (!fresh.empty() && stores_own) {
+                for (const Token& own : all)
+                    if (own.span == first.span) store(own, head);
+            }
 
             uint8_t* const memory = workers_[worker].scratch.data();
             int skipped = first_seen(first) / PAGE_TOKENS * PAGE_TOKENS;

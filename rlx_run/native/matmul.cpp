@@ -8,6 +8,24 @@ namespace rlx {
 
 uint32_t GRIDS[GRID_COUNT][MOST_GRID_ENTRIES];
 
+// How a product is cut into tasks, each some rows for one batch of tokens.
+struct Cut {
+    int tokens, rows;
+};
+
+// A Projection, for one of its matrices.
+struct Factors {
+    Value x;
+    Matrix weight;
+    std::vector<float> bias{};
+
+    Factors(const Projection& all, size_t index) : x(all.x), weight(all.weights[index]) {
+        if (all.bias.empty()) return;
+        bias.resize(round_up(weight.rows, WIDE_TILE_ROWS));
+        std::copy_n(&all.bias[index * weight.rows], weight.rows, bias.data());
+    }
+};
+
 namespace {
 
 // Fewer weights than this cost less than claiming them.
@@ -16,6 +34,9 @@ constexpr size_t WEIGHT_BYTES_PER_SHARE = 32768;
 constexpr int MOST_BATCH_ROWS = 1024;
 // A matrix with so few columns, such as an adapter's, has too little work in one tile for a task.
 constexpr int NARROW_COLUMNS = 64, NARROW_ROWS = 256, NARROW_TOKENS = 24;
+// Many tokens of floats outgrow the cache, so a task takes only some, in whole runs of any tier's
+// kernel. It then takes more rows, which makes longer writes, while each thread has enough tasks.
+constexpr int FLOAT_TOKENS = 192, FLOAT_RUN = 12, FLOAT_ROWS = 128, TASKS_A_THREAD = 8;
 // An epilogue may make tasks this tall. Taller ones would not share out evenly among many threads.
 constexpr int WIDEST_EPILOGUE = 128;
 
@@ -24,16 +45,18 @@ bool batches(const Tier& tier, const Matrix& weight, int tokens) {
     return weight.format->multiply_batch && 4 * tokens >= 3 * tier.batch_tokens;
 }
 
-// How a product is cut into tasks, each some rows for one batch of tokens.
-struct Cut {
-    int tokens, rows;
-};
-
 Cut cut(const Tier& tier, const Matrix& one, const Matrix& other, int run, int tokens,
         int threads) {
     const int tile = std::max({TILE_ROWS, one.format->tile_rows, other.format->tile_rows, run});
     if (one.columns <= NARROW_COLUMNS && !one.format->quantize)
         return {std::min(tokens, NARROW_TOKENS), int(round_up(NARROW_ROWS, tile))};
+    // Each task would lay out its rows again, if they were left in their file.
+    const auto is_floats = [](const Matrix& m) { return m.tiled && !m.format->quantize; };
+    if (tokens > FLOAT_TOKENS && is_floats(one) && is_floats(other)) {
+        const int parts = (tokens + FLOAT_TOKENS - 1) / FLOAT_TOKENS;
+        const int rows = std::clamp(one.rows * parts / (TASKS_A_THREAD * threads), 1, FLOAT_ROWS);
+        return {int(round_up((tokens + parts - 1) / parts, FLOAT_RUN)), int(round_up(rows, tile))};
+    }
     if (!batches(tier, one, tokens) && !batches(tier, other, tokens)) return {tokens, tile};
     const int whole_batches = std::max(1, tokens / tier.batch_tokens);
     const int for_each_thread = (one.rows + threads - 1) / threads;
@@ -48,19 +71,6 @@ size_t scratch_bytes(const Matrix& weight, Cut task) {
         weight.blocks() * std::max(format.table_bytes, for_batches) + 2 * sizeof(float) * task.rows;
     return round_up(weight.blocks() * format.panel_bytes + task.tokens * for_a_token, 64);
 }
-
-// A Projection, for one of its matrices.
-struct Factors {
-    Value x;
-    Matrix weight;
-    std::vector<float> bias{};
-
-    Factors(const Projection& all, size_t index) : x(all.x), weight(all.weights[index]) {
-        if (all.bias.empty()) return;
-        bias.resize(round_up(weight.rows, WIDE_TILE_ROWS));
-        std::copy_n(&all.bias[index * weight.rows], weight.rows, bias.data());
-    }
-};
 
 void add_floats(const float* from, const float* more, int size, float* to) {
     for (int i = 0; i < size; ++i) to[i] = from[i] + more[i];

@@ -103,7 +103,8 @@ INLINE I32 next_codes(Block block, int quad, I32& run) {
     }
 }
 
-// A float format's block is one weight.
+// A float format's block is one weight. `value` gives the one so many vectors of rows on from a
+// block, which is an even number of vectors into its tile.
 template <int Bytes, uint32_t Exponent>
 struct Floats {
     static constexpr int WEIGHTS = 1, BYTES = Bytes, HEIGHT = TILE_ROWS;
@@ -111,19 +112,27 @@ struct Floats {
 };
 
 struct Half : Floats<2, 0x7c00> {
-    static INLINE F32 value(Block block) { return block.half(0); }
+    static INLINE F32 value(Block block, int vector) { return block.moved(0, vector).half(0); }
 };
 
 struct ShortHalf : Half {
     static constexpr int HEIGHT = SHORT_TILE_ROWS;
 };
 
+// Two vectors of rows share one of words, so that widening each takes a single instruction.
 struct BrainFloat : Floats<2, 0x7f80> {
-    static INLINE F32 value(Block block) { return as_float(block.short_at(0) << 16); }
+    static constexpr bool IN_PAIRS = true;
+
+    static INLINE F32 value(Block block, int vector) {
+        const I32 both = load_words(block.moved(0, vector - vector % 2).shorts);
+        return as_float(vector % 2 ? both & splat(int32_t(0xffff0000)) : both << 16);
+    }
 };
 
 struct Single : Floats<4, 0x7f800000> {
-    static INLINE F32 value(Block block) { return as_float(block.word(0)); }
+    static INLINE F32 value(Block block, int vector) {
+        return as_float(block.moved(0, vector).word(0));
+    }
 };
 
 }  // namespace

@@ -13,6 +13,7 @@ void multiply_float_run(const uint8_t* tile, size_t columns, FloatRows x, FloatR
                         const uint8_t* upcoming) {
     constexpr int MOST = vectors_for(FLOAT_BLOCKING, T), COLUMN_BYTES = F::BYTES * F::HEIGHT;
     constexpr int R = MOST * LANES < F::HEIGHT ? MOST : F::HEIGHT / LANES;
+    static_assert(R % 2 == 0 || R * LANES == F::HEIGHT);
     ROLLED_FOR (size_t row = 0; row < F::HEIGHT; row += R * LANES) {
         F32 sums[R][T];
         UNROLLED_FOR (int t = 0; t < T; ++t) {
@@ -23,7 +24,7 @@ void multiply_float_run(const uint8_t* tile, size_t columns, FloatRows x, FloatR
             prefetch_range(upcoming + column * COLUMN_BYTES, COLUMN_BYTES);
             F32 weights[R];
             UNROLLED_FOR (int r = 0; r < R; ++r)
-                weights[r] = F::value(Block::at(tile + column * COLUMN_BYTES, row + r * LANES));
+                weights[r] = F::value(Block::at(tile + column * COLUMN_BYTES, row), r);
             UNROLLED_FOR (int t = 0; t < T; ++t) {
                 const F32 activation = splat(x[t][column]);
                 UNROLLED_FOR (int r = 0; r < R; ++r)

@@ -8,16 +8,20 @@ namespace rlx {
 namespace {
 
 // Gathers one field of `count` rows. False if all the bits of `exponent` are set in any of them.
-template <class Field, int TileRows = TILE_ROWS>
+// `InPairs` makes the rows of every two vectors alternate.
+template <class Field, int TileRows = TILE_ROWS, bool InPairs = false>
 INLINE bool transpose(const uint8_t* field, size_t stride, int count, void* to,
                       uint32_t exponent = 0) {
     Field* out = (Field*)to;
+    const auto place = [](int row) {
+        return InPairs ? row - row % (2 * LANES) + row % LANES * 2 + row / LANES % 2 : row;
+    };
     if (count == TileRows) {
         UNROLLED_FOR (int row = 0; row < TileRows; ++row)
-            out[row] = read<Field>(field + row * stride);
+            out[place(row)] = read<Field>(field + row * stride);
     } else {
         for (int row = 0; row < TileRows; ++row)
-            out[row] = row < count ? read<Field>(field + row * stride) : Field(0);
+            out[place(row)] = row < count ? read<Field>(field + row * stride) : Field(0);
     }
     int infinite = 0;
     for (int row = 0; row < TileRows && exponent; ++row)
@@ -40,6 +44,7 @@ INLINE I32 regrouped(I32 word) {
 template <class F>
 bool repack(const uint8_t* rows, int count, size_t blocks, uint8_t* tile) {
     const size_t stride = blocks * F::BYTES;
+    constexpr bool IN_PAIRS = requires { F::IN_PAIRS; };
     bool finite = true;
     for (size_t at = 0; at < stride;) {
         const size_t offset = at % F::BYTES;
@@ -61,7 +66,8 @@ bool repack(const uint8_t* rows, int count, size_t blocks, uint8_t* tile) {
         uint8_t* const field = tile + at * F::HEIGHT;
         // Asks for the next tile's rows: the processor cannot foresee this pattern of reads.
         prefetch_range(rows + (stride + at) * F::HEIGHT, 4 * F::HEIGHT);
-        finite &= half ? transpose<uint16_t, F::HEIGHT>(rows + at, stride, count, field, exponent)
+        finite &= half ? transpose<uint16_t, F::HEIGHT, IN_PAIRS>(rows + at, stride, count, field,
+                                                                  exponent)
                        : transpose<uint32_t, F::HEIGHT>(rows + at, stride, count, field, exponent);
         if constexpr (F::WEIGHTS > 1) {
             const bool has_bits = offset - F::BITS_AT < 4 * F::BIT_WORDS;
@@ -82,10 +88,11 @@ void read_row(const uint8_t* tile, int row, size_t blocks, float* out) {
         return lanes[lane];
     };
     for (size_t index = 0; index < blocks; ++index, out += F::WEIGHTS) {
-        const Block block = Block::at(tile + index * F::BYTES * F::HEIGHT, row - lane);
+        const uint8_t* const first_row = tile + index * F::BYTES * F::HEIGHT;
         if constexpr (F::WEIGHTS == 1) {
-            *out = pick(F::value(block));
+            *out = pick(F::value(Block::at(first_row, 0), row / LANES));
         } else {
+            const Block block = Block::at(first_row, row - lane);
             I32 run{};
             for (int first = 0; first < F::WEIGHTS; first += F::GROUP) {
                 const float scale = pick(F::scale(block, first / F::GROUP));
