@@ -28,6 +28,7 @@ class Budget:
     most_kv_tokens: int  # that would fit with all the weights left in their file
     kept_tokens: int  # up to so many, a new page is taken before a finished prompt is dropped
     limit: Message | str  # why there is no more room
+    spare_bytes: float = 0  # beside the weights, and the sequences that are reserved or kept
 
 
 def stays_in_file(matrix: Tensor) -> bool:
@@ -100,4 +101,5 @@ def plan(
     for group in groups.others:
         group.set_limits(tokens // PAGE_TOKENS, options.kv_cache_size)
     kept = most_kept_tokens(groups.pages.entry_bytes // PAGE_TOKENS, options.kv_cache_size)
-    return Budget(frozenset(left), tokens, most, min(tokens, kept), limit)
+    spare = total - used - max(reserved, groups.bytes_for(kept := min(tokens, kept)))
+    return Budget(frozenset(left), tokens, most, kept, limit, spare)

@@ -33,6 +33,7 @@ PROMPT_SETTINGS = (
     "tokenizer.ggml.bos_token_id",
     "tokenizer.ggml.eos_token_id",
 )
+IN_HUB_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/([^/]+)/")
 _may_download = ContextVar("may_download", default=True)
 
 
@@ -144,8 +145,9 @@ def locate_mmproj(name: str, model: Path, progress: Progress = silent) -> Path |
     """`name` is what the user called the model, and `model` is the GGUF file that it stands for."""
     from rlx_run.checkpoint.mmproj import mmproj_beside
 
-    if os.path.exists(expanded(name)) or not (match := HUB_NAME.fullmatch(name)):  # noqa: PTH110
+    if not (match := IN_HUB_CACHE.search(model.as_posix())):
         return mmproj_beside(model)
     from rlx_run.checkpoint.hub.fetch import fetch_mmproj
 
-    return fetch_mmproj(model, match[1], progress, _may_download.get())
+    may_download = _may_download.get() and not os.path.exists(expanded(name))  # noqa: PTH110
+    return fetch_mmproj(model, f"{match[1]}/{match[2]}", match[3], progress, may_download)

@@ -35,7 +35,7 @@ def pull(
         settings.check_new_alias(options.alias, saved_name)
     path = locate(name, terminal.progress, check_runnable)
     if options.images:
-        ModelSource(SourceOptions(weights=name), terminal.progress).required_image_encoder()
+        ModelSource(SourceOptions(weights=name), terminal.progress).image_encoder.require()
     if options.alias:
         format_of(weights_in(path, None) if path.is_dir() else path)  # refuses what is no model
         settings.add_alias(options.alias, saved_name)

@@ -77,7 +77,7 @@ def _images(source: ModelSource) -> dict[str, Any] | None:
     """What a photo costs by default. An encoder that is not downloaded yet stays so."""
     try:
         with without_downloads():
-            if not (encoder := source.image_encoder):
+            if not (encoder := source.image_encoder.find()):
                 return None
     except RlxError as error:
         return {"problem": spelled(error)}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
-from rlx_run.errors import RlxError, log
+from rlx_run.errors import log
 from rlx_run.options.generation import CHAT_REPLY_TOKENS, GenerationOptions, TemplateOptions
 from rlx_run.protocol.bodies import Json
 from rlx_run.protocol.picture_parts import is_result_with_pictures, with_notes
@@ -107,7 +107,7 @@ class NeutralRequest:
         given = self.messages or []
         messages = clean_messages(
             [
-                with_notes(one, _sees(runner)) if is_result_with_pictures(one) else one
+                with_notes(one, runner.seeing.is_possible) if is_result_with_pictures(one) else one
                 for one in given
             ]
         )
@@ -138,14 +138,6 @@ def without_pictures(ids: Sequence[int], tokenizer: Tokenizer) -> list[int]:
     """Ids cannot carry a picture from one request to the next, and its tokens are noise alone."""
     picture_id = tokenizer.control_ids[tokenizer.image_encoder().TOKEN]
     return [token for token in ids if token != picture_id]
-
-
-def _sees(runner: LlamaBaseRunner) -> bool:
-    """Only the CPU runs pictures. An encoder that cannot be read counts as none."""
-    try:
-        return not runner.backend.startswith("gpu") and runner.source.image_encoder is not None
-    except RlxError:
-        return False
 
 
 def effort_options(effort: Effort | None) -> dict[str, Any]:

@@ -89,7 +89,8 @@ class LlamaBaseRunner:
         self.source, self.require = source, source.require
         self._embedder = None if source.use == "generate" else Embedder(source, self._driver)
         self._constraints = Constraints(self.tokenizer, self.config.vocab_size)
-        self._progress, self._seeing = progress, Seeing(options, progress)
+        self._progress = progress
+        self.seeing = Seeing(source.image_encoder, backend.name, options, progress)
         self._by_hand: Span | None = None  # the last that `prefill` or `decode` ran
         self._load_s = time.perf_counter() - source.opened_at
 
@@ -334,7 +335,7 @@ class LlamaBaseRunner:
         lease = Lease(cache_prompt, options.cache_salt or "", prompt_end(prompt), job)
         request = Request(prompt.ids, lease, options, reply, self.max_seq, self._kv_tokens)
         if prompt.pictures:
-            request.layout = self._seeing.layout_of(prompt, self._driver.engine, lease.salt)
+            request.layout = self.seeing.layout_of(prompt, self._driver.engine, lease.salt)
         return Stream(prompt, request, reply, self._driver, self._progress, self._load_s)
 
     def step(self) -> bool:

@@ -64,7 +64,7 @@ class Conversation:
 
     def check_sees(self) -> None:
         """Raises an error if the model cannot take pictures."""
-        self._runner.source.required_image_encoder()
+        self._runner.seeing.require()
 
     def reset(self) -> None:
         self.messages, self._first_seen = [], 0

@@ -2,12 +2,10 @@
 
 import os
 import time
-import weakref
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,7 +19,7 @@ from rlx_run.checkpoint.base import LARGE_TABLE, Addition, Metadata
 from rlx_run.checkpoint.embedding_keys import DIMENSIONS
 from rlx_run.checkpoint.hf.adapter_files import with_files_of_adapters
 from rlx_run.checkpoint.hf.settings import SAMPLING_KEYS
-from rlx_run.checkpoint.locate import locate, locate_mmproj, open_checkpoint
+from rlx_run.checkpoint.locate import locate, open_checkpoint
 from rlx_run.checkpoint.requantize import requantize
 from rlx_run.checkpoint.stacks import with_stacked_experts
 from rlx_run.checkpoint.tensor import Tensor
@@ -34,12 +32,10 @@ from rlx_run.native import standard_floats
 from rlx_run.options.generation import USUAL_SAMPLING, EmbeddingOptions, Use
 from rlx_run.options.loading import ModelOptions, SourceOptions
 from rlx_run.progress import Progress, silent
+from rlx_run.runner.encoder_source import EncoderSource
 from rlx_run.text.framing import Framer
 from rlx_run.text.tokenizer.base import Tokenizer
 from rlx_run.text.tokenizer.loading import ENCODER_KINDS, load_tokenizer
-
-if TYPE_CHECKING:
-    from rlx_run.model.vision.base import ImageEncoder
 
 # Embeddings have some spare rows. With more than this share, --tokenizer names the wrong one.
 MOST_SPARE_ROWS = 0.1
@@ -140,9 +136,9 @@ class ModelSource:
             raise error.within(Option("draft_weights")) from None
 
     def prepared(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        stays_in_file = (LARGE_TABLE,) if isinstance(self._options, ModelOptions) else ()
+        kept = (LARGE_TABLE,) if isinstance(self._options, ModelOptions) else ()
         type_name = getattr(self._options, "quantize", None)
-        return requantize(with_stacked_experts(tensors), type_name, stays_in_file)
+        return requantize(with_stacked_experts(tensors), type_name, kept)
 
     @property
     def _may_draft(self) -> bool:
@@ -240,36 +236,14 @@ class ModelSource:
                 f"the tokenizer has {len(tokenizer):,} tokens, and the model {rows:,}; "
                 "they do not belong together"
             )
-        source = weakref.proxy(self)  # A cycle would keep the file mapped after its last use.
-        tokenizer.image_encoder = lambda: source.required_image_encoder()
+        tokenizer.image_encoder = self.image_encoder.require
         if max(tokenizer.end_ids, default=0) >= rows:
             raise RlxError(f"the end token {max(tokenizer.end_ids)} is not among {rows:,} tokens")
         return tokenizer
 
     @cached_property
-    @standard_floats()
-    def image_encoder(self) -> "ImageEncoder | None":
-        """Its tensors are checked, and its matrices not yet read."""
-        from rlx_run.model.vision import encoders
-
-        options, checkpoint = self._options, self.checkpoint
-        quantizes = getattr(options, "quantize", None) not in (None, "F16", "BF16")
-        if name := getattr(options, "mmproj", None):
-            return encoders.read_mmproj(locate(name, self._progress), self.config, quantizes)
-        if self.use != "generate" or not encoders.may_have_encoder(self.config):
-            return None
-        if checkpoint.format == "safetensors":
-            return encoders.read_folders_encoder(checkpoint, self.config, quantizes)
-        path = locate_mmproj(options.required_weights(), checkpoint.path, self._progress)
-        return encoders.read_mmproj(path, self.config, quantizes) if path else None
-
-    def required_image_encoder(self) -> "ImageEncoder":
-        if self.image_encoder:
-            return self.image_encoder
-        problem = "{} cannot see pictures, since it has no image encoder that is supported"
-        if self.checkpoint.format == "gguf":
-            problem += "; if it has one in a file of its own, name that with {mmproj}"
-        raise UsageError(Message(problem, self.name))
+    def image_encoder(self) -> EncoderSource:
+        return EncoderSource(self.name, self._options, self.checkpoint, self.config, self._progress)
 
     @standard_floats()
     def load(

@@ -93,12 +93,13 @@ class Service:
         async with AsyncExitStack() as stack:
             visit = await stack.enter_async_context(self.visit(http, name, "generate", count))
             choices, lengths = await run_in_threadpool(_prepared, visit, prepare)
-            visit.hold.has_pictures = any(prompt.pictures for prompt, _ in choices)
+            shown = next((one for prompt, _ in choices for one in prompt.pictures), None)
+            visit.hold.encoder_bytes = shown.encoder.weight_bytes if shown else 0
             await self.reserve(http, visit, lengths)
             running = Running(
                 visit, choices, lambda: first_token_s.observe(time.perf_counter() - arrived_at)
             )
-            async with self._decoding if visit.hold.has_pictures else nullcontext():
+            async with self._decoding if shown else nullcontext():
                 await run_in_threadpool(_submit, running)
             for stream in running.streams:
                 stack.callback(stream.close)

@@ -1,5 +1,6 @@
 """Downloading, from a stand-in for the hub on loopback."""
 
+import base64
 import hashlib
 import json
 import re
@@ -13,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from random_models import SMALL, write_model
+from served import serving
 from support import (
     BONSAI,
     LLAMA2,
@@ -107,6 +109,7 @@ def hub(tmp_path):
         server.url = f"http://127.0.0.1:{server.server_port}"
         env = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path)}
         env |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
+        server.env = env
         server.run = lambda *a, **more: run_process(*a, env=env | more, text=True)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -136,6 +139,22 @@ def test_an_image_encoder_is_downloaded_for_the_first_picture_or_when_asked_for(
     assert (offline.returncode, "pull acme/gguf --images" in offline.stderr) == (1, True)
     for command in (with_picture, ["pull", "acme/gguf", "--images"]):
         assert "no mmproj file" in hub.run(*command).stderr  # as the stand-in's is a language model
+    assert downloads(hub) == {"m-Q4_K_M.gguf", "mmproj-F16.gguf"}
+
+
+def test_a_server_downloads_the_encoder_of_a_model_that_it_is_given(hub, tmp_path, monkeypatch):
+    hub.run("convert", QWEN35, "-o", model := tmp_path / "m.gguf").check_returncode()
+    hub.repositories["acme/gguf"] = {"m-Q4_K_M.gguf": model, "mmproj-F16.gguf": LLAMA2}
+    hub.run("pull", "acme/gguf").check_returncode()
+    for name, value in hub.env.items():
+        monkeypatch.setenv(name, value)
+    picture = base64.b64encode((ROOT / "fixtures" / "pictures" / "1.png").read_bytes()).decode()
+    asked = {"model": "acme/gguf", "prompt": "hi", "images": [picture]}
+    with serving("--chat-template", "chatml") as server:
+        assert "pull acme/gguf --images" in server.call("/api/generate", asked).text
+    assert downloads(hub) == {"m-Q4_K_M.gguf"}
+    with serving("acme/gguf") as server:  # The stand-in's mmproj is a language model.
+        assert re.search("without pictures: .* no mmproj file", server.log.read_text())
     assert downloads(hub) == {"m-Q4_K_M.gguf", "mmproj-F16.gguf"}
 
 

@@ -156,15 +156,30 @@ def test_a_salt_keeps_pictures_apart(tmp_path):
         assert runner.stats()["pictures_encoded"] == count
 
 
+def test_an_encoder_with_no_room_stays_in_its_file_and_has_the_same_bits(seeing):
+    def asked(runner):
+        answer = outcome(runner.chat(turn(*PARTS), **ASKED))
+        return answer, runner._driver.engine.pictures.encode.__self__.left_in_file
+
+    expected, left = asked(load(seeing))
+    assert not left
+    answer, left = asked(load(seeing, max_memory_gb=0.11, kv_cache_size="1G"))
+    assert answer == expected
+    assert left
+
+
 def test_a_gguf_finds_its_mmproj_and_has_the_folders_bits(cli, seeing, tmp_path, monkeypatch):
     parts = []
     monkeypatch.setattr(encoders, "_typed", lambda tensors, _: parts.append(tensors) or tensors)
     runner = load(seeing)
-    expected, encoder = outcome(runner.chat(turn(*PARTS), **ASKED)), runner.source.image_encoder
+    expected, encoder = (
+        outcome(runner.chat(turn(*PARTS), **ASKED)),
+        runner.source.image_encoder.find(),
+    )
     model = tmp_path / "Tiny-F32.gguf"
     assert cli("convert", seeing, "-o", model).status == 0
     with pytest.raises(UsageError, match=r"cannot see pictures.*`mmproj`"):
-        load(model).chat(turn(*PARTS))
+        (loaded_before := load(model)).chat(turn(*PARTS))
 
     (kind,) = (name for name, one in encoders.ENCODERS.items() if one is type(encoder))
     keys = {k: np.float32(v) if type(v) is list else v for k, v in encoder.keys.items()}
@@ -172,7 +187,7 @@ def test_a_gguf_finds_its_mmproj_and_has_the_folders_bits(cli, seeing, tmp_path,
     tensors = [replace(one, name=name, shape=one.shape or (1,)) for name, one in parts[0].items()]
     keys |= {"general.architecture": "clip", "clip.projector_type": kind}
     write_gguf(mmproj := tmp_path / "mmproj-Tiny-f16.gguf", keys, tensors)
-    assert outcome(load(model).chat(turn(*PARTS), **ASKED)) == expected
+    assert outcome(loaded_before.chat(turn(*PARTS), **ASKED)) == expected
     with pytest.raises(RlxError, match="this one is qwen3"):
         load(BONSAI, mmproj=mmproj).chat(turn(*PARTS))
     with pytest.raises(RlxError, match="no mmproj file"):
@@ -198,5 +213,5 @@ def test_an_mmproj_is_chosen_only_if_it_must_be_the_models(names, is_alone, chos
 
 @pytest.mark.parametrize("size", [(1, 1), (5000, 1), (3, 4000), (4000, 3000)])
 def test_no_shape_takes_more_tokens_than_it_may(seeing, size):
-    encoder = load(seeing).source.image_encoder
+    encoder = load(seeing).source.image_encoder.find()
     assert all(0 < encoder.plan(size, most).tokens <= most for most in (1, 7, 70, 320))

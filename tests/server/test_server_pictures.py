@@ -65,8 +65,7 @@ def test_an_encoder_takes_its_room_with_the_first_picture(weights):
     seeing, other = (
         entry_for(x.name, Setup(ModelOptions(weights=x), {})) for x in (weights, BONSAI)
     )
-    assert seeing.card.encoder_bytes == load(weights).source.image_encoder.weight_bytes
-    seeing = seeing._replace(card=seeing.card._replace(encoder_bytes=400_000_000))
+    assert (seeing.sees, other.sees) == (True, False)
 
     async def loaded_after(residency, hold):
         await residency.acquire(hold)
@@ -76,7 +75,9 @@ def test_an_encoder_takes_its_room_with_the_first_picture(weights):
     async def check(residency):
         await loaded_after(residency, Hold(other))
         assert await loaded_after(residency, Hold(seeing)) == {other.name, seeing.name}
-        assert await loaded_after(residency, Hold(seeing, has_pictures=True)) == {seeing.name}
+        assert await loaded_after(residency, Hold(seeing, encoder_bytes=400_000_000)) == {
+            seeing.name
+        }
 
     with Residency(1, max_memory_gb=0.5) as residency:
         asyncio.run(check(residency))

@@ -8,12 +8,13 @@ from numpy.typing import NDArray
 
 from rlx_run.backends.base import not_finite
 from rlx_run.backends.cpu.lowering import Lowering
-from rlx_run.backends.cpu.packing import pack
+from rlx_run.backends.cpu.packing import pack, tiled_bytes
 from rlx_run.backends.cpu.pages import PageStore
 from rlx_run.backends.span import PAGE_TOKENS
 from rlx_run.backends.threads import ThreadPool
 from rlx_run.backends.widening import runnable
 from rlx_run.checkpoint.blocks import Floats
+from rlx_run.checkpoint.tensor import Tensor
 from rlx_run.model.vision.base import ImageEncoder, Pixels
 from rlx_run.model.vision.layout import Encoding
 from rlx_run.native import chosen_tier, core
@@ -24,11 +25,16 @@ PIECES_IN_A_LAYER = 2
 
 class CpuImageEncoder:
     def __init__(
-        self, encoder: ImageEncoder, packed: bool, pool: ThreadPool, progress: Progress
+        self, encoder: ImageEncoder, packed: bool, room: float, pool: ThreadPool, progress: Progress
     ) -> None:
+        """The weights that do not fit in `room` bytes stay in their file, if they can."""
         tier, programs = chosen_tier(), (encoder.tower, encoder.projector)
         sources = {m: runnable(m, packed) for ops in programs for op in ops for m in op.matrices}
-        matrices = pack(sources, (), tier, pool, progress)
+        self.left_in_file = set[Tensor]()
+        for matrix, source in sorted(sources.items(), key=lambda item: item[1].mapped):
+            if (room := room - tiled_bytes(source)) < 0 and source.mapped:
+                self.left_in_file.add(matrix)
+        matrices = pack(sources, self.left_in_file, tier, pool, progress)
         self._tower, self._projector = (Lowering(ops, matrices, tier) for ops in programs)
         self._encoder, self._pool = encoder, pool
 
@@ -71,9 +77,12 @@ class CpuImageEncoder:
         )
         for piece in range(pieces):
             with self._pool.turn() as threads:
-                if not program.run(
+                is_finite = program.run(
                     threads, [span], lowered.result, rows, inputs, None, piece, pieces
-                ):
-                    raise not_finite()
+                )
+            for check_unchanged in {matrix.check_unchanged for matrix in self.left_in_file}:
+                check_unchanged()
+            if not is_finite:
+                raise not_finite()
             yield
         return rows

@@ -78,9 +78,10 @@ def fetch(
         ) from None
 
 
-def fetch_mmproj(model: Path, repo: str, progress: Progress, may_download: bool) -> Path | None:
-    """From the same commit as the model, whose path in the cache names that."""
-    commit = model.parts[len(model.parts) - model.parts[::-1].index("snapshots")]
+def fetch_mmproj(
+    model: Path, repo: str, commit: str, progress: Progress, may_download: bool
+) -> Path | None:
+    """From the commit that the model is from."""
     listing = []
     with suppress(*NOT_CACHED):
         listing = [file.path for file in hub.get_cached_repo_tree(repo, revision=commit)]

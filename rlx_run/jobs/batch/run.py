@@ -129,7 +129,7 @@ class Batch:
         if len(tokenizer) == 0:
             return
         if self._has_pictures:
-            self.source.required_image_encoder()
+            self.source.image_encoder.require()
         options = replace(job.options, continue_final_message=False, truncate=None)
         system, raw = job.framing.system, job.framing.raw
         prompt = user_prompt(tokenizer, "?", options, system, raw, examples=job.examples)
@@ -154,7 +154,7 @@ class Batch:
         if self._calibration:
             parts["--calibrate"], _ = identity.of_input(row for row, _ in self._calibration)
         if self._has_pictures or self._model.mmproj:
-            parts["image encoder"] = identity.of_encoder(self.source.required_image_encoder())
+            parts["image encoder"] = identity.of_encoder(self.source.image_encoder.require())
         return parts | ({"model": self.model_digest} if self._kept else {})
 
     def _options_digest(self) -> str:

@@ -35,7 +35,7 @@ class Card(NamedTuple):
     file_bytes: int
     loaded_bytes: int  # with no sequence
     least_bytes: int  # with which it can run, if it leaves in its file all that can stay there
-    encoder_bytes: int  # of its image encoder, or 0 if it has none here
+    has_encoder: bool  # for pictures, among the files that are here
     modified_at: float
     digest: str  # of its operations and its files, and not of all their bytes
 
@@ -58,7 +58,7 @@ class Entry(NamedTuple):
 
     @property
     def sees(self) -> bool:
-        return self.card.encoder_bytes > 0 and self.options.device != ("gpu",)
+        return self.card.has_encoder and self.options.device != ("gpu",)
 
     def open(self) -> ModelSource:
         with without_downloads():
@@ -110,15 +110,14 @@ def _card(options: ModelOptions, modified_at: float) -> Card:
         + source.packed_bytes(options, with_mappable=False)
         + beside
         + sequence,
-        encoder_bytes=_encoder_bytes(source),
+        has_encoder=_has_encoder(source),
         modified_at=modified_at,
         digest=source.identity,
     )
 
 
-def _encoder_bytes(source: ModelSource) -> int:
+def _has_encoder(source: ModelSource) -> bool:
     """A faulty encoder does not keep a model from text. A request with a picture is told why."""
     with suppress(RlxError), without_downloads():
-        if encoder := source.image_encoder:
-            return encoder.weight_bytes
-    return 0
+        return source.image_encoder.find() is not None
+    return False

@@ -61,7 +61,7 @@ class Hold:
     entry: Entry
     needs: Sequence[int] = ()  # the bytes of each of its sequences
     resident: Resident | None = None
-    has_pictures: bool = False
+    encoder_bytes: int = 0  # of the image encoder, if it has pictures
 
     @property
     def runner(self) -> LlamaBaseRunner:
@@ -171,8 +171,8 @@ class Residency:
         own = self._residents.get(key := hold.entry.key)
         others = [one for one in self._residents.values() if one is not own]
         size = own.size if own else _size(hold.entry)
-        if hold.has_pictures and not (own and own.has_encoder):
-            size += hold.entry.card.encoder_bytes
+        if not (own and own.has_encoder):
+            size += hold.encoder_bytes
         wanted = size + max([own.floor if own else 0, *hold.needs])
 
         def fits(beside: list[Resident]) -> bool:
@@ -191,7 +191,7 @@ class Residency:
             self._share_memory()  # the others' caches shrink before it is loaded
             own.loading = self._loader.submit(self._load, hold.entry)
             own.loading.add_done_callback(partial(_wake, asyncio.get_running_loop(), self._changed))
-        own.size, own.has_encoder = size, own.has_encoder or hold.has_pictures
+        own.size, own.has_encoder = size, own.has_encoder or hold.encoder_bytes > 0
         if hold.resident is None:
             hold.resident = own
             own.holds.append(hold)

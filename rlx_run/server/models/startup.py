@@ -1,6 +1,6 @@
 """Opens the models of the command line, so that a mistake shows now and not to each client."""
 
-from rlx_run.errors import Message, UsageError
+from rlx_run.errors import Message, RlxError, UsageError, log
 from rlx_run.options.commands import ServerOptions
 from rlx_run.options.generation import GenerationOptions, TemplateOptions, Use
 from rlx_run.options.settings import Layer, Value
@@ -66,11 +66,15 @@ def first_models(
 
 
 def _checked_name(setup: Setup, use: Use | None, progress: Progress) -> str:
-    """Downloads the model if need be."""
+    """Downloads the model and its image encoder if need be."""
     source, defaults = open_source(setup.options, progress), setup.defaults
     source.require(use or source.use)
     if setup.options.mmproj:
-        source.required_image_encoder()
+        source.image_encoder.require()
+    try:
+        source.image_encoder.find()  # No request can download it.
+    except RlxError as error:
+        log.warning(Message("{} is served without pictures: {}", source.name, error))
     template = TemplateOptions(**{name: defaults[name] for name in TemplateOptions.declarations()})
     if template.changed(*vars(template)):
         source.require("generate")
