@@ -17,9 +17,9 @@ from rlx_run.options.base import did_you_mean
 from rlx_run.options.commands import ChatOptions, QuietOptions
 from rlx_run.options.generation import CHAT_REPLY_TOKENS, USUAL_SAMPLING, ReplyOptions
 from rlx_run.options.loading import ModelOptions
-from rlx_run.pictures import Picture, from_user
 
 if TYPE_CHECKING:
+    from rlx_run.pictures import Picture
     from rlx_run.runner.conversation import Conversation
     from rlx_run.runner.results import Token
 
@@ -93,7 +93,7 @@ def _piped_lines() -> Iterator[str]:
         yield from (decode() for _, decode in read_lines(sys.stdin.buffer, "stdin"))
 
 
-def _take(conversation: "Conversation", line: str, pictures: list[Picture], quiet: bool) -> None:
+def _take(conversation: "Conversation", line: str, pictures: "list[Picture]", quiet: bool) -> None:
     if named := re.fullmatch(r"\s*/image\b\s*(.*?)\s*", line, re.I | re.S):
         pictures.append(_picture_for(conversation, named[1]))
     elif line.strip().lower() == "/retry":
@@ -108,8 +108,10 @@ def _take(conversation: "Conversation", line: str, pictures: list[Picture], quie
         _answer(conversation, tokens, quiet)
 
 
-def _picture_for(conversation: "Conversation", name: str) -> Picture:
+def _picture_for(conversation: "Conversation", name: str) -> "Picture":
     """A terminal puts quotes or backslashes in the name of a file that is dropped on it."""
+    from rlx_run.pictures import from_user
+
     if not name:
         raise RlxError("/image needs the name of a file")
     conversation.check_sees()

@@ -226,7 +226,8 @@ def test_text_from_a_file_cannot_drive_the_terminal(cli, tmp_path):
 def test_help_imports_nothing_heavy():
     result = run_process("--help", env={"PYTHONPROFILEIMPORTTIME": "1"}, text=True)
     assert (result.returncode, "bonsai" in result.stdout) == (0, True)
-    assert not re.search(r"\| +(numpy|rich|pydantic|gguf|huggingface_hub)$", result.stderr, re.M)
+    heavy = "numpy|rich|pydantic|gguf|huggingface_hub|hashlib"
+    assert not re.search(rf"\| +({heavy})$", result.stderr, re.M)
 
 
 def test_output_is_utf8_whatever_the_locale():
