@@ -5,9 +5,10 @@ import hashlib
 import io
 import os
 import re
+import struct
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,13 +21,21 @@ if TYPE_CHECKING:
 MAX_BYTES, MAX_PIXELS = 64 << 20, 120_000_000
 # Pillow reads many more, some through other programs, and so must not be left to choose.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
-SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp")
+# Those that cannot be read are pictures too, so that none is passed over, or taken for text.
+SUFFIXES = (
+    ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp",
+    ".heic", ".heif", ".avif", ".tif", ".tiff",
+)  # fmt: skip
 DATA_URL = re.compile(r"data:[\w/+.-]*(;[\w=.-]+)*;base64,", re.I)
 ORIENTATION, SIDEWAYS = 0x0112, (5, 6, 7, 8)  # in EXIF
+UPRIGHT_BY = {
+    2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE", 6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90",
+}  # fmt: skip
 
 
 class Picture:
-    """Making one reads only its header. `name` is what errors call it."""
+    """Making one decodes only its header. `name` is what errors call it."""
 
     def __init__(self, source: bytes | Path, name: str) -> None:
         """A file is read again for its pixels, so that many pictures can wait in little memory."""
@@ -35,10 +44,12 @@ class Picture:
             raise RlxError(
                 f"{name} is larger than the limit of {MAX_BYTES >> 20} MiB for a picture"
             )
+        if not data:
+            raise RlxError(f"{name} is empty")
         self.digest = hashlib.sha256(data).digest()
         with self._opened(data) as image:
             self._media_type = image.get_format_mimetype()  # type: ignore[attr-defined]
-            is_sideways = _orientation(image, data) in SIDEWAYS
+            is_sideways = _orientation(image, b"eXIf" in data) in SIDEWAYS
             self.size = (image.height, image.width) if is_sideways else image.size  # when upright
 
     @classmethod
@@ -55,9 +66,13 @@ class Picture:
             case str():
                 return cls(_decoded(given, name), name)
             case _ if hasattr(given, "getexif"):  # one of Pillow's
-                _as_rgb(given).save(saved := io.BytesIO(), "PNG", compress_level=1)
+                with _decoding(name):
+                    _as_rgb(given).save(saved := io.BytesIO(), "PNG", compress_level=1)
                 return cls(saved.getvalue(), name)
-        raise RlxError(f"{name} must be a picture, not {type(given).__name__}")
+            case io.BytesIO():
+                return cls(given.getvalue(), name)
+        kinds = "a path, bytes or one of Pillow's images"
+        raise RlxError(f"{name} must be {kinds}, not {type(given).__name__}")
 
     def pixels(self) -> "Image":
         with self._opened(self._data()) as image:
@@ -82,22 +97,29 @@ class Picture:
 
     @contextmanager
     def _opened(self, data: bytes) -> Iterator["Image"]:
-        from PIL import Image, UnidentifiedImageError
+        from PIL import Image
 
-        too_large = RlxError(f"{self.name} has more than the limit of {MAX_PIXELS:,} pixels")
-        try:
-            with warnings.catch_warnings(action="ignore"):  # of sizes, and of odd metadata
-                image = Image.open(io.BytesIO(data), formats=FORMATS)
-                if image.width * image.height > MAX_PIXELS:
-                    raise too_large
-                yield image
-        except Image.DecompressionBombError:
-            raise too_large from None
-        except UnidentifiedImageError:
-            kinds = "JPEG, PNG, WebP, GIF or BMP"
-            raise RlxError(f"{self.name} is no {kinds} picture; save it as one of those") from None
-        except (OSError, ValueError, SyntaxError, EOFError) as error:
-            raise RlxError(f"{self.name} is a damaged picture: {error}") from None
+        with _decoding(self.name):
+            image = Image.open(io.BytesIO(data), formats=FORMATS)
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+
+
+@contextmanager
+def _decoding(name: str) -> Iterator[None]:
+    from PIL import Image, UnidentifiedImageError
+
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of sizes, and of odd metadata
+            yield
+    except Image.DecompressionBombError:
+        raise RlxError(f"{name} has more than the limit of {MAX_PIXELS:,} pixels") from None
+    except UnidentifiedImageError:
+        kinds = "JPEG, PNG, WebP, GIF or BMP"
+        raise RlxError(f"{name} is no {kinds} picture; save it as one of those") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise RlxError(f"{name} is a damaged picture: {error}") from None
 
 
 def is_picture_name(text: str) -> bool:
@@ -119,12 +141,16 @@ def _bytes_of(source: bytes | Path) -> bytes:
         return file.read(MAX_BYTES + 1)
 
 
-def _orientation(image: "Image", data: bytes) -> int | None:
-    """Pillow decodes a whole PNG to see whether EXIF follows its pixels, which is seldom so."""
+def _orientation(image: "Image", may_follow: bool = True) -> Any:
+    """As in a viewer, EXIF that cannot be read turns nothing.
+
+    Pillow decodes a whole PNG to see whether EXIF follows its pixels, which is seldom so.
+    """
     from PIL.Image import Image
 
-    exif = image.getexif() if b"eXIf" in data else Image.getexif(image)
-    return exif.get(ORIENTATION)
+    with suppress(OSError, ValueError, SyntaxError, struct.error):
+        return (image.getexif() if may_follow else Image.getexif(image)).get(ORIENTATION)
+    return None
 
 
 def _decoded(text: str, name: str) -> bytes:
@@ -142,13 +168,15 @@ def _decoded(text: str, name: str) -> bytes:
 def _as_rgb(image: "Image") -> "Image":
     """Upright, in 8 bits, and on white wherever it is transparent."""
     import numpy as np
-    from PIL import Image, ImageOps
+    from PIL import Image
 
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # Pillow would clip such grey, where it should scale it.
-        grey = np.asarray(image).astype(np.int32)
+    image.load()
+    if turn := UPRIGHT_BY.get(_orientation(image)):
+        image = image.transpose(Image.Transpose[turn])
+    if image.mode.startswith("I;16"):  # Pillow would clip such grey, where it should scale it.
+        grey = np.asarray(image)
         is_clear = grey == image.info.get("transparency", -1)
-        image = Image.fromarray(np.where(is_clear, 255, grey.clip(0, 65535) >> 8).astype(np.uint8))
+        image = Image.fromarray(np.where(is_clear, 255, grey >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")

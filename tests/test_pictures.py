@@ -10,16 +10,18 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 from support import BONSAI, outcome
 from support.seeing import IMAGE, picture, write_seeing_folder
 
 from rlx_run import Conversation, RlxError, evaluate, load, pictures
+from rlx_run.options.loading import ModelOptions
 from rlx_run.pictures import Picture
 
 PLAIN = picture(24, 16)
 GREY = PLAIN.convert("L")
 ONLY_LETTERS = ",".join(f"{token}=50" for token in range(3, 28))
+BAD_EXIF = b"Exif\0\0garbagegarbage"
 LABEL = ["--choice", "a", "--choice", "b"]
 
 
@@ -55,13 +57,29 @@ def on_nothing(image):
         (saved(GREY), GREY),
         (saved(Image.fromarray(np.array(GREY, np.uint16) * 257)), GREY),
         (saved(GREY.convert("1")), GREY.convert("1")),
+        (saved(PLAIN, exif=BAD_EXIF), PLAIN),
+        (saved(PLAIN, "WEBP", lossless=True, exif=BAD_EXIF), PLAIN),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_picture_has_the_pixels_that_a_viewer_shows(data, expected):
     found = Picture(data, "it")
     assert found.size == expected.size
     assert np.array_equal(found.pixels(), expected.convert("RGB"))
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_turns_as_in_pillow(orientation):
+    data = saved(PLAIN, exif=turned(orientation))
+    expected, found = ImageOps.exif_transpose(Image.open(io.BytesIO(data))), Picture(data, "it")
+    assert found.size == expected.size
+    assert np.array_equal(found.pixels(), expected)
+
+
+def test_pictures_that_python_makes():
+    assert Picture.of(Image.new("I", (2, 2), 200), "it").pixels().getpixel((0, 0)) == (200,) * 3
+    PLAIN.save(file := io.BytesIO(), "PNG")
+    assert np.array_equal(Picture.of(file, "it").pixels(), PLAIN)
 
 
 @pytest.mark.parametrize("mode", ["RGB", "CMYK"])
@@ -84,13 +102,15 @@ def header_of(width, height):
         (header_of(2**31 - 1, 2**31 - 1), "limit of 120,000,000 pixels"),
         (saved(PLAIN) + bytes(9999), "limit of 0 MiB"),
         (saved(PLAIN, "TIFF"), "is no JPEG, PNG"),
-        (b"", "is no JPEG, PNG"),
+        (b"", "it is empty"),
         (saved(PLAIN)[:-40], "damaged picture"),
         ("/etc/hosts.png", "inline data"),
         ("https://example.com/a.png", "inline data"),
-        (7, "must be a picture, not int"),
+        (7, "or one of Pillow's images, not int"),
+        (Image.open(io.BytesIO(saved(PLAIN)[:-40])), "damaged picture"),
+        (Image.new("L", (0, 0)), "damaged picture"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_bad_picture_is_named(monkeypatch, given, words):
     monkeypatch.setattr(pictures, "MAX_BYTES", 9999)
@@ -215,3 +235,52 @@ def test_a_bad_picture_fails_its_row_and_a_changed_one_is_noticed(cli, model, ph
     cli(*job).refused(1, "different input")
     Path("photos/notes.txt").write_text("x")
     cli(*job).refused(2, "both pictures and documents")
+
+
+@pytest.mark.parametrize("output", ["o.csv", "o.xlsx"])
+def test_a_mended_picture_is_retried_alone(cli, model, photos, output):
+    job = ["batch", model, "-i", "photos", "--template", "which?", *LABEL, "-o"]
+    read = pd.read_excel if output.endswith("xlsx") else pd.read_csv
+    assert cli(*job, f"whole-{output}").status == 0
+    good = [Path(name).read_bytes() for name in photos]
+    Path(photos[1]).write_bytes(b"")
+    assert cli(*job, output).status == 1
+
+    Path(photos[1]).write_bytes(good[1])
+    Path(photos[2]).write_bytes(good[0])
+    cli(*job, output, "--retry-failed").refused(1, "rows that did not fail were changed")
+    Path(photos[2]).write_bytes(good[2])
+    ran = cli(*job, output, "--retry-failed")
+    assert (ran.status, "after 2 from before" in ran.err) == (0, True)
+    assert read(output).equals(read(f"whole-{output}"))
+    assert cli(*job, output, "--resume").status == 0
+
+
+def test_no_picture_is_passed_over_or_taken_for_text(cli, model, photos):
+    Path("photos/IMG.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    Path("photos/Thumbs.db").touch()
+    Path(photos[2]).rename("photos/web.jfif")
+    job = ["batch", model, *LABEL, "-o", "-", "--template"]
+    ran = cli(*job, "which?", "-i", "photos")
+    assert ("1 of 4 rows failed" in ran.err, "left out" in ran.err) == (True, False)
+    assert cli(*job, "which?", "-i", photos[0]).status == 0
+
+    Path("t.csv").write_text(f"image,photo\nphotos/IMG.HEIC,{photos[0]}\n")
+    assert "save it as one of those" in cli(*job, "{image}which?", "-i", "t.csv").err
+    assert "use --image-column" in cli(*job, "{photo}which?", "-i", "t.csv").err
+
+
+def test_a_picture_on_stdin_and_one_in_the_place_of_the_prompt(cli, model, photos):
+    run = ["run", model, "-n", 3, "--json", "--logprobs", 2, "--logit-bias", f"{IMAGE}=-100"]
+    expected = cli(*run, "which?", "--image", photos[0], "--device", "auto").json
+    piped = cli(*run, "which?", "--image", "-", stdin=Path(photos[0]).read_bytes()).json
+    assert piped["logprobs"] == expected["logprobs"]
+    cli(*run, "--image", *photos[:2]).refused(2, photos[1], "--image before each")
+
+
+@pytest.mark.parametrize(
+    ("given", "taken"),
+    [("auto", "cpu"), ("gpu,cpu", "cpu"), ("gpu", "gpu"), ("reference", "reference")],
+)
+def test_pictures_take_the_cpu_if_it_is_among_the_devices(given, taken):
+    assert ModelOptions(device=given).for_pictures().device == (taken,)

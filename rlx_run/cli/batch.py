@@ -108,7 +108,8 @@ def _warn_of_little_mass(tally: "Tally") -> None:
 def check_no_failures(tally: "Tally", options: BatchOptions) -> None:
     if tally.failed:
         kind = CutShortError if tally.cut_short == tally.failed else RlxError
-        may_retry = options.output not in (None, STDIN) and tally.unreadable < tally.failed
-        retry = " (--retry-failed runs only those again)" if may_retry else ""
+        mend = "once they are mended, " * (tally.unreadable == tally.failed)
+        retry = f" ({mend}--retry-failed runs only those again)"
+        retry *= options.output not in (None, STDIN)
         failed = f"{tally.failed:,} of {tally.rows:,} rows failed"
         raise kind(f"{failed}, the first at {tally.first_error}{retry}")

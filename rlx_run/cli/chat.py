@@ -117,6 +117,7 @@ def _picture_for(conversation: "Conversation", name: str) -> "Picture":
     conversation.check_sees()
     plain = name.strip("'\"")
     picture = from_user(plain if os.path.exists(plain) else plain.replace("\\ ", " "))  # noqa: PTH110
+    picture.pixels()  # Any damage shows now, and not when the message has been typed.
     log.info("%s goes with your next message", picture.name)
     return picture
 

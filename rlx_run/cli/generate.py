@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlx_run.cli import terminal
 from rlx_run.cli.command import Invocation
-from rlx_run.cli.inputs import read_input, read_prompt, warn_of_unread_stdin
+from rlx_run.cli.inputs import read_input, read_pictures, read_prompt, warn_of_unread_stdin
 from rlx_run.errors import CutShortError, Message, RlxError, UsageError, log
 from rlx_run.families import Family
 from rlx_run.files import parse_json
@@ -41,9 +41,10 @@ def generate(
     from rlx_run.runner.checks import check_prompt, suggesting_truncation
     from rlx_run.text.chat.inputs import conversation_of, user_prompt
 
+    pictures = read_pictures(given)  # First, since one may be what stdin holds.
     content = _read(given, invocation, may_be_empty=given.raw or options.suffix is not None)
-    if given.image:
-        content = conversation_of(content, given.image)
+    if pictures:
+        content, model = conversation_of(content, pictures), model.for_pictures()
     builder = family.builder(**vars(model))
     source = builder.progress(terminal.progress).open_source("generate")
     max_seq = model.max_seq or source.config.context_length

@@ -7,11 +7,15 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
 
 from rlx_run.cli.command import Invocation
 from rlx_run.errors import UsageError, log
 from rlx_run.files import STDIN, accessing, decode_text, is_terminal, read_text
-from rlx_run.options.commands import TextOptions
+from rlx_run.options.commands import PromptOptions, TextOptions
+
+if TYPE_CHECKING:
+    from rlx_run.pictures import Picture
 
 if sys.platform == "win32":
     from rlx_run import windows
@@ -37,6 +41,24 @@ def read_prompt(given: TextOptions, invocation: Invocation) -> str:
     return text
 
 
+def read_pictures(given: PromptOptions) -> "list[Picture]":
+    if not given.image:
+        return []
+    from rlx_run.pictures import MAX_BYTES, from_user, is_picture_name
+
+    for text in given.prompt:
+        if is_picture_name(text) and os.path.isfile(text):  # noqa: PTH113 - never raises
+            raise UsageError(f"{text} would be the prompt; put --image before each picture")
+
+    def read(name: str) -> "Picture":
+        if name not in (STDIN, "/dev/stdin"):
+            return from_user(name)
+        with accessing("stdin"):
+            return from_user(_stdin().read(MAX_BYTES + 1), "stdin")
+
+    return list(map(read, given.image))
+
+
 def _piped_text() -> str:
     if sys.stdin is None or is_terminal(sys.stdin):
         return ""
@@ -58,10 +80,14 @@ def _can_be_read_soon(descriptor: int) -> bool:
 def read_input(name: str) -> str:
     if name != STDIN:
         return read_text(Path(name))
+    with accessing("stdin"):
+        return decode_text(_stdin(), "stdin")
+
+
+def _stdin() -> BinaryIO:
     if sys.stdin is None:
         raise UsageError("stdin is closed")
-    with accessing("stdin"):
-        return decode_text(sys.stdin.buffer, "stdin")
+    return sys.stdin.buffer
 
 
 def warn_of_unread_stdin() -> bool:

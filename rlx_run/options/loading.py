@@ -1,7 +1,8 @@
 """The options that say which model is loaded, and how. Each can be set by an RLX_ variable."""
 
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from rlx_run.errors import Message, UsageError
 from rlx_run.options import types
@@ -108,3 +109,8 @@ class ModelOptions(SpeculationOptions, WeightTypeOptions):
         may_name_file=True,
         is_per_model=True,
     )
+
+    def for_pictures(self) -> Self:
+        """Only the CPU runs them, so it is taken wherever it is one of the choices."""
+        may_use_cpu = "auto" in self.device or ("gpu" in self.device and "cpu" in self.device)
+        return replace(self, device=("cpu",)) if may_use_cpu else self

@@ -19,6 +19,7 @@ from rlx_run.model.vision import encoders
 PARTS = ["what is", picture(90, 50), "and this", picture(20, 33, 1), " a cat or a dog? say"]
 ASKED = {"max_tokens": 6, "ignore_eos": True, "logprobs": 5, "image_tokens": 70}
 ASKED["logit_bias"] = {IMAGE: -100}
+PINNED = {"qwen35": "923834d93c0e2fb3", "gemma4 that sees ahead": "649e26b7f066b2e7"}
 
 
 def turn(*parts):
@@ -56,6 +57,13 @@ def test_a_tiny_model_sees_as_in_transformers(seeing, answer_of):
         True,
     )
     assert distance(load(seeing, device="reference").chat(turn(*PARTS), **ASKED), expected) < 0.01
+
+
+@pytest.mark.parametrize(("name", "pinned"), PINNED.items())
+def test_pictures_keep_their_bits_on_every_system(tmp_path, name, pinned):
+    result = load(write_seeing_folder(tmp_path, name)).chat(turn(*PARTS), **ASKED)
+    bits = [(one.id, one.logprob.hex()) for entry in result.logprobs for one in entry.top]
+    assert digest(repr(bits).encode()) == pinned
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from rlx_run.jobs.rows.on_ray import Answer, absolute
 from rlx_run.jobs.rows.output_formats import JsonLines
 from rlx_run.jobs.rows.reading import reading
 from rlx_run.jobs.rows.row import INPUTS, Job, Record, Row
-from rlx_run.jobs.rows.row_pictures import pictures_of
+from rlx_run.jobs.rows.row_pictures import pictures_of, warn_of_unshown
 from rlx_run.jobs.rows.tally import Tally
 from rlx_run.jobs.rows.work import Run, Work
 from rlx_run.jobs.tables.opening import DataFile
@@ -66,6 +66,10 @@ class Batch:
 
         template = given.template or Template("{prompt}")
         self._has_pictures = bool(template.picture_columns)
+        if self._has_pictures:
+            self._model = model = model.for_pictures()
+        elif given.template and (first := next(given.rows(), None)):
+            warn_of_unshown(template, first, Path(str(options.input)).parent)
         examples = read_labelled("examples", job, options, template) if options.examples else []
         shown = (example._replace(pictures=pictures_of(row)) for row, example in examples)
         self.job = replace(job, examples=tuple(shown))

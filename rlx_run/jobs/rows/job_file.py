@@ -2,8 +2,8 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rlx_run.errors import Message, RlxError
@@ -17,6 +17,10 @@ from rlx_run.jobs.rows.upgrade import upgrade
 from rlx_run.jobs.rows.work import Work
 from rlx_run.options.commands import JobOptions
 from rlx_run.progress import Progress
+
+Answering = Callable[[Iterator[Row]], Iterator[Record]]
+# In the note: the places of the rows that failed, and the digest of the input without those.
+FAILED, OTHERS = "failed", "other rows"
 
 
 class JobFile:
@@ -49,7 +53,7 @@ class JobFile:
 
     @contextmanager
     def continuing(
-        self, answer: Callable[[Iterator[Row]], Iterator[Record]], tally: Tally, progress: Progress
+        self, answer: Answering, tally: Tally, progress: Progress
     ) -> Iterator[tuple[Iterator[Row], Callable[[str], None]]]:
         """Yields the rows that are left, and what writes their records."""
         work, kept, parts, retried = self._work, self._kept, self._parts, 0
@@ -58,8 +62,7 @@ class JobFile:
             upgrade(kept, work.form, parts, work.old_parts, self._given, answer)
             self._lift_limit()
             if work.retries:
-                output.check_same(parts, kept)
-                retried = retry_failed(kept, work.form, self._rows(self._total), answer, progress)
+                retried = self._retry(answer, progress)
         rows, facts = self._rows(self._total), work.facts | {"rows": self._limit}
         is_private = work.finish is not None
         with output.continuing(
@@ -67,6 +70,7 @@ class JobFile:
         ) as write:
             tally.kept = tally.rows - retried
             yield rows, write
+            self._note_failures(tally.failed_places)
             if work.finish:
                 work.finish(kept, tally)
         if work.finish:
@@ -74,6 +78,40 @@ class JobFile:
 
     def _rows(self, count: int) -> Iterator[Row]:
         return itertools.islice(self._given.rows(), count)
+
+    def _retry(self, answer: Answering, progress: Progress) -> int:
+        """The rows that failed may have been mended, if all the others are as they were."""
+        kept, parts, note = self._kept, self._parts, output.read_note(self._kept)
+        mended = set[int]()
+        if note.get("input") != parts.get("input") and isinstance(note.get(FAILED), list):
+            mended = {place for place in note[FAILED] if isinstance(place, int)}
+            if note.get(OTHERS) != self._input_digest(mended):
+                problem = "since {} was begun, rows that did not fail were changed or moved; {}"
+                raise RlxError(Message(problem, self._target, output.START_AGAIN))
+        output.check_same(parts | ({"input": note.get("input", "")} if mended else {}), kept)
+        if mended:  # If this is interrupted, the records belong to neither input.
+            output.write_note(note | {"input": ""}, kept)
+        count = retry_failed(
+            kept, self._work.form, self._rows(self._total), mended, answer, progress
+        )
+        output.write_note(note | parts, kept)
+        return count
+
+    def _note_failures(self, places: list[int]) -> None:
+        note = output.read_note(self._kept)
+        new = {key: value for key, value in note.items() if key not in (FAILED, OTHERS)}
+        if places and not self._given.is_streamed:
+            with suppress(RlxError):  # The input may be gone by now.
+                others = self._input_digest(set(places))
+                if identity.of_input(self._rows(self._total))[0] == self._parts["input"]:
+                    new |= {FAILED: places, OTHERS: others}
+        if new != note:
+            output.write_note(new, self._kept)
+
+    def _input_digest(self, without: Container[int]) -> str:
+        rows = self._rows(self._total)
+        blanked = (row._replace(given={}) if row.place in without else row for row in rows)
+        return identity.of_input(blanked)[0]
 
     def _lift_limit(self) -> None:
         """A job that `--limit` ended early may go on to more rows."""

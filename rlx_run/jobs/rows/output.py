@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -145,9 +145,12 @@ def check_same(job: dict[str, str], path: Path) -> None:
 
 
 def whole_records(
-    file: BinaryIO, path: Path, form: OutputFormat, rows: Iterator[Row]
+    file: BinaryIO, path: Path, form: OutputFormat, rows: Iterator[Row], mended: Container[int] = ()
 ) -> Iterator[tuple[int, Row, Record]]:
-    """Each one, with its row and the place where it ends. Only the last can have been torn."""
+    """Each one, with its row and the place where it ends. Only the last can have been torn.
+
+    The rows at the `mended` places may have changed, and their records count as failures.
+    """
     header, line = form.header.encode(), 1 + form.header.count("\n")
     file.seek(0)
     if not header.startswith(file.read(len(header))):
@@ -160,7 +163,11 @@ def whole_records(
             if file.read(1):
                 raise RlxError(f"line {line} of {path} is damaged; cut the file there")
             break
-        if (row := next(rows, None)) is None or (record := form.record_of(content, row)) is None:
+        if (row := next(rows, None)) and row.place in mended:
+            record: Record | None = row.failure("it is to be run again")
+        else:
+            record = form.record_of(content, row) if row else None
+        if row is None or record is None:
             raise RlxError(
                 f"line {line} of {path} is not the record of the input's next row; "
                 "cut the file there"

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import BinaryIO
 
+from rlx_run import pictures
 from rlx_run.errors import Message, UsageError
 from rlx_run.files import can_seek
 from rlx_run.jobs.rows.inputs import Input, JsonTable, Requests, TableRows, TextLines
@@ -41,7 +42,8 @@ def reading(
     wanted = [*(template.names if template else ["prompt"]), *also]
     # Unless it is split into passages, a file to embed has a text on each line.
     by_lines = isinstance(template, Column) and not template.takes_documents
-    if file.is_folder or file.name.lower().endswith(".pdf" if by_lines else DOCUMENT_SUFFIXES):
+    single = (".pdf",) if by_lines else DOCUMENT_SUFFIXES + pictures.SUFFIXES
+    if file.is_folder or file.name.lower().endswith(single):
         yield TableRows(Folder(file, wanted), file.name, template)
         return
     may_stream &= template is None and suffix_of(file.name) in ("", *JSON_SUFFIXES)

@@ -4,7 +4,7 @@ import itertools
 import pickle
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,6 +22,7 @@ def retry_failed(
     path: Path,
     form: OutputFormat,
     rows: Iterator[Row],
+    mended: Container[int],
     answer: Callable[[Iterator[Row]], Iterator[Record]],
     progress: Progress,
 ) -> int:
@@ -31,7 +32,7 @@ def retry_failed(
         output.lock(old, path)
         with tempfile.TemporaryFile() as failed:
             start, total = len(form.header.encode()), 0
-            for end, row, record in output.whole_records(old, path, form, rows):
+            for end, row, record in output.whole_records(old, path, form, rows, mended):
                 if error_of(record) or record.get("finish_reason") == "length":
                     pickle.dump((start, end, row), failed)
                     total += 1

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from rlx_run.errors import UsageError
+from rlx_run.errors import Message, UsageError, log
 from rlx_run.jobs.rows.row import Row
 from rlx_run.pictures import DATA_URL, from_user, is_picture_name
 from rlx_run.text.chat.messages import Placed
@@ -24,6 +24,14 @@ def with_usual_column(template: Template, cells: Iterable[Any]) -> Template:
         return template
     has_pictures = any(isinstance(cell, str) and is_picture_name(cell) for cell in cells)
     return template.with_pictures([USUAL_COLUMN]) if has_pictures else template
+
+
+def warn_of_unshown(template: Template, row: Row, folder: Path) -> None:
+    """A column that names pictures may be meant as text, but seldom is."""
+    for column, cell in zip(template.names, row.used, strict=False):
+        if is_picture_name(cell) and os.path.isfile(_found(cell.strip(), folder)):  # noqa: PTH113
+            problem = "the model sees only names in {!r}; to show it pictures, use {image_column}"
+            log.warning(Message(problem, column))
 
 
 def filled(template: Template, cells: dict[str, str], folder: Path) -> dict[str, Any]:

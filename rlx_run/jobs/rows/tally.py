@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from rlx_run.jobs.rows.row import Record, Row
 
+MOST_MENDED = 10_000
+
 
 @dataclass
 class SomeRows:
@@ -28,7 +30,8 @@ class Tally:
     kept: int = 0  # of them, from an earlier run
     failed: int = 0
     cut_short: int = 0  # of those that failed
-    unreadable: int = 0  # likewise: the fault is in the input, and so no retry helps
+    unreadable: int = 0  # likewise: the fault is in the input, which must be mended
+    failed_places: list[int] = field(default_factory=list)  # of the first so many
     truncated: int = 0
     at_the_limit: SomeRows = field(default_factory=SomeRows)
     first_error: str = ""
@@ -41,6 +44,7 @@ class Tally:
         self.truncated += bool(record.get("truncated_tokens"))
         if error := error_of(record):
             self.failed += 1
+            self.failed_places += [row.place] * (self.failed <= MOST_MENDED)
             self.cut_short += bool(record.get("cut_short"))
             self.unreadable += bool(row.error or row.is_blank)
             self.first_error = self.first_error or f"{row.where}: {error}"

@@ -1,6 +1,7 @@
 """A folder as a table, with a row for each document or picture in it or below it."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from rlx_run.text.row_template import folded
 
 DOCUMENT_SUFFIXES = (".md", ".markdown", ".mdx", ".rst", ".pdf")  # which are never a table
 SUFFIXES = (".txt", ".text", *DOCUMENT_SUFFIXES)
+HIDDEN = re.compile(r"\.|~\$|(thumbs\.db|desktop\.ini)$", re.I)
 
 
 class Folder(Table):
@@ -88,7 +90,7 @@ def _files_in(folder: str) -> list[str]:
     found = list[str]()
     for parent, folders, names in os.walk(folder, onerror=refuse):
         folders[:] = [name for name in folders if not name.startswith(".")]
-        paths = (Path(parent, name) for name in names if not name.startswith((".", "~$")))
+        paths = (Path(parent, name) for name in names if not HIDDEN.match(name))
         found += (path.as_posix() for path in paths if path.is_file())
     return sorted(found)
 

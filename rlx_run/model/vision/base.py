@@ -152,6 +152,11 @@ class ImageEncoder(ABC):
         values = self.weights.take(name, self.width, 3, self.patch, self.patch).floats()
         return Tensor.of_floats(name, values.reshape(self.width, -1))
 
+    def square_table(self, side: int) -> Floats:
+        """The position of each patch in a square, by its row and its column."""
+        table = self.weights.take("v.position_embd.weight", side * side, self.width)
+        return table.floats().reshape(side, side, -1).copy()
+
     def linear(self, x: Op, name: str, rows: int, residual: Op | None = None) -> Op:
         weight = self.weights.take(f"{name}.weight", rows, x.width)
         return ops.Linear(x, weight, self.weights.optional(f"{name}.bias", rows), residual=residual)

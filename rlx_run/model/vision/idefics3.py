@@ -65,9 +65,7 @@ class Idefics3(ImageEncoder):
         self._longest = self.size("preproc_image_size", 4 * self._tile)
         if self._tile % (self.patch * self.square):
             raise RlxError(f"{self.keys.source}: a tile of {self._tile} pixels has no whole tokens")
-        side = self._tile // self.patch
-        table = self.weights.take("v.position_embd.weight", side * side, self.width)
-        self._positions = table.floats().reshape(side, side, -1).copy()
+        self._positions = self.square_table(self._tile // self.patch)
         return self.plain_blocks(x)
 
     def projector_of(self) -> Op:

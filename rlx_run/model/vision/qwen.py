@@ -72,8 +72,7 @@ class Qwen(ImageEncoder):
 
     def tower_of(self, x: Op) -> Op:
         side = math.isqrt(self.weights.height("v.position_embd.weight"))
-        table = self.weights.take("v.position_embd.weight", side * side, self.width)
-        self._positions = table.floats().reshape(side, side, -1).copy()
+        self._positions = self.square_table(side)
         return self.plain_blocks(x, self.axial_rotation(10000.0, axes=(0, 1)))
 
     def projector_of(self) -> Op:
