@@ -190,6 +190,32 @@ def test_only_failed_rows_are_run_again(batch, tmp_path, monkeypatch, target):
         assert table(ran.file).equals(table(whole.file))
 
 
+@pytest.mark.parametrize("target", ["o.csv", "o.xlsx", "o.jsonl"])
+def test_failed_rows_may_be_mended_and_no_others(batch, tmp_path, monkeypatch, target):
+    (source := tmp_path / "in.csv").write_text(old := "text,n\n,1\ngood,2\n,3\n")
+    job = partial(batch, *LABEL, source=source, target=target)
+    assert "once they are mended" in job().err
+    for edited in ("text,n\na,1\nbad,2\nc,3\n", "text,n\ngood,2\nc,3\n", old + "d,4\n"):
+        source.write_text(edited)
+        job("--retry-failed").refused(1, "rows that did not fail")
+
+    source.write_text(mended := "text,n\na,1\ngood,2\nc,3\n")
+    start, stop = own_form.start, partial(signal.default_int_handler, 2, None)
+    with monkeypatch.context() as patch:
+        patch.setattr(own_form, "start", lambda *a: stop if a[-1].place else start(*a))
+        assert job("--retry-failed").status == 130
+    source.write_text(old)
+    job("--resume").refused(1, "different input")
+    source.write_text(mended)
+    ran, whole = job("--retry-failed"), batch(*LABEL, source=source, target=f"whole-{target}")
+    assert (ran.status, "after 1 from before" in ran.err) == (0, True)
+    if target == "o.jsonl":
+        texts = ([outcome(json.loads(x)) for x in one.file.open()] for one in (ran, whole))
+        assert next(texts) == next(texts)
+    else:
+        assert table(ran.file).equals(table(whole.file))
+
+
 def test_a_workbook_that_was_edited_or_is_whole_is_not_written_anew(batch):
     file = batch(*LABEL, "--limit", 1, target="o.xlsx").file
     file.write_bytes(file.read_bytes() + b"edited")
