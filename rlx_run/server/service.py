@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import logging
+import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -126,6 +127,8 @@ class Service:
 
     def _run_steps(self, loop: asyncio.AbstractEventLoop) -> None:
         """In its own thread, which never waits for the loop to send a step's tokens."""
+        # One call waits at most. More would fill the pipe that also wakes the loop for Ctrl-C.
+        is_called = threading.Event()
         with suppress(RuntimeError):  # the loop has stopped
             has_work = True
             while has_work:
@@ -135,9 +138,12 @@ class Service:
                         has_work |= runner.step()
                     except Exception as error:
                         loop.call_soon_threadsafe(self._fail_all, runner, error)
-                    loop.call_soon_threadsafe(self._collect)
+                    if not is_called.is_set():
+                        is_called.set()
+                        loop.call_soon_threadsafe(self._collect, is_called)
 
-    def _collect(self) -> None:
+    def _collect(self, is_called: threading.Event) -> None:
+        is_called.clear()
         self._running = [running for running in self._running if not running.collect()]
 
     def _fail_all(self, runner: LlamaBaseRunner, error: Exception) -> None:

@@ -5,6 +5,7 @@ import http.client
 import json
 import subprocess
 import sys
+from unittest.mock import Mock
 from urllib.parse import urlencode, urlsplit
 
 import pytest
@@ -18,6 +19,7 @@ from support.requests import ENDLESS
 
 from rlx_run import load
 from rlx_run.server import guard
+from rlx_run.server.service import Service
 
 GENERATE = "/api/llama2/generate?max_tokens=1"
 
@@ -183,6 +185,13 @@ def test_a_second_ctrl_c_stops_at_once():
         wait_for(lambda: "Ctrl-C" in server.log.read_text())
         press_ctrl_c(server.process)
         assert (server.process.wait(60), server.log.read_text().count("\n")) == (130, 2)
+
+
+def test_steps_do_not_pile_up_calls_on_a_busy_loop():
+    service, loop, runner = Mock(), Mock(), Mock()
+    service._running, runner.step.side_effect = [Mock(runner=runner)], [True] * 9 + [False]
+    Service._run_steps(service, loop)
+    assert (runner.step.call_count, loop.call_soon_threadsafe.call_count) == (10, 1)
 
 
 def test_a_body_that_stalls_is_given_up():

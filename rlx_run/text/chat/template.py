@@ -22,7 +22,8 @@ def read_template(name: str, for_tools: bool = False) -> str:
     if name.lower() in BUILT_IN:
         return read_text(Path(__file__).with_name("templates") / f"{name.lower()}.jinja")
     if not os.path.exists(name):  # noqa: PTH110 - also false for template text, too long for a name
-        raise RlxError(f"the chat template {name:.80} is no file, nor one of {', '.join(BUILT_IN)}")
+        shown = f"{name:.80}" if "{" in name else name
+        raise RlxError(f"the chat template {shown} is no file, nor one of {', '.join(BUILT_IN)}")
     if (path := Path(name)).suffix.lower() == ".json":  # a tokenizer_config.json
         named = Metadata(path, named_templates(read_json_object(path).get("chat_template")))
         source = named.optional("tool_use" if for_tools and "tool_use" in named else "default", str)
