@@ -1,4 +1,5 @@
 import io
+import itertools
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ from support import FIXTURES, IS_WINE, QWEN2, SHARED, SMOLLM2
 import rlx_run
 from rlx_run.checkpoint.locate import locate
 from rlx_run.cli.main import run
+from rlx_run.engine import sampling
 from rlx_run.engine.draft_model.policy import Costs
 
 ANSWERS = FIXTURES / "peers.json"
@@ -50,6 +52,12 @@ def clean_environment(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     for name in [name for name in os.environ if name.startswith("RLX_")]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def counted_seeds(monkeypatch):
+    """A request with no seed samples the same on every run, so no test passes only by luck."""
+    monkeypatch.setattr(sampling, "new_seed", itertools.count(1).__next__)
 
 
 @pytest.fixture

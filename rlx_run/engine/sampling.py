@@ -50,6 +50,10 @@ def token_logprob(logits: Floats, token_id: int, top: int) -> TokenLogprob:
     return token_logprobs(logits, [token_id], top)[0]
 
 
+def new_seed() -> int:
+    return int.from_bytes(os.urandom(4))
+
+
 def uniform(seed: int, position: int) -> float:
     """In [0, 1): output `position` of SplitMix64, from a state that is the scrambled seed."""
 
@@ -79,7 +83,7 @@ class Sampler:
         self._drawn: int | None = None  # the next token, if `draw_together` has found it
         self.seed: int | None = None
         if options.temperature > 0:
-            self.seed = int.from_bytes(os.urandom(4)) if options.seed is None else options.seed
+            self.seed = new_seed() if options.seed is None else options.seed
         elif flags := options.changed("top_k", "top_p", "min_p", "seed"):
             log.warning(
                 Message("{} has no effect when {temperature} is 0, which is greedy", flags[0])

@@ -23,6 +23,7 @@ from rlx_run import (
     UsageError,
     load,
 )
+from rlx_run.engine.sampling import new_seed
 from rlx_run.options.loading import ModelOptions
 from rlx_run.text.reply import Reply
 
@@ -108,6 +109,7 @@ def test_a_drawn_seed_is_reported_and_reproduces(runner):
         first
     )
     assert runner.generate("x", max_tokens=1, seed=5).seed is None
+    assert len({new_seed() for _ in range(4)}) > 1
 
 
 def test_chat_applies_the_template_and_generate_does_not(runner):
